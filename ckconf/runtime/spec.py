@@ -1,0 +1,34 @@
+"""What the runtime is told about one wrapped module."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptOps:
+    """One entry of `keep`, with its regex already resolved to submodules."""
+
+    ops: frozenset[str]  # families, and names such as "aten::topk"
+    inside: tuple[str, ...] | None = None  # names for the region's get_submodule(); None is anywhere
+    every: int = 1
+    label: str | None = None  # the entry as the user wrote it; None for the default families
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupPlace:
+    """A module's place in a run of regions that keep one input between them."""
+
+    name: str  # the path of the run's first module
+    position: int
+    size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionSpec:
+    path: str
+    rule: str
+    mode: Literal["none", "full", "reentrant", "selective"] = "full"
+    keep: tuple[KeptOps, ...] = ()
+    offload: Literal["none", "cpu", "disk"] = "none"
+    group: GroupPlace | None = None
+    drop_output: bool = False
