@@ -1,0 +1,124 @@
+"""The unit that moves: a run of bytes in one storage, shared by every tensor that lies within it."""
+
+import sys
+import weakref
+
+import torch
+from torch import Tensor
+
+from ckconf._torch_offload import is_fake, version
+from ckconf.errors import CkconfError
+from ckconf.runtime.offload.layout import Layout
+from ckconf.runtime.offload.stores import Replica, Store
+
+
+class Cargo:
+    """Goes through `send`, then `release` and `fetch` in turn. Its replica goes when it does."""
+
+    _replica: Replica | None = None
+
+    def __init__(self, tensor: Tensor, layout: Layout, store: Store) -> None:
+        storage = tensor.untyped_storage()
+        self.extent = layout.extent(storage.nbytes())
+        self.nbytes = len(self.extent)
+        self.receipt: object = None  # whatever should live as long as the stored copy
+        self._store = store
+        self._version = version(tensor)
+        self._witness = _witness(tensor)
+        self._witnessed = version(self._witness)
+        self._origin = weakref.ref(storage)
+        self._members = [layout]
+        self._data: Tensor | None = self._bytes_in(storage)
+        self._fetched = False  # `_data` is a copy, and not the original storage
+        self._stays = False
+
+    def __del__(self) -> None:
+        if self._replica is not None and not sys.is_finalizing():
+            self._replica.discard()
+
+    def can_carry(self, tensor: Tensor, layout: Layout) -> bool:
+        """Whether another tensor in the same storage lies within these bytes, unchanged since."""
+        return (
+            self.extent.start <= layout.start
+            and layout.stop <= self.extent.stop
+            and version(tensor) == self._version
+            and not self._was_changed()
+        )
+
+    def join(self, tensor: Tensor, layout: Layout) -> bool:
+        """Carry this tensor too, and say whether the bytes must be sent for its sake.
+
+        A gap between the earlier tensors' elements may have been filled unseen, by a raw kernel or
+        through an alias with a version of its own (as in `LSTMCell`).
+        """
+        if any(member.covers(layout) for member in self._members):
+            return False
+        self._members.append(layout)
+        if self._replica is not None:
+            self._replica.discard()
+        self._replica, self._fetched = None, False
+        self._data = self._bytes_in(tensor.untyped_storage())
+        return True
+
+    def send(self) -> None:
+        if self._replica is None and self._data is not None:
+            self._replica = self._store.write(self._data)
+
+    def release(self) -> None:
+        """Give up the device memory, once the store has the bytes."""
+        if self._data is None or self._replica is None or self._stays:
+            return
+        if self._fetched:
+            self._await_read(self._data, self._replica)
+        else:
+            # If the write fails, or ran while the tensor changed, this is the only good copy.
+            self._stays = True
+            self._replica.wait(self._data)
+            if self._was_changed():
+                return
+            self._stays = False
+        self._data = None
+
+    def fetch(self) -> None:
+        """Start to bring the bytes back, unless something else has kept them on the device."""
+        if self._data is not None or self._replica is None:
+            return
+        origin = self._origin()
+        if origin is not None and origin.nbytes() >= self.extent.stop and not self._was_changed():
+            self._data, self._fetched = self._bytes_in(origin), False
+        else:
+            data = self._witness.new_empty(self.nbytes, dtype=torch.uint8)
+            self._replica.read(data)
+            self._data, self._fetched = data, True
+
+    def tensor(self, layout: Layout) -> Tensor:
+        self.fetch()
+        assert self._data is not None
+        if not self._fetched:
+            return layout.view(self._witness, self._data.untyped_storage())
+        assert self._replica is not None
+        self._await_read(self._data, self._replica)
+        return layout.view(self._witness, self._data.untyped_storage(), -self.extent.start)
+
+    def _await_read(self, data: Tensor, replica: Replica) -> None:
+        try:
+            replica.wait(data)
+        except CkconfError:
+            self._data = None
+            raise
+
+    def _was_changed(self) -> bool:
+        return version(self._witness) != self._witnessed
+
+    def _bytes_in(self, storage: torch.UntypedStorage) -> Tensor:
+        return Layout(torch.uint8, (self.nbytes,), (1,), self.extent.start).view(self._witness, storage)
+
+
+def _witness(tensor: Tensor) -> Tensor:
+    """An empty tensor on the same device that sees the tensor's version, and does not hold its memory."""
+    empty = tensor.new_empty(0)
+    if is_fake(tensor):
+        return empty
+    witness = tensor.detach()
+    witness.data = empty
+    return witness

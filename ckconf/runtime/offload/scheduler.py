@@ -1,0 +1,247 @@
+"""When offloaded tensors leave the device and when they return.
+
+Every decision follows from the order of `put`, `close` and `get`, and none from how fast the store
+is. So a slow store costs time and never memory, and fake tensors give the peak of a real run.
+"""
+
+import itertools
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ckconf._torch_offload import autograd_op_count, is_fake
+from ckconf.errors import CkconfError, CkconfWarning
+from ckconf.runtime.offload import host
+from ckconf.runtime.offload.cargo import Cargo
+from ckconf.runtime.offload.disk import DiskStore
+from ckconf.runtime.offload.layout import Layout, is_movable
+from ckconf.runtime.offload.ledger import Entry, Kind, OffloadedBytes
+from ckconf.runtime.offload.stores import Nowhere, Store, fakes_are_cuda
+
+# The window of bytes in flight scales with the model, so that it hides the store's latency on a large
+# one and still saves memory on a small one: a few tensors, or a share of all that is stored if that is more.
+_WINDOW_TENSORS = 3
+_WINDOW_SHARE = 1 / 8
+_WINDOW_MAX_BYTES = 1 << 30
+
+_LOOKAHEAD = 96  # how many earlier puts a prefetch considers
+
+
+class Offloader:
+    """Offloads one model's regions to one kind of store. A copy of it starts empty."""
+
+    def __init__(self, kind: Kind, directory: Path | None = None) -> None:
+        self._kind = kind
+        self._directory = directory
+        self._disk: DiskStore | None = None
+        self._lock = threading.RLock()  # replicas of a model, and each GPU's backward, have their own threads
+        self._account = OffloadedBytes()
+        self._stored_bytes = 0  # as of the last put, so that the window does not shrink during backward
+        self._shipments = itertools.count()
+        self._positions = itertools.count()
+        self._op = -1
+        # The graph alone keeps anything alive: every reference from here is weak.
+        self._parked: weakref.WeakValueDictionary[int, _Away] = weakref.WeakValueDictionary()
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Cargo]]
+        self._by_storage = weakref.WeakKeyDictionary()
+        self._unsent: list[weakref.ref[Cargo]] = []
+        # What takes device memory, least recently needed first, with the shipment that needed it.
+        self._on_device: weakref.WeakKeyDictionary[Cargo, int] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Offloader, (self._kind, self._directory)
+
+    def open(self) -> "Shipment":
+        """Begin one call of a region."""
+        return Shipment(self, next(self._shipments))
+
+    def _put(self, tensor: Tensor, shipment: int) -> "Parked":
+        store = self._store_for(tensor) if is_movable(tensor) else None
+        if store is None:
+            return _InPlace(tensor)
+        with self._lock:
+            # Autograd saves an op's inputs before it runs, and the op may yet fill one (RReLU's noise).
+            op = autograd_op_count()
+            if op != self._op:
+                self._op = op
+                self._send()
+                self._release_all_but(self._window(self._recent()))
+            layout = Layout.of(tensor)
+            cargo = self._carrier(tensor, layout)
+            scattered = None
+            if cargo is None and layout.is_scattered:
+                scattered, tensor = layout, layout.pack(tensor)
+                layout = Layout.of(tensor)
+            if cargo is None:
+                cargo = Cargo(tensor, layout, store)
+                self._by_storage.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(cargo)
+                self._queue(cargo, shipment)
+            elif cargo.join(tensor, layout):
+                self._queue(cargo, shipment)
+            parked = _Away(self, cargo, layout, scattered, shipment, next(self._positions))
+            self._parked[parked.position] = parked
+            return parked
+
+    def _close(self, shipment: int) -> None:
+        """The region's last tensors stay until the next region ends. The last region's never leave."""
+        with self._lock:
+            self._send()
+            self._release_all_but(self._window(self._recent(shipment)))
+
+    def _get(self, parked: "_Away") -> Tensor:
+        with self._lock:
+            self._send()
+            upcoming = dict(self._upcoming(parked))
+            ahead = self._window(cargo for cargo in upcoming if cargo is not parked.cargo)
+            wanted = [parked.cargo, *ahead]
+            # A region's tensors are not always read in reverse, nor only once.
+            behind = self._window(cargo for cargo in self._recent(parked.shipment) if cargo not in wanted)
+            self._release_all_but([*wanted, *behind])
+            for cargo in wanted:
+                cargo.fetch()
+            for cargo in reversed(ahead):
+                self._note_needed(cargo, upcoming[cargo])
+            self._note_needed(parked.cargo, parked.shipment)
+            return parked.cargo.tensor(parked.layout)
+
+    def _store_for(self, tensor: Tensor) -> Store | None:
+        device = tensor.device
+        if is_fake(tensor):
+            moves = self._kind == "disk" or device.type == "cuda" or fakes_are_cuda.get()
+            return Nowhere() if moves else None
+        link = host.link_for(device)
+        if link is None and device.type != "cpu":
+            if device.type != "meta":
+                message = f"offload: {self._kind} moves CUDA and CPU tensors only; those on {device} stay."
+                warnings.warn(message, CkconfWarning, stacklevel=1)
+            return None
+        if self._kind == "cpu":
+            return None if link is None else host.HostStore(link)
+        with self._lock:
+            if self._disk is None or not self._disk.is_usable:
+                self._disk = DiskStore(self._directory)
+            return self._disk
+
+    def _carrier(self, tensor: Tensor, layout: Layout) -> Cargo | None:
+        cargoes = self._by_storage.get(tensor.untyped_storage(), ())
+        fitting = (cargo for cargo in cargoes if cargo.can_carry(tensor, layout))
+        return min(fitting, key=lambda cargo: (cargo.nbytes, cargo.extent.start), default=None)
+
+    def _queue(self, cargo: Cargo, shipment: int) -> None:
+        if cargo.receipt is None:
+            cargo.receipt = Entry(self._kind, cargo.nbytes, self._account)
+        self._stored_bytes = self._account.held[self._kind]
+        self._unsent.append(weakref.ref(cargo))
+        self._note_needed(cargo, shipment)
+
+    def _send(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for reference in unsent:
+            if cargo := reference():
+                cargo.send()
+
+    def _note_needed(self, cargo: Cargo, shipment: int) -> None:
+        self._on_device.pop(cargo, None)
+        self._on_device[cargo] = shipment
+
+    def _recent(self, shipment: int | None = None) -> list[Cargo]:
+        """What is on the device, for one shipment or for all, most recently needed first."""
+        return [cargo for cargo, needer in self._on_device.items() if shipment in (None, needer)][::-1]
+
+    def _upcoming(self, parked: "_Away") -> Iterator[tuple[Cargo, int]]:
+        """What backward will want next: the earlier puts of this region, then of the region before."""
+        shipments = {parked.shipment}
+        for position in range(parked.position - 1, parked.position - 1 - _LOOKAHEAD, -1):
+            earlier = self._parked.get(position)
+            if earlier is not None:
+                shipments.add(earlier.shipment)
+                if len(shipments) > 2:
+                    return
+                yield earlier.cargo, earlier.shipment
+
+    def _window(self, cargoes: Iterable[Cargo]) -> list[Cargo]:
+        """The first of these, up to and including the one that fills the window."""
+        taken: list[Cargo] = []
+        nbytes = largest = 0
+        for cargo in cargoes:
+            taken.append(cargo)
+            nbytes += cargo.nbytes
+            largest = max(largest, cargo.nbytes)
+            size = max(_WINDOW_TENSORS * largest, _WINDOW_SHARE * self._stored_bytes)
+            if nbytes >= min(size, _WINDOW_MAX_BYTES):
+                break
+        return taken
+
+    def _release_all_but(self, kept: list[Cargo]) -> None:
+        try:
+            for cargo in list(self._on_device):
+                if cargo not in kept:
+                    cargo.release()
+                    del self._on_device[cargo]
+        except CkconfError:
+            # The writes behind a failed one fail too. Those tensors stay, and trouble no later step.
+            self._on_device.clear()
+            raise
+
+
+class Shipment:
+    """What one call of a region offloads."""
+
+    def __init__(self, offloader: Offloader, number: int) -> None:
+        self._offloader = offloader
+        self._number = number
+
+    def put(self, tensor: Tensor) -> "Parked":
+        """Offload a detached tensor, which must share its version counter with the one that the model has.
+
+        The caller sees to it that the tensor is not changed in place before `get`. If it is, `get` gives
+        the values from before the change or from after it, and never a mixture.
+        """
+        return self._offloader._put(tensor, self._number)
+
+    def close(self) -> None:
+        """End the call. Like `put` and `get`, this raises `CkconfError` if an earlier write has failed."""
+        self._offloader._close(self._number)
+
+
+class Parked(Protocol):
+    """A tensor that waits for backward. Its room in the store is freed with the last one that shares it."""
+
+    def get(self) -> Tensor:
+        """The tensor, with its values, dtype, device, shape and strides. Do not change it in place."""
+
+
+class _InPlace:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def get(self) -> Tensor:
+        return self._tensor
+
+
+class _Away:
+    def __init__(
+        self,
+        offloader: Offloader,
+        cargo: Cargo,
+        layout: Layout,
+        scattered: Layout | None,
+        shipment: int,
+        position: int,
+    ) -> None:
+        self.cargo = cargo
+        self.layout = layout
+        self.shipment = shipment
+        self.position = position
+        self._scattered = scattered  # the tensor's own layout, if the cargo is a packed copy of it
+        self._offloader = offloader
+
+    def get(self) -> Tensor:
+        tensor = self._offloader._get(self)
+        return tensor if self._scattered is None else self._scattered.unpack(tensor)

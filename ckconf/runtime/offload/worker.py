@@ -1,0 +1,67 @@
+"""A background thread that runs file operations in order."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+
+class Job:
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.error: Exception | None = None
+        self._work: Callable[[], object] | None = work
+        self._claim = threading.Lock()
+        self._done = threading.Event()
+
+    def run(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            return
+        try:
+            if self._work is not None:
+                self._work()
+        except Exception as error:
+            self.error = error.with_traceback(None)  # its frames hold tensors
+        self._finish()
+
+    def cancel(self) -> None:
+        """Skip the job, unless it has begun."""
+        if self._claim.acquire(blocking=False):
+            self._finish()
+
+    def wait(self) -> None:
+        self._done.wait()
+
+    def _finish(self) -> None:
+        # First, so that whoever waits drops the last reference to the tensors, not this thread.
+        self._work = None
+        self._done.set()
+
+
+class Worker:
+    """Unlike an executor's, its `submit` takes no lock, so a finalizer may call it at any point."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="ckconf-disk", daemon=True)
+        self._thread.start()
+
+    def submit(self, work: Callable[[], object]) -> Job:
+        job = Job(work)
+        self._jobs.put(job)
+        return job
+
+    def wait(self, job: Job) -> None:
+        if self._is_elsewhere():
+            job.wait()
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+        if self._is_elsewhere():
+            self._thread.join()
+
+    def _is_elsewhere(self) -> bool:
+        """The cycle collector can run a finalizer on this very thread, and a fork has no such thread."""
+        return self._thread.is_alive() and threading.current_thread() is not self._thread
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job.run()
