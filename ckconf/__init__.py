@@ -1,0 +1,43 @@
+"""Activation checkpointing and offloading for any PyTorch model, from a YAML policy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning, PolicyError, RecomputeError
+
+if TYPE_CHECKING:
+    from ckconf.api import apply, plan
+    from ckconf.memory import Step, estimate, measure
+    from ckconf.memory.verify import verify
+    from ckconf.policy import Policy, load_policy
+    from ckconf.transform import Handle
+
+__all__ = [
+    "BudgetError",
+    "CkconfError",
+    "CkconfWarning",
+    "Handle",
+    "Policy",
+    "PolicyError",
+    "RecomputeError",
+    "Step",
+    "apply",
+    "estimate",
+    "load_policy",
+    "measure",
+    "plan",
+    "verify",
+]
+
+# Imported on first use, so that loading and checking a policy does not wait for torch.
+_HOMES = {"Policy": "ckconf.policy", "load_policy": "ckconf.policy"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'ckconf' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "ckconf.api")), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

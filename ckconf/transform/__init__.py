@@ -1,0 +1,25 @@
+"""Policy and model -> which module gets what -> wrappers on, wrappers off."""
+
+from ckconf.transform.assignment import Assignment, Placement, RuleSummary
+from ckconf.transform.decide import assign
+from ckconf.transform.folding import fold_names, summarize_names
+from ckconf.transform.handle import Handle, applied, idle_notes, install, run_notes
+from ckconf.transform.roles import find_blocks, find_roles
+from ckconf.transform.tree import canonical_names
+
+__all__ = [
+    "Assignment",
+    "Handle",
+    "Placement",
+    "RuleSummary",
+    "applied",
+    "assign",
+    "canonical_names",
+    "find_blocks",
+    "find_roles",
+    "fold_names",
+    "idle_notes",
+    "install",
+    "run_notes",
+    "summarize_names",
+]

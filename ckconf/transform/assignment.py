@@ -1,0 +1,89 @@
+"""The plain list of who gets what, which wrapping, explaining and estimating all read."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from ckconf.policy import Policy, Rule
+from ckconf.runtime.spec import RegionSpec
+from ckconf.transform.folding import fold_names
+from ckconf.transform.keep import keep_label
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """A module that a rule decides, and that no region hides."""
+
+    name: str
+    type: str
+    rule: Rule
+    module: nn.Module = field(repr=False)
+    spec: RegionSpec | None  # None for `mode: none` without offload, which is no region
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuleSummary:
+    """What one rule took, with identical layers folded."""
+
+    rule: str
+    treatment: str  # such as "full, offload cpu"
+    count: int
+    modules: tuple[str, ...]
+    types: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    policy: Policy
+    placements: tuple[Placement, ...]  # in the order of `named_modules()`
+    warnings: tuple[str, ...] = ()  # where the policy does less than it says
+    remarks: tuple[str, ...] = ()  # optional rules that came to nothing
+
+    @property
+    def specs(self) -> dict[nn.Module, RegionSpec]:
+        return {placement.module: placement.spec for placement in self.placements if placement.spec}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.warnings + self.remarks
+
+    def summaries(self) -> list[RuleSummary]:
+        """One for each rule, in the policy's order."""
+        taken: dict[str, list[Placement]] = {rule.name: [] for rule in self.policy.rules}
+        for placement in self.placements:
+            taken[placement.rule.name].append(placement)
+        return [_summarize(rule, taken[rule.name]) for rule in self.policy.rules]
+
+    def __str__(self) -> str:
+        lines = [f"{self.policy.source}: {counted(len(self.specs), 'region')}"]
+        for summary in self.summaries():
+            types = f" ({', '.join(summary.types)})" if summary.types else ""
+            lines.append(f"  {summary.rule}: {summary.treatment}; {counted(summary.count, 'module')}{types}")
+            lines += [f"    {pattern}" for pattern in summary.modules]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _summarize(rule: Rule, placements: list[Placement]) -> RuleSummary:
+    return RuleSummary(
+        rule=rule.name,
+        treatment=_treatment(rule, placements),
+        count=len(placements),
+        modules=tuple(fold_names(placement.name for placement in placements)),
+        types=tuple(dict.fromkeys(placement.type for placement in placements)),
+    )
+
+
+def _treatment(rule: Rule, placements: list[Placement]) -> str:
+    words: list[str] = [rule.mode]
+    if rule.mode == "selective" and rule.keep is not None:
+        words.append(f"keep [{', '.join(map(keep_label, rule.keep))}]")
+    if rule.offload != "none":
+        words.append(f"offload {rule.offload}")
+    if sizes := sorted({p.spec.group.size for p in placements if p.spec and p.spec.group}, reverse=True):
+        words.append(f"groups of {' and '.join(map(str, sizes))}")
+    words += [key for key in ("nested", "drop_output") if getattr(rule, key)]
+    return ", ".join(words)
