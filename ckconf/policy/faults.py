@@ -17,8 +17,17 @@ class Place:
     def __str__(self) -> str:
         return self.source if self.line is None else f"{self.source}:{self.line}"
 
-    def error(self, message: str) -> PolicyError:
-        return PolicyError(printable(f"{self}: {message}"))
+
+class Fault(PolicyError):
+    """A fault after which the rest of its file cannot be read."""
+
+    def __init__(self, place: Place, message: str) -> None:
+        super().__init__(place, message)
+        self.place = place
+        self.message = message
+
+    def __str__(self) -> str:
+        return printable(f"{self.place}: {self.message}")
 
 
 class Faults:
@@ -38,7 +47,7 @@ class Faults:
 
     def _report(self) -> str:
         found = sorted(self._found, key=lambda fault: (fault[0].source, fault[0].line or 0))
-        return "\n".join(printable(f"{place}: {message}") for place, message in found)
+        return "\n".join(str(Fault(place, message)) for place, message in found)
 
 
 def printable(text: str) -> str:

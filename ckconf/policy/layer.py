@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from ckconf.errors import PolicyError
-from ckconf.policy.document import Node, Unreadable
-from ckconf.policy.faults import Faults, Place, quote
+from ckconf.policy.document import Node
+from ckconf.policy.faults import Fault, Faults, Place, quote
 from ckconf.policy.records import Key, Record, Setting, Several
 from ckconf.policy.scalars import INVALID, Integer, JsonSchema, Kind, Text, describe, reject
 from ckconf.policy.schema import RULE, VALIDATE, VERSION
@@ -118,10 +118,10 @@ class Layer:
 
 def read_layer(root: Node, faults: Faults) -> Layer:
     if not root.value:
-        raise Unreadable(root.place, "the policy is empty. For one that changes nothing, write 'rules: {}'.")
+        raise Fault(root.place, "the policy is empty. For one that changes nothing, write 'rules: {}'.")
     if not isinstance(root.value, dict):
         keys = ", ".join(FILE.keys)
-        raise Unreadable(root.place, f"found {describe(root)}. A policy is 'key: value' pairs from: {keys}.")
+        raise Fault(root.place, f"found {describe(root)}. A policy is 'key: value' pairs from: {keys}.")
     _refuse_newer(root.value.get("version"))
     return Layer(root.place, FILE.read_settings(root, "", faults))
 
@@ -139,7 +139,7 @@ def _refuse_newer(version: Node | None) -> None:
     if version is None or not isinstance(version.value, str):
         return
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", version.value) and float(version.value) > VERSION:
-        raise Unreadable(
+        raise Fault(
             version.place,
             f"this policy is of version {version.value[:20]}, and this ckconf reads version {VERSION}. "
             "Please upgrade ckconf.",

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ckconf.errors import PolicyError
-from ckconf.policy.document import Unreadable, from_file, from_mapping
-from ckconf.policy.faults import Faults, Place, quote
+from ckconf.policy.document import Allowance, OverLimit, from_data
+from ckconf.policy.faults import Fault, Faults, Place, quote
 from ckconf.policy.layer import Layer, read_layer, references
 from ckconf.policy.merge import Merger
 from ckconf.policy.records import Setting
 from ckconf.policy.scalars import INVALID, refuse_interpolation
 from ckconf.policy.schema import Policy
 from ckconf.policy.search import PolicyFile, SearchPath
+from ckconf.policy.yaml_reader import from_yaml
 
 MAX_FILES = 64
 
@@ -50,6 +51,7 @@ class _Loader:
         self.search = search
         self.faults = Faults()
         self.merger = Merger(self.faults)
+        self.allowance = Allowance()
         self.files_read = 0
 
     def add(self, policy: PolicyLike, label: str) -> str:
@@ -80,11 +82,14 @@ class _Loader:
         """`chain` runs from the outermost file down to this one."""
         try:
             if isinstance(content, Path):
-                root = from_file(content, source, self.faults)
+                data = self.allowance.read(content, source)
+                root = from_yaml(data, source, self.allowance, self.faults.add)
             else:
-                root = from_mapping(content, source)
+                root = from_data(content, source, self.allowance)
             layer = read_layer(root, self.faults)
-        except Unreadable as fault:
+        except OverLimit:
+            raise
+        except Fault as fault:
             self._give_up(fault.place, fault.message)
         else:
             self._merge(layer, chain)
@@ -107,7 +112,7 @@ class _Loader:
     def _extend(self, entry: Setting, chain: tuple[PolicyFile, ...]) -> None:
         self.files_read += 1
         if self.files_read > MAX_FILES:
-            raise entry.place.error(f"defaults: more than the limit of {MAX_FILES} files are merged.")
+            raise OverLimit(entry.place, f"defaults: more than the limit of {MAX_FILES} files are merged.")
         try:
             file = self.search.find(entry.value, chain[-1] if chain else None)
         except PolicyError as error:

@@ -66,7 +66,7 @@ class Merger:
             description=(self._description and self._description.value) or "",
             validate=validate,
             source=source,
-            _origins={key: setting.place.source for key, setting in settings.items()},
+            _origins={key: setting.place for key, setting in settings.items()},
         )
 
     def _add_rules(self, rules: Setting, layer: Layer) -> None:
@@ -101,7 +101,7 @@ class Merger:
             modes = " or ".join(RULE.keys[key].modes or ())
             self._faults.add(
                 draft.keys[key].place,
-                f"rules.{name}: '{key}' does not apply to mode {draft.mode}. Set mode to {modes}, or remove it.",
+                f"rules.{name}: '{key}' does not apply to mode {draft.mode}. Use mode {modes}, or remove it.",
             )
         if "match" not in draft.keys:
             others = [other for other, each in self._rules.items() if "match" in each.keys]

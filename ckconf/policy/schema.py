@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 import yaml
 
 from ckconf.errors import PolicyError
+from ckconf.policy.faults import Place
 from ckconf.policy.records import Key, Record, Several
 from ckconf.policy.scalars import Choice, Flag, Integer, OpName, Pattern, Percent, Share, Size
 
@@ -141,13 +142,14 @@ class Policy:
     description: str = ""
     validate: Validate = Validate()
     source: str = field(default="policy", compare=False)
-    _origins: Mapping[tuple[str | None, str], str] | None = field(default=None, compare=False, repr=False)
+    _origins: Mapping[tuple[str | None, str], Place] | None = field(default=None, compare=False, repr=False)
 
-    def origin(self, rule: str | None, key: str) -> str:
+    def origin(self, rule: str | None, key: str, *, line: bool = False) -> str:
         """The file that set a key of `rule`, or "default". With None: `description`, or a `validate` key."""
         if self._origins is None:
             return self.source
-        return self._origins.get((rule, key.removeprefix("validate.")), "default")
+        place = self._origins.get((rule, key.removeprefix("validate.")), Place("default"))
+        return str(place) if line else place.source
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that needs no other file and loads as an equal policy."""

@@ -50,6 +50,10 @@ class PolicyFile:
     shelf: Shelf
 
     @property
+    def name(self) -> str:
+        return self.path.stem
+
+    @property
     def label(self) -> str:
         """How messages name the file. It loads the file too."""
         if self.shelf.pack:
@@ -85,8 +89,8 @@ class SearchPath:
                 )
             elif directory is None:
                 self.broken_packs[entry.name] = (
-                    f"the pack {quote(entry.name)} of {provider} points to {quote(entry.value)}, which is not an "
-                    "installed folder. Its entry point must be the dotted name of the package that holds the files."
+                    f"pack {quote(entry.name)} of {provider} points to {quote(entry.value)}, which is not "
+                    "an installed folder. Its entry point must name the package that holds the files."
                 )
             else:
                 shelves.append(Shelf(directory, entry.name, provider))
@@ -98,9 +102,9 @@ class SearchPath:
 
     def find(self, reference: str, referrer: PolicyFile | None = None) -> PolicyFile:
         """The file for a name, `pack:name` or path. `referrer` is the file whose `defaults` holds it."""
-        if qualified := re.fullmatch(r"([\w.-]{2,}):(.+)", reference):  # one letter is a Windows drive
-            if not os.path.isfile(reference):
-                return self._in_pack(*qualified.groups())
+        qualified = re.fullmatch(r"([\w.-]{2,}):(.+)", reference)  # one letter is a Windows drive
+        if qualified and not os.path.isfile(reference):
+            return self._in_pack(*qualified.groups())
         if has_suffix(reference) or reference.startswith(".") or os.path.isabs(reference):
             return self._at_path(reference, referrer)
         for tier in self._tiers(reference, referrer):
@@ -116,9 +120,10 @@ class SearchPath:
         except PolicyError:
             folders = ", ".join(str(shelf.directory) for shelf in self.local)
             places = f"{folders}, the installed packs or" if folders else "the installed packs or"
-            names = dict.fromkeys(file.path.stem for file in self.files())
+            names = dict.fromkeys(file.name for file in self.files())
             raise PolicyError(
-                f"no policy named {quote(reference)} in {places} the built-in ones. {suggest(reference, names)}"
+                f"no policy named {quote(reference)} in {places} the built-in ones. "
+                + suggest(reference, names)
             ) from None
 
     def _tiers(self, name: str, referrer: PolicyFile | None) -> Iterator[list[Shelf]]:
@@ -129,7 +134,7 @@ class SearchPath:
             yield self.packs
             return
         local = self.local
-        if referrer and referrer.path.stem == name:  # it extends what it shadows
+        if referrer and referrer.name == name:  # it extends what it shadows
             folder = os.path.realpath(referrer.path.parent)
             folders = [os.path.realpath(shelf.directory) for shelf in local]
             local = local[folders.index(folder) + 1 :] if folder in folders else local
@@ -148,7 +153,7 @@ class SearchPath:
             raise PolicyError(f"{providers} both name a pack {quote(pack)}. Uninstall one.")
         if file := shelves[0].find(name):
             return file
-        names = [file.path.stem for file in shelves[0].files()]
+        names = [file.name for file in shelves[0].files()]
         raise PolicyError(f"the pack {quote(pack)} has no policy {quote(name)}. {suggest(name, names)}")
 
     def _at_path(self, reference: str, referrer: PolicyFile | None) -> PolicyFile:

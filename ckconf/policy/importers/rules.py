@@ -1,0 +1,30 @@
+"""Rules that several peers have in common."""
+
+from typing import Any
+
+from ckconf.policy.importers.config import PeerConfig
+from ckconf.policy.schema import Keep, Match, Rule, Select
+
+
+def blocks(**keys: Any) -> Rule:
+    return Rule(name="blocks", match=Match(role="block"), **keys)
+
+
+def each_nth_block(n: int, **keys: Any) -> Rule:
+    """Blocks n-1, 2n-1, ...: those whose number, counted from 1, n divides. 0 means all, as 1 does."""
+    return blocks(select=Select(every=n, offset=n - 1) if n > 1 else None, **keys)
+
+
+def per_op_blocks(config: PeerConfig) -> Rule:
+    """torchtitan's per-op recipe, which OLMo-core has too."""
+    config.notes.append(
+        "the per-op recipe counts only aten::mm, and also keeps float8's scale reductions; here every matmul "
+        "counts, and those reductions run again."
+    )
+    keep = (Keep(ops=("attention", "collective")), Keep(ops=("matmul",), every=2))
+    return blocks(mode="selective", keep=keep)
+
+
+def drop_compiler_budget(config: PeerConfig, mode_key: str, budget_key: str) -> None:
+    for key in (mode_key, budget_key):
+        config.drop(key, "there torch.compile chooses the ops; 'ckconf plan budget=SIZE' does that job here")
