@@ -1,0 +1,164 @@
+"""The private torch APIs behind estimating and measuring."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._profiler import RecordScope, _EventType
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    is_traceable_wrapper_subclass,
+)
+
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+
+# How torch says that shapes alone don't give an op's result.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+
+# The pieces of a tensor subclass that has no data: there is no public way to build one.
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+
+# Autograd numbers its nodes as forward makes them, which ties backward's ops to modules.
+next_node_number = torch.autograd._get_sequence_nr
+
+
+@contextmanager
+def without_dispatch() -> Iterator[None]:
+    """For real work in the middle of a trace, which no mode may see and autocast may not alter."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+@cache
+def written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that an op changes. Only its schema says."""
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What a wrapper subclass (a DTensor, a torchao weight) is made of; empty for any other tensor."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or not is_traceable_wrapper_subclass(tensor):
+        return {}
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def with_inner_tensors(tensor: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A wrapper subclass like `tensor`, around other inner tensors."""
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    parts.update((name, substitute(part)) for name, part in inner_tensors(tensor).items())
+    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """How `nn.Parameter` makes `isinstance` hold for a tensor subclass, without the op that it runs."""
+    tensor._is_param = True
+
+
+@contextmanager
+def temporary_kernels() -> Iterator[torch.library.Library]:
+    """A library whose kernels are gone on exit. A plain one keeps them until it is collected."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        yield library
+
+
+@cache
+def autocast_overloads(device_type: str) -> frozenset[OpOverload]:
+    """The ops that autocast acts on for "CPU" or "CUDA". Only the dispatcher has the list."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type}")
+    parts = [name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::")]
+    return frozenset(getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts)
+
+
+without_autocast = torch._C._DisableAutocast
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """The public `mkldnn.flags` resets three other settings as well."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
+def fsdp_hooks(module: Any) -> list[Any]:
+    """The handles of the hooks through which `fully_shard` acts on a module."""
+    state = module._get_fsdp_state()
+    return [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+
+
+def fsdp_settings(module: Any, *, is_root: bool) -> tuple[bool, torch.dtype | None, torch.dtype | None]:
+    """What `fully_shard` was told: whether forward reshards, and the dtypes to gather and to reduce in."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    reshards = any(group is not None and group.post_forward_mesh_info is not None for group in groups)
+    if is_root and state._auto_reshard_after_forward:
+        reshards = False
+    return reshards, state._mp_policy.param_dtype, state._mp_policy.reduce_dtype
+
+
+class AllocatorEvent(NamedTuple):
+    time: int
+    address: int
+    nbytes: int  # negative for a release
+    label: str | None = None  # set for a `record_function` instead
+
+
+def profiler_is_running() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
+    """Fills the list, on exit, with this thread's allocations and labels in order.
+
+    The public profiler records every op too, which slows the step, and hides the addresses.
+    """
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop
+    config = torch.autograd.profiler.profile(profile_memory=True).config()
+    activities = {torch.profiler.ProfilerActivity.CPU}
+    events: list[AllocatorEvent] = []
+    torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    try:
+        yield events
+    finally:
+        pending: list[Any] = list(torch.autograd._disable_profiler().experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if event.tag != _EventType.Allocation:
+            events.append(AllocatorEvent(event.start_time_ns, 0, 0, event.name))
+        elif (fields := event.extra_fields).device.type == "cpu":
+            events.append(AllocatorEvent(event.start_time_ns, fields.ptr, fields.alloc_size))
+    events.sort(key=lambda event: event.time)

@@ -1,0 +1,29 @@
+"""A step's memory: estimated, measured, and held to a policy's `validate` keys."""
+
+from ckconf.memory.batch_size import LargestBatch, largest_batch
+from ckconf.memory.estimation import estimate
+from ckconf.memory.measurement import measure
+from ckconf.memory.meter import PeakMeter
+from ckconf.memory.results import Estimate, Measurement, Sample
+from ckconf.memory.state import preserved
+from ckconf.memory.step import Step, build_optimizer, run_step
+from ckconf.memory.validation import Validation, check_estimate, check_measurement, validate
+
+__all__ = [
+    "Estimate",
+    "LargestBatch",
+    "Measurement",
+    "PeakMeter",
+    "Sample",
+    "Step",
+    "Validation",
+    "build_optimizer",
+    "check_estimate",
+    "check_measurement",
+    "estimate",
+    "largest_batch",
+    "measure",
+    "preserved",
+    "run_step",
+    "validate",
+]

@@ -1,0 +1,88 @@
+"""Puts into words what an estimate assumed, and what a policy cannot do about its peak."""
+
+from collections.abc import Iterable
+
+from ckconf import runtime
+from ckconf.memory.tracing.ledger import Allocation
+from ckconf.memory.tracing.trace import Trace
+from ckconf.memory.tracing.twin import Twin
+from ckconf.policy import format_size
+from ckconf.transform import idle_notes, summarize_names
+
+_STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "communication")
+
+# Shares of the peak from which a holder is worth a word.
+_MOSTLY_STATIC = 0.8
+_LARGE_LOGITS = 0.2
+_LARGE_OUTSIDERS = 0.01
+
+
+def assumptions_of(twin: Twin) -> tuple[str, ...]:
+    tracer = twin.tracer
+    lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
+    if tracer.target != tracer.device.type:
+        lines.append("an Ampere or later GPU, with torch's own kernels and default settings.")
+    if tracer.target == "cuda":
+        lines.append(
+            "the CUDA context, cuBLAS, cuDNN and NCCL workspaces and fragmentation lie outside this figure: "
+            "leave `reserve` for them."
+        )
+    outside = sum(tensor.nbytes for tensor, _ in tracer.strangers.values() if tensor.device == tracer.device)
+    if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in twin.model.parameters()):
+        lines.append(
+            f"{format_size(outside)} of tensors that the loss uses, but that belong to neither the model nor "
+            "the batch, lie outside this figure."
+        )
+    return tuple(lines)
+
+
+def advise(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
+    lines = [_about_the_peak(twin, trace), *idle_notes(regions)]
+    lines += dict.fromkeys(notice for region in regions for notice in region.notices)
+    if twin.tracer.target == "cpu" and any(region.spec.offload == "cpu" for region in regions):
+        lines.append("On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves.")
+    return tuple(line for line in lines if line)
+
+
+def _about_the_peak(twin: Twin, trace: Trace) -> str | None:
+    peak = _total(trace.at_peak)
+    if trace.peak_phase == "optimizer":
+        temporaries = _total(each for each in trace.at_peak if each.kind not in _STATIC)
+        fused = (
+            f"A fused optimizer (fused=True) would spare up to {format_size(temporaries)} of temporaries; "
+        )
+        return (
+            "The peak is in the optimizer's step, when no activation is held, so no policy can lower it. "
+            f"{fused if temporaries > peak / 100 else ''}{'s' if temporaries > peak / 100 else 'S'}harding "
+            "(fsdp), freezing weights or an optimizer with less state lowers the rest."
+        )
+    logits = _logits_bytes(trace)
+    if logits >= _LARGE_LOGITS * peak:
+        return (
+            f"The peak is in the loss: the logits and their copies hold {format_size(logits)} "
+            f"({logits / peak:.0%}), which no policy can lower. The remedy is a chunked loss, which computes "
+            "the last projection and the loss for a slice of the tokens at a time."
+        )
+    static = _total(each for each in trace.at_peak if each.kind in _STATIC)
+    if static >= _MOSTLY_STATIC * peak:
+        return (
+            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy lowers "
+            "those. Sharding (fsdp), freezing weights or a lower precision does."
+        )
+    return None
+
+
+def _logits_bytes(trace: Trace) -> int:
+    """What is held at the peak of all that follows from the forward's last matmul, if the peak is that near."""
+    before = [(tick, phase) for tick, phase in trace.products if tick <= trace.peak_tick]
+    forward = [index for index, (_, phase) in enumerate(before) if phase == "forward"]
+    if not forward or len(before) - forward[-1] > 3:  # that matmul, and the two of its backward
+        return 0
+    if any(phase == "forward" for _, phase in trace.products[len(before) :][:1]):
+        return 0
+    since = before[forward[-1]][0]
+    return _total(a for a in trace.at_peak if a.born >= since and a.kind in ("activations", "temporaries"))
+
+
+def _total(allocations: Iterable[Allocation]) -> int:
+    return sum(allocation.nbytes for allocation in allocations)

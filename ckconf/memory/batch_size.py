@@ -1,0 +1,108 @@
+"""Finds the largest batch that fits a budget."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckconf.errors import BudgetError, CkconfError
+from ckconf.memory.estimation import estimate_twin, specs_for
+from ckconf.memory.results import Estimate
+from ckconf.memory.state import Holdings
+from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.phantom import cell_of
+from ckconf.memory.tracing.twin import BATCH, Twin, twin_of
+from ckconf.policy import format_size, parse_size
+
+_LARGEST_BATCH = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class LargestBatch:
+    size: int
+    estimate: Estimate  # of the step with that batch
+
+    def __str__(self) -> str:
+        return f"a batch of {self.size} fits, at an estimated peak of {format_size(self.estimate.peak_bytes)}"
+
+
+def largest_batch(
+    model: nn.Module,
+    step: Step,
+    policy: Any = None,
+    *,
+    budget: int | str,
+    reserve: int | str = 0,
+    target: str | None = None,
+    world_size: int = 1,
+    parallel: str | None = None,
+) -> LargestBatch:
+    """The most examples for which the estimated peak plus `reserve` is within `budget`.
+
+    The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
+    even one example fits.
+    """
+    check_arguments(model, step)
+    room = parse_size(budget) - parse_size(reserve)
+    specs = specs_for(model, policy)
+    given = _batch_size(step.batch)
+    estimates: dict[int, Estimate] = {}
+
+    def peak_at(size: int) -> int:
+        with twin_of(model, step, target=target, world_size=world_size, parallel=parallel) as twin:
+            estimates[size] = estimate_twin(_rebatched(twin, given, size), specs)
+        return estimates[size].peak_bytes
+
+    size = _search(peak_at, room, given)
+    if not size:
+        smallest = estimates[1]
+        raise BudgetError(
+            f"Not even a batch of 1 fits: its estimated peak of {format_size(smallest.peak_bytes)} is "
+            f"{format_size(smallest.peak_bytes - room)} too much, held by {smallest.holders()}."
+        )
+    return LargestBatch(size=size, estimate=estimates[size])
+
+
+def _search(peak_at: Callable[[int], int], room: int, size: int) -> int:
+    """The peak is nearly linear in the size, so the line through the last two trials leads there in a few."""
+    fits, exceeds = 0, _LARGEST_BATCH + 1
+    earlier: tuple[int, int] | None = None
+    while exceeds - fits > 1:
+        peak = peak_at(size)
+        fits, exceeds = (size, exceeds) if peak <= room else (fits, size)
+        slope = 0.0 if earlier is None else (peak - earlier[1]) / (size - earlier[0])
+        earlier = size, peak
+        if slope > 0 and fits <= (guess := size + int((room - peak) // slope)) <= exceeds:
+            size = guess
+        elif exceeds > _LARGEST_BATCH:
+            size *= 4
+        else:
+            size = (fits + exceeds) // 2 if fits else 1
+        size = min(max(size, fits + 1), exceeds - 1)
+    return fits
+
+
+def _batch_size(batch: Any) -> int:
+    lengths = Counter(len(tensor) for tensor in Holdings(batch).tensors if tensor.dim())
+    if not lengths:
+        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
+    return lengths.most_common(1)[0][0]
+
+
+def _rebatched(twin: Twin, given: int, size: int) -> Twin:
+    """The new batch is made of phantoms, so a size of millions costs nothing."""
+    batch = [twin.step.batch]
+    holdings = Holdings(batch)
+    resized = {}
+    for tensor in holdings.tensors:
+        if tensor.dim() and len(tensor) == given:
+            rows = torch.arange(size, device=tensor.device) % given
+            resized[id(tensor)] = new = tensor.detach()[rows].requires_grad_(tensor.requires_grad)
+            twin.tracer.ledger.release(cell_of(tensor).allocation)
+            cell_of(new).allocation.kind, cell_of(new).allocation.module = "batch", BATCH
+            del rows
+    holdings.replace(lambda tensor: resized.get(id(tensor), tensor))
+    return replace(twin, step=replace(twin.step, batch=batch[0]))

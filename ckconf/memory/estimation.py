@@ -1,0 +1,73 @@
+"""`estimate`: the memory of a step, with nothing allocated."""
+
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+from ckconf import runtime
+from ckconf.memory.advice import advise, assumptions_of
+from ckconf.memory.breakdown import by_module
+from ckconf.memory.results import Estimate, thin_timeline
+from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.trace import trace_step
+from ckconf.memory.tracing.twin import Twin, twin_of
+from ckconf.policy import load_policy
+from ckconf.transform import assign
+
+Specs = dict[nn.Module, runtime.RegionSpec]
+
+
+def estimate(
+    model: nn.Module,
+    step: Step,
+    policy: Any = None,
+    *,
+    target: str | None = None,
+    world_size: int = 1,
+    parallel: str | None = None,
+) -> Estimate:
+    """What one rank's device would hold during a steady-state step. The model may be on the meta device.
+
+    `policy` is whatever `load_policy` takes; `None` is the model as it is. `target` is "cpu" or "cuda",
+    by default the model's device, and needs no GPU. `parallel` is "ddp" or "fsdp" over `world_size`
+    ranks, each with the step's batch. The model and the random state are left as they were.
+    """
+    check_arguments(model, step)
+    specs = specs_for(model, policy)
+    with twin_of(model, step, target=target, world_size=world_size, parallel=parallel) as twin:
+        return estimate_twin(twin, specs)
+
+
+def specs_for(model: nn.Module, policy: Any) -> Specs:
+    """The regions of a policy, or those on the model. A trial installs them afresh, to leave no mark."""
+    if policy is None:
+        return {region.module: region.spec for region in runtime.regions(model)}
+    return assign(model, load_policy(policy)).specs
+
+
+def estimate_twin(twin: Twin, specs: Specs) -> Estimate:
+    """A twin serves for one estimate."""
+    with runtime.installed(twin.model, specs) as regions:
+        trace = trace_step(twin, regions)
+    kinds: Counter[str] = Counter()
+    for allocation in trace.at_peak:
+        kinds[allocation.kind] += allocation.nbytes
+    return Estimate(
+        device=twin.tracer.target,
+        peak_bytes=int(trace.levels.max()),
+        peak_phase=trace.peak_phase,
+        resident_bytes=trace.resident_bytes,
+        activation_bytes=trace.activation_bytes,
+        host_bytes=trace.offloaded.peak["cpu"],
+        disk_bytes=trace.offloaded.peak["disk"],
+        timeline=thin_timeline(trace.levels, [(tick - trace.start, phase) for tick, phase in trace.phases]),
+        by_kind=dict((+kinds).most_common()),
+        by_module=by_module(trace.at_peak, twin.paths),
+        flops=trace.flops,
+        recomputed_flops=trace.recomputed_flops,
+        world_size=twin.parallelism.world_size,
+        parallel=twin.parallelism.kind,
+        assumptions=assumptions_of(twin),
+        advice=advise(twin, trace, regions),
+    )

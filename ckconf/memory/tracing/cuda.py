@@ -1,0 +1,186 @@
+"""Sends CPU phantoms down the paths that CUDA tensors take.
+
+Backward on CUDA tensors needs a GPU even when they hold no data. So the phantoms stay on the CPU, and for as
+long as the trace lasts the dispatcher gets stand-in kernels for the ops that choose by device.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ckconf._torch_memory import (
+    OpOverload,
+    autocast_overloads,
+    temporary_kernels,
+    without_autocast,
+    without_onednn,
+)
+from ckconf.memory.tracing.layout import leaves, mapped
+from ckconf.memory.tracing.phantom import Phantom
+
+aten = torch.ops.aten
+
+_HALF = (torch.float16, torch.bfloat16)
+
+# Of the ops that CUDA's autocast knows, those that don't run in float32.
+_IN_HALF = {
+    *("_convolution", "convolution", "conv1d", "conv2d", "conv3d", "conv_tbc"),
+    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+    *("addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "chain_matmul", "einsum", "linalg_multi_dot"),
+    *("linalg_vecdot", "linear", "matmul", "mm", "mv", "prelu"),
+    *("_scaled_dot_product_flash_attention", "scaled_dot_product_attention"),
+}
+_IN_WIDEST = {
+    *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put", "scatter_add"),
+    *("tensordot", "vdot"),
+}
+_RESULT_IN_FLOAT32 = {"cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "prod", "sum"}
+_SOFTMAXES = {"softmax": aten._softmax.default, "log_softmax": aten._log_softmax.default}
+
+
+@contextmanager
+def cuda_dispatch() -> Iterator[None]:
+    with temporary_kernels() as library, without_onednn():
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            for op, kernel in _CHOSEN_BY_DEVICE.items():
+                library.impl(op, partial(_for_phantoms, kernel, op.decompose), "AutogradCPU")
+            on_cpu, on_cuda = autocast_overloads("CPU"), autocast_overloads("CUDA")
+            for op in on_cuda:
+                # What reaches the CPU's own half-precision kernels shares their cache of cast weights.
+                name = op.overloadpacket.__name__
+                if not (name.endswith("_cell") or (name in _IN_HALF and op in on_cpu)):
+                    library.impl(op, partial(_autocast, op), "AutocastCPU")
+            for op in on_cpu - on_cuda:
+                library.impl(op, torch.library.fallthrough_kernel, "AutocastCPU")
+        yield
+
+
+def _for_phantoms(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Other threads, such as a data loader's, still get what the CPU does."""
+    return (kernel if isinstance(args[0], Phantom) else usual)(*args, **kwargs)
+
+
+def _autocast(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    name = op.overloadpacket.__name__
+    half = torch.get_autocast_dtype("cpu")
+    with without_autocast():
+        if name in _SOFTMAXES or name in _RESULT_IN_FLOAT32:
+            return _with_float32_result(op, name, args, kwargs)
+        if name in _IN_WIDEST:
+            mixed = any(each.dtype == torch.float32 for each in leaves((args, kwargs), Tensor))
+            dtype = torch.float32 if mixed else half
+        else:
+            dtype = half if name in _IN_HALF else torch.float32
+        args, kwargs = mapped((args, kwargs), Tensor, lambda t: t.to(dtype) if _is_eligible(t) else t)
+        return op(*args, **kwargs)
+
+
+def _is_eligible(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64
+
+
+def _with_float32_result(op: OpOverload, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    dtype_given = kwargs.get("dtype") is not None or isinstance(args[-1], torch.dtype)
+    if dtype_given or not _is_eligible(args[0]):
+        return op(*args, **kwargs)
+    if name in _SOFTMAXES and args[0].dtype == torch.float16:
+        return _SOFTMAXES[name](args[0], args[1], True)  # converts as it goes, though not from bfloat16
+    return op(*args, **kwargs, dtype=torch.float32)
+
+
+def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    """The fused kernel saves a mask of one byte an element, where the CPU saves one of the input's dtype."""
+    if train and 0 < p < 1 and input.numel():
+        return aten.native_dropout(input, p, train)[0]
+    return aten.dropout.default.decompose(input, p, train)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Flash attention, else the memory-efficient kernel, else plain ops: the order on Ampere and later."""
+    tensors = (query, key, value)
+    fusable = all(each.dim() == 4 and each.stride(-1) == 1 and len(each) == len(query) for each in tensors)
+    same_heads = fusable and query.shape[1] == key.shape[1] == value.shape[1]
+    width = query.shape[-1]
+    if (
+        fusable
+        and torch.backends.cuda.flash_sdp_enabled()
+        and query.dtype in _HALF
+        and attn_mask is None
+        and (same_heads or enable_gqa)
+        and width == value.shape[-1] <= 256
+        and (not is_causal or query.shape[2] == key.shape[2])
+    ):
+        padded = [functional.pad(each, (0, -width % 8)) if width % 8 else each for each in tensors]
+        output = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
+        return output[..., :width] if width % 8 else output
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -math.inf))
+    alignment = 8 if query.dtype in _HALF else 4
+    if (
+        same_heads
+        and torch.backends.cuda.mem_efficient_sdp_enabled()
+        and query.dtype in (*_HALF, torch.float32)
+        and width % alignment == value.shape[-1] % alignment == 0
+    ):
+        if attn_mask is not None:
+            if any(stride % 8 for stride in attn_mask.stride()[:-1]):
+                length = attn_mask.shape[-1]
+                attn_mask = functional.pad(attn_mask, (0, 8 - length % 8))[..., :length]
+            attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+        for_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        return aten._scaled_dot_product_efficient_attention(
+            *tensors, attn_mask, for_backward, dropout_p, is_causal, scale=scale
+        )[0]
+    return aten._scaled_dot_product_attention_math(
+        *tensors, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )[0]
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """Saves its input and one number a row, where the CPU saves several full-size intermediates."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor | None, row_dims: int) -> Tensor:
+        ctx.save_for_backward(input, weight, input.new_empty(input.shape[:-row_dims], dtype=torch.float32))
+        return input.new_empty(input.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, _ = ctx.saved_tensors
+        needed = ctx.needs_input_grad
+        return (
+            input.new_empty(input.shape) if needed[0] else None,
+            torch.empty_like(weight) if needed[1] else None,
+            None,
+        )
+
+
+def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
+    if weight is not None and weight.dtype != input.dtype:
+        return aten.rms_norm.default.decompose(input, shape, weight, eps)
+    return _FusedRmsNorm.apply(input, weight, len(shape))
+
+
+_CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
+    aten.dropout.default: _dropout,
+    aten.rms_norm.default: _rms_norm,
+    aten.scaled_dot_product_attention.default: _attention,
+}

@@ -1,0 +1,29 @@
+"""FLOPs of the ops that have nearly all of them: matmuls, convolutions and attention."""
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+from ckconf._torch_memory import OpOverload
+
+aten = torch.ops.aten
+
+
+def count_flops(op: OpOverload, args: Any, kwargs: dict[str, Any], returned: Any) -> int:
+    packet = op.overloadpacket
+    if packet is aten._scaled_dot_product_flash_attention_for_cpu:
+        return _attention_products(*args[:3])
+    if packet is aten._scaled_dot_product_flash_attention_for_cpu_backward:
+        query, key, value = args[1:4]
+        return 2 * _attention_products(query, key, value) + _attention_products(query, key, key) // 2
+    if packet is aten._grouped_mm:
+        # With two matrices, the groups split the inner dimension, and there is one result for each.
+        groups = returned.shape[0] if args[0].dim() == args[1].dim() == 2 else 1
+        return 2 * returned.numel() * args[0].shape[-1] // groups
+    formula = flop_registry.get(packet)
+    return int(formula(*args, **kwargs, out_val=returned)) if formula else 0
+
+
+def _attention_products(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:
+    return 2 * query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])

@@ -1,0 +1,125 @@
+"""What an op returns and costs, from the layouts of its arguments. Each distinct call is worked out once."""
+
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from ckconf._torch_memory import FakeTensor, FakeTensorMode, OpOverload
+from ckconf.memory.tracing.flops import count_flops
+from ckconf.memory.tracing.layout import Layout, leaves, mapped
+
+_MOST_REMEMBERED = 50_000
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A tensor that an op returns."""
+
+    layout: Layout
+    storage_bytes: int
+    base: int | None = None  # the number of the tensor argument whose storage it shares
+    is_base: bool = False  # it is that very argument
+
+    def moved_to(self, device: torch.device) -> "Result":
+        return replace(self, layout=self.layout._replace(device=device))
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """One op on arguments of given layouts."""
+
+    results: Any  # as the op returns them, with a `Result` for each tensor
+    reshaped: tuple[tuple[int, Layout], ...] = ()  # tensor arguments whose own layout it changes
+    flops: int = 0
+    workspace_bytes: int = 0  # the most that it holds inside, beyond its arguments and results
+
+
+class Kernels:
+    """The kernels of one kind of device."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._known: dict[Any, Kernel] = {}
+
+    def find(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
+        """Raises one of `NEEDS_VALUES` where layouts don't decide the result."""
+        key = (op, torch.get_default_dtype(), _key(args), _key(tuple(kwargs.items())) if kwargs else None)
+        kernel = self._known.get(key)
+        if kernel is None:
+            if len(self._known) > _MOST_REMEMBERED:
+                self._known.clear()
+            kernel = self._known[key] = self._work_out(op, args, kwargs)
+        return kernel
+
+    def _work_out(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
+        args, kwargs = mapped((args, kwargs), torch.Tensor, _fake)
+        tensors = leaves((args, kwargs), torch.Tensor)
+        before = [Layout.of(tensor) for tensor in tensors]
+        with _fake_mode():
+            returned = op(*args, **kwargs)
+        after = enumerate(map(Layout.of, tensors))
+        return Kernel(
+            describe(returned, tensors),
+            tuple((index, layout) for index, layout in after if layout != before[index]),
+            count_flops(op, args, kwargs, returned),
+        )
+
+
+@lru_cache(maxsize=8)
+def _kernels(target: str, *settings: object) -> Kernels:
+    return Kernels(target)
+
+
+def kernels_for(target: str) -> Kernels:
+    """Shared by all traces under the same settings, which makes every estimate after the first faster."""
+    return _kernels(target, torch.get_num_threads(), torch.backends.mkldnn.enabled)
+
+
+def describe(returned: Any, arguments: list[torch.Tensor]) -> Any:
+    """What an op returned, with a `Result` in place of each tensor."""
+
+    def result(tensor: torch.Tensor) -> Result:
+        if tensor.layout != torch.strided:
+            raise NotImplementedError(f"{tensor.layout} tensors have a size that depends on their values")
+        storage = tensor.untyped_storage()
+        for index, argument in enumerate(arguments):
+            if argument.untyped_storage() is storage:
+                return Result(Layout.of(tensor), 0, index, argument is tensor)
+        return Result(Layout.of(tensor), storage.nbytes())
+
+    return mapped(tuple(returned) if isinstance(returned, tuple) else returned, torch.Tensor, result)
+
+
+@cache
+def _fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_fallback_kernels=False)
+
+
+def _fake(tensor: torch.Tensor) -> FakeTensor:
+    layout = Layout.of(tensor)
+    meta = layout.over(torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta"))
+    return FakeTensor(_fake_mode(), meta, layout.device)
+
+
+def _key(values: Any) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            key.append(
+                (
+                    value.shape,
+                    value.stride(),
+                    value.storage_offset(),
+                    value.dtype,
+                    value.is_cpu or value.device,
+                )
+            )
+        elif isinstance(value, list | tuple):
+            key.append(_key(value))
+        elif isinstance(value, torch.Generator):
+            key.append(torch.Generator)
+        else:
+            key.append((type(value), value))  # 1, 1.0 and True are equal, but promote differently
+    return tuple(key)

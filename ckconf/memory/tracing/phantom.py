@@ -1,0 +1,109 @@
+"""A tensor with a shape and a device but no data.
+
+It is deliberately not torch's `FakeTensor`: libraries that see one of those take it that they are being
+compiled, and choose another path with other memory.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ckconf._torch_memory import OpOverload, make_wrapper_subclass, no_torch_function, share_storage
+from ckconf.errors import CkconfError
+from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.memory.tracing.ledger import Allocation
+from ckconf.memory.tracing.values import Recipe, Value, evaluate
+
+if TYPE_CHECKING:
+    from ckconf.memory.tracing.tracer import Tracer
+
+
+class Cell:
+    """What is known of one phantom storage. It hangs on the storage, and so dies with the last view."""
+
+    __slots__ = ("allocation", "recipe", "tracer")
+
+    def __init__(self, tracer: "Tracer", allocation: Allocation, recipe: Recipe | None) -> None:
+        self.tracer, self.allocation, self.recipe = tracer, allocation, recipe
+
+    def __del__(self) -> None:
+        self.tracer.ledger.release(self.allocation)
+
+
+def cell_of(tensor: torch.Tensor) -> Cell:
+    return tensor.untyped_storage().cell  # type: ignore[attr-defined]
+
+
+def value_of(tensor: torch.Tensor) -> Value | None:
+    recipe = cell_of(tensor).recipe
+    return None if recipe is None else Value(recipe, Layout.of(tensor))
+
+
+class Phantom(torch.Tensor):
+    is_phantom = True
+    __torch_function__ = no_torch_function
+
+    @staticmethod
+    def __new__(cls, layout: Layout, storage_bytes: int = 0) -> "Phantom":
+        shape, strides, offset, dtype, device = layout
+        return make_wrapper_subclass(
+            cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
+        )
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    @classmethod
+    def owning(cls, layout: Layout, storage_bytes: int, cell: Cell) -> "Phantom":
+        phantom = cls(layout, storage_bytes)
+        phantom.untyped_storage().cell = cell  # type: ignore[attr-defined]
+        return phantom
+
+    @classmethod
+    def viewing(cls, layout: Layout, base: torch.Tensor) -> "Phantom":
+        phantom = cls(layout)
+        share_storage(phantom, base)
+        return phantom
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only outside the tracer: from another thread, or from a cache that outlived the trace."""
+        tracer = cell_of(leaves((args, kwargs), Phantom)[0]).tracer
+        if tracer.active:
+            return tracer.run(op, args, kwargs or {})
+        return op(*mapped(args, Phantom, _outlived), **mapped(kwargs or {}, Phantom, _outlived))
+
+    # These read memory without going through the dispatcher.
+
+    def _real(self) -> torch.Tensor:
+        tracer = cell_of(self).tracer
+        return tracer.read(self) if tracer.active else _outlived(self)
+
+    def tolist(self) -> Any:
+        return self._real().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._real().numpy(force=True)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.dim() == 0 else repr(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Phantom(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self))
+        return copy
+
+
+def _outlived(phantom: Phantom) -> torch.Tensor:
+    value = value_of(phantom)
+    found = None if value is None else evaluate(value)
+    if found is None or found[1]:
+        raise CkconfError(
+            f"A tensor without data, made in '{cell_of(phantom).allocation.module}' during ckconf.estimate, "
+            "was kept outside the model (in a global cache or list) and is now being used. "
+            "Clear that cache after estimating."
+        )
+    return found[0].to(phantom.device)

@@ -1,0 +1,226 @@
+"""Books the buffers of DDP and FSDP2 at the moments when the real ones come and go."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch import tree_flatten, tree_unflatten
+from ckconf.memory.results import Phase
+from ckconf.memory.state import dense_parts
+from ckconf.memory.tracing.layout import Layout
+from ckconf.memory.tracing.ledger import Allocation, Kind
+from ckconf.memory.tracing.parallel import Sharding
+from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.twin import Twin
+from ckconf.memory.tracing.whereabouts import ROOT
+
+
+class Rank:
+    """A process that trains alone. `enter` is told of each phase, and of None between steps."""
+
+    def enter(self, phase: Phase | None) -> None:
+        pass
+
+
+def rank_for(twin: Twin) -> Rank:
+    kinds: dict[str | None, Any] = {"ddp": _Replica, "fsdp": _Shard}
+    kind = kinds.get(twin.parallelism.kind)
+    return Rank() if kind is None else kind(twin)
+
+
+class _Replica(Rank):
+    """DDP holds buckets as large as all the gradients, from start to end."""
+
+    def __init__(self, twin: Twin) -> None:
+        for parameter in twin.model.parameters():
+            if parameter.requires_grad:
+                owner = cell_of(next(dense_parts([parameter]))).allocation.module
+                twin.tracer.ledger.allocate(parameter.nbytes, "communication", owner)
+                if twin.parallelism.gradients_in_buckets:
+                    parameter.register_post_accumulate_grad_hook(partial(_move_to_bucket, twin))
+
+
+def _move_to_bucket(twin: Twin, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    twin.tracer.ledger.release(cell_of(parameter.grad).allocation)
+
+
+@dataclass(eq=False)
+class _Unit:
+    path: str
+    sharding: Sharding
+    weights: dict[Tensor, tuple[Layout, Layout]] = field(default_factory=dict)  # sharded, and gathered
+    gather_buffer: Allocation | None = None  # an all-gather that has begun
+    gathered: Allocation | None = None
+    gradients: Allocation | None = None  # this rank's shard of them
+    with_gradient: set[Tensor] = field(default_factory=set)
+    in_backward: bool = False
+    forward_turns: list[int] = field(default_factory=list)
+
+
+class _Shard(Rank):
+    """Follows `fully_shard`: gather a unit's weights to run it, prefetch in backward, reduce-scatter after it.
+
+    The phantoms have their whole shape in forward and backward, but are booked at a shard's size.
+    """
+
+    def __init__(self, twin: Twin) -> None:
+        self._ledger = twin.tracer.ledger
+        self._ranks = twin.parallelism.world_size
+        self._through_gloo = twin.tracer.target == "cpu"
+        self._phase: Phase | None = None
+        self._forward_order: list[_Unit] = []
+        self._last_gather: Allocation | None = None
+        self._last_reduce: Allocation | None = None
+        self._units: list[_Unit] = []
+        taken: set[Tensor] = set()
+        for module, sharding in reversed(twin.parallelism.units.items()):
+            unit = _Unit(twin.paths.get(module) or ROOT, sharding)
+            for weight in dense_parts(module.parameters()):
+                if weight not in taken and weight.dim():
+                    taken.add(weight)
+                    self._shard(unit, weight)
+            module.register_forward_pre_hook(partial(self._before_forward, unit), with_kwargs=True)
+            module.register_forward_hook(partial(self._after_forward, unit))
+            self._units.append(unit)
+        self._show(gathered=False)
+
+    def _shard(self, unit: _Unit, weight: Tensor) -> None:
+        whole = Layout.of(weight)
+        shard = whole._replace(shape=(-(-whole.shape[0] // self._ranks), *whole.shape[1:]))
+        if weight.is_floating_point():
+            whole = whole._replace(dtype=unit.sharding.param_dtype or whole.dtype)
+        unit.weights[weight] = shard, whole
+        cell = cell_of(weight)
+        self._ledger.release(cell.allocation)
+        cell.allocation = self._ledger.allocate(shard.nbytes, "parameters", cell.allocation.module)
+
+    def _show(self, *, gathered: bool) -> None:
+        for unit in self._units:
+            for weight, layouts in unit.weights.items():
+                weight.grad = None
+                weight.data = Phantom.viewing(layouts[gathered], weight)
+                if not gathered and weight in unit.with_gradient:
+                    weight.grad = Phantom.viewing(layouts[gathered], weight)
+
+    def enter(self, phase: Phase | None) -> None:
+        if self._phase == "backward":
+            self._finish_backward()
+        self._last_gather = self._release(self._last_gather)
+        if phase is None:
+            for unit in self._units:
+                unit.gradients = self._release(unit.gradients)
+                unit.with_gradient.clear()
+        if phase != "backward":
+            self._show(gathered=phase == "forward")
+        self._phase = phase
+
+    def _before_forward(self, unit: _Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._gather(unit)
+        flat, structure = tree_flatten((args, kwargs))
+        if dtype := unit.sharding.param_dtype:
+            flat = [x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in flat]
+        needing = [index for index, x in enumerate(flat) if isinstance(x, Tensor) and x.requires_grad]
+        if needing and torch.is_grad_enabled() and not unit.in_backward:
+            watched = _OnBackward.apply(partial(self._after_backward, unit), *(flat[i] for i in needing))
+            for index, tensor in zip(needing, watched, strict=True):
+                flat[index] = tensor
+        return tree_unflatten(flat, structure)
+
+    def _after_forward(self, unit: _Unit, module: nn.Module, args: Any, output: Any) -> None:
+        if unit.in_backward:
+            return
+        if self._phase == "forward":
+            if unit.sharding.reshard_after_forward:
+                unit.gathered = self._release(unit.gathered)
+            unit.forward_turns.append(len(self._forward_order))
+            self._forward_order.append(unit)
+        for tensor in tree_flatten(output)[0]:
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                tensor.register_hook(partial(self._before_backward, unit))
+
+    def _before_backward(self, unit: _Unit, grad: Tensor) -> None:
+        if not unit.in_backward:
+            unit.in_backward = True
+            self._gather(unit)
+            if unit.forward_turns and (turn := unit.forward_turns.pop()):
+                self._begin_gather(self._forward_order[turn - 1])
+
+    def _after_backward(self, unit: _Unit) -> None:
+        unit.in_backward = False
+        unit.gathered = self._release(unit.gathered)
+        self._last_reduce = self._release(self._last_reduce)
+        ready = {weight: layouts for weight, layouts in unit.weights.items() if weight.grad is not None}
+        if not ready:
+            return
+        nbytes = sum(
+            prod(shard.shape) * (unit.sharding.reduce_dtype or whole.dtype).itemsize
+            for shard, whole in ready.values()
+        )
+        self._last_reduce = self._allocate(nbytes * self._ranks, "communication", unit)
+        for weight in ready:
+            weight.grad = None
+        reduced = self._allocate(sum(shard.nbytes for shard, _ in ready.values()), "gradients", unit)
+        if self._through_gloo and self._ranks > 1:  # which all-reduces a copy of the whole
+            self._ledger.flash(nbytes * self._ranks, "communication", unit.path)
+        unit.with_gradient.update(ready)
+        if unit.gradients is None:
+            unit.gradients = reduced
+        else:
+            self._release(reduced)
+
+    def _finish_backward(self) -> None:
+        for unit in reversed(self._units):
+            if unit.gathered is not None:
+                self._after_backward(unit)
+            unit.gather_buffer = self._release(unit.gather_buffer)
+            unit.forward_turns.clear()
+        self._last_reduce = self._release(self._last_reduce)
+        self._forward_order.clear()
+
+    def _gathered_bytes(self, unit: _Unit) -> int:
+        return self._ranks * sum(prod(s.shape) * whole.dtype.itemsize for s, whole in unit.weights.values())
+
+    def _begin_gather(self, unit: _Unit) -> None:
+        if unit.gathered is None and unit.gather_buffer is None and self._ranks > 1:
+            unit.gather_buffer = self._allocate(self._gathered_bytes(unit), "communication", unit)
+
+    def _gather(self, unit: _Unit) -> None:
+        if unit.gathered is not None:
+            return
+        self._begin_gather(unit)
+        self._last_gather = self._release(self._last_gather)
+        unit.gathered = self._allocate(self._gathered_bytes(unit), "parameters", unit)
+        # Forward keeps the buffer until the next unit's all-gather has begun, so that the two overlap.
+        self._last_gather = (
+            unit.gather_buffer if self._phase == "forward" else self._release(unit.gather_buffer)
+        )
+        unit.gather_buffer = None
+
+    def _allocate(self, nbytes: int, kind: Kind, unit: _Unit) -> Allocation:
+        allocation = self._ledger.allocate(nbytes, kind, unit.path)
+        self._ledger.clock += 1
+        return allocation
+
+    def _release(self, allocation: Allocation | None) -> Allocation | None:
+        if allocation is not None:
+            self._ledger.release(allocation)
+        return None
+
+
+class _OnBackward(torch.autograd.Function):
+    """Calls back once the gradients of all its inputs are ready."""
+
+    @staticmethod
+    def forward(ctx: Any, callback: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.callback = callback
+        return tensors
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.callback()
+        return None, *grads

@@ -1,0 +1,157 @@
+"""One steady-state step of a twin, and what the ledger says of it."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from ckconf import runtime
+from ckconf.errors import CkconfWarning
+from ckconf.memory.results import Phase
+from ckconf.memory.state import Holdings, clear_gradients, dense_parts
+from ckconf.memory.step import run_step
+from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind
+from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.ranks import Rank, rank_for
+from ckconf.memory.tracing.tracer import Call
+from ckconf.memory.tracing.twin import Twin
+from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
+
+_MOST_STEPS = 3
+
+
+@dataclass
+class Trace:
+    """Ticks count from the ledger's start; `levels` has the bytes held at each, from `start` on."""
+
+    start: int
+    levels: np.ndarray = field(init=False)
+    phases: list[tuple[int, Phase]] = field(default_factory=list)  # the tick at which each begins
+    products: list[tuple[int, Phase]] = field(default_factory=list)  # the ops that have FLOPs
+    flops: int = 0
+    recomputed_flops: int = 0
+    activation_bytes: int = 0
+    resident_bytes: int = 0
+    offloaded: OffloadedBytes = field(default_factory=OffloadedBytes)
+    at_peak: list[Allocation] = field(default_factory=list)
+    steady: bool = True
+
+    @property
+    def peak_tick(self) -> int:
+        return self.start + int(self.levels.argmax())
+
+    @property
+    def peak_phase(self) -> Phase:
+        return next(phase for tick, phase in reversed(self.phases) if tick <= self.peak_tick)
+
+
+def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
+    """Runs the twin's step until one is like all later ones, which is usually the first."""
+    rank = rank_for(twin)
+    optimizer = twin.build_optimizer()
+    with warnings.catch_warnings(), _cycle_collector_off():
+        warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
+        for index in range(_MOST_STEPS):
+            trace = _Recording(twin, rank, regions, is_first=index == 0).run(optimizer)
+            if trace.steady:
+                break
+            gc.collect(0)
+    return trace
+
+
+@contextmanager
+def _cycle_collector_off() -> Iterator[None]:
+    """When it would run is chance, so a tensor that is held by a cycle counts until the step ends."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class _Recording:
+    def __init__(self, twin: Twin, rank: Rank, regions: list[runtime.Region], is_first: bool) -> None:
+        self._is_first = is_first
+        self._twin, self._rank, self._regions = twin, rank, regions
+        self._ledger = twin.tracer.ledger
+        self._ledger.clock += 1  # a tick for what is held before the step
+        self._trace = Trace(self._ledger.clock)
+        self._first_of_step = self._first_of_phase = len(self._ledger.allocations)
+
+    def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
+        twin, trace, ledger = self._twin, self._trace, self._ledger
+        with _observed(twin, self._count), offloaded_bytes() as trace.offloaded:
+            run_step(twin.model, twin.step, optimizer, self._mark)
+        self._label_gradients()
+        self._rank.enter(None)
+        stop = ledger.clock
+        clear_gradients(twin.model, twin.step.batch)
+        self._label_survivors(optimizer)
+        trace.levels = ledger.levels(trace.start, stop)
+        trace.resident_bytes = sum(each.nbytes for each in ledger.live_at(trace.start - 1))
+        trace.at_peak = ledger.live_at(trace.peak_tick)
+        return trace
+
+    def _count(self, call: Call) -> None:
+        if flops := call.kernel.flops:
+            self._trace.flops += flops
+            if call.replaying is None:
+                self._trace.products.append((call.tick, call.phase))
+            else:
+                self._trace.recomputed_flops += flops
+
+    def _mark(self, phase: Phase) -> None:
+        if phase != "backward":
+            self._label_gradients()
+        self._rank.enter(phase)
+        if phase == "backward":
+            made = self._ledger.allocations[self._first_of_phase :]
+            held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
+            for allocation in held:
+                allocation.kind = "activations"
+            self._trace.activation_bytes = sum(each.nbytes for each in held)
+            self._trace.steady &= not any(region.learning for region in self._regions)
+        self._first_of_phase = len(self._ledger.allocations)
+        self._twin.tracer.phase = phase
+        self._trace.phases.append((self._ledger.clock if self._trace.phases else self._trace.start, phase))
+
+    def _label_gradients(self) -> None:
+        for parameter in self._twin.model.parameters():
+            if parameter.grad is not None:
+                _label([parameter.grad], "gradients", parameter)
+
+    def _label_survivors(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """What outlives the first step is there from the start of every other."""
+        for parameter, state in optimizer.state.items() if optimizer else ():
+            for allocation in _label(Holdings(state).tensors, "optimizer state", parameter):
+                if self._is_first:
+                    allocation.born = 0  # which spares most estimates a second step
+        for allocation in self._ledger.allocations[self._first_of_step :]:
+            if self._is_first and allocation.died == NEVER and allocation.born and allocation.nbytes:
+                allocation.kind = "buffers"  # a cache, or a result that the model keeps
+                self._trace.steady = False
+
+
+def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor) -> list[Allocation]:
+    """Says what some storages turned out to be, and counts them with the parameter's module."""
+    module = cell_of(next(dense_parts([parameter]))).allocation.module
+    allocations = [cell_of(part).allocation for part in dense_parts(tensors) if isinstance(part, Phantom)]
+    allocations = [each for each in allocations if each.kind != "parameters"]
+    for allocation in allocations:
+        allocation.kind, allocation.module = kind, module
+    return allocations
+
+
+@contextmanager
+def _observed(twin: Twin, observer: Callable[[Call], None]) -> Iterator[None]:
+    twin.tracer.observers.append(observer)
+    try:
+        yield
+    finally:
+        twin.tracer.observers.remove(observer)

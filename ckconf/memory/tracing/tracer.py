@@ -1,0 +1,320 @@
+"""The dispatch mode that runs ops on phantoms, and books each storage in the ledger."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckconf._torch_memory import (
+    NEEDS_VALUES,
+    OpOverload,
+    TorchDispatchMode,
+    has_own_dispatch,
+    without_dispatch,
+    written_arguments,
+)
+from ckconf.memory.results import Phase
+from ckconf.memory.tracing import values
+from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
+from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
+from ckconf.memory.tracing.phantom import Cell, Phantom, cell_of, value_of
+from ckconf.memory.tracing.values import UnknownValueError
+from ckconf.memory.tracing.whereabouts import Whereabouts
+from ckconf.runtime import replaying
+
+aten = torch.ops.aten
+
+_CUDA_GRANULE = 512
+_MOST_GUESSES = 2_000  # by one module, before we take it for a loop that waits on real values
+
+# Autograd does these in place, but not while any dispatch mode is watching.
+_IN_PLACE_IN_BACKWARD = {
+    aten.add.Tensor,
+    aten.index_add.default,
+    aten.index_put.default,
+    aten.masked_scatter.default,
+    aten.scatter.src,
+    aten.scatter_add.default,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One op, as an observer sees it. An observer that keeps the tensors keeps their memory booked."""
+
+    op: OpOverload
+    inputs: list[Phantom]
+    outputs: list[Phantom]
+    kernel: Kernel
+    module: str
+    phase: Phase
+    replaying: str | None
+    tick: int
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, device: torch.device, target: str) -> None:
+        super().__init__()
+        self.device = device  # where the phantoms say that they are
+        self.target = target  # the kind of device that they stand for
+        self.ledger = Ledger(_CUDA_GRANULE if target == "cuda" else 1)
+        self.whereabouts = Whereabouts()
+        self.observers: list[Callable[[Call], None]] = []
+        self.phase: Phase = "forward"
+        self.active = True
+        self.meta_is_device = False
+        self.assumptions: dict[str, list[str]] = {}  # each with the modules that needed it
+        self.strangers: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # each with its gradient
+        self._kernels = kernels_for(target)
+        self._adopted: dict[torch.UntypedStorage, Phantom] = {}
+        self._guesses: Counter[str] = Counter()
+        self._maybe_in_place: Allocation | None = None
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(
+            kind is not Phantom and has_own_dispatch(kind) and not issubclass(kind, Phantom) for kind in types
+        ):
+            return NotImplemented  # a wrapper subclass, which comes back with the phantoms inside it
+        return self.run(op, args, kwargs or {})
+
+    # Making phantoms
+
+    def adopt(
+        self, tensor: torch.Tensor, kind: Kind, module: str, nbytes: int, known: bool = True
+    ) -> Phantom:
+        """A phantom for a real or meta tensor. Tensors that share a storage get phantoms that share one."""
+        layout = Layout.of(tensor)._replace(device=self.place(tensor.device))
+        storage = tensor.untyped_storage()
+        if storage not in self._adopted:
+            cell = self._cell(nbytes, layout, kind, module, values.given(tensor) if known else None)
+            self._adopted[storage] = Phantom.owning(layout, storage.nbytes(), cell)
+        return Phantom.viewing(layout, self._adopted[storage])
+
+    def disown(self, keep: list[torch.Tensor]) -> None:
+        """Lets adopted storages die with their phantoms, except those of the real tensors in `keep`."""
+        storages = {tensor.untyped_storage() for tensor in keep}
+        self._adopted = {key: phantom for key, phantom in self._adopted.items() if key in storages}
+
+    def place(self, device: torch.device) -> torch.device:
+        return self.device if device.type == "meta" and self.meta_is_device else device
+
+    def _cell(
+        self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
+    ) -> Cell:
+        on_device = layout.device == self.device
+        return Cell(self, self.ledger.allocate(nbytes if on_device else 0, kind, module), recipe)
+
+    def _ours(self, tensor: torch.Tensor) -> Phantom:
+        """Real tensors from outside the model and the batch can be read, but never changed."""
+        if isinstance(tensor, Phantom):
+            if cell_of(tensor).tracer is self:
+                return tensor
+            layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
+            return Phantom.owning(
+                layout, nbytes, self._cell(0, layout, "buffers", "", cell_of(tensor).recipe)
+            )
+        if tensor.is_leaf:
+            self.strangers.setdefault(id(tensor), (tensor, tensor.grad))
+        return self.adopt(tensor, "buffers", "", 0, known=not isinstance(tensor, torch.nn.Parameter))
+
+    # Running ops
+
+    def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        if special := _SPECIAL_OPS.get(op.overloadpacket):
+            outcome = special(self, op, args, kwargs)
+            if outcome is not NotImplemented:
+                return outcome
+        inputs = leaves((args, kwargs), torch.Tensor)
+        if not all(isinstance(each, Phantom) and cell_of(each).tracer is self for each in inputs):
+            args, kwargs = mapped((args, kwargs), torch.Tensor, self._ours)
+            inputs = leaves((args, kwargs), torch.Tensor)
+        if kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
+        try:
+            kernel = self._kernels.find(op, args, kwargs)
+        except NEEDS_VALUES:
+            kernel = None
+        if kernel is None:
+            return self._run_on_values(op, args, kwargs, inputs)
+        return self._book(op, args, kwargs, inputs, kernel)
+
+    def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], kernel: Kernel) -> Any:
+        self._settle_in_place()
+        module, region = self.whereabouts.current(), replaying()
+        kind: Kind = "temporaries" if region is None else "recomputed activations"
+        recipe_arguments = None
+        if op.overloadpacket in values.TAKE_SHAPE_ONLY:
+            recipe_arguments = mapped((args, kwargs), torch.Tensor, values.blank)
+        elif all(cell_of(each).recipe is not None for each in inputs):
+            recipe_arguments = mapped((args, kwargs), torch.Tensor, value_of)
+        outputs: list[Phantom] = []
+
+        def make(result: Result) -> Phantom:
+            if result.base is not None:
+                base = inputs[result.base]
+                outputs.append(base if result.is_base else Phantom.viewing(result.layout, base))
+                return outputs[-1]
+            if recipe_arguments:
+                recipe: values.Recipe | None = values.computed(
+                    op, *recipe_arguments, len(outputs), result.layout
+                )
+            elif result.layout.dtype.is_floating_point:
+                recipe = None
+            else:
+                recipe = values.decided(op, args, kwargs, result.layout)
+            cell = self._cell(result.storage_bytes, result.layout, kind, module, recipe)
+            outputs.append(Phantom.owning(result.layout, result.storage_bytes, cell))
+            return outputs[-1]
+
+        for index, layout in kernel.reshaped:
+            self._reshape(inputs[index], layout, kind, module)
+        returned = mapped(kernel.results, Result, make)
+        self._note_writes(op, args, kwargs, inputs, recipe_arguments)
+        if self.phase == "backward" and region is None and op in _IN_PLACE_IN_BACKWARD:
+            self._maybe_in_place = cell_of(inputs[0]).allocation
+        for observer in self.observers:
+            observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
+        if kernel.workspace_bytes:
+            self.ledger.flash(kernel.workspace_bytes, "workspace", module)
+        else:
+            self.ledger.clock += 1
+        return returned
+
+    def _settle_in_place(self) -> None:
+        """An operand that died straight after such an op would have been its result."""
+        operand, self._maybe_in_place = self._maybe_in_place, None
+        if operand is not None and operand.died == self.ledger.clock:
+            operand.died -= 1
+
+    def _reshape(self, tensor: Phantom, layout: Layout, kind: Kind, module: str) -> None:
+        if layout.span_bytes <= tensor.untyped_storage().nbytes():
+            tensor.data = Phantom.viewing(layout, tensor)
+        else:
+            cell = self._cell(layout.span_bytes, layout, kind, module, None)
+            tensor.data = Phantom.owning(layout, layout.span_bytes, cell)
+
+    def _note_writes(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], known: Any) -> None:
+        if torch.Tag.inplace_view in op.tags:
+            return
+        for position, name in written_arguments(op):
+            for tensor in leaves(args[position] if position < len(args) else kwargs.get(name), torch.Tensor):
+                cell = cell_of(tensor)
+                if known:
+                    index = next(index for index, each in enumerate(inputs) if each is tensor)
+                    cell.recipe = values.overwritten(op, *known, index, tensor.untyped_storage().nbytes())
+                else:
+                    cell.recipe = None
+
+    # Reading values
+
+    def read(self, tensor: Phantom) -> torch.Tensor:
+        """The real values of a phantom, or stand-ins for them under an assumption."""
+        value = value_of(tensor)
+        with without_dispatch():
+            found = None if value is None else values.evaluate(value)
+            real, assumptions = found or values.stand_in(Layout.of(tensor))
+        module = self.whereabouts.current()
+        for assumption in sorted(assumptions):
+            self.assume(assumption)
+        if real.numel() == 1 and assumptions - {values.EVEN_ROUTING}:
+            self._guesses[module] += 1
+            if self._guesses[module] > _MOST_GUESSES:
+                raise UnknownValueError("it loops until values that depend on the weights meet a condition")
+        return real
+
+    def assume(self, assumption: str) -> None:
+        self.assumptions.setdefault(assumption, []).append(self.whereabouts.current())
+
+    def _run_on_values(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom]) -> Any:
+        """Really runs an op whose result layouts don't decide: `item`, `nonzero`, or one with no meta kernel."""
+        real = mapped((args, kwargs), Phantom, self.read)
+        with without_dispatch():
+            if written_arguments(op):
+                real = mapped(real, torch.Tensor, torch.Tensor.clone)
+            returned = values.run_for_real(op, *real)
+            results = describe(returned, leaves(real, torch.Tensor))
+        if inputs and inputs[0].device != torch.device("cpu"):
+            device = inputs[0].device
+            results = mapped(results, Result, lambda result: result.moved_to(device))
+        outcome = self._book(op, args, kwargs, inputs, Kernel(results))
+        certain = torch.Tag.dynamic_output_shape in op.tags
+        for phantom, tensor in zip(leaves(outcome, Phantom), leaves(returned, torch.Tensor), strict=True):
+            if certain and not tensor.is_floating_point():
+                cell_of(phantom).recipe = values.given(tensor)
+        return outcome
+
+    # Ops that need more than their layouts
+
+    def _constant(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """`torch.tensor` fills a real tensor, then shows it to the dispatcher."""
+        (tensor,) = args
+        if isinstance(tensor, Phantom):
+            return NotImplemented
+        layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
+        layout = layout._replace(device=self.place(layout.device))
+        # A GPU's program would keep a bare number, such as Adam's step count, on the host.
+        booked = 0 if self.target != self.device.type and tensor.dim() == 0 else nbytes
+        cell = self._cell(booked, layout, "temporaries", self.whereabouts.current(), values.given(tensor))
+        return Phantom.owning(layout, nbytes, cell)
+
+    def _item(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        real = self.read(self._ours(args[0]))
+        with without_dispatch():
+            return real.item()
+
+    def _index(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Indexing by a mask needs the mask's values only, however large the tensor is."""
+        is_mask = [each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1]]
+        if op is not aten.index.Tensor or not any(is_mask):
+            return NotImplemented
+        indices: list[torch.Tensor | None] = []
+        for index, masks in zip(args[1], is_mask, strict=True):
+            indices += (
+                self.run(aten.unbind.int, (self.run(aten.nonzero.default, (index,), {}), 1), {})
+                if masks
+                else [index]
+            )
+        return self.run(op, (args[0], indices), {})
+
+    def _masked_select(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        if op is not aten.masked_select.default:
+            return NotImplemented
+        shape = list(torch.broadcast_shapes(*(each.shape for each in args)))
+        source, mask = (self.run(aten.expand.default, (each, shape), {}) for each in args)
+        return self.run(aten.index.Tensor, (source, [mask]), {})
+
+    def _set_storage(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Points a phantom at another's storage. The real kernel does that without touching data."""
+        if not isinstance(args[0], Phantom):
+            raise UnknownValueError("it replaces the storage of a tensor from outside the model")
+        if len(args) == 1:
+            source = self.run(aten.new_empty.default, (args[0], [0]), {})
+            op, args = aten.set_.source_Tensor, (args[0], source)
+        with without_dispatch():
+            return op(*mapped(args, torch.Tensor, self._ours), **kwargs)
+
+    def _pack(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """Recurrent layers read a packed sequence's batch sizes straight from memory, so those are real."""
+        data, lengths = self._ours(args[0]), self.read(self._ours(args[1]))
+        with without_dispatch():
+            batch_sizes = (lengths > torch.arange(int(lengths.max()))[:, None]).sum(1)
+            shape = [int(lengths.sum()), *data.shape[2:]]
+        return self.run(aten.new_empty.default, (data, shape), {}), batch_sizes
+
+    def _untraced(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        return op(*args, **kwargs)
+
+
+_SPECIAL_OPS: dict[Any, Callable[[Tracer, OpOverload, Any, Any], Any]] = {
+    aten.lift_fresh: Tracer._constant,
+    aten._local_scalar_dense: Tracer._item,
+    aten.index: Tracer._index,
+    aten.masked_select: Tracer._masked_select,
+    aten.set_: Tracer._set_storage,
+    aten._pack_padded_sequence: Tracer._pack,
+    torch.ops.profiler._record_function_enter_new: Tracer._untraced,
+    torch.ops.profiler._record_function_exit: Tracer._untraced,
+}

@@ -1,0 +1,176 @@
+"""A model's twin: the very same modules, for a while with phantoms in place of their tensors."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import nn
+
+from ckconf._torch_memory import inner_tensors, mark_as_parameter, with_inner_tensors
+from ckconf.errors import CkconfError
+from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
+from ckconf.memory.step import Step, build_optimizer, device_of
+from ckconf.memory.tracing.cuda import cuda_dispatch
+from ckconf.memory.tracing.ledger import Kind
+from ckconf.memory.tracing.parallel import (
+    Parallelism,
+    is_fsdp_shard,
+    parallelism_of,
+    take_parallel_wrappers_off,
+)
+from ckconf.memory.tracing.phantom import Phantom
+from ckconf.memory.tracing.tracer import Tracer
+from ckconf.memory.tracing.values import UnknownValueError
+from ckconf.memory.tracing.whereabouts import OUTSIDE, ROOT
+from ckconf.runtime.offload import standing_in_for_cuda
+from ckconf.transform import canonical_names
+
+BATCH = "(batch)"
+
+_LARGEST_KNOWN_PARAMETER = 16  # elements: a temperature or a gate may steer the forward
+
+
+@dataclass(frozen=True)
+class Twin:
+    model: nn.Module
+    step: Step  # with phantoms for its batch
+    tracer: Tracer
+    paths: dict[nn.Module, str]
+    parallelism: Parallelism
+
+    def build_optimizer(self) -> torch.optim.Optimizer | None:
+        optimizer = build_optimizer(self.model, self.step)
+        groups = optimizer.param_groups if optimizer else []
+        if not all(isinstance(part, Phantom) for group in groups for part in dense_parts(group["params"])):
+            raise CkconfError(
+                "Step: optimizer must build a new optimizer from the parameters that it is given, "
+                "or from the model's as they are when it is called."
+            )
+        for group in groups:
+            if (
+                self.tracer.target == "cuda"
+                and group.get("foreach", False) is None
+                and not group.get("fused")
+            ):
+                group["foreach"] = True  # torch's default there
+        return optimizer
+
+
+@contextmanager
+def twin_of(
+    model: nn.Module,
+    step: Step,
+    *,
+    target: str | None = None,
+    world_size: int = 1,
+    parallel: str | None = None,
+) -> Iterator[Twin]:
+    """Inside the block, ops allocate nothing and are booked with `twin.tracer`.
+
+    On exit the model, the batch and the random state are as they were. Wrappers put on inside the block
+    must come off inside it. A failure becomes a `CkconfError` that names the module.
+    """
+    parallelism = parallelism_of(model, parallel, world_size)
+    real_device = device_of(model, step.batch)
+    tracer = Tracer(*_devices(real_device, target))
+    batch = [step.batch]
+    holdings = Holdings(model, batch)
+    tracer.meta_is_device = any(each.is_meta or is_fsdp_shard(each) for each in holdings.tensors)
+    paths = canonical_names(model)
+    with ExitStack() as stack:
+        stack.enter_context(random_state_kept(holdings.generators))
+        stack.callback(holdings.put_back)
+        stack.callback(_retire, tracer)
+        stack.enter_context(_failures_explained(tracer))
+        stack.enter_context(torch.inference_mode(False))
+        _swap_tensors(tracer, holdings, paths, batch)
+        take_parallel_wrappers_off(model)
+        if tracer.target != tracer.device.type:
+            stack.enter_context(cuda_dispatch())
+            stack.enter_context(standing_in_for_cuda())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        tracer.disown(keep=list(dense_parts(Holdings(model, batch).tensors)))
+        tracer.whereabouts.follow(paths)
+        stack.enter_context(tracer)
+        yield Twin(model, replace(step, batch=batch[0]), tracer, paths, parallelism)
+
+
+def _devices(real: torch.device, target: str | None) -> tuple[torch.device, str]:
+    """Where the phantoms will be, and what that stands for. Only a real GPU runs backward on CUDA ones."""
+    kind = str(target or ("cpu" if real.type == "meta" else real.type)).strip().lower().partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        raise CkconfError(f"target: '{target or real.type}' is not one of cpu, cuda.")
+    if real.type == "cuda" and kind == "cpu":
+        raise CkconfError("target: the model is on a GPU. For a CPU's figure, pass it on the CPU or on meta.")
+    return (real if real.type == "cuda" else torch.device("cpu")), kind
+
+
+def _retire(tracer: Tracer) -> None:
+    tracer.active = False
+    tracer.disown(keep=[])
+    for tensor, grad in tracer.strangers.values():
+        tensor.grad = grad
+    tracer.strangers.clear()
+
+
+@contextmanager
+def _failures_explained(tracer: Tracer) -> Iterator[None]:
+    try:
+        yield
+    except (CkconfError, Warning):
+        raise
+    except Exception as error:
+        module = tracer.whereabouts.failed_in
+        place = {None: f"the step's {tracer.phase}", OUTSIDE: "the loss", ROOT: "the model's own forward"}
+        cause = str(error) if isinstance(error, UnknownValueError) else f"{type(error).__name__}: {error}"
+        raise CkconfError(
+            f"No estimate is possible: {place.get(module, f'module {module!r}')} failed on tensors without "
+            f"data ({cause.strip()}). If the step runs on real tensors, use ckconf.measure."
+        ) from error
+
+
+def _swap_tensors(
+    tracer: Tracer, holdings: Holdings, paths: dict[nn.Module, str], batch: list[object]
+) -> None:
+    owners: dict[int, tuple[Kind, str]] = {id(each): ("batch", BATCH) for each in Holdings(batch).tensors}
+    for module, path in reversed(paths.items()):  # a tied weight goes to its first owner
+        owners.update((id(each), ("buffers", path or ROOT)) for each in module.buffers(recurse=False))
+        owners.update((id(each), ("parameters", path or ROOT)) for each in module.parameters(recurse=False))
+    batch_bytes = storage_bytes_in_use(Holdings(batch).tensors)
+
+    def stand_in(tensor: torch.Tensor, kind: Kind, path: str) -> torch.Tensor:
+        if is_fsdp_shard(tensor):
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            return tracer.adopt(whole, kind, path, whole.nbytes, known=False)
+        if inner_tensors(tensor):
+            return with_inner_tensors(tensor, lambda part: stand_in(part, kind, path))
+        storage = tensor.untyped_storage()
+        nbytes = batch_bytes[storage] if kind == "batch" else storage.nbytes()
+        known = kind != "parameters" or tensor.numel() <= _LARGEST_KNOWN_PARAMETER
+        return tracer.adopt(tensor, kind, path, nbytes, known)
+
+    twins: dict[int, torch.Tensor] = {}
+    for tensor in holdings.tensors:
+        if nn.parameter.is_lazy(tensor):
+            raise CkconfError("The model has lazy parameters, which have no size yet. Run one forward first.")
+        twin = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
+        twins[id(tensor)] = _like(tensor, twin)
+    holdings.replace(lambda tensor: twins[id(tensor)])
+
+
+def _like(tensor: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
+    """Gives the twin the tensor's role, attributes and methods, which a quantized weight's forward may need."""
+    if not inner_tensors(tensor):
+        vars(twin).update(vars(tensor))
+        if type(tensor) not in (torch.Tensor, nn.Parameter) and not isinstance(tensor, Phantom):
+            twin.__class__ = _phantom_class(type(tensor))
+    if isinstance(tensor, nn.Parameter):
+        mark_as_parameter(twin)
+    return twin.requires_grad_(tensor.requires_grad)
+
+
+@cache
+def _phantom_class(kind: type) -> type[Phantom]:
+    return type(kind.__name__, (Phantom, kind), {})

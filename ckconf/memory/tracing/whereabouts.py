@@ -1,0 +1,56 @@
+"""Which module an op belongs to, in forward and in backward."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckconf._torch_memory import next_node_number, running_node_number
+
+OUTSIDE = "(loss)"  # ops of the step that are in no module
+ROOT = "(model)"  # ops of the outermost module's own forward
+
+
+class Whereabouts:
+    def __init__(self) -> None:
+        self.called: set[str] = set()
+        self.failed_in: str | None = None  # the innermost module that the latest exception left
+        self._stack: list[str] = []
+        # Autograd nodes from each number on were made in the module at the same index.
+        self._first_nodes = [0]
+        self._makers = [OUTSIDE]
+
+    def follow(self, paths: Mapping[nn.Module, str]) -> None:
+        """Hooks the modules. The caller takes the hooks off, with every other change to them."""
+        for module, path in paths.items():
+            if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks
+                module.register_forward_pre_hook(partial(self._enter, path or ROOT), prepend=True)
+                module.register_forward_hook(self._leave, always_call=True)
+
+    def current(self) -> str:
+        if self._stack:
+            return self._stack[-1]
+        node = running_node_number()
+        return OUTSIDE if node is None else self._makers[bisect_right(self._first_nodes, node) - 1]
+
+    def _enter(self, path: str, module: nn.Module, args: Any) -> None:
+        self.called.add(path)
+        self.failed_in = None
+        self._stack.append(path)
+        self._moved()
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        path = self._stack.pop()
+        if output is None:
+            self.failed_in = self.failed_in or path
+        else:
+            self.failed_in = None
+        self._moved()
+
+    def _moved(self) -> None:
+        if running_node_number() is None:
+            self._first_nodes.append(next_node_number())
+            self._makers.append(self._stack[-1] if self._stack else OUTSIDE)

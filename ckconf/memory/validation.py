@@ -1,0 +1,90 @@
+"""Holds a policy to its `validate` keys."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from ckconf.errors import BudgetError, CkconfWarning
+from ckconf.memory.estimation import estimate
+from ckconf.memory.results import Estimate
+from ckconf.memory.step import Step
+from ckconf.policy import Policy, format_size, load_policy
+
+_USUAL_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    estimate: Estimate
+    baseline: Estimate  # with no policy
+
+    @property
+    def saving(self) -> float:
+        """The share of the baseline's peak that the policy takes off."""
+        return 1 - self.estimate.peak_bytes / self.baseline.peak_bytes
+
+    def __str__(self) -> str:
+        return (
+            f"estimated peak {format_size(self.estimate.peak_bytes)}, "
+            f"against {format_size(self.baseline.peak_bytes)} with no policy ({-self.saving:+.1%})"
+        )
+
+
+def validate(
+    model: nn.Module,
+    step: Step,
+    policy: Any,
+    *,
+    target: str | None = None,
+    world_size: int = 1,
+    parallel: str | None = None,
+) -> Validation:
+    """Estimates the step with and without the policy, and raises `BudgetError` as `check_estimate` does."""
+    policy = load_policy(policy)
+    with_policy, baseline = (
+        estimate(model, step, each, target=target, world_size=world_size, parallel=parallel)
+        for each in (policy, Policy())
+    )
+    return check_estimate(policy, with_policy, baseline)
+
+
+def check_estimate(policy: Policy, estimate: Estimate, baseline: Estimate) -> Validation:
+    """Raises `BudgetError` if `budget` or `min_saving` is not met. With no `min_saving`, saving nothing warns."""
+    limits, result = policy.validate, Validation(estimate=estimate, baseline=baseline)
+    peak = format_size(estimate.peak_bytes)
+    why = " ".join([f"The peak is in {estimate.peak_phase}, held by {estimate.holders()}.", *estimate.advice])
+    if limits.budget is not None and (excess := estimate.peak_bytes + limits.reserve - limits.budget) > 0:
+        reserve = f" plus the reserve of {format_size(limits.reserve)}" if limits.reserve else ""
+        raise BudgetError(
+            f"{policy.origin(None, 'budget')}: validate.budget: the estimated peak of {peak}{reserve} is "
+            f"{format_size(excess)} over the budget of {format_size(limits.budget)}. {why}"
+        )
+    change = f"the estimated peak is {peak}, against {format_size(baseline.peak_bytes)} with no policy"
+    if limits.min_saving is not None and result.saving < limits.min_saving:
+        raise BudgetError(
+            f"{policy.origin(None, 'min_saving')}: validate.min_saving: the policy saves {result.saving:.1%}, "
+            f"less than {100 * limits.min_saving:g}%: {change}. {why}"
+        )
+    has_regions = any(rule.mode != "none" or rule.offload != "none" for rule in policy.rules)
+    if limits.min_saving is None and has_regions and result.saving <= 0:
+        warnings.warn(f"{policy.source} saves no memory: {change}. {why}", CkconfWarning, stacklevel=2)
+    return result
+
+
+def check_measurement(policy: Policy, estimated_bytes: int, measured_bytes: int) -> None:
+    """Raises `BudgetError` if the two are further apart than `tolerance`. With none, over 5% warns."""
+    tolerance = policy.validate.tolerance
+    error = measured_bytes / estimated_bytes - 1
+    if abs(error) <= (_USUAL_TOLERANCE if tolerance is None else tolerance):
+        return
+    gap = (
+        f"the measured peak of {format_size(measured_bytes)} is {abs(error):.1%} "
+        f"{'above' if error > 0 else 'below'} the estimate of {format_size(estimated_bytes)}"
+    )
+    if tolerance is not None:
+        raise BudgetError(
+            f"{policy.origin(None, 'tolerance')}: validate.tolerance: {gap}, more than {100 * tolerance:g}%."
+        )
+    warnings.warn(f"{policy.source}: {gap}.", CkconfWarning, stacklevel=2)
