@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning, PolicyError, RecomputeError
 
 if TYPE_CHECKING:
-    from ckconf.api import apply, plan
+    from ckconf.api import apply
     from ckconf.memory import Step, estimate, measure
     from ckconf.memory.verify import verify
+    from ckconf.planner import plan
     from ckconf.policy import Policy, load_policy
     from ckconf.transform import Handle
 
@@ -30,13 +31,23 @@ __all__ = [
 ]
 
 # Imported on first use, so that loading and checking a policy does not wait for torch.
-_HOMES = {"Policy": "ckconf.policy", "load_policy": "ckconf.policy"}
+_HOMES = {
+    "Handle": "ckconf.transform",
+    "Policy": "ckconf.policy",
+    "Step": "ckconf.memory",
+    "apply": "ckconf.api",
+    "estimate": "ckconf.memory",
+    "load_policy": "ckconf.policy",
+    "measure": "ckconf.memory",
+    "plan": "ckconf.planner",
+    "verify": "ckconf.memory.verify",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'ckconf' has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, "ckconf.api")), name)
+    return getattr(import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,7 @@ from ckconf.transform.decide import assign
 from ckconf.transform.folding import fold_names, summarize_names
 from ckconf.transform.handle import Handle, applied, idle_notes, install, run_notes
 from ckconf.transform.roles import find_blocks, find_roles
-from ckconf.transform.tree import canonical_names
+from ckconf.transform.tree import canonical_names, is_compiled
 
 __all__ = [
     "Assignment",
@@ -20,6 +20,7 @@ __all__ = [
     "fold_names",
     "idle_notes",
     "install",
+    "is_compiled",
     "run_notes",
     "summarize_names",
 ]

@@ -8,6 +8,7 @@ from ckconf.policy import Policy, Rule
 from ckconf.runtime.spec import RegionSpec
 from ckconf.transform.folding import fold_names
 from ckconf.transform.keep import keep_label
+from ckconf.transform.own_checkpointing import OwnCheckpointing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,7 @@ class Assignment:
     placements: tuple[Placement, ...]  # in the order of `named_modules()`
     warnings: tuple[str, ...] = ()  # where the policy does less than it says
     remarks: tuple[str, ...] = ()  # optional rules that came to nothing
+    own_checkpointing: OwnCheckpointing = field(default_factory=OwnCheckpointing)  # gives way to the policy
 
     @property
     def specs(self) -> dict[nn.Module, RegionSpec]:

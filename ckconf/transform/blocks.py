@@ -49,7 +49,9 @@ class _Search:
     def units(self, substantial: Callable[[Node], bool]) -> set[Node]:
         """The outermost substantial members of sequences that are not stages."""
         # A lighter instance of a substantial class, such as a bottleneck that does not expand, counts too.
-        classes = {n.cls for nodes in self.members.values() for n in nodes if substantial(n)} - {nn.Sequential}
+        classes = {n.cls for nodes in self.members.values() for n in nodes if substantial(n)} - {
+            nn.Sequential
+        }
         members = {
             parent: [node for node in nodes if node.cls in classes or substantial(node)]
             for parent, nodes in self.members.items()
@@ -133,7 +135,7 @@ class _Search:
 
         def is_whole(node: Node) -> bool:
             named = is_named_like_block(node) and self.is_weighty(node) and not self.parts.is_part(node)
-            return has_forward(node.module) and (named or self.parts.has_attention_and_mlp(node))
+            return has_forward(node.module) and (named or self.parts.is_whole_layer(node))
 
         found = set(filter(is_whole, self.nodes))
         return found - self._holders(found)

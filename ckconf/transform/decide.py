@@ -15,6 +15,7 @@ from ckconf.transform.folding import summarize_names
 from ckconf.transform.keep import DEFAULT_KEEP, keep_label, relative_names, resolve_keep
 from ckconf.transform.matching import Matcher, by_parent
 from ckconf.transform.nearest import nearest, why_no_match
+from ckconf.transform.own_checkpointing import find_own_checkpointing, torch_wrapper_notes
 from ckconf.transform.parts import is_stock_layer
 from ckconf.transform.tree import Node, build_tree
 
@@ -25,7 +26,7 @@ def assign(model: nn.Module, policy: Policy) -> Assignment:
     """Raises `PolicyError` if the policy does not fit the model."""
     if not isinstance(model, nn.Module):
         raise CkconfError(f"model must be a torch.nn.Module, not an instance of {type(model).__name__}.")
-    return _Decision(build_tree(model), policy).assignment()
+    return _Decision(model, policy).assignment()
 
 
 def _is_region(rule: Rule) -> bool:
@@ -33,8 +34,10 @@ def _is_region(rule: Rule) -> bool:
 
 
 class _Decision:
-    def __init__(self, root: Node, policy: Policy) -> None:
+    def __init__(self, model: nn.Module, policy: Policy) -> None:
+        self.model = model
         self.policy = policy
+        self.root = root = build_tree(model)
         self.matcher = Matcher(root)
         self.warnings: list[str] = []
         self.remarks: list[str] = []
@@ -51,11 +54,17 @@ class _Decision:
                 placements.update(zip(taken, self._place(rule, taken), strict=True))
             elif self.selected[rule.name]:
                 self._report_displaced(rule)
+        recomputed = {node for node, placement in placements.items() if placement.rule.mode != "none"}
+        own = find_own_checkpointing(self.root, recomputed)
+        if own.switches:
+            self.warnings.append(f"{own}. The policy takes its place, so that nothing is recomputed twice.")
+        self.warnings += torch_wrapper_notes(self.model, self.root, recomputed)
         return Assignment(
             policy=self.policy,
             placements=tuple(placements[node] for node in self.matcher.nodes if node in placements),
             warnings=tuple(self.warnings),
             remarks=tuple(self.remarks),
+            own_checkpointing=own,
         )
 
     def _select(self, rule: Rule) -> list[Node]:
@@ -153,7 +162,9 @@ class _Decision:
                     for position, node in enumerate(run):
                         places[node] = GroupPlace(name=run[0].name, position=position, size=len(run))
         if not places:
-            self._report(rule, f"forms no group, which saves nothing: no two of {_names(nodes)} share a parent.")
+            self._report(
+                rule, f"forms no group, which saves nothing: no two of {_names(nodes)} share a parent."
+            )
         return places
 
     def _keeps(self, rule: Rule, nodes: list[Node]) -> dict[Node, tuple[KeptOps, ...]]:

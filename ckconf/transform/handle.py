@@ -13,6 +13,8 @@ from ckconf.policy import Policy
 from ckconf.transform.assignment import Assignment
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import summarize_names
+from ckconf.transform.own_checkpointing import find_own_checkpointing
+from ckconf.transform.tree import build_tree
 
 
 class Handle:
@@ -21,29 +23,36 @@ class Handle:
     def __init__(self, model: nn.Module, assignment: Assignment, regions: list[runtime.Region]) -> None:
         self._model = model
         self._regions = regions
-        self.assignment = assignment
+        self._assignment = assignment
 
     @property
     def policy(self) -> Policy:
-        return self.assignment.policy
+        return self._assignment.policy
 
     @property
     def notes(self) -> tuple[str, ...]:
         """Every way in which the policy has been found to do less than it says."""
-        return (*self.assignment.notes, *run_notes(self._regions))
+        return (*self._assignment.notes, *self._later_notes())
 
     def remove(self) -> None:
         """Undoes the `apply` that gave this handle. Whatever a later `apply` put on stays."""
-        if live := self._live_regions():
-            others = {r.module: r.spec for r in runtime.regions(self._model) if r not in live}
-            runtime.install(self._model, others)
+        if self._is_live():
+            runtime.remove(self._regions)
+            self._assignment.own_checkpointing.turn(on=True)
 
-    def _live_regions(self) -> set[runtime.Region]:
-        return set(self._regions) & set(runtime.regions(self._model))
+    def _is_live(self) -> bool:
+        return not set(self._regions).isdisjoint(runtime.regions(self._model))
+
+    def _later_notes(self) -> list[str]:
+        root = build_tree(self._model)
+        recomputed = {r.module for r in runtime.regions(self._model) if r.spec.mode != "none"}
+        own = find_own_checkpointing(root, {node for node in root.walk() if node.module in recomputed})
+        twice = [f"{own}, so regions are recomputed twice. Turn it off."] if own.switches else []
+        return run_notes(self._regions) + twice
 
     def __str__(self) -> str:
-        lines = [str(self.assignment), *(f"  note: {note}" for note in run_notes(self._regions))]
-        if self._regions and not self._live_regions():
+        lines = [str(self._assignment), *(f"  note: {note}" for note in self._later_notes())]
+        if self._regions and not self._is_live():
             lines.append("  This policy is no longer on the model.")
         elif self._regions and not any(region.calls for region in self._regions):
             lines.append("  No region has run yet with gradients on.")
@@ -74,6 +83,7 @@ def install(
 ) -> Handle:
     """Replaces whatever policy is on the model."""
     regions = runtime.install(model, assignment.specs, offload_dir=_directory(offload_dir))
+    assignment.own_checkpointing.turn(on=False)
     return Handle(model, assignment, regions)
 
 
@@ -85,8 +95,11 @@ def applied(
     if policy is None:
         yield runtime.regions(model)
         return
-    specs = assign(model, policy).specs
-    with runtime.installed(model, specs, offload_dir=_directory(offload_dir)) as regions:
+    assignment = assign(model, policy)
+    with (
+        assignment.own_checkpointing.off(),
+        runtime.installed(model, assignment.specs, offload_dir=_directory(offload_dir)) as regions,
+    ):
         yield regions
 
 

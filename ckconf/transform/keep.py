@@ -34,7 +34,9 @@ def relative_names(region: Node) -> list[str]:
 def _submodules(pattern: str, region: Node, fullmatch: Callable[[str, str], bool]) -> tuple[str, ...]:
     """The real paths, wrappers' segments included, of the outermost modules that the pattern covers."""
     found = []
-    for node in build_tree(region.module).outermost(lambda n: any(fullmatch(pattern, name) for name in n.names)):
+    for node in build_tree(region.module).outermost(
+        lambda n: any(fullmatch(pattern, name) for name in n.names)
+    ):
         # A container is never called, so it stands for its members.
         found += [node] if has_forward(node.module) else node.outermost(lambda n: has_forward(n.module))
     paths = {module: path for path, module in region.module.named_modules()}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import fields
 
-from ckconf.policy import Match
+from ckconf.policy import Match, fullmatch, glob_to_regex
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.matching import Matcher
 from ckconf.transform.roles import ROLES
@@ -67,7 +67,8 @@ def _why_no_name(pattern: str, nodes: list[Node]) -> str:
     closest = ", ".join(f"{name} ({by_name[name].cls.__name__})" for name in names)
     wrapped = re.match(r"(module|_orig_mod|base_model)\\?\.", pattern)
     aside = ", less what DDP, torch.compile and PEFT add" if wrapped else ""
-    return f"name: '{pattern}' must match a whole path{aside}; nearest: {closest}. Try '{_pattern_for(names[0])}'."
+    fault = f"name: '{pattern}' must match a whole path{aside}; nearest: {closest}."
+    return f"{fault}{_glob_remark(pattern, by_name)} Try '{_pattern_for(names[0])}'."
 
 
 def _why_no_type(pattern: str, nodes: list[Node]) -> str:
@@ -76,7 +77,17 @@ def _why_no_type(pattern: str, nodes: list[Node]) -> str:
         f"{name} ({summarize_names((node.name for node in nodes if node.cls.__name__ == name), 1)})"
         for name in names
     )
-    return f"type: '{pattern}' must match a class's whole name; nearest: {closest or 'none'}."
+    fault = f"type: '{pattern}' must match a class's whole name; nearest: {closest}."
+    if remark := _glob_remark(pattern, {node.cls.__name__ for node in nodes}):
+        return f"{fault}{remark} Try '{glob_to_regex(pattern)}'."
+    return fault
+
+
+def _glob_remark(pattern: str, texts: Iterable[str]) -> str:
+    if not re.fullmatch(r"[\w.]*([*?][\w.]*){1,4}", pattern):
+        return ""
+    meant = glob_to_regex(f"*{pattern}")
+    return " It looks like a glob, but is read as a regex." if any(fullmatch(meant, t) for t in texts) else ""
 
 
 def _why_no_role(role: str, matcher: Matcher, nodes: list[Node]) -> str:

@@ -20,14 +20,17 @@ _ACTIVATION_CLASS = re.compile(
 _ATTENTION_CLASS = re.compile(r"Attention|Attn|(MHA|MHSA|MLA|MSA|GQA)$")
 _ATTENTION_KEY = re.compile(r"(\w+_)?(attention|attn|att|mha|mhsa)(_?\d+)?|sa", re.IGNORECASE)
 _QUERY_KEY = re.compile(r"(\w+_)?(w?q|w?qkv|query|queries|query_key_value)(_\w+)?", re.IGNORECASE)
-_MLP_CLASS = re.compile(r"MLP|Mlp|Feed[Ff]orward|FFN|Ffn|FF$|GLU$|Mo[Ee]|Intermediate$")
+_MLP_CLASS = re.compile(
+    r"(MLP|Mlp|Feed[Ff]orward|FFN?|Ffn|GLU|Mo[Ee]|MOE|Intermediate)(Block|Layer|Net|Network|Module|V?\d[dD]?)?$"
+)
 _MLP_KEY = re.compile(r"(\w+_)?(mlp|ff|ffn|ffwd|feed_?forward|moe)s?(_?\d+|_context)?", re.IGNORECASE)
 _EXPERTS_CLASS = re.compile(r"Experts$|ExpertGLU$")
 _EXPERTS_KEY = re.compile(r"(?!shared)(\w+_)?experts|expert_?\d+", re.IGNORECASE)
-_WHOLE_LAYER_CLASS = re.compile(r"(Block|Layer|Bottleneck|Unit|Cell)(\d[dD]|V\d)?$")
+_BLOCK_CLASS = re.compile(r"(Block|Layer|Bottleneck|Unit|Cell)(\d[dD]|V\d)?$")
 _SIDE_BY_SIDE_KEY = re.compile(r"(\w*_)?(heads?|branch(es)?)_?\d*\w?", re.IGNORECASE)
 _CONNECTOR_CLASS = re.compile(r"(Embed(dings?|der)?|Merger|Merging|Projector)$")
 _PROJECTION_CLASS = re.compile(r"Linear|Conv")
+_ADAPTER_BASES = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Parts:
 
     def __init__(self) -> None:
         self._contents: dict[Node, Contents] = {}
+        self._whole: dict[Node, bool] = {}
 
     def contents(self, node: Node) -> Contents:
         if node not in self._contents:
@@ -75,7 +79,7 @@ class Parts:
         return _named(node, _ACTIVATION_CLASS) or _defined_in(node, "torch.nn.modules.activation")
 
     def is_attention(self, node: Node) -> bool:
-        if self.is_norm(node) or self._is_whole_layer(node):
+        if self.is_norm(node) or self.is_whole_layer(node):
             return False
         if _named(node, _ATTENTION_CLASS):
             return True
@@ -83,7 +87,7 @@ class Parts:
         return self._is_composite(node) and (has_query or _keyed(node, _ATTENTION_KEY))
 
     def is_mlp(self, node: Node) -> bool:
-        if not self._is_composite(node) or self._is_whole_layer(node):
+        if not self._is_composite(node) or _named(node, _ATTENTION_CLASS) or self.is_whole_layer(node):
             return False
         return _named(node, _MLP_CLASS) or _keyed(node, _MLP_KEY)
 
@@ -97,24 +101,25 @@ class Parts:
 
     def is_part(self, node: Node) -> bool:
         """Something that a block may hold several of, without being a stack of blocks."""
-        if self.is_experts(node) or any(_keyed(node, key) for key in (_ATTENTION_KEY, _MLP_KEY, _SIDE_BY_SIDE_KEY)):
-            return not self._is_whole_layer(node)
+        if self.is_experts(node) or any(
+            _keyed(node, key) for key in (_ATTENTION_KEY, _MLP_KEY, _SIDE_BY_SIDE_KEY)
+        ):
+            return not self.is_whole_layer(node)
         return not is_named_like_block(node) and (self.is_attention(node) or self.is_mlp(node))
 
     def _is_composite(self, node: Node) -> bool:
         return self.contents(node).layers > 0 and not is_stock_layer(node)
 
-    def _is_whole_layer(self, node: Node) -> bool:
-        """Such as `ResidualAttentionBlock`, which is more than its name says."""
-        return is_named_like_block(node) and self.has_attention_and_mlp(node)
-
-    def has_attention_and_mlp(self, node: Node) -> bool:
-        children = node.children.values()
-        return any(map(self.is_attention, children)) and any(map(self.is_mlp, children))
+    def is_whole_layer(self, node: Node) -> bool:
+        """Whether it has both attention and an MLP, and so is neither, whatever its name says."""
+        if node not in self._whole:
+            children = own_children(node).values()
+            self._whole[node] = any(map(self.is_attention, children)) and any(map(self.is_mlp, children))
+        return self._whole[node]
 
 
 def is_named_like_block(node: Node) -> bool:
-    return bool(_WHOLE_LAYER_CLASS.search(node.cls.__name__))
+    return bool(_BLOCK_CLASS.search(node.cls.__name__))
 
 
 def is_connector(node: Node) -> bool:
@@ -144,7 +149,10 @@ def _is_norm(node: Node, layers: int) -> bool:
 
 
 def _adapted_layer(node: Node) -> Node | None:
-    return node.children.get("base_layer")
+    """The layer inside one of PEFT's."""
+    if any(cls.__name__ in _ADAPTER_BASES for cls in node.cls.__mro__):
+        return node.children.get("base_layer") or node.children.get("original_module")
+    return None
 
 
 @cache

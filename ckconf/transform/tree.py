@@ -90,7 +90,9 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, dict[str, nn.Module]]:
     if attribute is None or attribute not in children:
         return module, children
     inner, inner_children = _unwrap(children.pop(attribute))
-    return inner, inner_children | {key: child for key, child in children.items() if key not in inner_children}
+    return inner, inner_children | {
+        key: child for key, child in children.items() if key not in inner_children
+    }
 
 
 def build_tree(model: nn.Module) -> Node:
@@ -117,3 +119,11 @@ def build_tree(model: nn.Module) -> Node:
 def canonical_names(model: nn.Module) -> dict[nn.Module, str]:
     """Each module's path, less what DDP, `torch.compile` and PEFT add. Those wrappers are left out."""
     return {node.module: node.name for node in build_tree(model).walk()}
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether `torch.compile` or `Module.compile` has been called on any part of the model."""
+    return any(
+        _wrapped_attribute(module) == "_orig_mod" or vars(module).get("_compiled_call_impl") is not None
+        for module in model.modules()
+    )

@@ -1,0 +1,60 @@
+"""`apply`, which joins a policy's loading, validation and wrapping."""
+
+import warnings
+from os import PathLike
+
+from torch import nn
+
+from ckconf.errors import CkconfError, CkconfWarning
+from ckconf.memory import Step, Validation, validate
+from ckconf.memory.step import check_arguments
+from ckconf.policy import Policy, PolicyLike, load_policy
+from ckconf.transform import Handle, assign, install
+
+
+def apply(
+    model: nn.Module,
+    policy: PolicyLike,
+    *,
+    step: Step | None = None,
+    offload_dir: str | PathLike[str] | None = None,
+) -> Handle:
+    """Puts a policy on the model, in place of any earlier one. If it raises, the model is as it was.
+
+    `policy` is whatever `load_policy` takes. With a `step`, the policy's `budget` and `min_saving` are
+    enforced by estimate; without one they are unchecked, with a warning. `offload: disk` writes to a private
+    folder under `offload_dir`, by default under the system's temporary directory.
+    """
+    assignment = assign(model, load_policy(policy))
+    # Warnings may be set to raise, so they all come before the model changes.
+    for warning in assignment.warnings:
+        warnings.warn(f"{assignment.policy.source}: {warning}", CkconfWarning, stacklevel=2)
+    if step is not None:
+        with assignment.own_checkpointing.off():
+            enforce_limits(model, step, assignment.policy)
+    elif limits := stated_limits(assignment.policy):
+        warnings.warn(
+            f"{assignment.policy.source}: unchecked: {limits}. Checking needs a batch: "
+            "pass step=ckconf.Step(batch, loss).",
+            CkconfWarning,
+            stacklevel=2,
+        )
+    return install(model, assignment, offload_dir=offload_dir)
+
+
+def stated_limits(policy: Policy) -> str:
+    """The `validate` keys that an estimate must meet, as a phrase; empty if there are none."""
+    keys = [key for key in ("budget", "min_saving") if getattr(policy.validate, key) is not None]
+    return " and ".join(f"validate.{key}" for key in keys)
+
+
+def enforce_limits(model: nn.Module, step: Step, policy: Policy) -> Validation | None:
+    """Validates by estimate. A model that cannot be estimated may still train, if no limit depends on it."""
+    check_arguments(model, step)
+    try:
+        return validate(model, step, policy)
+    except CkconfError as error:
+        if type(error) is not CkconfError or stated_limits(policy):
+            raise
+        warnings.warn(f"{policy.source}: its saving is unchecked. {error}", CkconfWarning, stacklevel=3)
+        return None
