@@ -1,0 +1,80 @@
+"""The `ckconf` command. Each verb imports only what it needs: `check` must not wait for torch."""
+
+import difflib
+import os
+import sys
+from collections.abc import Sequence
+
+from ckconf.cli.status import Status
+
+__all__ = ["main"]
+
+_MODEL_VERBS = ("train", "explain", "estimate", "verify", "plan", "compare")
+_POLICY_VERBS = ("check", "list", "import")
+
+_USAGE = """\
+usage: ckconf VERB [KEY=VALUE ...]
+
+With a model (`ckconf train --help` lists the keys):
+  train      validate a policy, train with it, and measure the peak
+  explain    which modules each rule takes, and which file set each key
+  estimate   the peak without and with a policy; budget=SIZE finds the largest batch
+  verify     check that a policy changes no loss, gradient, buffer or random state
+  plan       print the fastest policy that fits budget=SIZE
+  compare    set several policies side by side
+
+Without one:
+  check FILE...   report every fault in policy files
+  list            the policies that have names, and where they come from
+  import FILE     print another tool's checkpointing settings as a policy
+
+For example:
+  ckconf train +ckpt=selective model=resnet
+  ckconf compare none full sqrt report=memory.html
+  ckconf plan budget=60% > conf/ckpt/mine.yaml
+
+Exit status: 0 fine, 1 a validation failed, 2 bad input.
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return int(status)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return Status.INTERRUPTED
+    except BrokenPipeError:
+        # As in `ckconf explain | head`. Python flushes once more on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Status.PIPE_CLOSED
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        sys.stderr.write(_USAGE)
+        return Status.BAD_INPUT
+    verb, *arguments = argv
+    if verb in _POLICY_VERBS:
+        from ckconf.cli import policy_verbs
+
+        return policy_verbs.run(verb, arguments)
+    if verb in _MODEL_VERBS:
+        from ckconf.cli import application
+
+        return application.run(verb, arguments)
+    if verb in ("-h", "--help", "help"):
+        sys.stdout.write(_USAGE)
+        return Status.FINE
+    if verb == "--version":
+        from importlib.metadata import version
+
+        print(f"ckconf {version('ckconf')}")
+        return Status.FINE
+
+    verbs = (*_MODEL_VERBS, *_POLICY_VERBS)
+    nearest = difflib.get_close_matches(verb, verbs, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"Begin with one of {', '.join(verbs)}."
+    print(f"error: '{verb}' is not a verb. {hint}", file=sys.stderr)
+    return Status.BAD_INPUT

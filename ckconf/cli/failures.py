@@ -1,0 +1,68 @@
+"""Turns what a job raises into a message and an exit status."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ckconf.cli.status import Status
+from ckconf.errors import BudgetError, CkconfError, RecomputeError
+from ckconf.jobs.ranks import Ranks, SharedFailure
+from ckconf.report.text import printable
+
+_LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
+
+
+class Outcome:
+    """The worst status of a command's jobs."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.status = Status.FINE
+        self._ranks = ranks
+        self._wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            raise
+        except SharedFailure as failure:
+            self._record(failure.error, speak=self._ranks.is_first)
+            self._ranks.gather(None)  # torchrun ends every rank once one has left, so wait for the message
+        except Exception as error:
+            self._record(error, speak=True)
+            if self._ranks.launched:  # the others may be waiting for this rank, and its leaving ends them
+                sys.exit(self.status)
+
+    def _record(self, error: Exception, *, speak: bool) -> None:
+        failed = isinstance(error, BudgetError | RecomputeError) or _is_out_of_memory(error)
+        self.status = max(self.status, Status.FAILED if failed else Status.BAD_INPUT)
+        if speak and self._wants_traceback:
+            traceback.print_exception(error)
+        elif speak:
+            rank = "" if self._ranks.is_first else f" on rank {self._ranks.rank}"
+            print(printable(f"error{rank}: {describe(error)}"), file=sys.stderr)
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, CkconfError | SharedFailure):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    lines = [f"{type(error).__name__}: {str(error).strip()}"]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [f for f in frames if not f.filename.startswith(_LIBRARIES) and "-packages" not in f.filename]
+    lines.append(f"  at {(own or frames)[-1].filename}:{(own or frames)[-1].lineno}")
+    if _is_out_of_memory(error):
+        return "\n".join([*lines, "`ckconf estimate budget=SIZE` finds the largest batch that fits."])
+    return "\n".join([*lines, "Set HYDRA_FULL_ERROR=1 to see how it got there."])
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(
+        s in str(error) for s in ("out of memory", "can't allocate memory")
+    )

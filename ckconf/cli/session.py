@@ -1,0 +1,160 @@
+"""What every verb with a model starts from: the request, the job, and where output goes."""
+
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ckconf.cli.policy_group import COMMAND_LINE
+from ckconf.errors import CkconfWarning, PolicyError
+from ckconf.jobs.job import Job
+from ckconf.jobs.ranks import Ranks
+from ckconf.jobs.settings import Settings, SettingsError, import_extra, require_writable
+from ckconf.memory import Estimate
+from ckconf.policy import Policy, load_layers, parse_percent, parse_size
+from ckconf.report.documents import Document, subject_document, to_json
+from ckconf.report.results import Budget, CurvePoint, Trial
+from ckconf.report.terminal import Terminal
+from ckconf.transform import assign
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    verb: str
+    settings: Settings
+    policy: Policy
+    policy_is_default: bool  # nobody named a policy or changed one
+    search_dirs: tuple[str, ...]
+    launched_from: Path
+    run_dir: Path
+    in_sweep: bool
+    ranks: Ranks
+
+
+class Session:
+    def __init__(self, request: Request) -> None:
+        self.request, self.settings, self.ranks = request, request.settings, request.ranks
+        self.warnings: list[str] = []
+        self._stdout = sys.stdout
+        is_json = self.settings.format == "json"
+        # Standard output is then for one document alone.
+        self._is_for_programs = is_json or request.verb == "plan"
+        self.terminal = Terminal(
+            sys.stderr if self._is_for_programs else sys.stdout,
+            quiet=not self.ranks.is_first or (is_json and request.verb != "train"),
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr if self._is_for_programs else sys.stdout):
+            warnings.simplefilter("always", CkconfWarning)
+            warnings.showwarning = self._show_warning
+            with self.ranks.together():
+                self._check_settings()
+            yield
+
+    @cached_property
+    def job(self) -> Job:
+        job = Job(self.settings, self.ranks, self.request.launched_from)
+        self.terminal.subject(job.subject)
+        return job
+
+    @cached_property
+    def baseline(self) -> Estimate:
+        return self.job.estimate(Policy())
+
+    def trial(self, policy: Policy, name: str | None = None) -> Trial:
+        assignment = assign(self.job.outline, policy)
+        return Trial(name=name or short_name(policy), policy=policy, assignment=assignment)
+
+    def estimated(self, trial: Trial) -> Trial:
+        assert trial.assignment is not None
+        with warnings.catch_warnings(action="ignore", category=CkconfWarning):  # its advice repeats them
+            return replace(
+                trial, estimate=self.job.estimate(trial.policy) if trial.assignment.specs else self.baseline
+            )
+
+    def budget(self, policy: Policy) -> Budget | None:
+        """What `budget=` and `reserve=` say, and where they are silent, what the policy does."""
+        limit, reserve = (self._size(key) for key in ("budget", "reserve"))
+        limit = policy.validate.budget if limit is None else limit
+        return (
+            None
+            if limit is None
+            else Budget(bytes=limit, reserve=policy.validate.reserve if reserve is None else reserve)
+        )
+
+    def held_to_budget(self, policy: Policy) -> Policy:
+        given = {key: f"{size}B" for key in ("budget", "reserve") if (size := self._size(key)) is not None}
+        if not given:
+            return policy
+        return load_layers([("ckpt", policy), (COMMAND_LINE, {"validate": given})])
+
+    def emit(self, document: Document) -> None:
+        if self.settings.format == "json":
+            self.write(to_json(subject_document(self.job.subject) | document, one_line=self.request.in_sweep))
+
+    def write(self, text: str) -> None:
+        if self.ranks.is_first:
+            self._stdout.write(text)
+            self._stdout.flush()
+
+    def write_page(
+        self,
+        trials: Sequence[Trial],
+        budget: Budget | None,
+        curve: Sequence[CurvePoint] = (),
+        chosen: CurvePoint | None = None,
+    ) -> None:
+        if self.settings.report is None or not self.ranks.is_first:
+            return
+        from ckconf.report.page import render_page
+
+        if all(trial.assignment.specs for trial in trials if trial.assignment):
+            trials = [self.estimated(self.trial(Policy(), "no policy")), *trials]
+        page = render_page(
+            subject=self.job.subject,
+            model=self.job.outline,
+            trials=trials,
+            baseline=self.baseline,
+            budget=budget,
+            curve=curve,
+            chosen=chosen,
+        )
+        Path(self.settings.report).write_text(page, encoding="utf-8")
+        self.terminal.line("Report", self.settings.report)
+
+    def _size(self, key: str) -> int | None:
+        size = self._parsed(key)
+        return int(size * self.baseline.peak_bytes) if isinstance(size, float) else size
+
+    def _parsed(self, key: str) -> int | float | None:
+        """Bytes, or a share of the peak with no policy."""
+        typed = getattr(self.settings, key)
+        if typed is None:
+            return None
+        try:
+            return parse_percent(str(typed)) if "%" in str(typed) else parse_size(str(typed))
+        except PolicyError as error:
+            raise SettingsError(f"{key}: {error}") from error
+
+    def _check_settings(self) -> None:
+        """Refuses, before any work is done, what would only fail after it."""
+        self._parsed("budget"), self._parsed("reserve")
+        if self.settings.report is not None:
+            import_extra("matplotlib", extra="report", needed_by="report=")
+            require_writable("report", Path(self.settings.report))
+
+    def _show_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
+        if str(message) not in self.warnings:
+            self.warnings.append(str(message))
+            # A progress bar stands in for sys.stderr while it is drawn.
+            Terminal(sys.stderr, quiet=not self.ranks.is_first).message("warning", message, "yellow")
+
+
+def short_name(policy: Policy) -> str:
+    return Path(policy.source.removeprefix("builtin:")).stem

@@ -1,0 +1,12 @@
+"""Exit statuses."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    FINE = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    # As a shell reports SIGINT and SIGPIPE.
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141

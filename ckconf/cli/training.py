@@ -1,0 +1,221 @@
+"""`ckconf train`: validate, train, measure, and keep a record."""
+
+import itertools
+import logging
+import math
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+
+from ckconf.cli.failures import describe
+from ckconf.cli.planning import Choice, chosen_policy
+from ckconf.cli.session import Session
+from ckconf.cli.verifying import require_same, verification
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning, RecomputeError
+from ckconf.jobs.batches import bytes_of
+from ckconf.jobs.saving import save_weights, weights_path
+from ckconf.jobs.settings import SettingsError
+from ckconf.jobs.trainer import Trainer
+from ckconf.jobs.workload import Batch
+from ckconf.memory import Measurement, check_estimate, check_measurement
+from ckconf.report.documents import (
+    Document,
+    assignment_document,
+    estimate_document,
+    peaks_document,
+    subject_document,
+    to_json,
+)
+from ckconf.report.results import RankFigures, Trial
+from ckconf.transform import assign, install
+
+log = logging.getLogger(__name__)
+
+
+def train(session: Session) -> float:
+    run = _Run(session)
+    try:
+        run.execute()
+    except BaseException as error:
+        run.summary["status"] = "failed" if isinstance(error, Exception) else "interrupted"
+        run.summary["error"] = describe(error) if isinstance(error, Exception) else None
+        raise
+    finally:
+        run.write_summary()
+    session.terminal.line("Run", session.request.run_dir)
+    return run.losses[-1]
+
+
+class _Run:
+    def __init__(self, session: Session) -> None:
+        self.session, self.terminal, self.ranks = session, session.terminal, session.ranks
+        self.losses: list[float] = []
+        self.ranks_measured: list[RankFigures] = []
+        # Every key is there from the start, so that a run which stops early leaves the same form.
+        self.summary: Document = {
+            "status": "completed",
+            "error": None,
+            "losses": self.losses,
+            **peaks_document(None, None, None),
+            "measured_peak_bytes": None,
+            "ranks": [],
+            "step_seconds": [],
+            "verification": None,
+            "weights": None,
+            "warnings": session.warnings,
+            "subject": None,
+            "estimate": None,
+            "policy": None,
+            "policy_source": None,
+            "origins": {},
+            "rules": [],
+            "notes": [],
+        }
+
+    def execute(self) -> None:
+        session = self.session
+        with self.ranks.together():
+            self._require_ranks()
+            job = session.job
+            self.summary |= subject_document(job.subject)
+            job.require_runnable()
+            destination = weights_path(job, session.request.run_dir)
+            choice = chosen_policy(session)
+        # Ranks whose batches differ would plan differently.
+        choice = self.ranks.gather(choice)[0]
+        with self.ranks.together():
+            trial = self._validated(choice)
+        with self.ranks.together():
+            assignment = assign(job.model, trial.policy)
+            batches = self._verified(trial, job.batches())
+            handle = install(job.model, assignment, offload_dir=session.settings.train.offload_dir)
+
+        trainer = Trainer(job, self._held_to_budget(trial, batches))
+        self._loop(trainer, trial)
+        if destination:
+            save_weights(job, job.model, destination)
+            self.summary["weights"] = str(destination.absolute())
+        if not self.ranks_measured:
+            self._check(trial, trainer.finish_measuring())
+
+        self.terminal.measured(self.ranks_measured, self.summary["baseline_peak_bytes"])
+        self.summary["notes"] = list(handle.notes)
+        told = {*assignment.notes, *session.warnings, *(trial.estimate.advice if trial.estimate else ())}
+        self.terminal.notes(note for note in handle.notes if note not in told)
+        if destination:
+            self.terminal.line("Weights", destination)
+        self._write_page(replace(trial, measured_peak_bytes=self.summary["measured_peak_bytes"]), choice)
+
+    def write_summary(self) -> None:
+        if self.ranks.is_first:
+            (self.session.request.run_dir / "summary.json").write_text(
+                to_json(self.summary), encoding="utf-8"
+            )
+            if self.session.settings.format == "json":
+                self.session.write(to_json(self.summary, one_line=self.session.request.in_sweep))
+
+    def _require_ranks(self) -> None:
+        settings, running = self.session.settings, self.ranks.world_size
+        if (settings.parallel and not self.ranks.launched) or (settings.world_size or running) != running:
+            raise SettingsError(
+                f"to train on several ranks, run: torchrun --nproc-per-node {settings.world_size or 2} "
+                f"-m ckconf.train parallel={settings.parallel or 'ddp'}. `ckconf estimate` needs no ranks."
+            )
+
+    def _validated(self, choice: Choice) -> Trial:
+        session, policy = self.session, choice.policy
+        if self.ranks.is_first:
+            (session.request.run_dir / "policy.yaml").write_text(policy.to_yaml(), encoding="utf-8")
+        trial = session.trial(policy)
+        assert trial.assignment is not None
+        self.summary |= assignment_document(trial.assignment)
+        self.terminal.assignment(trial.assignment)
+        try:
+            trial, baseline = session.estimated(trial), session.baseline
+        except CkconfError as error:
+            limits = policy.validate
+            if isinstance(error, RecomputeError) or {limits.budget, limits.min_saving, limits.tolerance} != {
+                None
+            }:
+                raise
+            warnings.warn(f"training without an estimate: {error}", CkconfWarning, stacklevel=1)
+            return trial
+
+        assert trial.estimate is not None
+        budget = session.budget(policy)
+        self.summary |= peaks_document(trial.estimate, baseline, budget)
+        self.summary["estimate"] = estimate_document(trial.estimate)
+        self.terminal.estimates(trial.estimate, baseline)
+        try:
+            check_estimate(policy, trial.estimate, baseline)
+        except BudgetError:
+            self.terminal.holders(trial.estimate)
+            self._write_page(trial, choice)
+            raise
+        self.terminal.notes(trial.estimate.assumptions, "Assumed")
+        self.terminal.notes(trial.estimate.advice, "Advice")
+        if budget:
+            self.terminal.budget(budget, trial.estimate.peak_bytes)
+        return trial
+
+    def _verified(self, trial: Trial, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The same batches. Drawing one here finds unreadable data before the ranks wait on each other."""
+        first = next(batches)
+        if self.session.settings.train.verify:
+            self.session.job.model.to(self.session.job.device)
+            self.summary["verification"] = verification(self.session, trial.policy, first)
+            require_same(self.summary["verification"])
+        return itertools.chain([first], batches)
+
+    def _held_to_budget(self, trial: Trial, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A factory's batches may grow, and the budget holds for each one."""
+        job = self.session.job
+        largest = bytes_of(job.workload.data.sample())
+        for batch in batches:
+            if trial.policy.validate.budget is not None and bytes_of(batch) > largest:
+                largest = bytes_of(batch)
+                estimate = job.estimate(trial.policy, job.step(job.placed(batch, device=None)))
+                budget_alone = replace(
+                    trial.policy, validate=replace(trial.policy.validate, min_saving=-math.inf)
+                )
+                try:
+                    check_estimate(budget_alone, estimate, self.session.baseline)
+                except BudgetError as error:
+                    raise BudgetError(f"step {len(self.losses) + 1} has a larger batch. {error}") from error
+            yield batch
+
+    def _loop(self, trainer: Trainer, trial: Trial) -> None:
+        steps = self.session.settings.train.steps
+        with self.terminal.progress(steps) as advance:
+            for step in range(1, steps + 1):
+                started = time.perf_counter()
+                self.losses.append(loss := trainer.step())
+                self.summary["step_seconds"].append(round(time.perf_counter() - started, 4))
+                log.info("step %d: loss %r", step, loss)
+                advance(step, loss)
+                if not math.isfinite(loss):
+                    advice = "Lower train.lr, or keep the weights in float32 and set train.precision=bf16."
+                    warnings.warn(f"the loss is not finite. {advice}", CkconfWarning, stacklevel=1)
+                if trainer.measurement and not self.ranks_measured:
+                    self._check(trial, trainer.measurement)
+
+    def _check(self, trial: Trial, measurement: Measurement) -> None:
+        mine = RankFigures(
+            estimated_peak_bytes=trial.estimate.peak_bytes if trial.estimate else None,
+            measured_peak_bytes=measurement.peak_bytes,
+            host_bytes=measurement.host_bytes,
+            disk_bytes=measurement.disk_bytes,
+        )
+        self.ranks_measured = self.ranks.gather(mine)
+        self.summary["ranks"] = [
+            {"rank": rank, **asdict(each)} for rank, each in enumerate(self.ranks_measured)
+        ]
+        self.summary["measured_peak_bytes"] = max(each.measured_peak_bytes for each in self.ranks_measured)
+        with self.ranks.together():
+            if trial.estimate:
+                check_measurement(trial.policy, trial.estimate.peak_bytes, measurement.peak_bytes)
+
+    def _write_page(self, trial: Trial, choice: Choice) -> None:
+        if trial.estimate:
+            self.session.write_page([trial], self.session.budget(trial.policy), choice.curve, choice.point)

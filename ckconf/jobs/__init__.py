@@ -1,0 +1,1 @@
+"""The models, data and training loop that the command line runs."""

@@ -1,0 +1,186 @@
+"""Language models and image classifiers from transformers."""
+
+import os
+import warnings
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckconf.errors import CkconfWarning
+from ckconf.jobs import text
+from ckconf.jobs.images import IMAGENET_MEAN, IMAGENET_STD, ImageData
+from ckconf.jobs.settings import Settings, SettingsError, choice, did_you_mean, import_extra, required_name
+from ckconf.jobs.workload import Batch, Workload, without_weights
+
+# Each task's auto classes, with their tables of architectures. Where a config names no architecture the first
+# task that fits is taken: BART also has a masked and a causal form, and BERT a causal one.
+_TASKS = {
+    "seq2seq-lm": {"AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES"},
+    "masked-lm": {"AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING_NAMES"},
+    "causal-lm": {
+        "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES",
+        "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
+    },
+    "image-classification": {
+        "AutoModelForImageClassification": "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES"
+    },
+}
+_CHUNK_CHARACTERS = 1 << 20
+
+
+class TransformersWorkload(Workload):
+    def __init__(self, settings: Settings) -> None:
+        self._transformers = import_extra("transformers", extra="transformers", needed_by="model=hf")
+        self._transformers.logging.disable_progress_bar()
+        self._settings = settings
+        self._source = required_name(settings.model, example="distilbert/distilgpt2")
+        if os.path.basename(self._source) == "config.json":
+            self._source = os.path.dirname(self._source)
+        self.name = os.path.basename(self._source) if os.path.isabs(self._source) else self._source
+        self._config = self._read_config()
+        task, self._auto_class = self._find_task()
+        # Training reads no key/value cache, and filling one holds memory.
+        has_cache = task in ("causal-lm", "seq2seq-lm") and hasattr(
+            self._config.get_text_config(), "use_cache"
+        )
+        self._call_options = (
+            {"use_cache": False} if has_cache and "use_cache" not in settings.model.args else {}
+        )
+        self.data = self._images() if task == "image-classification" else self._text(task)
+
+    def build(self, dtype: torch.dtype) -> nn.Module:
+        if not self._settings.model.pretrained:
+            return self._from_config(dtype)
+        return self._auto_class.from_pretrained(
+            self._source,
+            config=self._config,
+            dtype=dtype,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=isinstance(self.data, ImageData),  # a head for other classes
+        )
+
+    def outline(self, dtype: torch.dtype) -> nn.Module:
+        if getattr(self._config, "quantization_config", None):
+            if self._settings.model.pretrained:
+                return self.build(dtype)  # quantized layers are put in only as their weights load
+            warnings.warn(f"Without its weights {self.name} is not quantized, but {dtype}.", CkconfWarning, 1)
+        return without_weights(lambda: self._from_config(dtype))
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        return model(**batch, **self._call_options).loss
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.save_pretrained(folder)
+        if not isinstance(self.data, ImageData) and self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+    def encode(self, content: str) -> Tensor:
+        if self.tokenizer is None:
+            warnings.warn(f"{self.name} has no tokenizer, so tokens are the text's bytes.", CkconfWarning, 1)
+            return text.ByteVocabulary(self._config.get_text_config().vocab_size).encode(content)
+        # A tokenizer needs about a hundred times a text's size while it works.
+        chunks = (
+            content[at : at + _CHUNK_CHARACTERS] for at in range(0, len(content) or 1, _CHUNK_CHARACTERS)
+        )
+        encode = partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        return torch.cat([torch.tensor(encode(chunk), dtype=torch.int32) for chunk in chunks])
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer, or None if it comes without one that fits its vocabulary."""
+        if not self._has_file("tokenizer_config.json", "tokenizer.json", "vocab.json", "vocab.txt"):
+            return None
+        tokenizer = self._transformers.AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
+        return tokenizer if tokenizer.vocab_size <= self._config.get_text_config().vocab_size else None
+
+    def _has_file(self, *names: str) -> bool:
+        for name in names:
+            try:
+                if self._transformers.utils.cached_file(self._source, name):
+                    return True
+            except OSError:  # how transformers says that a file is not there
+                continue
+        return False
+
+    def _from_config(self, dtype: torch.dtype) -> nn.Module:
+        return self._auto_class.from_config(self._config, dtype=dtype, trust_remote_code=False)
+
+    def _read_config(self) -> Any:
+        if os.path.isdir(self._source) and not os.path.exists(os.path.join(self._source, "config.json")):
+            raise SettingsError(f"model.name: {self._source} holds no config.json.")
+        args = self._settings.model.args
+        config, unused = self._transformers.AutoConfig.from_pretrained(
+            self._source, return_unused_kwargs=True, trust_remote_code=False, **args
+        )
+        for key in args.keys() & unused.keys():
+            hint = did_you_mean(key, config.to_dict())
+            raise SettingsError(f"model.args.{key}: {type(config).__name__} has no such key.{hint}")
+        return config
+
+    def _find_task(self) -> tuple[str, Any]:
+        from transformers.models.auto import modeling_auto
+
+        asked = self._settings.model.task
+        tasks = [choice("model.task", asked, _TASKS)] if asked else list(_TASKS)
+        fitting = [
+            (task, auto_class, architectures)
+            for task in tasks
+            for auto_class, table in _TASKS[task].items()
+            if (architectures := getattr(modeling_auto, table).get(self._config.model_type))
+        ]
+        # Whisper's decoder is listed as a language model, but is not the model that was asked for.
+        if self._config.is_encoder_decoder and not asked:
+            fitting = [entry for entry in fitting if entry[0] == "seq2seq-lm"]
+        if not fitting:
+            raise SettingsError(
+                f"model.name: transformers has no {' or '.join(tasks)} form of a '{self._config.model_type}' "
+                "model. Give its loss and batches in a factory, and use model=custom."
+            )
+        saved_as = self._config.architectures or []
+        task, auto_class, _ = next((entry for entry in fitting if entry[2] in saved_as), fitting[0])
+        return task, getattr(self._transformers, auto_class)
+
+    def _text(self, task: str) -> text.TextData:
+        data, config = self._settings.data, self._config.get_text_config()
+        limit = getattr(config, "max_position_embeddings", None)
+        rotary = getattr(config, "rope_parameters", None) is not None
+        if limit and not rotary and 0 < limit < data.seq_len:
+            raise SettingsError(
+                f"data.seq_len: {data.seq_len:,} is more than the model's {limit:,} positions."
+            )
+        objectives: dict[str, text.Objective] = {
+            "causal-lm": text.next_token_unshifted,
+            "seq2seq-lm": text.continuation,
+            "masked-lm": lambda windows, generator: text.masked_tokens(windows, generator, self._mask_id),
+        }
+        return text.TextData(
+            settings=data,
+            seed=self._settings.train.seed,
+            vocabulary=self,
+            window=data.seq_len * (2 if task == "seq2seq-lm" else 1),
+            objective=objectives[task],
+        )
+
+    @cached_property
+    def _mask_id(self) -> int:
+        mask_id = getattr(self.tokenizer, "mask_token_id", None)
+        return self._config.get_text_config().vocab_size - 1 if mask_id is None else mask_id
+
+    def _images(self) -> ImageData:
+        config = getattr(self._config, "vision_config", self._config)
+        processor = {}
+        if self._has_file("preprocessor_config.json"):
+            processor, _ = self._transformers.ImageProcessingMixin.get_image_processor_dict(self._source)
+        channels = getattr(config, "num_channels", 3)
+        size = getattr(config, "image_size", 224)
+        data = ImageData(
+            self._settings,
+            size=size if isinstance(size, int) else size[0],
+            mean=(processor.get("image_mean") or IMAGENET_MEAN)[:channels],
+            std=(processor.get("image_std") or IMAGENET_STD)[:channels],
+        )
+        self._config.num_labels = data.classes
+        return data

@@ -1,0 +1,185 @@
+"""A run's settings, made into a model and a step."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckconf.errors import CkconfError
+from ckconf.jobs.batches import map_tensors, rows_of
+from ckconf.jobs.custom import CustomWorkload
+from ckconf.jobs.finetune import add_lora, freeze
+from ckconf.jobs.gpt import GPTWorkload
+from ckconf.jobs.hf import TransformersWorkload
+from ckconf.jobs.ranks import Ranks
+from ckconf.jobs.resnet import ResNetWorkload
+from ckconf.jobs.settings import Settings, SettingsError, choice, first_line
+from ckconf.jobs.vision import TimmWorkload, TorchvisionWorkload
+from ckconf.jobs.workload import Batch, Workload
+from ckconf.memory import Estimate, Step, estimate
+from ckconf.policy import Policy
+from ckconf.report.results import Subject
+
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adam": torch.optim.Adam,
+    "sgd": partial(torch.optim.SGD, momentum=0.9),
+}
+
+
+class Job:
+    def __init__(self, settings: Settings, ranks: Ranks, launched_from: Path) -> None:
+        self.settings, self.ranks = settings, ranks
+        self.device = _device(settings.train.device, ranks)
+        self.target = settings.target or self.device.type
+        self.world_size = settings.world_size or ranks.world_size
+        self.parallel = settings.parallel or ("ddp" if self.world_size > 1 else None)
+        self._dtype: torch.dtype = getattr(torch, settings.model.dtype or "float32")
+
+        workloads: dict[str, Callable[[Settings], Workload]] = {
+            "gpt": GPTWorkload,
+            "resnet": ResNetWorkload,
+            "hf": TransformersWorkload,
+            "timm": TimmWorkload,
+            "torchvision": TorchvisionWorkload,
+            "custom": partial(CustomWorkload, ranks=ranks, launched_from=launched_from),
+        }
+        seed_everything(settings.train.seed)
+        with self._blaming_the_name():
+            self.workload = workloads[choice("model.kind", settings.model.kind, workloads)](settings)
+            self.outline = self._fine_tuned(self.workload.outline(self._dtype))
+
+    @property
+    def subject(self) -> Subject:
+        parameters, train = list(self.outline.parameters()), self.settings.train
+        return Subject(
+            model=self.workload.name,
+            parameters=sum(p.numel() for p in parameters),
+            trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
+            dtype=str(max(parameters, key=Tensor.numel).dtype).removeprefix("torch."),
+            data=self.workload.data.description,
+            batch_size=rows_of(self.workload.data.sample()),
+            accumulate=train.accumulate,
+            autocast=None if train.precision == "float32" else train.precision,
+            optimizer=train.optimizer,
+            device=self.target,
+            world_size=self.world_size,
+            parallel=self.parallel,
+        )
+
+    def step(self, batch: Batch) -> Step:
+        train = self.settings.train
+        is_fine_tune = self.settings.model.pretrained and self.settings.model.lora.r is None
+        rate = train.lr or (5e-5 if is_fine_tune else 1e-3)
+        return Step(
+            batch,
+            loss=self.workload.loss,
+            optimizer=partial(_OPTIMIZERS[train.optimizer], lr=rate) if train.optimizer else None,
+            autocast=None if train.precision == "float32" else getattr(torch, train.precision),
+            accumulate=train.accumulate,
+        )
+
+    def sample_step(self) -> Step:
+        """A step to estimate, which needs no data."""
+        return self.step(self.placed(self.workload.data.sample(), device=None))
+
+    def estimate(self, policy: Policy, step: Step | None = None) -> Estimate:
+        return estimate(self.outline, step or self.sample_step(), policy, **self.placement)
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """Where the step is to run, as `estimate` and `plan` take it."""
+        return {"target": self.target, "world_size": self.world_size, "parallel": self.parallel}
+
+    def require_runnable(self) -> None:
+        """Estimates may be for any machine, and real steps only for this one."""
+        if self.device.type == "cuda" and self.device.index >= torch.cuda.device_count():
+            raise SettingsError(
+                f"train.device: there is no {self.device} here; torch sees {torch.cuda.device_count()} GPUs. "
+                "`ckconf estimate target=cuda` needs none."
+            )
+        if self.target != self.device.type:
+            raise SettingsError(
+                f"target={self.target} is for estimates, and this step would run on {self.device}. "
+                "Drop target, or set train.device."
+            )
+
+    @cached_property
+    def model(self) -> nn.Module:
+        """The real model, still on the CPU unless a factory put it elsewhere."""
+        model = self.build() if _is_meta(self.outline) else self.outline
+        if _is_meta(model):
+            raise SettingsError(
+                f"{self.workload.name} has weights on the meta device, so it can only be estimated."
+            )
+        return model
+
+    def build(self) -> nn.Module:
+        seed_everything(self.settings.train.seed)
+        with self._blaming_the_name():
+            return self._fine_tuned(self.workload.build(self._dtype))
+
+    def batches(self) -> Iterator[Batch]:
+        return self.workload.data.batches(self.ranks.rank, self.ranks.world_size)
+
+    def placed(self, batch: Batch, device: torch.device | None) -> Batch:
+        """The batch on a device, with its floats in the dtype that was asked for."""
+
+        def place(tensor: Tensor) -> Tensor:
+            casts = self.settings.model.dtype and tensor.is_floating_point()
+            return tensor.to(device=device, dtype=self._dtype if casts else None)
+
+        return map_tensors(place, batch)
+
+    def _fine_tuned(self, model: nn.Module) -> nn.Module:
+        settings = self.settings.model
+        if settings.lora.r is not None:
+            model = add_lora(model, settings.lora)
+        if settings.freeze is not None:
+            freeze(model, settings.freeze)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            cause = "model.freeze leaves" if settings.freeze else f"{self.workload.name} has"
+            raise SettingsError(f"{cause} no parameter to train.")
+        return model.train()
+
+    @contextmanager
+    def _blaming_the_name(self) -> Iterator[None]:
+        """A library that cannot find or build a model raises whatever it likes."""
+        try:
+            yield
+        except CkconfError:
+            raise
+        except Exception as error:
+            if self.settings.model.name is None:
+                raise
+            raise SettingsError(
+                f"model.name: cannot load '{self.settings.model.name}': {first_line(error)}"
+            ) from error
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def _is_meta(model: nn.Module) -> bool:
+    return any(parameter.is_meta for parameter in model.parameters())
+
+
+def _device(setting: str, ranks: Ranks) -> torch.device:
+    name = setting.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise SettingsError(f"train.device: '{setting}' is not one of auto, cpu, cuda, cuda:N.")
+    if kind == "cuda" and index and ranks.world_size > 1:
+        raise SettingsError(f"train.device: every rank would use {name}. With `cuda`, each has its own.")
+    return torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index or ranks.local_rank))

@@ -1,0 +1,238 @@
+"""The settings of a run, typed and checked. Their defaults and meanings are in conf/config.yaml."""
+
+import difflib
+import importlib
+import math
+import os
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
+
+from ckconf.errors import CkconfError
+
+T = TypeVar("T")
+
+_MODEL_KEYS = {
+    "model.name": ("hf", "timm", "torchvision"),
+    "model.pretrained": ("hf", "timm", "torchvision"),
+    "model.task": ("hf",),
+    "model.factory": ("custom",),
+}
+_DTYPE_SPELLINGS = {
+    "float32": ("fp32", "32", "32-true", "float"),
+    "bfloat16": ("bf16", "bf16-mixed"),
+    "float16": ("fp16", "16", "16-mixed", "half"),
+}
+
+
+class SettingsError(CkconfError):
+    """A setting of the run is wrong, or names something that cannot be used."""
+
+
+@dataclass(kw_only=True)
+class LoraSettings:
+    r: int | None
+    targets: Any
+    alpha: float | None
+
+
+@dataclass(kw_only=True)
+class ModelSettings:
+    kind: str
+    dtype: str | None
+    freeze: str | None
+    lora: LoraSettings
+    name: str | None = None
+    pretrained: bool = False
+    task: str | None = None
+    factory: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class DataSettings:
+    path: str | None
+    batch_size: int
+    seq_len: int
+    image_size: int | None
+
+
+@dataclass(kw_only=True)
+class TrainSettings:
+    steps: int
+    optimizer: str | None
+    lr: float | None
+    accumulate: int
+    precision: str
+    device: str
+    seed: int
+    verify: bool
+    save: str | bool | None
+    offload_dir: str | None
+
+
+@dataclass(kw_only=True)
+class Settings:
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings
+    parallel: str | None
+    world_size: int | None
+    target: str | None
+    budget: Any
+    reserve: Any
+    solver: str | None
+    offload: str | None
+    policies: list[str]
+    measure: bool
+    format: str
+    report: str | None
+
+
+def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
+    """Check a composed config, less its policy. Inputs are found from where the command was given."""
+    # Any other top-level key is the user's own, there to be interpolated.
+    known = {key: value for key, value in config.items() if key in Settings.__annotations__}
+    settings = _typed(Settings, known, prefix="")
+
+    model, data, train = settings.model, settings.data, settings.train
+    _require_positive(
+        {
+            "model.lora.r": model.lora.r,
+            "model.lora.alpha": model.lora.alpha,
+            "data.batch_size": data.batch_size,
+            "data.seq_len": data.seq_len,
+            "data.image_size": data.image_size,
+            "train.steps": train.steps,
+            "train.lr": train.lr,
+            "train.accumulate": train.accumulate,
+            "world_size": settings.world_size,
+        }
+    )
+    for key, kinds in _MODEL_KEYS.items():
+        if getattr(model, key.removeprefix("model.")) and model.kind not in kinds:
+            raise unknown_setting(key)
+    if not 0 <= train.seed < 2**32:
+        raise SettingsError(f"train.seed: {train.seed} must be from 0 to {2**32 - 1}.")
+    if model.lora.r is None and (model.lora.targets or model.lora.alpha):
+        raise SettingsError("model.lora needs a rank. Add model.lora.r=8.")
+
+    model.dtype = model.dtype and _dtype("model.dtype", model.dtype)
+    train.precision = _dtype("train.precision", train.precision)
+    train.optimizer = _optional_choice("train.optimizer", train.optimizer, ("adamw", "adam", "sgd"))
+    settings.parallel = _optional_choice("parallel", settings.parallel, ("ddp", "fsdp"))
+    settings.target = _optional_choice("target", settings.target, ("cpu", "cuda"))
+    settings.offload = _optional_choice("offload", settings.offload, ("cpu", "disk"))
+    settings.format = choice("format", settings.format, ("text", "json"))
+
+    if settings.report is not None:
+        settings.report = os.path.expanduser(settings.report)
+    if data.path is not None:
+        data.path = os.path.normpath(launched_from / Path(data.path).expanduser())
+        if not os.path.exists(data.path):
+            raise SettingsError(f"data.path: {data.path} does not exist.")
+    if (
+        model.kind == "hf"
+        and model.name
+        and (folder := launched_from / Path(model.name).expanduser()).exists()
+    ):
+        model.name = os.path.normpath(folder)
+    return settings
+
+
+def setting_names(schema: type = Settings, prefix: str = "") -> list[str]:
+    names = []
+    for name, kind in schema.__annotations__.items():
+        names += setting_names(kind, f"{prefix}{name}.") if is_dataclass(kind) else [prefix + name]
+    return names
+
+
+def unknown_setting(key: str) -> SettingsError:
+    if kinds := _MODEL_KEYS.get(key):
+        return SettingsError(f"{key} goes with {' or '.join(f'model={kind}' for kind in kinds)}.")
+    names = setting_names()
+    # Most often a key has only lost its section: batch_size for data.batch_size.
+    meant = [name for name in names if name.endswith(f".{key.rpartition('.')[2]}")]
+    hint = f" Did you mean {meant[0]}?" if meant else did_you_mean(key, names)
+    return SettingsError(f"there is no setting '{key}'.{hint} `ckconf train --help` lists them.")
+
+
+def read_args(schema: type[T], args: Mapping[str, Any]) -> T:
+    return _typed(schema, args, prefix="model.args.")
+
+
+def required_name(model: ModelSettings, *, example: str) -> str:
+    if not model.name:
+        raise SettingsError(f"model={model.kind} needs a name, as in model.name={example}.")
+    return model.name
+
+
+def choice(key: str, value: str, options: Collection[str]) -> str:
+    if value.lower() in options:
+        return value.lower()
+    raise not_one_of(key, value, options)
+
+
+def not_one_of(key: str, value: str, options: Collection[str]) -> SettingsError:
+    return SettingsError(
+        f"{key}: '{value}' is not one of {', '.join(options)}.{did_you_mean(value, options)}"
+    )
+
+
+def did_you_mean(value: str, options: Collection[str]) -> str:
+    nearest = difflib.get_close_matches(value, options, n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def require_writable(key: str, file: Path) -> None:
+    """Makes the file's folder."""
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with open(file, "a") if file.exists() else tempfile.TemporaryFile(dir=file.parent):
+            pass
+    except OSError as error:
+        raise SettingsError(f"{key}: cannot write {file}: {error.strerror}.") from error
+
+
+def import_extra(module: str, *, extra: str, needed_by: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SettingsError(
+            f"{needed_by} needs {module} ({error}). Install it with: pip install 'ckconf[{extra}]'"
+        ) from error
+
+
+def _typed(schema: type[T], values: Mapping[str, Any], *, prefix: str) -> T:
+    try:
+        return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+    except OmegaConfBaseException as error:
+        cause = "there is no such setting" if isinstance(error, ConfigKeyError) else first_line(error)
+        raise SettingsError(f"{prefix}{error.full_key or 'settings'}: {cause}.") from error
+
+
+def _optional_choice(key: str, value: str | None, options: tuple[str, ...]) -> str | None:
+    chosen = choice(key, value or "none", (*options, "none"))
+    return None if chosen == "none" else chosen
+
+
+def _dtype(key: str, value: str) -> str:
+    spelling = value.lower().removeprefix("torch.")
+    name = next((name for name, others in _DTYPE_SPELLINGS.items() if spelling in others), spelling)
+    return choice(key, name, _DTYPE_SPELLINGS)
+
+
+def _require_positive(values: Mapping[str, float | None]) -> None:
+    for key, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise SettingsError(f"{key}: {value} must be a number above 0.")

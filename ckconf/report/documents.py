@@ -1,0 +1,107 @@
+"""Results as JSON. Programs read these keys: add to them freely, but rename or remove only with VERSION."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from ckconf.memory.results import Estimate
+from ckconf.policy import Policy
+from ckconf.report.results import Budget, Subject, Trial, saving
+from ckconf.transform import Assignment
+
+VERSION = 1
+
+Document = dict[str, Any]
+
+
+def to_json(document: Document, *, one_line: bool = False) -> str:
+    return json.dumps(_finite({"version": VERSION, **document}), indent=None if one_line else 2) + "\n"
+
+
+def subject_document(subject: Subject) -> Document:
+    return {"subject": asdict(subject)}
+
+
+def policy_keys(policy: Policy) -> list[tuple[str, Any, str]]:
+    """Each key that the policy spells out, with its value and the file that set it."""
+    data = policy.to_dict()
+    keys = (
+        [("description", policy.description, policy.origin(None, "description"))]
+        if policy.description
+        else []
+    )
+    for name, rule in data["rules"].items():
+        keys += [(f"rules.{name}.{key}", value, policy.origin(name, key)) for key, value in rule.items()]
+    return keys + [
+        (f"validate.{key}", value, policy.origin(None, key))
+        for key, value in data.get("validate", {}).items()
+    ]
+
+
+def assignment_document(assignment: Assignment) -> Document:
+    policy = assignment.policy
+    rules = [
+        {
+            "name": rule.name,
+            "mode": rule.mode,
+            "offload": rule.offload,
+            "modules": [placement.name for placement in assignment.placements if placement.rule is rule],
+        }
+        for rule in policy.rules
+    ]
+    return {
+        "policy": policy.to_dict(),
+        "policy_source": policy.source,
+        "origins": {key: origin for key, _, origin in policy_keys(policy)},
+        "rules": rules,
+        "notes": list(assignment.notes),
+    }
+
+
+def peaks_document(estimate: Estimate | None, baseline: Estimate | None, budget: Budget | None) -> Document:
+    return {
+        "baseline_peak_bytes": baseline and baseline.peak_bytes,
+        "estimated_peak_bytes": estimate and estimate.peak_bytes,
+        "saving": estimate and baseline and saving(estimate.peak_bytes, baseline),
+        "budget_bytes": budget and budget.bytes,
+        "reserve_bytes": budget and budget.reserve,
+        "fits": budget and estimate and budget.spare(estimate.peak_bytes) >= 0,
+    }
+
+
+def estimate_document(estimate: Estimate) -> Document:
+    return {
+        "peak_bytes": estimate.peak_bytes,
+        "peak_phase": estimate.peak_phase,
+        "resident_bytes": estimate.resident_bytes,
+        "activation_bytes": estimate.activation_bytes,
+        "host_bytes": estimate.host_bytes,
+        "disk_bytes": estimate.disk_bytes,
+        "flops": estimate.flops,
+        "recomputed_flops": estimate.recomputed_flops,
+        "by_kind": dict(estimate.by_kind),
+        "by_module": dict(estimate.by_module),
+        "assumptions": list(estimate.assumptions),
+        "advice": list(estimate.advice),
+    }
+
+
+def trial_document(trial: Trial, baseline: Estimate, budget: Budget | None) -> Document:
+    return {
+        "name": trial.name,
+        **peaks_document(trial.estimate, baseline, budget),
+        "measured_peak_bytes": trial.measured_peak_bytes,
+        "step_seconds": trial.step_seconds,
+        "estimate": trial.estimate and estimate_document(trial.estimate),
+        "error": trial.problem,
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and a run that diverged must still be readable."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,104 @@
+"""What the verbs find out, in the form that every kind of report reads."""
+
+from dataclasses import dataclass
+
+from ckconf.memory.results import Estimate
+from ckconf.policy import Policy
+from ckconf.transform import Assignment
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The model and the step that the figures are for."""
+
+    model: str
+    parameters: int
+    trainable_parameters: int
+    dtype: str
+    data: str
+    batch_size: int
+    accumulate: int
+    autocast: str | None
+    optimizer: str | None
+    device: str
+    world_size: int
+    parallel: str | None
+
+    @property
+    def model_line(self) -> str:
+        is_partial = self.trainable_parameters != self.parameters
+        trainable = f", of which {format_count(self.trainable_parameters)} train" if is_partial else ""
+        return f"{self.model}, {format_count(self.parameters)} parameters in {self.dtype}{trainable}"
+
+    @property
+    def step_line(self) -> str:
+        parts = [
+            self.data,
+            self.accumulate > 1 and f"{self.accumulate} batches a step",
+            self.autocast and f"{self.autocast} autocast",
+            self.optimizer or "no optimizer",
+            f"per rank of {self.world_size} ({self.parallel}) on {self.device}"
+            if self.parallel
+            else self.device,
+        ]
+        return "; ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """One policy on the subject. With a `problem`, the parts that it prevented are None."""
+
+    name: str
+    policy: Policy
+    assignment: Assignment | None = None
+    estimate: Estimate | None = None
+    measured_peak_bytes: int | None = None
+    step_seconds: float | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    bytes: int
+    reserve: int = 0
+
+    def spare(self, peak_bytes: int) -> int:
+        """Negative if the peak is over."""
+        return self.bytes - self.reserve - peak_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurvePoint:
+    """The planner's best policy at one peak."""
+
+    peak_bytes: int
+    extra_time: float  # as a share of the step without a policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankFigures:
+    estimated_peak_bytes: int | None
+    measured_peak_bytes: int
+    host_bytes: int
+    disk_bytes: int
+
+    @property
+    def error(self) -> float | None:
+        """How far the measured peak is above the estimate, as a share of it."""
+        return self.measured_peak_bytes / self.estimated_peak_bytes - 1 if self.estimated_peak_bytes else None
+
+
+def saving(peak_bytes: int, baseline: Estimate) -> float:
+    return 1 - peak_bytes / baseline.peak_bytes
+
+
+def format_change(share: float, digits: int = 0) -> str:
+    """`-42%` or `+3%`, and no sign on what rounds to nothing."""
+    return f"{share:+.{digits}%}" if round(share * 100, digits) else f"{0:.{digits}%}"
+
+
+def format_count(count: int) -> str:
+    for suffix, unit in (("B", 10**9), ("M", 10**6), ("K", 10**3)):
+        if count >= unit:
+            return f"{count / unit:.{2 if count < 10 * unit else 1}f}{suffix}"
+    return str(count)

@@ -1,0 +1,251 @@
+"""Results for a terminal."""
+
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from ckconf.memory.results import Estimate
+from ckconf.policy import Policy, format_size
+from ckconf.report.documents import policy_keys
+from ckconf.report.results import Budget, RankFigures, Subject, Trial, format_change, saving
+from ckconf.report.text import printable
+from ckconf.transform import Assignment
+
+_BAR_WIDTH = 20
+_MODULES_SHOWN = 8
+_LOGGED_STEPS = 10
+_FILE_WIDTH = 400  # a log is searched more than read, so its lines stay whole
+
+
+def plain(text: object) -> Text:
+    return Text(printable(text))
+
+
+class Terminal:
+    def __init__(self, file: IO[str], *, quiet: bool = False) -> None:
+        width = None if file.isatty() else _FILE_WIDTH
+        self._console = Console(
+            file=file, quiet=quiet, width=width, markup=False, emoji=False, highlight=False
+        )
+        self._is_blank = True
+
+    def line(self, label: str, text: object, style: str = "") -> None:
+        """A label, with its text in a column beside it."""
+        grid = Table.grid()
+        grid.add_column(width=9, no_wrap=True)
+        grid.add_column(overflow="fold")
+        grid.add_row(Text(label, style=f"bold {style}"), plain(text))
+        self._print(grid)
+
+    def message(self, label: str, text: object, style: str) -> None:
+        self._console.print(Text(f"{label}: ", style=f"bold {style}") + plain(text), soft_wrap=True)
+        self._is_blank = False
+
+    def gap(self) -> None:
+        if not self._is_blank:
+            self._console.print()
+        self._is_blank = True
+
+    def subject(self, subject: Subject) -> None:
+        self.line("Model", subject.model_line)
+        self.line("Step", subject.step_line)
+
+    def assignment(self, assignment: Assignment) -> None:
+        policy = assignment.policy
+        self.line("Policy", f"{policy.source}: {policy.description}" if policy.description else policy.source)
+        rows = [
+            (
+                summary.rule,
+                summary.treatment,
+                "\n".join(summary.modules) or "nothing",
+                summary.count,
+                ", ".join(summary.types),
+            )
+            for summary in assignment.summaries()
+        ]
+        self._table(("Rule", "Mode", "Modules", ">Count", "Type"), rows)
+        self.notes(assignment.notes)
+
+    def origins(self, policy: Policy) -> None:
+        rows = [
+            (key, _as_typed(value), origin)
+            for key, value, origin in policy_keys(policy)
+            if key != "description"
+        ]
+        self._table(("Key", "Value", "Set by"), rows)
+
+    def notes(self, notes: Iterable[str], label: str = "Note") -> None:
+        for note in notes:
+            self.line(label, note, "yellow")
+
+    def estimates(self, estimate: Estimate, baseline: Estimate) -> None:
+        def row(label: str, before: int, after: int) -> tuple[str, ...]:
+            return (
+                label,
+                format_size(before),
+                format_size(after),
+                format_change(after / before - 1) if before else "",
+            )
+
+        rows: list[Sequence[object]] = [
+            [Text(cell, style="bold") for cell in row("Peak", baseline.peak_bytes, estimate.peak_bytes)],
+            ("  falls in", baseline.peak_phase, estimate.peak_phase, ""),
+            row("Held for backward", baseline.activation_bytes, estimate.activation_bytes),
+        ]
+        for place, size in (("host", estimate.host_bytes), ("disk", estimate.disk_bytes)):
+            if size:
+                rows.append(row(f"Offloaded to {place}", 0, size))
+        rows.append(("Recomputed FLOPs", "", "", format_change(estimate.recomputed_fraction)))
+        self._table(("Estimate", ">No policy", ">This policy", ">Change"), rows)
+
+    def holders(self, estimate: Estimate) -> None:
+        self._shares("At the peak, by kind", estimate.by_kind, estimate.peak_bytes)
+        modules = dict(estimate.by_module)
+        if len(modules) > _MODULES_SHOWN:
+            shown = dict(list(modules.items())[: _MODULES_SHOWN - 1])
+            modules = shown | {f"{len(modules) - len(shown)} more": estimate.peak_bytes - sum(shown.values())}
+        self._shares("At the peak, by module", modules, estimate.peak_bytes)
+
+    def budget(self, budget: Budget, peak_bytes: int) -> None:
+        spare = budget.spare(peak_bytes)
+        reserve = f", of which {format_size(budget.reserve)} is reserved" if budget.reserve else ""
+        verdict = (
+            f"fits, with {format_size(spare)} to spare" if spare >= 0 else f"over by {format_size(-spare)}"
+        )
+        self.line(
+            "Budget", f"{format_size(budget.bytes)}{reserve}: {verdict}", "green" if spare >= 0 else "red"
+        )
+
+    def comparison(self, trials: Sequence[Trial], baseline: Estimate, budget: Budget | None) -> None:
+        estimated = [(trial, trial.estimate) for trial in trials if trial.estimate]
+        largest = max((estimate.peak_bytes for _, estimate in estimated), default=1)
+        columns: dict[str, Callable[[Trial, Estimate], object]] = {
+            "Policy": lambda trial, estimate: trial.name,
+            ">Peak": lambda trial, estimate: format_size(estimate.peak_bytes),
+            "": lambda trial, estimate: _bar(estimate.peak_bytes / largest, width=10),
+            ">Change": lambda trial, estimate: format_change(-saving(estimate.peak_bytes, baseline)),
+            ">FLOPs": lambda trial, estimate: format_change(estimate.recomputed_fraction),
+        }
+        if any(estimate.host_bytes or estimate.disk_bytes for _, estimate in estimated):
+            columns[">Offloaded"] = lambda trial, estimate: _size(estimate.host_bytes + estimate.disk_bytes)
+        if any(trial.measured_peak_bytes for trial in trials):
+            columns[">Measured"] = lambda trial, estimate: _size(trial.measured_peak_bytes)
+            columns[">Step"] = lambda trial, estimate: _seconds(trial.step_seconds)
+        if budget:
+            columns["Fits"] = lambda trial, estimate: (
+                Text("yes", "green") if budget.spare(estimate.peak_bytes) >= 0 else Text("no", "red")
+            )
+        self._table(list(columns), [[cell(*pair) for cell in columns.values()] for pair in estimated])
+        self.notes((f"{trial.name}: {trial.problem}" for trial in trials if trial.problem), "Failed")
+        self.notes(
+            f"{trial.name}: {note}"
+            for trial, estimate in estimated
+            for note in (*(trial.assignment.warnings if trial.assignment else ()), *estimate.advice)
+        )
+
+    def measured(self, ranks: Sequence[RankFigures], baseline_bytes: int | None) -> None:
+        rows = [
+            (
+                f"rank {rank}" if len(ranks) > 1 else "this run",
+                _size(baseline_bytes),
+                _size(figures.estimated_peak_bytes),
+                Text(format_size(figures.measured_peak_bytes), style="bold"),
+                "" if figures.error is None else format_change(figures.error, digits=1),
+            )
+            for rank, figures in enumerate(ranks)
+        ]
+        self._table(("Peak", ">No policy", ">Estimated", ">Measured", ">Off by"), rows)
+
+    @contextmanager
+    def progress(self, steps: int) -> Iterator[Callable[[int, float], None]]:
+        """Yields a function to tell of each step and its loss. A file gets a few lines in place of a bar."""
+        self.gap()
+        started = time.perf_counter()
+        bar = Progress(
+            TextColumn("[bold]Training"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+        )
+        task = bar.add_task("", total=steps)
+
+        def advance(step: int, loss: float) -> None:
+            bar.update(task, completed=step, description=f"loss {loss:.4f}")
+            if not bar.live.is_started and (step in (1, steps) or step % -(-steps // _LOGGED_STEPS) == 0):
+                position = f"{step:>{len(str(steps))}}/{steps}"
+                self.line("Training", f"{position}  loss {loss:.4f}  {time.perf_counter() - started:.1f} s")
+
+        if self._console.is_interactive and not self._console.quiet:
+            bar.start()
+        try:
+            yield advance
+        finally:
+            if bar.live.is_started:
+                bar.stop()
+            self._is_blank = False
+
+    def _shares(self, title: str, parts: Mapping[str, int], whole: int) -> None:
+        rows = [
+            (name, format_size(size), f"{size / whole:.0%}", _bar(size / whole))
+            for name, size in parts.items()
+        ]
+        self._table((title, ">Size", ">Share", ""), rows)
+
+    def _table(self, headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """A header that begins with > heads a column of figures."""
+        if not rows:
+            return
+        table = Table(
+            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), border_style="dim"
+        )
+        for header in headers:
+            is_figure = header.startswith(">")
+            table.add_column(
+                header.removeprefix(">"),
+                justify="right" if is_figure else "left",
+                no_wrap=is_figure,
+                overflow="fold",
+            )
+        for row in rows:
+            table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+        self.gap()
+        self._print(table)
+        self.gap()
+
+    def _print(self, table: Table) -> None:
+        """Prints without the spaces that pad each line to the table's width."""
+        for segments in self._console.render_lines(table, pad=False):
+            line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            line.rstrip()
+            self._console.print(line, soft_wrap=True)
+        self._is_blank = False
+
+
+def _bar(share: float, width: int = _BAR_WIDTH) -> Text:
+    return Text("━" * round(share * width), style="cyan")
+
+
+def _size(size: int | None) -> str:
+    return format_size(size) if size else ""
+
+
+def _seconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_as_typed(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_typed, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,69 @@
+# The settings of every verb. Change any of them on the command line:
+#   python -m ckconf.train +ckpt=full model=resnet data.batch_size=32
+defaults:
+  - _self_
+  - model: gpt
+  - ckpt: policy          # a name, or the path of a policy file
+
+model:
+  dtype: null             # of the weights: float32, bfloat16 or float16; null is float32, or a factory's own
+  freeze: null            # a regex for the whole name of parameters, or of modules, that don't train
+  lora:
+    r: null               # a rank trains LoRA adapters alone (needs peft)
+    targets: null         # the names that adapted modules end in, or one regex; null is every Linear
+    alpha: null           # null is twice the rank
+
+data:
+  path: null              # a UTF-8 text file, or a folder with a subfolder of images for each class
+  batch_size: 8           # per rank
+  seq_len: 128
+  image_size: null        # null is the model's own
+
+train:
+  steps: 50
+  optimizer: adamw        # adamw, adam, sgd, or none
+  lr: null                # null is 5e-5 for pretrained weights, else 1e-3
+  accumulate: 1           # batches per step
+  precision: fp32         # bf16 and fp16 run under autocast
+  device: auto            # a GPU if there is one; or cpu, cuda, cuda:1
+  seed: 0
+  verify: false           # first compare a step with the policy and one without
+  save: null              # where the trained weights go; true is weights.pt in the run directory
+  offload_dir: null       # for `offload: disk`; null is the system's temporary directory
+
+parallel: null            # ddp or fsdp; to train so, start with torchrun
+world_size: null          # the ranks to estimate for; null is as many as are running
+target: null              # cpu or cuda: the device to estimate for; null is train.device
+
+budget: null              # 12GiB, or 50% of the peak with no policy
+reserve: null             # the part of the budget left for what is not a tensor
+solver: null              # plan: `chen` is the baseline of Chen et al.
+offload: null             # plan: cpu or disk lets it offload
+
+policies: []              # compare: names or paths; empty is every one that `ckconf list` shows
+measure: false            # compare: also run a real step under each
+
+format: text              # or json
+report: null              # FILE.html: also write a page of charts (needs matplotlib)
+
+hydra:
+  job:
+    name: train
+  # Standard output is for results.
+  hydra_logging:
+    handlers:
+      console:
+        stream: ext://sys.stderr
+  job_logging:
+    handlers:
+      console:
+        stream: ext://sys.stderr
+        level: WARNING
+  help:
+    app_name: ckconf
+    header: |
+      usage: ckconf train|explain|estimate|verify|plan|compare [KEY=VALUE ...] [--multirun]
+             python -m ckconf.train [KEY=VALUE ...] [--multirun]
+
+      Choose a policy with ckpt=NAME or ckpt=FILE, and change a key of it with
+      ckpt.rules.blocks.mode=selective or ckpt.validate.budget=20GiB. `ckconf --help` lists the verbs.
