@@ -1,0 +1,17 @@
+"""What runs in every step: recomputation, the replay of state, and offloading."""
+
+from ckconf.runtime.install import install, installed, regions, uninstall
+from ckconf.runtime.region import Region, replaying
+from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
+
+__all__ = [
+    "GroupPlace",
+    "KeptOps",
+    "Region",
+    "RegionSpec",
+    "install",
+    "installed",
+    "regions",
+    "replaying",
+    "uninstall",
+]

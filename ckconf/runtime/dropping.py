@@ -1,0 +1,77 @@
+"""`drop_output` and `group`: a region offers its outputs, and whoever would hold one drops it."""
+
+import weakref
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch import version_of
+from ckconf.runtime.fingerprint import Fingerprint, fingerprint
+from ckconf.runtime.region import Region
+from ckconf.runtime.spec import GroupPlace
+from ckconf.runtime.tensors import is_strided, tensors_in, whole_storage
+from ckconf.runtime.values import Original, Value, View
+
+
+@dataclass(frozen=True, slots=True)
+class _Offer:
+    region: Region
+    value: Value
+    version: int
+    contents: Fingerprint | None  # taken in a region's first steps
+
+    def is_open_to(self, taker: GroupPlace | None) -> bool:
+        spec = self.region.spec
+        if spec.drop_output:
+            return True
+        assert spec.group is not None
+        return taker is not None and taker.name == spec.group.name and taker.position > spec.group.position
+
+
+_offers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Offer] = weakref.WeakKeyDictionary()
+
+
+def offers_outputs(region: Region) -> bool:
+    group = region.spec.group
+    has_successor = group is not None and group.position + 1 < group.size
+    return region.may_drop_outputs and (region.spec.drop_output or has_successor)
+
+
+def own_outputs(output: Any, foreign: Collection[torch.UntypedStorage] = ()) -> dict[int, Tensor]:
+    """The tensors that a call made and returned, one for each storage, by place in the output."""
+    found: dict[torch.UntypedStorage, tuple[int, Tensor]] = {}
+    for place, tensor in enumerate(tensors_in(output)):
+        if is_strided(tensor) and tensor.untyped_storage() not in foreign:
+            found.setdefault(tensor.untyped_storage(), (place, tensor))
+    return dict(found.values())
+
+
+def offer(region: Region, tensor: Tensor, value: Value, *, checking: bool) -> None:
+    """Say that `value` can make `tensor`'s storage again."""
+    value.original = Original(tensor)
+    contents = fingerprint(whole_storage(tensor)) if checking else None
+    _offers[tensor.untyped_storage()] = _Offer(region, value, version_of(tensor), contents)
+
+
+def withdraw_offers() -> None:
+    """An output that outlives the forward, as logits do, must not keep its region's inputs alive."""
+    _offers.clear()
+
+
+def find_dropped(tensor: Tensor, taker: GroupPlace | None = None) -> View | None:
+    """A stand-in for `tensor` that holds no memory, if some region can make it again."""
+    if not _offers or not is_strided(tensor):
+        return None
+    found = _offers.get(tensor.untyped_storage())
+    if found is None or found.version != version_of(tensor) or not found.is_open_to(taker):
+        return None
+    if found.contents is not None:
+        now = fingerprint(whole_storage(tensor))
+        if now is not None and not now.equals(found.contents):
+            found.region.may_drop_outputs = False
+            found.region.notify("its output is kept, as something writes to it without autograd's knowledge")
+            return None
+    return View(tensor, found.value)

@@ -1,0 +1,72 @@
+"""One call of a wrapped module, outside torch.compile."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckconf._torch import inside_function_transform, never_compiled
+from ckconf.runtime.full import Forward, Frame
+from ckconf.runtime.holding import Keeper, needs_drop_hooks
+from ckconf.runtime.reentrant import call_reentrant
+from ckconf.runtime.region import Region
+from ckconf.runtime.selective import call_selective
+from ckconf.runtime.snapshot import Snapshot
+from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.walk import LazyParameters
+
+
+@never_compiled
+def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    if inside_function_transform() or torch.jit.is_tracing():
+        region.notify("runs without its policy under torch.func and torch.jit.trace")
+        return forward(*args, **kwargs)
+    keeper = Keeper(region)
+    region.calls += not keeper.rehearsing
+    try:
+        output = _call_in_mode(region, module, forward, keeper, args, kwargs)
+    except RuntimeError as error:
+        if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
+            raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error
+        raise
+    finally:
+        keeper.close()
+    group = region.spec.group
+    if group is not None and group.position > 0 and not (keeper.dropped_any or keeper.rehearsing):
+        region.notify(
+            "its `group` saved nothing here: no input of this module is an unchanged, "
+            "recomputable output of an earlier one in the group"
+        )
+    return output
+
+
+def _call_in_mode(
+    region: Region, module: nn.Module, forward: Forward, keeper: Keeper, args: Any, kwargs: Any
+) -> Any:
+    mode = region.spec.mode
+    if mode in ("none", "selective") and region.offloader is not None:
+        state = [*module.parameters(), *module.buffers()]
+        keeper.stay = {t.untyped_storage() for t in state if is_strided(t)}
+    if mode == "none":
+        with keeper.hooks():
+            return forward(*args, **kwargs)
+    if mode == "selective":
+        return call_selective(region, module, forward, keeper, args, kwargs)
+    try:
+        frame = Frame(region, forward, Snapshot(region, module, args, kwargs, rehearsing=keeper.rehearsing))
+    except LazyParameters:
+        frame = None
+    if frame is None:  # initialisation happens once, and cannot be replayed
+        return forward(*args, **kwargs)
+    if mode == "reentrant":
+        return call_reentrant(frame, keeper, args, kwargs)
+    return frame.first_run(keeper, args, kwargs)
+
+
+@never_compiled
+def call_dropping(forward: Forward, args: Any, kwargs: Any) -> Any:
+    """Call an ancestor of a `drop_output` region, so that its own ops drop that output too."""
+    if not needs_drop_hooks() or inside_function_transform():
+        return forward(*args, **kwargs)
+    with Keeper().hooks():
+        return forward(*args, **kwargs)

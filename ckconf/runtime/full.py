@@ -1,0 +1,263 @@
+"""`mode: full`: hold a call's inputs, and run its forward again when backward wants anything else."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch import version_of
+from ckconf.errors import CkconfError
+from ckconf.runtime import dropping
+from ckconf.runtime.fingerprint import Fingerprint, fingerprint
+from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.snapshot import Snapshot
+from ckconf.runtime.tensors import alias, is_strided, tensors_in
+from ckconf.runtime.trail import Trail
+from ckconf.runtime.values import Held, Value
+
+Forward = Callable[..., Any]
+
+_HIDDEN_STATE = (
+    "Its forward depends on something outside its modules and arguments, such as a global or a "
+    "thread-local. Use `mode: selective`, which does not call forward again"
+)
+
+
+@contextmanager
+def refusing_failures(region: Region) -> Iterator[None]:
+    """A forward that ran once and fails the second time has met something that was not replayed."""
+    try:
+        yield
+    except (CkconfError, Overwritten, torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        if "can't allocate memory" in str(error):  # the CPU's way to run out
+            raise
+        raise region.refusal(
+            f"running it again raised {type(error).__name__}: {error}", _HIDDEN_STATE
+        ) from error
+
+
+class _Enough(Exception):
+    """Ends a replay once it has made all that is wanted."""
+
+
+class _Saved(Value):
+    """One tensor that the first run saved and let go."""
+
+    __slots__ = ("outline", "version")
+
+    def __init__(self, frame: "Frame", tensor: Tensor) -> None:
+        super().__init__(recipe=frame)
+        self.outline = _outline(tensor)
+        self.version = 0
+
+    def get(self) -> Tensor:
+        tensor = super().get()
+        if version_of(tensor) != self.version:
+            raise Overwritten
+        return tensor
+
+
+def _outline(tensor: Tensor) -> tuple[Any, ...]:
+    return (None if tensor.is_nested else tuple(tensor.shape), tensor.dtype)
+
+
+class Frame(Packer):
+    """One call of a region, from its first run until backward is done with it."""
+
+    counts = True
+
+    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot) -> None:
+        self.region = region
+        self.forward = forward
+        self.snapshot = snapshot
+        self.saved: dict[int, weakref.ref[_Saved]] = {}
+        self.outputs: dict[int, tuple[weakref.ref[Value], int]] = {}  # by place, with the storage's size
+        self.inputs: list[Value] = []
+        self.on_replay: Callable[[], None] | None = None
+        self._count = 0
+        self._running = True
+        self._trail = Trail() if snapshot.probation is not None and snapshot.has_values else None
+
+    @property
+    def owner(self) -> "Frame":
+        return self
+
+    def first_run(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        snapshot = self.snapshot
+        self.rehearsing = keeper.rehearsing
+        inputs = snapshot.input_tensors
+        try:
+            if self.rehearsing:
+                snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
+            with self.hooks():
+                output = self.forward(*args, **kwargs)
+            if not self.rehearsing:
+                snapshot.hold_inputs(keeper)
+        except BaseException:
+            snapshot.input_tensors = []
+            raise
+        finally:
+            self._running = False
+        self.inputs = [guard.dropped for guard in snapshot.inputs if guard.dropped is not None]
+        if self._trail is not None:
+            self._trail.finish(output)
+        if not self.rehearsing and dropping.offers_outputs(self.region):
+            self._offer(output, inputs)
+        if snapshot.probation is not None and not self.saved and not self.outputs:
+            snapshot.probation.passed += 1
+        snapshot.settle()
+        return output
+
+    def pack(self, tensor: Tensor) -> Held:
+        place = self._count
+        self.skip(tensor)
+        if is_strided(tensor) and tensor.untyped_storage() in self.snapshot.state_storages:
+            return Resident(tensor)
+        dropped = None if self.rehearsing else dropping.find_dropped(tensor)
+        if dropped is not None:
+            return dropped
+        saved = _Saved(self, tensor)
+        self.saved[place] = weakref.ref(saved)
+        return saved
+
+    def skip(self, tensor: Tensor) -> None:
+        self._count += 1
+        if self._trail is not None:
+            self._trail.add(tensor)
+
+    def run(self) -> None:
+        self.replay(saved=True, outputs=False)
+
+    def replay(self, *, saved: bool, outputs: bool) -> None:
+        region = self.region
+        dropping.withdraw_offers()
+        if self.on_replay is not None:
+            self.on_replay()
+        first_trail = None if self._running else self._trail
+        stop_early = self._running or (region.may_stop_early and not outputs and first_trail is None)
+        replay = _Replay(
+            region, self._wanted() if saved else {}, stop_early, Trail() if first_trail else None
+        )
+        output = None
+        with (
+            ReplayOf(region),
+            self.snapshot.restored() as ((args, kwargs), _),
+            refusing_failures(region),
+            suppress(_Enough),
+            torch.enable_grad(),
+            replay.hooks(),
+        ):
+            output = self.forward(*args, **kwargs)
+        if self.snapshot.probation is not None and not self.snapshot.has_values:
+            self.snapshot.probation.end()
+        if first_trail is not None:
+            self._check(first_trail, replay, output)
+        replay.deliver()
+        if outputs:
+            self._deliver_outputs(output)
+
+    def _wanted(self) -> dict[int, _Saved]:
+        alive = ((place, reference()) for place, reference in self.saved.items())
+        return {place: saved for place, saved in alive if saved is not None and saved.tensor is None}
+
+    def _check(self, first_trail: Trail, replay: "_Replay", output: Any) -> None:
+        assert replay.trail is not None and self.snapshot.probation is not None
+        replay.trail.finish(output)
+        difference = first_trail.difference(replay.trail, outputs_matter=bool(self.outputs))
+        if difference is not None:
+            raise self.region.refusal(difference, _HIDDEN_STATE)
+        if replay.changed_after_last_save():
+            self.region.may_stop_early = False
+        if replay.wanted:
+            self._trail = None
+            self.snapshot.probation.passed += 1
+
+    def _offer(self, output: Any, inputs: list[Tensor]) -> None:
+        foreign = self.snapshot.state_storages | {t.untyped_storage() for t in inputs if is_strided(t)}
+        recipe = _Outputs(self)
+        for place, tensor in dropping.own_outputs(output, foreign).items():
+            value = Value(recipe=recipe)
+            self.outputs[place] = weakref.ref(value), tensor.untyped_storage().nbytes()
+            dropping.offer(self.region, tensor, value, checking=self._trail is not None)
+
+    def _deliver_outputs(self, output: Any) -> None:
+        tensors = list(tensors_in(output))
+        for place, (reference, size) in self.outputs.items():
+            if place >= len(tensors) or tensors[place].untyped_storage().nbytes() != size:
+                raise self.region.refusal("its output had another shape when it was run again", _HIDDEN_STATE)
+            value = reference()
+            if value is not None and value.tensor is None:
+                value.fill(alias(tensors[place]))
+
+
+class _Outputs:
+    """The recipe for a call's dropped outputs."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.owner = frame
+        self.inputs = frame.inputs
+
+    def run(self) -> None:
+        # A lone module's own backward comes next, so one replay serves both. Along a chain, that
+        # would bring every link's activations back at once.
+        spec = self.owner.region.spec
+        self.owner.replay(saved=spec.group is None and not self.inputs, outputs=True)
+
+
+class _Replay(Packer):
+    """Collects, by their order, the saved tensors of a second run."""
+
+    counts = rehearsing = True
+
+    def __init__(
+        self, region: Region, wanted: dict[int, _Saved], stop_early: bool, trail: Trail | None
+    ) -> None:
+        self.wanted = wanted
+        self.trail = trail
+        self._region = region
+        self._stop_early = stop_early
+        self._last = max(wanted, default=-1)
+        self._count = 0
+        self._found: dict[int, tuple[Tensor, int]] = {}
+        self._at_last_save: list[Fingerprint | None] = []
+
+    def pack(self, tensor: Tensor) -> Held:
+        self.skip(tensor)
+        return Resident(tensor)
+
+    def skip(self, tensor: Tensor) -> None:
+        place = self._count
+        self._count += 1
+        if self.trail is not None:
+            self.trail.add(tensor)
+        if (saved := self.wanted.get(place)) is not None:
+            if _outline(tensor) != saved.outline:
+                cause = f"it saved {saved.outline} for backward, and {_outline(tensor)} when run again"
+                raise self._region.refusal(cause, _HIDDEN_STATE)
+            self._found[place] = alias(tensor), version_of(tensor)
+        if place >= self._last and self._stop_early:
+            raise _Enough
+        if place == self._last and self.trail is not None:
+            self._at_last_save = [fingerprint(found) for found, _ in self._found.values()]
+
+    def changed_after_last_save(self) -> bool:
+        """Whether stopping at the last save would have missed a write, as RReLU's to its noise."""
+        pairs = zip(self._at_last_save, self._found.values(), strict=False)
+        return any(
+            before and (now := fingerprint(found)) and not before.equals(now) for before, (found, _) in pairs
+        )
+
+    def deliver(self) -> None:
+        if len(self._found) < len(self.wanted):
+            raise self._region.refusal("it saved fewer tensors for backward when run again", _HIDDEN_STATE)
+        for place, (tensor, version) in self._found.items():
+            self.wanted[place].version = version
+            self.wanted[place].fill(tensor)
+        # A hook may have kept the second run's graph, and that refers to this object.
+        self.wanted, self._found = {}, {}

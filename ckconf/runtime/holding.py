@@ -1,0 +1,156 @@
+"""Where a tensor waits for backward: in memory, offloaded, with an outer region, or nowhere."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch import saved_tensor_hooks, version_of
+from ckconf.runtime.dropping import find_dropped
+from ckconf.runtime.region import Region
+from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
+from ckconf.runtime.values import Held
+
+
+class Overwritten(RuntimeError):
+    """What autograd raises by itself when no saved-tensor hook stands in its way."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "one of the variables needed for gradient computation has been modified by an inplace operation"
+        )
+
+
+class Resident:
+    """A tensor that stays where it is."""
+
+    __slots__ = ("_tensor", "_version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = alias(tensor)
+        self._version = version_of(tensor)
+
+    def get(self) -> Tensor:
+        if version_of(self._tensor) != self._version:
+            raise Overwritten
+        return self._tensor
+
+
+class Watched:
+    """A tensor held elsewhere, which still notices a write to the original."""
+
+    __slots__ = ("_held", "_version", "_witness")
+
+    def __init__(self, tensor: Tensor, held: Held) -> None:
+        self._held = held
+        self._witness = version_witness(tensor)
+        self._version = version_of(tensor)
+
+    def get(self) -> Tensor:
+        if self._witness is not None and version_of(self._witness) != self._version:
+            raise Overwritten
+        return self._held.get()
+
+
+class _Foreign:
+    """A tensor packed by hooks that are not ckconf's."""
+
+    __slots__ = ("_packed", "_unpack")
+
+    def __init__(self, packed: Any, unpack: Callable[[Any], Tensor]) -> None:
+        self._packed = packed
+        self._unpack = unpack
+
+    def get(self) -> Tensor:
+        return self._unpack(self._packed)
+
+
+def _unpack(held: Held) -> Tensor:
+    return held.get()
+
+
+class Packer:
+    """Receives what autograd saves, and what the regions inside this one hold."""
+
+    # Tensors are known by their order, so every run must present the same ones.
+    counts = False
+    # This run only serves an outer region's replay, and its graph will be thrown away.
+    rehearsing = False
+
+    def pack(self, tensor: Tensor) -> Held:
+        raise NotImplementedError
+
+    def skip(self, tensor: Tensor) -> None:
+        """Take note of a tensor that another run might have packed here."""
+
+    def hooks(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
+
+
+class _ForeignHooks(Packer):
+    counts = True  # they may be torch.utils.checkpoint's
+
+    def __init__(self, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+        self._pack = pack
+        self._unpack = unpack
+
+    def pack(self, tensor: Tensor) -> Held:
+        return Watched(tensor, _Foreign(self._pack(tensor), self._unpack))
+
+    def skip(self, tensor: Tensor) -> None:
+        self._pack(tensor)
+
+
+def ambient_packer() -> Packer | None:
+    hooks = saved_tensor_hooks()
+    if hooks is None:
+        return None
+    pack, unpack = hooks
+    return pack.__self__ if unpack is _unpack else _ForeignHooks(pack, unpack)  # type: ignore[attr-defined]
+
+
+def needs_drop_hooks() -> bool:
+    """Whether a dropped output that is saved now would go unseen."""
+    return isinstance(ambient_packer(), _ForeignHooks | None)
+
+
+class Keeper(Packer):
+    """Decides where the tensors that one region call holds will wait. Close it as the call ends."""
+
+    def __init__(self, region: Region | None = None) -> None:
+        self._group = region.spec.group if region else None
+        self._outer = ambient_packer()
+        self._shipment = None
+        self.rehearsing = self._outer is not None and self._outer.rehearsing
+        self.stay: Collection[torch.UntypedStorage] = ()  # the model's own storages, never offloaded
+        self.dropped_any = False
+        if region is not None and region.offloader is not None:
+            self._outer = None
+            if not self.rehearsing:
+                self._shipment = region.offloader.open()
+        self.counts = self._outer is not None and self._outer.counts
+
+    def pack(self, tensor: Tensor) -> Held:
+        dropped = None if self.rehearsing else find_dropped(tensor, self._group)
+        if dropped is not None:
+            self.dropped_any = True
+            self.skip(tensor)
+            return dropped
+        if self._outer is not None:
+            return self._outer.pack(tensor)
+        if self._shipment is None or not self._is_activation(tensor):
+            return Resident(tensor)
+        return Watched(tensor, self._shipment.put(alias(tensor)))
+
+    def skip(self, tensor: Tensor) -> None:
+        if self._outer is not None:
+            self._outer.skip(tensor)
+
+    def close(self) -> None:
+        if self._shipment is not None:
+            self._shipment.close()
+
+    def _is_activation(self, tensor: Tensor) -> bool:
+        return is_strided(tensor) and not is_parameter(tensor) and tensor.untyped_storage() not in self.stay

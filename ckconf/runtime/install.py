@@ -1,0 +1,76 @@
+"""Puts wrappers on a model and takes them off."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import nn
+
+from ckconf.runtime.offload import Offloader
+from ckconf.runtime.region import Region, RuleRecord
+from ckconf.runtime.spec import RegionSpec
+from ckconf.runtime.wrapper import Wrapper, wrapper_of
+
+Specs = Mapping[nn.Module, RegionSpec]
+Directory = str | os.PathLike[str] | None
+
+
+def regions(model: nn.Module) -> list[Region]:
+    return [wrapper.region for wrapper in _wrappers(model) if wrapper.region is not None]
+
+
+def uninstall(model: nn.Module) -> None:
+    for wrapper in _wrappers(model):
+        wrapper.take_off()
+
+
+def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) -> list[Region]:
+    """Replace whatever wrappers the model has. An error leaves those in place."""
+    directory = None if offload_dir is None else Path(offload_dir)
+    kinds = {spec.offload for spec in specs.values()}
+    offloaders: dict[str, Offloader] = {kind: Offloader(kind, directory) for kind in kinds if kind != "none"}
+    records: defaultdict[str, RuleRecord] = defaultdict(RuleRecord)
+    made = {
+        module: Region(module, spec, offloaders.get(spec.offload), records[spec.rule])
+        for module, spec in specs.items()
+    }
+    ancestors = _ancestors(model, {module for module, spec in specs.items() if spec.drop_output})
+    uninstall(model)
+    for module in made.keys() | ancestors:
+        Wrapper(module, made.get(module)).put_on()
+    return list(made.values())
+
+
+@contextmanager
+def installed(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) -> Iterator[list[Region]]:
+    """`install` for the length of a block. The earlier wrappers come back with all that they had learnt."""
+    earlier = _wrappers(model)
+    made = install(model, specs, offload_dir=offload_dir)
+    try:
+        yield made
+    finally:
+        uninstall(model)
+        for wrapper in earlier:
+            wrapper.put_on()
+
+
+def _wrappers(model: nn.Module) -> list[Wrapper]:
+    return [wrapper for module in model.modules() if (wrapper := wrapper_of(module)) is not None]
+
+
+def _ancestors(module: nn.Module, of: set[nn.Module]) -> set[nn.Module]:
+    """The modules with a forward of their own that contain any of `of`."""
+    found: set[nn.Module] = set()
+
+    def contains(parent: nn.Module) -> bool:
+        if any([contains(child) | (child in of) for child in parent.children()]):  # noqa: C419 (visit them all)
+            if type(parent).forward is not nn.Module.forward:
+                found.add(parent)
+            return True
+        return False
+
+    if of:
+        contains(module)
+    return found

@@ -1,0 +1,115 @@
+"""What kind of op this is: its family, what it writes to, and whether it can be run again."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from ckconf._torch import OpOverload, schema_of
+
+_COLLECTIVE_NAMESPACES = frozenset(
+    {
+        "c10d",
+        "_c10d_functional",
+        "_c10d_functional_autograd",
+        "c10d_functional",
+        "_dtensor",
+        "symm_mem",
+        "fsdp",
+    }
+)
+_MATMUL = re.compile(
+    r"_?(add|badd|scaled_|grouped_|scaled_grouped_|int_|weight_int\dpack_)?b?mm(_v2|_activation|_for_cpu|_)?"
+    r"|(add)?mv_?|v?dot|_trilinear|(mkldnn_)?linear|matmul"
+)
+_CONV = re.compile(
+    r"_?(cudnn_|miopen_|mkldnn_)?convolution(_transpose|_overrideable)?|conv_tbc|conv(_transpose)?\dd"
+)
+_ATTENTION = re.compile(r".*(scaled_dot_product|(flash|efficient|cudnn|flex)_attention|flash_attn).*")
+# Recurrent kernels keep dropout state of their own.
+_STATEFUL = re.compile(r".*(_rnn|lstm|_init_dropout_state).*")
+
+# These return views, but their schemas don't say so.
+_UNDECLARED_VIEWS = frozenset({"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"})
+# These update running statistics, but their schemas don't say so.
+_UNDECLARED_WRITES = re.compile(
+    r"aten::((native|cudnn|miopen)_batch_norm|batch_norm_(gather|update)_stats.*)"
+)
+_UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
+_OVERWRITES = frozenset(
+    {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
+)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OpFacts:
+    names: frozenset[str]  # all that `keep` may call it
+    family: str | None
+    ignorable: bool = False  # changes no storage and makes none
+    repeatable: bool = False
+    writes: tuple[tuple[int, str], ...] = ()  # place and name of each argument that it writes to
+    allocates: bool = False
+    random: bool = False
+    uninitialised: bool = False
+    overwrites: bool = False  # reads nothing of what it writes to
+    is_factory: bool = False  # reads at most the shape of its first argument
+
+
+def family_named(name: str) -> str | None:
+    """The family of the op called `namespace::name`."""
+    namespace, _, bare = name.partition("::")
+    if namespace in _COLLECTIVE_NAMESPACES:
+        return "collective"
+    if _ATTENTION.fullmatch(name):
+        return "attention"
+    if namespace == "aten" and _CONV.fullmatch(bare):
+        return "conv"
+    if _MATMUL.fullmatch(bare) or "gemm" in bare:
+        return "matmul"
+    return None
+
+
+@cache
+def facts_of(op: object) -> OpFacts:
+    if not isinstance(op, OpOverload):  # a higher-order op, such as flex_attention
+        name = f"higher_order::{getattr(op, '__name__', op)}"
+        return OpFacts(names=frozenset({name}), family=family_named(name))
+
+    schema = schema_of(op)
+    name, bare = schema.name, schema.name.partition("::")[2]
+    is_aten = op.namespace == "aten"
+    arguments = list(enumerate(schema.arguments))
+    takes_tensors = [
+        (place, argument.name) for place, argument in arguments if "Tensor" in str(argument.type)
+    ]
+    if op.namespace == "c10d":
+        writes = takes_tensors
+    elif _UNDECLARED_WRITES.fullmatch(name):
+        writes = [(place, argument) for place, argument in takes_tensors if argument.startswith("running_")]
+    else:
+        writes = [
+            (place, a.name) for place, a in arguments if a.alias_info is not None and a.alias_info.is_write
+        ]
+    allocates = any("Tensor" in str(result.type) and result.alias_info is None for result in schema.returns)
+    only_reshapes = torch.Tag.inplace_view in op.tags and not bare.startswith("resize")
+    family = family_named(name)
+    return OpFacts(
+        names=frozenset({name, f"{name}.{schema.overload_name or 'default'}"}),
+        family=family,
+        ignorable=name in _UNDECLARED_VIEWS or only_reshapes or not (allocates or writes),
+        repeatable=not (
+            family == "collective"  # every rank would have to repeat it at the same moment
+            or _STATEFUL.fullmatch(name)
+            or torch.Tag.inplace_view in op.tags
+            or any(argument.is_out for argument in schema.arguments)
+        ),
+        writes=tuple(writes),
+        allocates=allocates,
+        random=torch.Tag.nondeterministic_seeded in op.tags or not is_aten,
+        uninitialised=is_aten and bare in _UNINITIALISED,
+        overwrites=is_aten and bare in _OVERWRITES,
+        is_factory=is_aten and (not takes_tensors or bare.endswith("_like") or bare.startswith("new_")),
+    )

@@ -1,0 +1,147 @@
+"""What a wrapped module remembers from one call to the next, and how it speaks to the user."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ckconf.errors import CkconfWarning, RecomputeError
+from ckconf.runtime.offload import Offloader
+from ckconf.runtime.spec import KeptOps, RegionSpec
+
+_CHECKED_STEPS = 2
+# Calls that no backward follows are never checked, and must not pay for checks for ever.
+_MOST_CHECKED_CALLS = 8
+
+
+@dataclass
+class Probation:
+    """Counts a region's first steps, in which its recomputation is checked against the first run."""
+
+    calls: int = 0
+    passed: int = 0
+
+    def end(self) -> None:
+        self.passed = _CHECKED_STEPS
+
+    @property
+    def is_over(self) -> bool:
+        return self.passed >= _CHECKED_STEPS or self.calls >= _MOST_CHECKED_CALLS
+
+
+@dataclass
+class RuleRecord:
+    """What the regions of one rule have met between them."""
+
+    warned: set[str] = field(default_factory=set)
+    useful_keep_entries: set[str | None] = field(default_factory=set)
+
+
+class Region:
+    """One wrapped module under one rule."""
+
+    def __init__(
+        self, module: nn.Module, spec: RegionSpec, offloader: Offloader | None, rule: RuleRecord
+    ) -> None:
+        self.spec = spec
+        self._rule = rule
+        self.offloader = offloader
+        self.calls = 0
+        self.notices: list[str] = []
+        # Tensors that change in place during or after a call, and so are copied as a call begins.
+        self.written: set[Hashable] = set()
+        self.may_stop_early = True
+        self.may_drop_outputs = True
+        self.may_reenter = spec.mode == "reentrant"
+        self.trials: dict[Hashable, Any] = {}
+        self._module = weakref.ref(module)
+        self._probations: dict[Hashable, Probation] = {}
+        self._latest: Probation | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model has the policy, and learns the rest afresh."""
+        return {"module": self.module, "spec": self.spec, "offloader": self.offloader, "rule": self._rule}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Region.__init__(self, **state)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError(f"{self.label}: the module has been deleted")
+        return module
+
+    @property
+    def label(self) -> str:
+        return f"{self.spec.path or 'the model'} (rule '{self.spec.rule}')"
+
+    @property
+    def learning(self) -> bool:
+        """Whether the next call, if like the last, still differs in time and memory from later ones."""
+        return self._latest is not None and not self._latest.is_over
+
+    def probation(self, situation: Hashable) -> Probation | None:
+        """Count a call. Each situation (train or eval, frozen or not) has first steps of its own."""
+        self._latest = probation = self._probations.setdefault(situation, Probation())
+        if probation.is_over:
+            return None
+        probation.calls += 1
+        return probation
+
+    def notify(self, message: str) -> None:
+        notice = f"{self.label}: {message}"
+        if notice not in self.notices:
+            self.notices.append(notice)
+        if message not in self._rule.warned:
+            self._rule.warned.add(message)
+            warnings.warn(notice, CkconfWarning, stacklevel=2)
+
+    def note_kept(self, entries: Iterable[KeptOps]) -> None:
+        self._rule.useful_keep_entries.update(entry.label for entry in entries)
+
+    def report_idle_keep_entries(self) -> None:
+        """Call once a forward is over, when all the rule's regions have had their turn."""
+        for entry in self.spec.keep:
+            if entry.label is not None and entry.label not in self._rule.useful_keep_entries:
+                self.notify(
+                    f"the `keep` entry {entry.label} keeps nothing: no such op ran in the rule's modules"
+                )
+
+    def refusal(self, cause: str, way_out: str | None = None) -> RecomputeError:
+        leave_out = "give this module `mode: none` in a later rule"
+        remedy = f"{way_out}, or {leave_out}" if way_out else leave_out
+        return RecomputeError(
+            f"{self.label} cannot be recomputed exactly: {cause}. {remedy[0].upper()}{remedy[1:]}."
+        )
+
+
+class _Replaying(threading.local):
+    path: str | None = None
+
+
+_replaying = _Replaying()
+
+
+def replaying() -> str | None:
+    """The path of the region that this thread is recomputing."""
+    return _replaying.path
+
+
+class ReplayOf:
+    """The context in which `replaying` names a region."""
+
+    __slots__ = ("_outer", "_path")
+
+    def __init__(self, region: Region) -> None:
+        self._path = region.spec.path
+
+    def __enter__(self) -> None:
+        self._outer, _replaying.path = _replaying.path, self._path
+
+    def __exit__(self, *_: object) -> None:
+        _replaying.path = self._outer

@@ -1,0 +1,163 @@
+"""The world as a region call found it, to be put up again for the recomputation and then taken down."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckconf._torch import parametrization_cache, set_parametrization_cache
+from ckconf.runtime import containers
+from ckconf.runtime.containers import Contents, Part
+from ckconf.runtime.guard import Guard
+from ckconf.runtime.holding import Keeper
+from ckconf.runtime.randomness import SharedDraws, torch_streams
+from ckconf.runtime.region import Probation, Region
+from ckconf.runtime.settings import Settings
+from ckconf.runtime.sharding import gathered
+from ckconf.runtime.tensors import is_imaginary, is_strided
+from ckconf.runtime.walk import FROZEN, Found, FrozenArgument, FrozenTuple, Walk
+
+# A key/value cache hands each layer the tensors of all earlier ones. Probing them all would be quadratic.
+_MOST_PROBED_NESTED_BYTES = 1 << 28
+
+Arguments = tuple[list[Any], dict[str, Any]]
+
+
+class Snapshot:
+    """Taken as a call begins. `hold_inputs` once, and `settle` as the first run ends."""
+
+    def __init__(
+        self,
+        region: Region,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        rehearsing: bool,
+    ) -> None:
+        walk = Walk(region)
+        self._module = walk.freeze(module, "", True)
+        cache_depth, cache = parametrization_cache()
+        self._parametrizations = (
+            cache_depth,
+            {key: walk.freeze(value, "a cached parametrization", True) for key, value in cache.items()},
+        )
+        self._args = [walk.freeze(value, f"input {place}", False) for place, value in enumerate(args)]
+        self._kwargs = {name: walk.freeze(value, f"input {name}", False) for name, value in kwargs.items()}
+        self._cells, self._empty_tables, self._streams = walk.cells, walk.empty_tables, walk.streams
+
+        self.state = [found.guard for found in walk.tensors if found.is_state]
+        self.inputs = [found.guard for found in walk.tensors if not found.is_state]
+        self.input_tensors = [found.tensor for found in walk.tensors if not found.is_state]
+        strided = [found for found in walk.tensors if is_strided(found.tensor)]
+        self.state_storages = {found.tensor.untyped_storage() for found in strided if found.is_state}
+        self.has_values = not any(is_imaginary(found.tensor) for found in walk.tensors)
+        self.situation = (*walk.training, None, *(guard.needs_grad for guard in self.state))
+
+        self.probation: Probation | None = None
+        if not rehearsing and (self.has_values or region.may_reenter):
+            self.probation = region.probation(self.situation)
+        _arm(walk.tensors, checking=self.probation is not None)
+
+        devices = {found.tensor.device for found in strided} if self.has_values else ()
+        self._streams += [(stream, stream.get()) for stream in torch_streams(devices)]
+        self._shared_draws: SharedDraws | None = SharedDraws()
+        self._settings = Settings()
+
+    def hold_inputs(self, keeper: Keeper) -> None:
+        keeper.stay = self.state_storages
+        self.input_tensors = []
+        for guard in self.inputs:
+            guard.settle(keeper.pack)
+
+    def settle(self) -> None:
+        for guard in self.state:
+            guard.settle()
+        self._streams, self._shared_draws = self._all_streams(), None
+        self.state_storages = set()
+
+    @contextmanager
+    def restored(self) -> Iterator[tuple[Arguments, list[Tensor]]]:
+        """Yields the call's arguments, and the tensors among them."""
+        with ExitStack() as undo:
+            # Fetching an input may recompute other regions, which must find the present in place.
+            thawed: dict[Any, Any] = {guard: guard.thaw() for guard in self.inputs}
+            undo.enter_context(gathered(self._module, (guard.itself for guard in self.state)))
+            self._restore_cells(undo, thawed)
+            for stream, state in self._all_streams():
+                undo.callback(stream.set, stream.get())
+                stream.set(state)
+            depth, cache = self._parametrizations
+            undo.callback(set_parametrization_cache, parametrization_cache())
+            set_parametrization_cache((depth, {key: _thaw(value, thawed) for key, value in cache.items()}))
+            args = [_thaw(value, thawed) for value in self._args]
+            kwargs = {name: _thaw(value, thawed) for name, value in self._kwargs.items()}
+            self._settings.restore(undo)
+            yield (args, kwargs), [thawed[guard] for guard in self.inputs]
+
+    def _all_streams(self) -> list[Any]:
+        return self._streams if self._shared_draws is None else self._streams + self._shared_draws.moved()
+
+    def _restore_cells(self, undo: ExitStack, thawed: dict[Any, Any]) -> None:
+        presents: list[tuple[Any, Part, Contents]] = []
+        undo.callback(_put_back, presents)
+        filled = [table for table in self._empty_tables if table]
+        undo.callback(_clear, self._empty_tables)
+        for table in filled:
+            part = containers.parts_of(type(table))[0]
+            presents.append((table, part, part.read(table)))
+            table.clear()
+        for target, part, contents, frozen_keys in self._cells:
+            if frozen_keys:
+                contents = contents.copy()
+                for key in frozen_keys:
+                    contents[key] = _thaw(contents[key], thawed)
+            if type(target) is FrozenArgument:
+                target = _thaw(target, thawed)
+            present = part.read(target)
+            presents.append((target, part, present))
+            if not _identical(present, contents):
+                part.write(target, contents)
+
+
+def _arm(tensors: list[Found], *, checking: bool) -> None:
+    nested_bytes = 0
+    for guard, tensor, is_state, depth in tensors:
+        is_nested = checking and not is_state and depth > 1 and is_strided(tensor)
+        nested_bytes += tensor.nbytes if is_nested else 0
+        guard.arm(probe=checking and not (is_nested and nested_bytes > _MOST_PROBED_NESTED_BYTES))
+
+
+def _thaw(frozen: Any, thawed: dict[Any, Any]) -> Any:
+    if type(frozen) not in FROZEN:
+        return frozen
+    if frozen not in thawed:
+        if isinstance(frozen, Guard):
+            thawed[frozen] = frozen.thaw()
+        elif isinstance(frozen, FrozenTuple):
+            items = [_thaw(item, thawed) for item in frozen.items]
+            is_struct = hasattr(frozen.cls, "n_sequence_fields")  # as torch.topk returns
+            thawed[frozen] = frozen.cls(items) if is_struct else tuple.__new__(frozen.cls, items)
+        else:
+            original = frozen.original and frozen.original()
+            thawed[frozen] = containers.empty_instance(frozen.cls) if original is None else original
+    return thawed[frozen]
+
+
+def _identical(left: Any, right: Any) -> bool:
+    if len(left) != len(right) or not all(map(operator.is_, left, right)):
+        return False
+    return type(left) is list or all(map(operator.is_, left.values(), right.values()))
+
+
+def _clear(tables: list[dict[Any, Any]]) -> None:
+    for table in filter(None, tables):
+        table.clear()
+
+
+def _put_back(presents: list[tuple[Any, Part, Contents]]) -> None:
+    for target, part, present in presents:
+        if not _identical(part.read(target), present):
+            part.write(target, present)

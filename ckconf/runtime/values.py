@@ -1,0 +1,171 @@
+"""Storages that are either at hand or can be made again, and the loop that makes them.
+
+A value refers to its recipe and a recipe to its inputs, never the other way round. Reference
+counting then frees whatever no saved tensor still depends on.
+"""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ckconf._torch import after_backward, graph_is_retained, in_backward, version_of
+from ckconf.runtime.region import replaying
+from ckconf.runtime.tensors import version_witness
+
+
+class Held(Protocol):
+    """A tensor that backward will want, wherever it waits."""
+
+    def get(self) -> Tensor: ...
+
+
+class Recipe(Protocol):
+    @property
+    def inputs(self) -> Sequence["Value"]: ...
+
+    @property
+    def owner(self) -> object:
+        """The region call that this recipe is a part of."""
+
+    def run(self) -> None:
+        """Fill the values that this recipe makes. Its inputs are at hand."""
+
+
+class Value:
+    """The contents of one storage at one moment."""
+
+    __slots__ = ("__weakref__", "held", "original", "recipe", "tensor")
+
+    def __init__(self, *, recipe: Recipe | None = None, tensor: Tensor | None = None) -> None:
+        self.recipe = recipe
+        self.tensor = tensor  # any tensor on the storage
+        self.held: Held | None = None
+        self.original: Original | None = None
+
+    def is_at_hand(self) -> bool:
+        if self.tensor is None and self.original is not None and (found := self.original.find()) is not None:
+            self.fill(found)
+        return self.tensor is not None or self.held is not None
+
+    def fill(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        if graph_is_retained():
+            _scratch.add(self)
+        else:
+            self.recipe = None
+
+    def get(self) -> Tensor:
+        if not self.is_at_hand():
+            _make(self)
+        if self.held is not None:
+            return self.held.get()
+        assert self.tensor is not None
+        return self.tensor
+
+
+class Original:
+    """Finds a dropped tensor again if something else has kept it alive and unchanged."""
+
+    __slots__ = ("_storage", "_version", "_witness")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._storage = weakref.ref(tensor.untyped_storage())
+        self._witness = version_witness(tensor)
+        self._version = version_of(tensor)
+
+    def find(self) -> Tensor | None:
+        storage, witness = self._storage(), self._witness
+        if storage is None or witness is None or version_of(witness) != self._version:
+            return None
+        return torch.empty(0, dtype=witness.dtype, device=witness.device).set_(storage)
+
+
+class Layout:
+    """Where a tensor lies in its storage."""
+
+    __slots__ = ("dtype", "offset", "shape", "strides")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.dtype = tensor.dtype
+        self.shape = tensor.shape
+        self.strides = tensor.stride()
+        self.offset = tensor.storage_offset()
+
+    def over(self, base: Tensor) -> Tensor:
+        if base.dtype is self.dtype:
+            return base.as_strided(self.shape, self.strides, self.offset)
+        empty = torch.empty(0, dtype=self.dtype, device=base.device)
+        return empty.set_(base.untyped_storage(), self.offset, self.shape, self.strides)
+
+
+class View(Layout):
+    """A tensor over a value."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, tensor: Tensor, value: Value) -> None:
+        super().__init__(tensor)
+        self.value = value
+
+    def get(self) -> Tensor:
+        return self.over(self.value.get())
+
+
+def _make(wanted: Value) -> None:
+    """Run the recipes that `wanted` depends on. A loop, as chains outgrow Python's recursion limit."""
+    assert wanted.recipe is not None
+    if replaying() is None:
+        _scratch.begin(wanted.recipe.owner)
+    pending = [wanted]
+    while pending:
+        if pending[-1].is_at_hand():
+            pending.pop()
+        else:
+            pending.extend(_run_or_list_missing(pending[-1].recipe))
+
+
+def _run_or_list_missing(recipe: Recipe | None) -> list[Value]:
+    assert recipe is not None
+    missing = [value for value in recipe.inputs if not value.is_at_hand()]
+    if not missing:
+        recipe.run()
+    return missing
+
+
+class _Scratch(threading.local):
+    """Values made for a backward that retains its graph.
+
+    Autograd frees nothing then, so they would pile up. They keep their recipes instead, and are
+    emptied when backward moves on to another region call.
+    """
+
+    def __init__(self) -> None:
+        self._values: list[weakref.ref[Value]] = []
+        self._owner = 0
+
+    def begin(self, owner: object) -> None:
+        if self._owner != id(owner):
+            self._owner = id(owner)
+            _empty(self._values)
+
+    def add(self, value: Value) -> None:
+        # Earlier regions will ask for a dropped output, so it stays until this backward ends.
+        batch = [] if value.original is not None else self._values
+        if not batch and in_backward():
+            after_backward(partial(_empty, batch))
+        batch.append(weakref.ref(value))
+
+
+def _empty(values: list[weakref.ref[Value]]) -> None:
+    while values:
+        value = values.pop()()
+        if value is not None and value.recipe is not None:
+            value.tensor = None
+
+
+_scratch = _Scratch()

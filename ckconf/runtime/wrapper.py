@@ -1,0 +1,119 @@
+"""The object that stands as a wrapped module's `forward`.
+
+It is an instance attribute, so the module keeps its class, its parameter names and its state dict.
+"""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ckconf._torch import REPLICATE_METHOD
+from ckconf.runtime.compiled import trace_region
+from ckconf.runtime.eager import call_dropping, call_region
+from ckconf.runtime.region import Region
+
+Forward = Callable[..., Any]
+
+
+class Wrapper:
+    """With a region, runs it. With none, stands on an ancestor of a `drop_output` region."""
+
+    # No __dict__, so that functools.wraps copies nothing out of it.
+    __slots__ = ("__weakref__", "_module", "active", "region", "shadowed")
+
+    def __init__(self, module: nn.Module, region: Region | None, shadowed: Forward | None = None) -> None:
+        # Weak, so that deleting a model frees its memory at once, not at the next garbage collection.
+        self._module = weakref.ref(module)
+        self.region = region
+        self.shadowed = shadowed  # a `forward` that the instance had of its own
+        self.active = True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        forward = self.shadowed if self.shadowed is not None else MethodType(type(module).forward, module)  # type: ignore[union-attr]
+        if not self.active or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            if self.region is None:
+                return call_dropping(forward, args, kwargs)
+            return call_region(self.region, module, forward, args, kwargs)
+        if self.region is None:
+            return forward(*args, **kwargs)
+        return trace_region(self.region, forward, args, kwargs)
+
+    @property
+    def module(self) -> nn.Module:
+        module = self._module()
+        if module is None:
+            raise ReferenceError("the module that this forward belongs to has been deleted")
+        return module
+
+    @property
+    def __wrapped__(self) -> Forward:
+        module = self.module
+        return self.shadowed if self.shadowed is not None else MethodType(type(module).forward, module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        # Not __func__: whoever finds that takes it for the whole method, and goes round the wrapper.
+        if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__globals__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "module": self.module,
+            "region": self.region,
+            "shadowed": self.shadowed,
+            "active": self.active,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Wrapper.__init__(self, state["module"], state["region"], state["shadowed"])
+        self.active = state["active"]
+
+    def put_on(self) -> None:
+        attributes = vars(self.module)
+        if self.active:
+            self.shadowed = attributes.get("forward")
+            attributes["forward"] = self
+        self.active = True  # if it was not, it is still in place under someone else's wrapper
+        attributes[REPLICATE_METHOD] = _Replicator(self)
+
+    def take_off(self) -> None:
+        attributes = vars(self.module)
+        del attributes[REPLICATE_METHOD]
+        if attributes.get("forward") is not self:
+            self.active = False  # someone has wrapped it since, and goes on calling it
+        elif self.shadowed is None:
+            del attributes["forward"]
+        else:
+            attributes["forward"] = self.shadowed
+
+
+class _Replicator:
+    """Gives each of DataParallel's shallow copies a wrapper that calls the copy."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self.wrapper = wrapper
+
+    def __call__(self) -> nn.Module:
+        module = self.wrapper.module
+        replica: nn.Module = getattr(type(module), REPLICATE_METHOD)(module)
+        vars(replica)["forward"] = wrapper = Wrapper(replica, self.wrapper.region, self.wrapper.shadowed)
+        vars(replica)[REPLICATE_METHOD] = _Replicator(wrapper)
+        return replica
+
+
+def wrapper_of(module: nn.Module) -> Wrapper | None:
+    """The module's wrapper, even if another library has wrapped `forward` on top of it."""
+    replicator = vars(module).get(REPLICATE_METHOD)
+    return replicator.wrapper if isinstance(replicator, _Replicator) else None
