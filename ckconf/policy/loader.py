@@ -13,10 +13,13 @@ from ckconf.policy.merge import Merger
 from ckconf.policy.records import Setting
 from ckconf.policy.scalars import INVALID, refuse_interpolation
 from ckconf.policy.schema import Policy
-from ckconf.policy.search import PolicyFile, SearchPath
+from ckconf.policy.search import PolicyFile, SearchPath, Shelf
 from ckconf.policy.yaml_reader import from_yaml
 
 MAX_FILES = 64
+
+# The `defaults` of a mapping reach what those of a file in the working directory would, and no more.
+_MAPPING = PolicyFile(Path("<mapping>"), Shelf(Path()))
 
 PolicyLike = Policy | str | os.PathLike[str] | Mapping[Any, Any]
 Folders = Iterable[str | os.PathLike[str]]
@@ -114,7 +117,7 @@ class _Loader:
         if self.files_read > MAX_FILES:
             raise OverLimit(entry.place, f"defaults: more than the limit of {MAX_FILES} files are merged.")
         try:
-            file = self.search.find(entry.value, chain[-1] if chain else None)
+            file = self.search.find(entry.value, chain[-1] if chain else _MAPPING)
         except PolicyError as error:
             self._give_up(entry.place, f"defaults: {error}")
             return

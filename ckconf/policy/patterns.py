@@ -11,7 +11,7 @@ from ckconf.errors import PolicyError
 from ckconf.policy.faults import quote
 
 MAX_PATTERN_LENGTH = 4096
-MAX_REPEATS = 10_000
+MAX_UNROLLED_LENGTH = 50_000
 MATCH_SECONDS = 0.25
 
 # What YAML makes of a regex's escapes between double quotes.
@@ -21,7 +21,7 @@ _YAML_ESCAPES = {"\a": r"\a", "\b": r"\b", "\t": r"\t", "\n": r"\n", "\v": r"\v"
 def fullmatch(pattern: str, text: str) -> bool:
     """Whether `pattern` matches the whole of `text`. Raises PolicyError if it backtracks without end."""
     try:
-        return compile_pattern(pattern).fullmatch(text, timeout=MATCH_SECONDS) is not None
+        return _compiled(pattern).fullmatch(text, timeout=MATCH_SECONDS) is not None
     except (TimeoutError, MemoryError):
         raise PolicyError(
             f"the regex {quote(pattern)} backtracks too much: it was stopped after {MATCH_SECONDS} s on "
@@ -29,22 +29,34 @@ def fullmatch(pattern: str, text: str) -> bool:
         ) from None
 
 
-@functools.lru_cache(maxsize=1024)
-def compile_pattern(pattern: str) -> "regex.Pattern[str]":
-    _refuse_typing_slips(pattern)
+def check_pattern(pattern: str) -> None:
+    """Raise PolicyError unless `pattern` is a regex in the dialect of `re`, and within the limits."""
     _refuse_oversize(pattern)
+    _refuse_typing_slips(pattern)
     try:
         with warnings.catch_warnings(action="ignore"):
-            re.compile(pattern)  # the dialect is that of `re`; `regex` is here for its timeout
-        return regex.compile(pattern)
-    except (re.error, regex.error, ValueError, OverflowError, RecursionError) as error:
-        if re.fullmatch(r"[\w.*?]*", pattern):
-            raise PolicyError(
-                f"{quote(pattern)} is a glob, but a regex belongs here. Try {quote(glob_to_regex(pattern))}."
-            ) from None
-        raise PolicyError(
-            f"{quote(pattern)} is not a regex: {error}. Put a backslash before a literal ( ) [ * + or ?."
-        ) from None
+            re.compile(pattern)
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        raise _not_a_regex(pattern, error) from None
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(pattern: str) -> "regex.Pattern[str]":
+    """By the `regex` package, because `re` has no timeout."""
+    check_pattern(pattern)
+    try:
+        return regex.compile(pattern, cache_pattern=False)
+    except (regex.error, RecursionError) as error:
+        raise _not_a_regex(pattern, error) from None
+
+
+def _not_a_regex(pattern: str, error: Exception) -> PolicyError:
+    if re.fullmatch(r"[\w.*?]*", pattern):
+        meant = quote(glob_to_regex(pattern))
+        return PolicyError(f"{quote(pattern)} is a glob, but a regex belongs here. Try {meant}.")
+    return PolicyError(
+        f"{quote(pattern)} is not a regex: {error}. Put a backslash before a literal ( ) [ * + or ?."
+    )
 
 
 def glob_to_regex(glob: str) -> str:
@@ -75,10 +87,13 @@ def _refuse_typing_slips(pattern: str) -> None:
 def _refuse_oversize(pattern: str) -> None:
     if len(pattern) > MAX_PATTERN_LENGTH:
         raise PolicyError(f"the regex is longer than the limit of {MAX_PATTERN_LENGTH} characters. Split it.")
-    # Compiling writes repeats out in full, and has no timeout. The product bounds any nesting of them.
-    counts = [max(int(count), 1) for count in re.findall(r"\{(\d+)", pattern.replace(" ", ""))]
-    if math.prod(counts) > MAX_REPEATS:
+    # Compiling has no timeout, and writes a repeat out once more than its least count. At worst all
+    # the repeated groups lie inside one another.
+    repeats = re.findall(r"(\)?)(?:\+|\{(\d+))", pattern.replace(" ", ""))
+    of_groups = math.prod(int(count or 1) + 1 for group, count in repeats if group)
+    of_characters = max((int(count or 1) + 1 for group, count in repeats if not group), default=1)
+    if len(pattern) * of_characters * of_groups > MAX_UNROLLED_LENGTH:
         raise PolicyError(
-            f"the repeat counts in {quote(pattern)} multiply to more than the limit of {MAX_REPEATS}. "
-            "Use + or * for them."
+            f"with its repeats written out, {quote(pattern)} may pass the limit of {MAX_UNROLLED_LENGTH} "
+            "characters. Use * for them."
         )

@@ -11,7 +11,7 @@ from ckconf.errors import PolicyError
 from ckconf.policy import units
 from ckconf.policy.document import Node
 from ckconf.policy.faults import Faults, quote, suggest
-from ckconf.policy.patterns import MAX_PATTERN_LENGTH, compile_pattern
+from ckconf.policy.patterns import MAX_PATTERN_LENGTH, check_pattern
 
 JsonSchema = dict[str, Any]
 
@@ -92,7 +92,7 @@ class Pattern(Scalar):
     expected = "one regex in single quotes; 'A|B' matches either"
 
     def parse(self, text: str) -> str:
-        compile_pattern(text)
+        check_pattern(text)
         return text
 
     def json_schema(self) -> JsonSchema:

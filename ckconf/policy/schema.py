@@ -164,7 +164,9 @@ class Policy:
 
     def to_yaml(self) -> str:
         """`to_dict()` as the text of a policy file."""
-        return yaml.dump(self.to_dict(), Dumper=_Dumper, sort_keys=False, width=sys.maxsize)
+        return yaml.dump(
+            self.to_dict(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize
+        )
 
 
 def _in_order(rule: dict[str, Any]) -> dict[str, Any]:
@@ -180,7 +182,9 @@ class _Dumper(yaml.SafeDumper):
 
     def _style(self, node: yaml.Node, depth: int) -> None:
         if isinstance(node, yaml.ScalarNode):
-            if "\\" in node.value:
+            if not node.value.isprintable():
+                node.style = '"'  # only escapes keep every kind of line break as it is
+            elif "\\" in node.value:
                 node.style = "'"
         elif isinstance(node, yaml.MappingNode):
             node.flow_style = depth >= 3

@@ -179,7 +179,7 @@ def _no_file(path: Path) -> PolicyError:
         return PolicyError(f"{quote(str(path))} is a folder. Name a policy file in it.")
     siblings = Shelf(path.parent).files() if os.path.isdir(path.parent) else []
     hint = suggest(path.name, [file.path.name for file in siblings]) if siblings else "Check the path."
-    return PolicyError(f"there is no file {quote(str(path))}. {hint}")
+    return PolicyError(f"there is no file {quote(str(path))}. {hint} A name, unlike a path, takes no suffix.")
 
 
 def _package_directory(dotted: str) -> Path | None:

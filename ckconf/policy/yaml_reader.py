@@ -18,6 +18,7 @@ _PLAIN_TAGS = {None, "!", *(_CORE_TAG + tag for tag in ("str", "int", "float", "
 # A part of PyYAML's complaint -> what usually causes it.
 _SYNTAX_HINTS = {
     "character '\\t'": "YAML does not allow a tab here. Use spaces.",
+    "character '`'": "Remove the Markdown fence that was copied along.",
     "escape": "Between double quotes a backslash starts a YAML escape. Put a regex in single quotes.",
     "scanning an alias": "A bare * starts an alias. For a glob's *, write the regex '.*' in single quotes.",
     "mapping values are not allowed": "Check the indentation, and put text that holds ': ' in quotes.",
@@ -33,16 +34,25 @@ def from_yaml(data: bytes, source: str, allowance: Allowance, report: Report) ->
     try:
         return _Reader(data, source, allowance, report).document()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_fault(error, source) from None
+        raise _syntax_fault(error, data, source) from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: an escape beyond Unicode
         cause = str(error).splitlines()[0]
         raise Fault(Place(source), f"not YAML text in UTF-8 ({cause}). Save it as UTF-8.") from None
 
 
-def _syntax_fault(error: yaml.MarkedYAMLError, source: str) -> Fault:
+def _scalar(event: yaml.ScalarEvent, place: Place) -> Node:
+    bare, _ = event.implicit
+    if bare and event.value == "<<":
+        return _MergeKey(event.value, place)
+    return Node(None if bare and event.value in _NULLS else event.value, place)
+
+
+def _syntax_fault(error: yaml.MarkedYAMLError, data: bytes, source: str) -> Fault:
     complaint = ", ".join(filter(None, [error.context, error.problem]))
     hints = (hint for sign, hint in _SYNTAX_HINTS.items() if sign in complaint)
     hint = next(hints, "Check the indentation, and put a regex in single quotes.")
+    if re.search("(^ *|:)\xa0", data.decode(errors="replace"), re.MULTILINE):
+        hint += " The file has a no-break space where YAML needs a plain one."
     # What was never closed is noticed lines after it began.
     unclosed = re.search("flow|simple key|scanning a quoted", error.context or "")
     mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
@@ -60,6 +70,10 @@ def _refuse_package_header(data: bytes, source: str, report: Report) -> None:
             report(
                 Place(source, number), f"{name} is refused: a policy cannot set other settings. Remove it."
             )
+
+
+class _MergeKey(Node):
+    """`<<` with no quotes."""
 
 
 class _Reader:
@@ -90,7 +104,7 @@ class _Reader:
             name = quote(str(tag).replace(_CORE_TAG, "!!"))
             self._report(place, f"the YAML tag {name} is refused: a policy is plain data. Remove it.")
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(None if event.implicit[0] and event.value in _NULLS else event.value, place)
+            node = _scalar(event, place)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(self._children(depth), place)
         else:
@@ -127,7 +141,11 @@ class _Reader:
 
     def _entries(self, children: list[Node]) -> dict[str, Node]:
         entries: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
         for key, value in zip(children[::2], children[1::2], strict=True):
+            if isinstance(key, _MergeKey):
+                merged |= self._merged_in(value)
+                continue
             if not isinstance(key.value, str):
                 self._report(key.place, "a key must be a name, not null, a list or a mapping. Quote it.")
                 continue
@@ -135,7 +153,7 @@ class _Reader:
                 message = f"duplicate key {quote(key.value)}, also on line {earlier.place.line}. Remove one."
                 self._report(key.place, message)
             entries[key.value] = replace(value, place=key.place)
-        return self._merged_in(entries.pop("<<")) | entries if "<<" in entries else entries
+        return merged | entries
 
     def _merged_in(self, merge: Node) -> dict[str, Node]:
         """The entries that YAML's `<<` key brings: of several mappings, the earliest wins."""

@@ -80,6 +80,12 @@ class PeerConfig:
                 )
         return nodes[0] if nodes and nodes[0].value is not None else None
 
+    def section(self, key: str) -> Node | None:
+        """As `node`, but the keys inside it are still to be accounted for."""
+        node = self.node(key)
+        self._read -= {entry.name for entry in self._matching((key,)) if isinstance(entry.node.value, dict)}
+        return node
+
     def layers(self, *keys: str) -> int | None:
         """The model's depth, if the user gave it or the file leaves no doubt."""
         try:

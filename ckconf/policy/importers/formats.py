@@ -34,6 +34,8 @@ def read_entries(path: Path) -> list[Entry]:
     source = str(path)
     allowance = Allowance(max_bytes=2 * 2**20, max_values=100_000, max_depth=32)  # data lists are long
     data = allowance.read(path, source)
+    if not data.strip():
+        raise Fault(Place(source), "the file is empty.")
     try:
         match path.suffix.lower():
             case ".toml":
@@ -49,7 +51,8 @@ def read_entries(path: Path) -> list[Entry]:
                 # Tags and Hydra headers are the peer's business, and are not acted on.
                 root = from_yaml(data, source, allowance, report=lambda place, message: None)
     except (ValueError, SyntaxError, RecursionError, MemoryError) as error:
-        raise Fault(Place(source), f"not a valid {path.suffix} file: {error}.") from None
+        hint = " JSON allows no comment or trailing comma." if isinstance(error, json.JSONDecodeError) else ""
+        raise Fault(Place(source), f"not a valid {path.suffix} file: {error}.{hint}") from None
     return list(_flatten(root, ()))
 
 

@@ -13,7 +13,7 @@ LANDMARKS = ("train_module", "rank_microbatch_size")
 
 
 def rules(config: PeerConfig) -> list[Rule]:
-    if not config.has(_MODE) and not config.node("ac_config"):
+    if not config.has(_MODE) and not config.section("ac_config"):
         return []
     mode = config.choice(_MODE, words=_MODES, default="full")
     if mode == "selected_blocks":
