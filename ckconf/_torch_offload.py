@@ -1,13 +1,11 @@
 """Private torch APIs that offloading needs."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-
-
-def is_fake(tensor: Tensor) -> bool:
-    """Whether the tensor has a shape and a storage's identity, but no bytes."""
-    return isinstance(tensor, FakeTensor) or getattr(tensor, "is_phantom", False)
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -15,11 +13,12 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
-def version(tensor: Tensor) -> int:
-    """How often the tensor, or a view of it, has been changed in place."""
-    return tensor._version
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr`, without asking to write: that would duplicate a copy-on-write tensor."""
+    storage_address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return storage_address + tensor.storage_offset() * tensor.element_size()
 
 
-def autograd_op_count() -> int:
-    """A number that changes when autograd starts to record another op on this thread."""
-    return torch.autograd._get_sequence_nr()
+def past_fake_tensor_cache(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For `set_`: FakeTensorMode would keep the storage alive for good, as part of a cache key."""
+    return in_kernel_invocation_manager(tensor.fake_mode) if isinstance(tensor, FakeTensor) else nullcontext()

@@ -6,10 +6,12 @@ import weakref
 import torch
 from torch import Tensor
 
-from ckconf._torch_offload import is_fake, version
+from ckconf._torch import is_fake, version_of
+from ckconf._torch_offload import address_of
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload.layout import Layout
 from ckconf.runtime.offload.stores import Replica, Store
+from ckconf.runtime.tensors import bookkeeping, version_witness
 
 
 class Cargo:
@@ -23,14 +25,16 @@ class Cargo:
         self.nbytes = len(self.extent)
         self.receipt: object = None  # whatever should live as long as the stored copy
         self._store = store
-        self._version = version(tensor)
-        self._witness = _witness(tensor)
-        self._witnessed = version(self._witness)
+        self._version = version_of(tensor)
+        witness = None if is_fake(tensor) else version_witness(tensor)
+        self._witness = tensor.new_empty(0) if witness is None else witness
+        self._witnessed = version_of(self._witness)
         self._origin = weakref.ref(storage)
         self._members = [layout]
         self._data: Tensor | None = self._bytes_in(storage)
         self._fetched = False  # `_data` is a copy, and not the original storage
         self._stays = False
+        self._sent_from = 0
 
     def __del__(self) -> None:
         if self._replica is not None and not sys.is_finalizing():
@@ -41,7 +45,7 @@ class Cargo:
         return (
             self.extent.start <= layout.start
             and layout.stop <= self.extent.stop
-            and version(tensor) == self._version
+            and version_of(tensor) == self._version
             and not self._was_changed()
         )
 
@@ -62,7 +66,9 @@ class Cargo:
 
     def send(self) -> None:
         if self._replica is None and self._data is not None:
-            self._replica = self._store.write(self._data)
+            self._sent_from = _address(self._data)
+            with bookkeeping(self._data):
+                self._replica = self._store.write(self._data)
 
     def release(self) -> None:
         """Give up the device memory, once the store has the bytes."""
@@ -71,11 +77,11 @@ class Cargo:
         if self._fetched:
             self._await_read(self._data, self._replica)
         else:
-            # If the write fails, or ran while the tensor changed, this is the only good copy.
+            # This is the only good copy if the write fails, or the tensor changed or moved under it.
             self._stays = True
-            self._replica.wait(self._data)
-            if self._was_changed():
+            if self._was_changed() or _address(self._data) != self._sent_from:
                 return
+            self._replica.wait(self._data)
             self._stays = False
         self._data = None
 
@@ -87,8 +93,9 @@ class Cargo:
         if origin is not None and origin.nbytes() >= self.extent.stop and not self._was_changed():
             self._data, self._fetched = self._bytes_in(origin), False
         else:
-            data = self._witness.new_empty(self.nbytes, dtype=torch.uint8)
-            self._replica.read(data)
+            with bookkeeping(self._witness):
+                data = self._witness.new_empty(self.nbytes, dtype=torch.uint8)
+                self._replica.read(data)
             self._data, self._fetched = data, True
 
     def tensor(self, layout: Layout) -> Tensor:
@@ -108,17 +115,11 @@ class Cargo:
             raise
 
     def _was_changed(self) -> bool:
-        return version(self._witness) != self._witnessed
+        return version_of(self._witness) != self._witnessed
 
     def _bytes_in(self, storage: torch.UntypedStorage) -> Tensor:
         return Layout(torch.uint8, (self.nbytes,), (1,), self.extent.start).view(self._witness, storage)
 
 
-def _witness(tensor: Tensor) -> Tensor:
-    """An empty tensor on the same device that sees the tensor's version, and does not hold its memory."""
-    empty = tensor.new_empty(0)
-    if is_fake(tensor):
-        return empty
-    witness = tensor.detach()
-    witness.data = empty
-    return witness
+def _address(data: Tensor) -> int:
+    return 0 if is_fake(data) else address_of(data)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ckconf._torch_offload import address_of
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.directory import PrivateDirectory, default_parent
@@ -116,14 +117,18 @@ class _File:
 
 def _bytes_of(data: Tensor) -> memoryview:
     # Tensor.numpy() would forbid, for good, any resizing of the user's storage.
-    return memoryview((ctypes.c_char * data.numel()).from_address(data.data_ptr()))
+    return memoryview((ctypes.c_char * data.numel()).from_address(address_of(data)))
 
 
 def _write(path: Path, pieces: Sequence[Tensor], filled: host.Event | None = None) -> None:
     if filled is not None:
         filled.synchronize()
-    with path.open("wb") as file:
-        file.writelines(map(_bytes_of, pieces))
+    # Unbuffered, so that only the kernel reads the memory, and a storage resized meanwhile crashes nothing.
+    with path.open("wb", buffering=0) as file:
+        for piece in pieces:
+            rest = _bytes_of(piece)
+            while rest:
+                rest = rest[file.write(rest) :]
 
 
 def _read(path: Path, pieces: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """The `cpu` store: pinned host memory, reached over two side streams."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class HostCopy:
     def start_in(self, data: Tensor) -> Event:
         return self._start(self._link.inbound, data.split(_PIECE_BYTES), self.pieces)
 
-    def _start(self, stream: Stream, targets: Any, sources: Any) -> Event:
+    def _start(self, stream: Stream, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Event:
         stream.wait_event(self._ready)
         for target, source in zip(targets, sources, strict=True):
             self._link.copy(stream, target, source)

@@ -7,7 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ckconf._torch_offload import has_storage, is_fake
+from ckconf._torch_offload import has_storage, past_fake_tensor_cache
+from ckconf.runtime.tensors import bookkeeping, is_strided
 
 MIN_BYTES = 1024  # a smaller storage costs more to track than it holds
 
@@ -21,10 +22,8 @@ _MIN_FILL = 1 / 8
 def is_movable(tensor: Tensor) -> bool:
     """Whether the tensor is nothing but bytes in a storage, and the storage is worth freeing."""
     return (
-        (type(tensor) is Tensor or is_fake(tensor))
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_inference())
-        and not (tensor.is_conj() or tensor.is_neg())
+        is_strided(tensor)
+        and not tensor.is_inference()
         and has_storage(tensor)
         and tensor.numel() > 0
         and tensor.untyped_storage().nbytes() >= MIN_BYTES
@@ -84,15 +83,20 @@ class Layout:
     def view(self, like: Tensor, storage: torch.UntypedStorage, shift: int = 0) -> Tensor:
         """This tensor over a storage in which its bytes lie `shift` further on."""
         offset = (self.start + shift) // self.dtype.itemsize
-        return like.new_empty(0, dtype=self.dtype).set_(storage, offset, self.shape, self.strides)
+        with bookkeeping(like):
+            view = like.new_empty(0, dtype=self.dtype)
+            with past_fake_tensor_cache(view):
+                return view.set_(storage, offset, self.shape, self.strides)
 
     def pack(self, tensor: Tensor) -> Tensor:
         """A copy of the elements without the gaps."""
-        return tensor.as_strided(self.unexpanded_shape, self.strides).contiguous()
+        with bookkeeping(tensor):
+            return tensor.as_strided(self.unexpanded_shape, self.strides).contiguous()
 
     def unpack(self, packed: Tensor) -> Tensor:
         """The inverse of `pack`. Strides are restored since they too decide which kernel runs."""
         lead = self.start % _ALIGNMENT // self.dtype.itemsize
-        room = packed.new_empty(lead + (self.stop - self.start) // self.dtype.itemsize)
-        room.as_strided(self.unexpanded_shape, self.strides, lead).copy_(packed)
-        return room.as_strided(self.shape, self.strides, lead)
+        with bookkeeping(packed):
+            room = packed.new_empty(lead + (self.stop - self.start) // self.dtype.itemsize)
+            room.as_strided(self.unexpanded_shape, self.strides, lead).copy_(packed)
+            return room.as_strided(self.shape, self.strides, lead)

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ckconf._torch_offload import autograd_op_count, is_fake
+from ckconf._torch import is_fake, next_node_number
 from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.cargo import Cargo
@@ -67,7 +67,7 @@ class Offloader:
             return _InPlace(tensor)
         with self._lock:
             # Autograd saves an op's inputs before it runs, and the op may yet fill one (RReLU's noise).
-            op = autograd_op_count()
+            op = next_node_number()
             if op != self._op:
                 self._op = op
                 self._send()

@@ -1,0 +1,92 @@
+"""ckconf beside its peers, on one model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks import measuring, models, recipes
+from benchmarks.recipes import NotApplicable, Recipe, policy_on_blocks
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str
+    recipe: Recipe
+    default_on: tuple[str, ...] = tuple(models.MODELS)  # elsewhere it runs only when asked for
+    eager: bool = True  # whether its ops can be counted
+
+
+_CONVOLUTIONAL = ("resnet50", "densenet121")
+
+PEERS = {
+    "first_quarter": Candidate("first quarter of the blocks", recipes.first_share(0.25)),
+    "first_half": Candidate("first half", recipes.first_share(0.5)),
+    "first_three_quarters": Candidate("first three quarters", recipes.first_share(0.75)),
+    "every_block": Candidate("every block", recipes.every_block),
+    "keep_matmuls": Candidate("torch selective", recipes.keep_matmuls),
+    "per_op": Candidate("torchtitan per-op", recipes.per_op),
+    "fairscale": Candidate("fairscale", recipes.fairscale),
+    "sequential": Candidate("checkpoint_sequential", recipes.sequential, ("resnet50", "vit")),
+    "compile": Candidate("torch.compile, budget 0.5", recipes.compiled(0.5), (), eager=False),
+    "synchronous_disk": Candidate("synchronous write and read", recipes.synchronous_disk, ("llama",)),
+}
+POLICIES = {
+    "selective": Candidate("selective", recipes.policy("selective")),
+    "drop_output": Candidate(
+        "selective, drop_output", policy_on_blocks(mode="selective", drop_output=True), _CONVOLUTIONAL
+    ),
+    "full": Candidate("full", recipes.policy("full")),
+    "sqrt": Candidate("sqrt", recipes.policy("sqrt")),
+    "disk_only": Candidate("mode: none, disk", policy_on_blocks(mode="none", offload="disk"), ("llama",)),
+    "full_disk": Candidate("full, disk", policy_on_blocks(offload="disk"), ("llama",)),
+}
+CANDIDATES = {"plain": Candidate("plain", recipes.plain), **PEERS, **POLICIES}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One candidate's figures. Each share is of the plain step in the same run."""
+
+    step_bytes: int
+    memory: float
+    recomputed_flops: float | None
+    recomputed_convolutions: int | None
+    seconds: float | None
+    extra_time: float | None
+    floor: float | None
+
+
+def compare(model: str, names: Sequence[str] | None, repeats: int) -> dict[str, Row]:
+    """Measure the named candidates, or the model's default ones. With no repeats, nothing is timed."""
+    if names is None:
+        names = [name for name, candidate in CANDIDATES.items() if model in candidate.default_on]
+    original = models.build(model)
+    workloads, memory, work = {}, {}, {}
+    for name in dict.fromkeys(["plain", *names]):
+        try:
+            workloads[name] = workload = CANDIDATES[name].recipe(recipes.twin(original))
+        except NotApplicable as reason:
+            print(f"{model}: no {name}, as {reason}")
+            continue
+        measuring.warm_up(workload)
+        memory[name] = measuring.step_memory(workload)
+        if CANDIDATES[name].eager:
+            work[name] = measuring.step_work(workload)
+
+    timers = {name: partial(measuring.step_seconds, workload) for name, workload in workloads.items()}
+    timers["floor"] = partial(measuring.light_op_seconds, original)
+    seconds = measuring.best_seconds(timers, repeats) if repeats else {}
+
+    plain = work["plain"]
+    return {
+        name: Row(
+            step_bytes=memory[name],
+            memory=memory[name] / memory["plain"],
+            recomputed_flops=work[name].flops / plain.flops - 1 if name in work else None,
+            recomputed_convolutions=work[name].convolutions - plain.convolutions if name in work else None,
+            seconds=seconds.get(name),
+            extra_time=seconds[name] / seconds["plain"] - 1 if seconds else None,
+            floor=seconds["floor"] / seconds["plain"] if seconds else None,
+        )
+        for name in workloads
+    }
