@@ -9,7 +9,7 @@ from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.memory import Step, Validation, validate
 from ckconf.memory.step import check_arguments
 from ckconf.policy import Policy, PolicyLike, load_policy
-from ckconf.transform import Handle, assign, install
+from ckconf.transform import Assignment, Handle, assign, install
 
 
 def apply(
@@ -27,8 +27,7 @@ def apply(
     """
     assignment = assign(model, load_policy(policy))
     # Warnings may be set to raise, so they all come before the model changes.
-    for warning in assignment.warnings:
-        warnings.warn(f"{assignment.policy.source}: {warning}", CkconfWarning, stacklevel=2)
+    announce(assignment)
     if step is not None:
         with assignment.own_checkpointing.off():
             enforce_limits(model, step, assignment.policy)
@@ -42,17 +41,22 @@ def apply(
     return install(model, assignment, offload_dir=offload_dir)
 
 
+def announce(assignment: Assignment) -> None:
+    for warning in assignment.warnings:
+        warnings.warn(f"{assignment.policy.source}: {warning}", CkconfWarning, stacklevel=3)
+
+
 def stated_limits(policy: Policy) -> str:
     """The `validate` keys that an estimate must meet, as a phrase; empty if there are none."""
     keys = [key for key in ("budget", "min_saving") if getattr(policy.validate, key) is not None]
     return " and ".join(f"validate.{key}" for key in keys)
 
 
-def enforce_limits(model: nn.Module, step: Step, policy: Policy) -> Validation | None:
+def enforce_limits(model: nn.Module, step: Step, policy: Policy, *, ddp_ranks: int = 1) -> Validation | None:
     """Validates by estimate. A model that cannot be estimated may still train, if no limit depends on it."""
     check_arguments(model, step)
     try:
-        return validate(model, step, policy)
+        return validate(model, step, policy, world_size=ddp_ranks, parallel="ddp" if ddp_ranks > 1 else None)
     except CkconfError as error:
         if type(error) is not CkconfError or stated_limits(policy):
             raise

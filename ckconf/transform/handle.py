@@ -37,7 +37,7 @@ class Handle:
     def remove(self) -> None:
         """Undoes the `apply` that gave this handle. Whatever a later `apply` put on stays."""
         if self._is_live():
-            runtime.remove(self._regions)
+            runtime.remove(self._model, self._regions)
             self._assignment.own_checkpointing.turn(on=True)
 
     def _is_live(self) -> bool:

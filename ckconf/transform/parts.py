@@ -145,7 +145,8 @@ def own_children(node: Node) -> dict[str, Node]:
 def _is_norm(node: Node, layers: int) -> bool:
     # An adaptive norm projects its scale and shift, whereas `PreNorm(attention)` is no norm.
     projects = _named(node, _ADAPTIVE_CLASS) and layers <= 2
-    return _named(node, _NORM_CLASS) and (projects or not layers)
+    on_weights = _defined_in(node, "torch.nn.utils.parametrizations")
+    return _named(node, _NORM_CLASS) and (projects or not layers) and not on_weights
 
 
 def _adapted_layer(node: Node) -> Node | None:

@@ -1,0 +1,142 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+import ckconf
+from tests import zoo
+from tests.integrations.peaks import peak_of
+from tests.transform.training import assert_same
+
+lightning = pytest.importorskip("lightning")
+torchmetrics = pytest.importorskip("torchmetrics")
+
+from ckconf.integrations.lightning import PolicyCallback  # noqa: E402
+
+
+class Task(lightning.LightningModule):
+    def __init__(self, name, **options):
+        super().__init__()
+        self.model, _, self.loss = zoo.build(name, **options)
+        self.losses = []
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(self.model, batch)
+        self.log("loss", loss, on_epoch=True, batch_size=2)
+        self.losses.append(loss.item())
+        return {"loss": loss}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3, momentum=0.9)
+
+
+class Classifier(Task):
+    def __init__(self):
+        super().__init__("gpt")
+        self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=zoo.VOCAB)
+
+    def training_step(self, batch):
+        logits, labels = self.model(batch).flatten(0, 1), batch.flatten()
+        self.accuracy(logits, labels)
+        self.log_dict({"accuracy": self.accuracy})
+        return F.cross_entropy(logits, labels)
+
+
+class Manual(Task):
+    def __init__(self):
+        super().__init__("gpt")
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(self.model, batch))
+        self.optimizers().step()
+
+
+def tokens(*lengths):
+    return [torch.randint(zoo.VOCAB, (2, n), generator=torch.Generator().manual_seed(n)) for n in lengths]
+
+
+def fit(task, batches, *callbacks, **settings):
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **quiet, **settings
+    )
+    torch.manual_seed(1)
+    trainer.fit(task, torch.utils.data.DataLoader(batches, batch_size=None))
+    return trainer
+
+
+def limited(**validate):
+    return {"defaults": ["full"], "validate": validate}
+
+
+def step_on(length):
+    return ckconf.Step(tokens(length)[0], lambda task, batch: task.loss(task.model, batch), torch.optim.AdamW)
+
+
+def budget_for(length):
+    return limited(budget=f"{ckconf.estimate(Task('gpt'), step_on(length), 'full').peak_bytes} B")
+
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16-mixed", "accumulate_grad_batches": 2}])
+def test_training_and_logging_are_unchanged(settings):
+    plain, task, batches = Task("gpt"), Task("gpt"), tokens(32, 64, 32, 64)
+    callback = PolicyCallback(limited(budget="1GiB", tolerance="10%"))
+    expected = fit(plain, batches, **settings).callback_metrics
+    assert fit(task, batches, callback, **settings).callback_metrics == expected
+    assert task.losses == plain.losses
+    assert_same(task.state_dict(), plain.state_dict())
+    assert "model.layers.{0-3}" in str(callback.handle)
+
+
+def test_a_metric_counts_only_real_batches():
+    plain, task = Classifier(), Classifier()
+    fit(plain, tokens(32, 64))
+    fit(task, tokens(32, 64), PolicyCallback(limited(budget="1GiB")))
+    assert_same(task.accuracy.metric_state, plain.accuracy.metric_state)
+
+
+def test_a_larger_batch_is_validated_before_it_runs():
+    task = Task("gpt")
+    with pytest.raises(ckconf.BudgetError, match="over the budget"):
+        fit(task, tokens(16, 32, 8, 256), PolicyCallback(budget_for(32)))
+    assert len(task.losses) == 3
+    assert "forward" not in vars(task.model.layers[0])
+
+
+def test_a_worst_case_step_is_validated_before_training():
+    task = Task("gpt")
+    with pytest.raises(ckconf.BudgetError):
+        fit(task, tokens(16), PolicyCallback(budget_for(32), step=step_on(256)))
+    assert task.losses == []
+
+
+def test_manual_optimization_says_that_limits_need_a_step():
+    with pytest.warns(ckconf.CkconfWarning, match=r"unchecked: validate\.budget.*step="):
+        fit(Manual(), tokens(16), PolicyCallback(limited(budget="1KiB")))
+
+
+def test_a_region_that_never_ran_is_reported_at_the_end():
+    task = Task("gpt")
+    task.spare = zoo.Block(32, 0.0)
+    with pytest.warns(ckconf.CkconfWarning, match="spare never ran"):
+        fit(task, tokens(32), PolicyCallback("full"))
+
+
+def test_a_faulty_policy_is_refused_before_there_is_a_trainer():
+    with pytest.raises(ckconf.PolicyError):
+        PolicyCallback("ful")
+
+
+@pytest.mark.slow
+def test_a_resnet_gives_the_same_losses_at_a_lower_peak():
+    batches = [(torch.randn(4, 3, 96, 96), torch.randint(10, (4,))) for _ in range(3)]
+    plain, task = Task("resnet50"), Task("resnet50")
+    _, plain_peak = peak_of(lambda: fit(plain, batches))
+    _, peak = peak_of(lambda: fit(task, batches, PolicyCallback("full")))
+    print(f"peak above the weights: {plain_peak} bytes plain, {peak} with the policy")
+    assert task.losses == plain.losses
+    assert_same(task.state_dict(), plain.state_dict())
+    assert peak < 0.9 * plain_peak

@@ -1,0 +1,215 @@
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ckconf
+from tests import zoo
+from tests.transform.training import assert_same
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+from ckconf.integrations.transformers import PolicyCallback  # noqa: E402
+from tests.integrations.peaks import peak_of  # noqa: E402
+
+
+class InOrder(transformers.Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+def rows(*lengths, vocabulary=zoo.VOCAB):
+    generator = torch.Generator().manual_seed(0)
+    tokens = [
+        torch.randint(4, vocabulary, (length,), generator=generator) for length in lengths for _ in range(2)
+    ]
+    return [{"input_ids": row, "labels": row} for row in tokens]
+
+
+def trainer_for(model, folder, callbacks=(), data=None, **settings):
+    defaults = {"logging_steps": 1, "save_strategy": "no", "num_train_epochs": 1, "learning_rate": 1e-3}
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=2, use_cpu=True, disable_tqdm=True, **defaults | settings
+    )
+    return InOrder(model, arguments, train_dataset=data or rows(16, 16, 16, 16), callbacks=list(callbacks))
+
+
+def losses(trainer, **options):
+    trainer.train(**options)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def limited(**validate):
+    return {"defaults": ["full"], "validate": validate}
+
+
+def step_on(length):
+    return ckconf.Step(zoo.text(length), zoo.own_loss, torch.optim.AdamW)
+
+
+def budget_for(length):
+    return limited(
+        budget=f"{int(1.05 * ckconf.estimate(zoo.build('llama').model, step_on(length), 'full').peak_bytes)} B"
+    )
+
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {}),
+        pytest.param("lora", {}, marks=pytest.mark.slow),
+        pytest.param("gpt2", {"gradient_accumulation_steps": 2, "bf16": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_training_is_unchanged_by_a_policy_that_names_the_plain_models_layers(name, settings, tmp_path):
+    policy = {"rules": {"blocks": {"match": {"name": r"(model\.layers|transformer\.h)\.\d+"}}}}
+    callback = PolicyCallback(policy | {"validate": {"budget": "1GiB"}})
+    plain, model = zoo.build(name).model, zoo.build(name).model
+    data = rows(32, 64, 32, 64)
+    expected = losses(trainer_for(plain, tmp_path, data=data, **settings))
+    assert losses(trainer_for(model, tmp_path, [callback], data, **settings)) == expected
+    assert_same(model.state_dict(), plain.state_dict())
+    assert "4 regions" in str(callback.handle)
+    assert "No region has run" not in str(callback.handle)
+    assert not model._forward_pre_hooks
+
+
+def test_a_larger_batch_is_validated_before_it_runs(tmp_path):
+    model = zoo.build("llama").model
+    trainer = trainer_for(model, tmp_path, [PolicyCallback(budget_for(32))], rows(16, 32, 8, 128))
+    with pytest.raises(ckconf.BudgetError, match="over the budget"):
+        trainer.train()
+    assert trainer.state.global_step == 3
+    assert "forward" not in vars(model.model.layers[0])
+    assert not model._forward_pre_hooks
+
+
+def test_a_worst_case_step_is_validated_before_training(tmp_path):
+    trainer = trainer_for(
+        zoo.build("llama").model, tmp_path, [PolicyCallback(budget_for(32), step=step_on(128))]
+    )
+    with pytest.raises(ckconf.BudgetError):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_the_trainers_own_optimizer_is_counted(tmp_path):
+    def train_with(optimizer):
+        callbacks = [PolicyCallback(limited(budget=f"{budget} B"))]
+        trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(8), optim=optimizer).train()
+
+    budget = int(0.8 * ckconf.estimate(zoo.build("llama").model, step_on(8), "full").peak_bytes)
+    train_with("sgd")
+    with pytest.raises(ckconf.BudgetError):
+        train_with("adamw_torch")
+
+
+def test_a_loss_outside_the_model_is_said_to_be_left_out(tmp_path):
+    callbacks = [PolicyCallback(limited(budget="1GiB"))]
+    trainer = trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(32), label_smoothing_factor=0.1)
+    with pytest.warns(ckconf.CkconfWarning, match="loss is computed outside"):
+        trainer.train()
+
+
+def test_the_trainers_own_checkpointing_gives_way(tmp_path):
+    model, calls = zoo.build("llama").model, []
+    trainer = trainer_for(
+        model, tmp_path, [PolicyCallback("full")], rows(32, 32), gradient_checkpointing=True
+    )
+
+    def count_in_second_step(*_):
+        calls.extend([1] * trainer.state.global_step)
+
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(count_in_second_step)
+    with pytest.warns(ckconf.CkconfWarning, match="own checkpointing"):
+        trainer.train()
+    assert len(calls) == 2
+
+
+def test_saving_loading_and_resuming_are_unaffected(tmp_path):
+    def run(folder, callbacks, **options):
+        model = zoo.build("gpt2").model
+        trainer_for(model, tmp_path / folder, callbacks, save_strategy="steps", save_steps=2).train(**options)
+        return model
+
+    plain = run("plain", [])
+    run("first", [PolicyCallback(limited(budget="1GiB"))]).save_pretrained(tmp_path / "saved")
+    resumed = run(
+        "second", [PolicyCallback("selective")], resume_from_checkpoint=str(tmp_path / "first/checkpoint-2")
+    )
+    assert_same(resumed.state_dict(), plain.state_dict())
+    assert_same(type(plain).from_pretrained(tmp_path / "saved").state_dict(), plain.state_dict())
+
+
+def test_a_copy_taken_during_training_is_not_watched(tmp_path):
+    class Copier(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **context):
+            self.loss = copy.deepcopy(model)(**zoo.text(128)).loss
+
+    copier = Copier()
+    trainer_for(
+        zoo.build("llama").model, tmp_path, [PolicyCallback(budget_for(32)), copier], rows(32)
+    ).train()
+    assert copier.loss.requires_grad
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_validated_too(tmp_path):
+    callbacks = [PolicyCallback(budget_for(32))]
+    data = rows(32, 32, 128)
+    trainer = trainer_for(
+        zoo.build("llama", layers=1).model, tmp_path, callbacks, data, torch_compile_backend="eager"
+    )
+    with pytest.raises(ckconf.BudgetError):
+        trainer.train()
+    assert trainer.state.global_step == 2
+
+
+UNDER_DDP = """
+import sys
+from tests.integrations.test_transformers import *
+
+callback = PolicyCallback(limited(budget="1GiB"))
+expected, found = (
+    losses(trainer_for(zoo.build("llama").model, sys.argv[1], callbacks, rows(16, 16, 32, 32), ddp_backend="gloo"))
+    for callbacks in ([], [callback])
+)
+assert torch.distributed.get_world_size() == 2
+assert len(found) == 2 and found == expected
+assert "No region has run" not in str(callback.handle)
+"""
+
+
+@pytest.mark.slow
+def test_under_ddp(tmp_path, request):
+    (tmp_path / "run.py").write_text(UNDER_DDP)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": str(request.config.rootpath)}
+    subprocess.run(
+        [*launch, "--nproc-per-node=2", tmp_path / "run.py", tmp_path],
+        env=environment,
+        check=True,
+        timeout=300,
+    )
+
+
+@pytest.mark.slow
+def test_distilgpt2_with_lora_gives_the_same_losses_at_a_lower_peak(tmp_path):
+    peft = pytest.importorskip("peft")
+
+    def run(callbacks):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, task_type="CAUSAL_LM", fan_in_fan_out=True))
+        trainer = trainer_for(model, tmp_path, callbacks, rows(48, 48, 48, vocabulary=5000))
+        return peak_of(lambda: losses(trainer))
+
+    (expected, plain_peak), (found, peak) = run([]), run([PolicyCallback("full")])
+    print(f"peak above the weights: {plain_peak} bytes plain, {peak} with the policy")
+    assert found == expected
+    assert peak < 0.8 * plain_peak
