@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 
-__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode"]
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload"]
 
 # How torch says that shapes alone don't give an op's result.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
@@ -33,6 +33,14 @@ share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 
 # Autograd numbers its nodes as forward makes them, which ties backward's ops to modules.
 next_node_number = torch.autograd._get_sequence_nr
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For use where compiling is switched off, without the guard against it that slows each op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 @contextmanager
@@ -53,7 +61,9 @@ def running_node_number() -> int | None:
 
 @cache
 def written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
-    """The position and name of each argument that an op changes. Only its schema says."""
+    """The position and name of each argument whose data an op changes. Only its schema says."""
+    if torch.Tag.inplace_view in op.tags:  # such as `t_`, which leaves the data alone
+        return ()
     return tuple(
         (position, argument.name)
         for position, argument in enumerate(op._schema.arguments)
@@ -109,6 +119,21 @@ def without_onednn() -> Iterator[None]:
         yield
     finally:
         torch._C._set_mkldnn_enabled(enabled)
+
+
+def convolution_backend(input: torch.Tensor, weight: torch.Tensor, *settings: Any) -> tuple[str, bool]:
+    """The name of the backend that a convolution takes, and whether it works channels last."""
+    backend = torch._C._select_conv_backend(input, weight, None, *settings)
+    layout = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+    # The enumeration has no name for oneDNN's transposed convolution.
+    return backend.name.replace("???", "MkldnnTranspose"), layout != torch.contiguous_format
+
+
+def finished_collective(op: OpOverload, args: Any) -> Any:
+    """What a c10d op returns: some of its leading arguments, then a handle to wait on."""
+    work = torch._C._distributed_c10d.FakeWork().boxed()
+    results = (*args[: len(op._schema.returns) - 1], work)
+    return results if len(results) > 1 else work
 
 
 def fsdp_hooks(module: Any) -> list[Any]:

@@ -14,6 +14,7 @@ _STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "co
 # Shares of the peak from which a holder is worth a word.
 _MOSTLY_STATIC = 0.8
 _LARGE_LOGITS = 0.2
+_LARGE_TEMPORARIES = 0.01
 _LARGE_OUTSIDERS = 0.01
 
 
@@ -48,14 +49,10 @@ def _about_the_peak(twin: Twin, trace: Trace) -> str | None:
     peak = _total(trace.at_peak)
     if trace.peak_phase == "optimizer":
         temporaries = _total(each for each in trace.at_peak if each.kind not in _STATIC)
-        fused = (
-            f"A fused optimizer (fused=True) would spare up to {format_size(temporaries)} of temporaries; "
-        )
-        return (
-            "The peak is in the optimizer's step, when no activation is held, so no policy can lower it. "
-            f"{fused if temporaries > peak / 100 else ''}{'s' if temporaries > peak / 100 else 'S'}harding "
-            "(fsdp), freezing weights or an optimizer with less state lowers the rest."
-        )
+        remedies = "Sharding (fsdp), freezing weights or an optimizer with less state does"
+        if temporaries > _LARGE_TEMPORARIES * peak:
+            remedies += f"; so does a fused one (fused=True), by up to {format_size(temporaries)}"
+        return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
     logits = _logits_bytes(trace)
     if logits >= _LARGE_LOGITS * peak:
         return (
@@ -66,14 +63,14 @@ def _about_the_peak(twin: Twin, trace: Trace) -> str | None:
     static = _total(each for each in trace.at_peak if each.kind in _STATIC)
     if static >= _MOSTLY_STATIC * peak:
         return (
-            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy lowers "
-            "those. Sharding (fsdp), freezing weights or a lower precision does."
+            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy "
+            "lowers those. Sharding (fsdp), freezing weights or a lower precision does."
         )
     return None
 
 
 def _logits_bytes(trace: Trace) -> int:
-    """What is held at the peak of all that follows from the forward's last matmul, if the peak is that near."""
+    """What the peak holds of all that follows from forward's last matmul, if the peak is next to it."""
     before = [(tick, phase) for tick, phase in trace.products if tick <= trace.peak_tick]
     forward = [index for index, (_, phase) in enumerate(before) if phase == "forward"]
     if not forward or len(before) - forward[-1] > 3:  # that matmul, and the two of its backward

@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from ckconf.errors import BudgetError, CkconfError
-from ckconf.memory.estimation import estimate_twin, specs_for
+from ckconf.memory.estimation import estimate_twin
 from ckconf.memory.results import Estimate
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.phantom import cell_of
 from ckconf.memory.tracing.twin import BATCH, Twin, twin_of
+from ckconf.memory.trial import Trial
 from ckconf.policy import format_size, parse_size
 
 _LARGEST_BATCH = 2**30
@@ -47,13 +48,13 @@ def largest_batch(
     """
     check_arguments(model, step)
     room = parse_size(budget) - parse_size(reserve)
-    specs = specs_for(model, policy)
+    trial = Trial.of(model, policy)
     given = _batch_size(step.batch)
     estimates: dict[int, Estimate] = {}
 
     def peak_at(size: int) -> int:
         with twin_of(model, step, target=target, world_size=world_size, parallel=parallel) as twin:
-            estimates[size] = estimate_twin(_rebatched(twin, given, size), specs)
+            estimates[size] = estimate_twin(_rebatched(twin, given, size), trial)
         return estimates[size].peak_bytes
 
     size = _search(peak_at, room, given)

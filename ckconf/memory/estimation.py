@@ -5,17 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from ckconf import runtime
 from ckconf.memory.advice import advise, assumptions_of
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.results import Estimate, thin_timeline
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.trace import trace_step
 from ckconf.memory.tracing.twin import Twin, twin_of
-from ckconf.policy import load_policy
-from ckconf.transform import assign
-
-Specs = dict[nn.Module, runtime.RegionSpec]
+from ckconf.memory.trial import Trial
 
 
 def estimate(
@@ -34,21 +30,14 @@ def estimate(
     ranks, each with the step's batch. The model and the random state are left as they were.
     """
     check_arguments(model, step)
-    specs = specs_for(model, policy)
+    trial = Trial.of(model, policy)
     with twin_of(model, step, target=target, world_size=world_size, parallel=parallel) as twin:
-        return estimate_twin(twin, specs)
+        return estimate_twin(twin, trial)
 
 
-def specs_for(model: nn.Module, policy: Any) -> Specs:
-    """The regions of a policy, or those on the model. A trial installs them afresh, to leave no mark."""
-    if policy is None:
-        return {region.module: region.spec for region in runtime.regions(model)}
-    return assign(model, load_policy(policy)).specs
-
-
-def estimate_twin(twin: Twin, specs: Specs) -> Estimate:
+def estimate_twin(twin: Twin, trial: Trial) -> Estimate:
     """A twin serves for one estimate."""
-    with runtime.installed(twin.model, specs) as regions:
+    with trial.on(twin.model) as regions:
         trace = trace_step(twin, regions)
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:

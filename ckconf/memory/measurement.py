@@ -6,11 +6,11 @@ import torch
 from torch import nn
 
 from ckconf import runtime
-from ckconf.memory.estimation import specs_for
 from ckconf.memory.meter import PeakMeter, check_measurable
 from ckconf.memory.results import Measurement, Phase
 from ckconf.memory.state import clear_gradients, preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
+from ckconf.memory.trial import Trial
 
 _MOST_STEPS = 4
 
@@ -23,9 +23,9 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     buffers, wrappers and random state are put back, from copies that are not counted.
     """
     check_arguments(model, step)
-    specs = specs_for(model, policy)
+    trial = Trial.of(model, policy)
     check_measurable(device_of(model, step.batch))
-    with preserved(model, step.batch), runtime.installed(model, specs) as regions:
+    with preserved(model, step.batch), trial.on(model) as regions:
         optimizer = build_optimizer(model, step)
         for _ in range(_MOST_STEPS):
             measurement, steady = _measure_once(model, step, optimizer, regions)

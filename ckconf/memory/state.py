@@ -1,7 +1,7 @@
 """Finding what a model or a batch holds, and putting it all back after a trial step."""
 
 import random
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ckconf._torch_memory import inner_tensors
+from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
 # still reach a cache's layers or a quantized weight's scales.
@@ -25,6 +26,8 @@ _NOT_MODEL_STATE = (
     "threading",
     "torch.distributed",
 )
+_ATOMS = (str, int, float, bool, type(None))
+_TABLES = (dict, OrderedDict, set)
 
 
 class Holdings:
@@ -32,45 +35,52 @@ class Holdings:
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.generators: list[torch.Generator] = []
+        self.generators: list[Stream] = []
         self._contents: list[tuple[Any, list[Any]]] = []
+        self._empty: list[Any] = []  # most are, since every module has a dozen tables of hooks
         seen: set[int] = set()
-        pending = deque((root, 0) for root in roots)
+        pending = deque([(roots, 0)])
         while pending:
-            value, depth = pending.popleft()
-            if id(value) not in seen and not isinstance(value, str | int | float | None):
-                seen.add(id(value))
-                pending.extend(self._visit(value, depth))
+            values, depth = pending.popleft()
+            for value in values:
+                if type(value) in _TABLES and not value:
+                    self._empty.append(value)
+                elif type(value) not in _ATOMS and id(value) not in seen:
+                    seen.add(id(value))
+                    pending.append(self._visit(value, depth))
 
-    def _visit(self, value: Any, depth: int) -> list[tuple[Any, int]]:
+    def _visit(self, value: Any, depth: int) -> tuple[Any, int]:
+        """Notes the value, and gives those to visit next with their depth."""
         if isinstance(value, nn.Module):
-            return [(vars(value), 0)]
+            return [vars(value)], 0
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
-            return [] if inner_tensors(value) else [(item, depth) for item in vars(value).values()]
-        if isinstance(value, torch.Generator):
-            self.generators.append(value)
+            return () if inner_tensors(value) else vars(value).values(), depth
+        if isinstance(value, GENERATORS):
+            self.generators += filter(None, [stream_of(value)])
         elif isinstance(value, dict | list | set | deque | tuple):
             if len(value) <= _LARGEST_CONTAINER:
                 if not isinstance(value, tuple):
                     self._contents.append((value, _items(value)))
-                return [(item, depth) for item in (value.values() if isinstance(value, dict) else value)]
+                return list(value.values() if isinstance(value, dict) else value), depth
         elif depth < _OBJECT_DEPTH and _is_plain_object(value):
-            return [(vars(value), depth + 1)]
-        return []
+            return [vars(value)], depth + 1
+        return (), depth
 
     def replace(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Swaps every tensor that sits in a dict, a list or an attribute."""
+        """Swaps every tensor that sits in a dict, a list or an attribute, or in a tuple there."""
         for container, items in self._contents:
             if isinstance(container, dict | list):
                 keys = items[::2] if isinstance(container, dict) else range(len(items))
                 values = items[1::2] if isinstance(container, dict) else items
                 for key, value in zip(keys, values, strict=True):
-                    if isinstance(value, torch.Tensor):
-                        container[key] = substitute(value)
+                    if (new := _substituted(value, substitute)) is not value:
+                        container[key] = new
 
     def put_back(self) -> None:
         """Gives each container and object the members that it had. Tensors' values are not touched."""
+        for container in self._empty:
+            container.clear()
         for container, items in self._contents:
             if list(map(id, _items(container))) == list(map(id, items)):
                 continue
@@ -82,6 +92,16 @@ class Holdings:
                 container.update(items)
             else:
                 container.extend(items)
+
+
+def _substituted(value: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return substitute(value)
+    if isinstance(value, tuple) and len(value) <= _LARGEST_CONTAINER:
+        items = [_substituted(item, substitute) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)  # a named tuple has _make
+    return value
 
 
 def _items(container: Any) -> list[Any]:
@@ -108,7 +128,7 @@ def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def storage_bytes_in_use(tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedStorage, int]:
-    """How much of each storage the tensors cover, so that a slice of a data set doesn't count as all of it."""
+    """How much of each storage the tensors cover, since a batch may be a slice of a whole data set."""
     used: dict[torch.UntypedStorage, int] = {}
     for part in dense_parts(tensors):
         storage = part.untyped_storage()
@@ -117,17 +137,19 @@ def storage_bytes_in_use(tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedS
 
 
 def clear_gradients(model: nn.Module, batch: Any) -> None:
-    for tensor in Holdings(model, batch).tensors:
+    for tensor in (*model.parameters(), *Holdings(batch).tensors):
         if tensor.is_leaf:
             tensor.grad = None
 
 
 @contextmanager
-def random_state_kept(generators: Iterable[torch.Generator] = ()) -> Iterator[None]:
-    """Puts back torch's, Python's and NumPy's random state, and that of `generators`."""
+def random_state_kept(holdings: Holdings) -> Iterator[None]:
+    """Puts back torch's, Python's and NumPy's random state, and that of the held generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = [(generator, generator.get_state()) for generator in generators]
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    states = [(generator, generator.get()) for generator in holdings.generators]
+    gpus = {tensor.device.index for tensor in holdings.tensors if tensor.is_cuda}
+    if torch.cuda.is_initialized():
+        gpus.add(torch.cuda.current_device())
     try:
         with torch.random.fork_rng(gpus):
             yield
@@ -135,7 +157,7 @@ def random_state_kept(generators: Iterable[torch.Generator] = ()) -> Iterator[No
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         for generator, state in states:
-            generator.set_state(state)
+            generator.set(state)
 
 
 @contextmanager
@@ -150,8 +172,9 @@ def preserved(model: nn.Module, batch: Any = None) -> Iterator[None]:
     writable = [part for part in dense_parts(holdings.tensors) if not _is_expanded(part) and not part.is_meta]
     values = [(part, part.data, part.detach().to("cpu", copy=True)) for part in writable]
     try:
-        clear_gradients(model, batch)
-        with random_state_kept(holdings.generators):
+        for leaf, _ in leaves:
+            leaf.grad = None
+        with random_state_kept(holdings):
             yield
     finally:
         holdings.put_back()

@@ -10,7 +10,7 @@ from torch import nn
 
 from ckconf.errors import CkconfError
 from ckconf.memory.results import Phase
-from ckconf.memory.state import Holdings
+from ckconf.memory.state import Holdings, clear_gradients
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def run_step(
     `mark` is told of each phase as it begins.
     """
     batch = Holdings(step.batch)
-    model.zero_grad(set_to_none=True)
+    clear_gradients(model, step.batch)
     device = device_of(model, step.batch)
     for _ in range(step.accumulate):
         try:

@@ -51,7 +51,7 @@ def validate(
 
 
 def check_estimate(policy: Policy, estimate: Estimate, baseline: Estimate) -> Validation:
-    """Raises `BudgetError` if `budget` or `min_saving` is not met. With no `min_saving`, saving nothing warns."""
+    """Raises `BudgetError` if `budget` or `min_saving` is not met. Without the last, no saving warns."""
     limits, result = policy.validate, Validation(estimate=estimate, baseline=baseline)
     peak = format_size(estimate.peak_bytes)
     why = " ".join([f"The peak is in {estimate.peak_phase}, held by {estimate.holders()}.", *estimate.advice])
@@ -64,8 +64,8 @@ def check_estimate(policy: Policy, estimate: Estimate, baseline: Estimate) -> Va
     change = f"the estimated peak is {peak}, against {format_size(baseline.peak_bytes)} with no policy"
     if limits.min_saving is not None and result.saving < limits.min_saving:
         raise BudgetError(
-            f"{policy.origin(None, 'min_saving')}: validate.min_saving: the policy saves {result.saving:.1%}, "
-            f"less than {100 * limits.min_saving:g}%: {change}. {why}"
+            f"{policy.origin(None, 'min_saving')}: validate.min_saving: the policy saves "
+            f"{result.saving:.1%}, less than {100 * limits.min_saving:g}%: {change}. {why}"
         )
     has_regions = any(rule.mode != "none" or rule.offload != "none" for rule in policy.rules)
     if limits.min_saving is None and has_regions and result.saving <= 0:

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 
 from ckconf._torch_memory import FakeTensor, FakeTensorMode, OpOverload
+from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.memory.tracing.workspace import workspace_bytes
 
+_SEQUENCES = (list, tuple)
 _MOST_REMEMBERED = 50_000
 
 
@@ -58,12 +61,13 @@ class Kernels:
         tensors = leaves((args, kwargs), torch.Tensor)
         before = [Layout.of(tensor) for tensor in tensors]
         with _fake_mode():
-            returned = op(*args, **kwargs)
+            returned = results_of(op, args, kwargs, self._target)
         after = enumerate(map(Layout.of, tensors))
         return Kernel(
             describe(returned, tensors),
             tuple((index, layout) for index, layout in after if layout != before[index]),
             count_flops(op, args, kwargs, returned),
+            workspace_bytes(op, args, kwargs, returned, self._target),
         )
 
 
@@ -106,20 +110,14 @@ def _fake(tensor: torch.Tensor) -> FakeTensor:
 def _key(values: Any) -> tuple[Any, ...]:
     key: list[Any] = []
     for value in values:
-        if isinstance(value, torch.Tensor):
-            key.append(
-                (
-                    value.shape,
-                    value.stride(),
-                    value.storage_offset(),
-                    value.dtype,
-                    value.is_cpu or value.device,
-                )
-            )
-        elif isinstance(value, list | tuple):
+        if type(value) is int:
+            key.append(value)
+        elif isinstance(value, torch.Tensor):
+            key.append((value.shape, value.stride(), value.storage_offset(), value.dtype, value.device))
+        elif isinstance(value, _SEQUENCES):
             key.append(_key(value))
         elif isinstance(value, torch.Generator):
             key.append(torch.Generator)
         else:
-            key.append((type(value), value))  # 1, 1.0 and True are equal, but promote differently
+            key.append((type(value), value))  # 1.0 and True equal 1, but promote differently
     return tuple(key)

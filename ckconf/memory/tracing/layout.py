@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (list, tuple, dict)
+
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -45,12 +48,17 @@ def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
         return function(value)
     if type(value) is dict:
         return {key: mapped(item, kind, function) for key, item in value.items()}
-    if type(value) is list or type(value) is tuple:
+    if type(value) in _SEQUENCES:
         return type(value)([mapped(item, kind, function) for item in value])
     return value
 
 
 def leaves(value: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    mapped(value, kind, found.append)
+    """The instances of `kind`, in the order in which `mapped` meets them."""
+    found = []
+    for item in value.values() if type(value) is dict else value if type(value) in _SEQUENCES else (value,):
+        if isinstance(item, kind):
+            found.append(item)
+        elif type(item) in _CONTAINERS and item:
+            found += leaves(item, kind)
     return found

@@ -4,6 +4,7 @@ It is deliberately not torch's `FakeTensor`: libraries that see one of those tak
 compiled, and choose another path with other memory.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,7 @@ from ckconf._torch_memory import OpOverload, make_wrapper_subclass, no_torch_fun
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.memory.tracing.values import Recipe, Value, evaluate
+from ckconf.memory.tracing.values import Recipe, Value, copied, evaluate
 
 if TYPE_CHECKING:
     from ckconf.memory.tracing.tracer import Tracer
@@ -72,6 +73,15 @@ class Phantom(torch.Tensor):
         if tracer.active:
             return tracer.run(op, args, kwargs or {})
         return op(*mapped(args, Phantom, _outlived), **mapped(kwargs or {}, Phantom, _outlived))
+
+    def remembered(self) -> Callable[["Phantom"], None]:
+        """A function that gives these values to another phantom, as an offload store does."""
+        value = value_of(self)
+
+        def write(other: Phantom) -> None:
+            cell_of(other).recipe = None if value is None else copied(value, Layout.of(other))
+
+        return write
 
     # These read memory without going through the dispatcher.
 

@@ -63,7 +63,7 @@ class _Unit:
 
 
 class _Shard(Rank):
-    """Follows `fully_shard`: gather a unit's weights to run it, prefetch in backward, reduce-scatter after it.
+    """Follows `fully_shard`: gather a unit's weights to run it, prefetch in backward, then reduce-scatter.
 
     The phantoms have their whole shape in forward and backward, but are booked at a shard's size.
     """

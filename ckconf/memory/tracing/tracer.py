@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
 from ckconf._torch_memory import (
     NEEDS_VALUES,
+    EagerDispatchMode,
     OpOverload,
-    TorchDispatchMode,
     has_own_dispatch,
     without_dispatch,
     written_arguments,
@@ -21,6 +21,7 @@ from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
 from ckconf.memory.tracing.phantom import Cell, Phantom, cell_of, value_of
+from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.tracing.whereabouts import Whereabouts
 from ckconf.runtime import replaying
@@ -41,8 +42,7 @@ _IN_PLACE_IN_BACKWARD = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
+class Call(NamedTuple):
     """One op, as an observer sees it. An observer that keeps the tensors keeps their memory booked."""
 
     op: OpOverload
@@ -55,7 +55,12 @@ class Call:
     tick: int
 
 
-class Tracer(TorchDispatchMode):
+@cache
+def _is_other_wrapper(kind: type[torch.Tensor]) -> bool:
+    return has_own_dispatch(kind) and not issubclass(kind, Phantom)
+
+
+class Tracer(EagerDispatchMode):
     def __init__(self, device: torch.device, target: str) -> None:
         super().__init__()
         self.device = device  # where the phantoms say that they are
@@ -66,7 +71,7 @@ class Tracer(TorchDispatchMode):
         self.phase: Phase = "forward"
         self.active = True
         self.meta_is_device = False
-        self.assumptions: dict[str, list[str]] = {}  # each with the modules that needed it
+        self.assumptions: dict[str, dict[str, None]] = {}  # each with the modules that needed it
         self.strangers: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # each with its gradient
         self._kernels = kernels_for(target)
         self._adopted: dict[torch.UntypedStorage, Phantom] = {}
@@ -74,10 +79,8 @@ class Tracer(TorchDispatchMode):
         self._maybe_in_place: Allocation | None = None
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(
-            kind is not Phantom and has_own_dispatch(kind) and not issubclass(kind, Phantom) for kind in types
-        ):
-            return NotImplemented  # a wrapper subclass, which comes back with the phantoms inside it
+        if any(map(_is_other_wrapper, types)):
+            return NotImplemented  # it comes back with the phantoms inside it
         return self.run(op, args, kwargs or {})
 
     # Making phantoms
@@ -89,47 +92,46 @@ class Tracer(TorchDispatchMode):
         layout = Layout.of(tensor)._replace(device=self.place(tensor.device))
         storage = tensor.untyped_storage()
         if storage not in self._adopted:
-            cell = self._cell(nbytes, layout, kind, module, values.given(tensor) if known else None)
+            cell = self.new_cell(nbytes, layout, kind, module, values.given(tensor) if known else None)
             self._adopted[storage] = Phantom.owning(layout, storage.nbytes(), cell)
         return Phantom.viewing(layout, self._adopted[storage])
 
-    def disown(self, keep: list[torch.Tensor]) -> None:
-        """Lets adopted storages die with their phantoms, except those of the real tensors in `keep`."""
-        storages = {tensor.untyped_storage() for tensor in keep}
-        self._adopted = {key: phantom for key, phantom in self._adopted.items() if key in storages}
+    def disown(self) -> None:
+        """Lets the adopted storages die with their phantoms."""
+        self._adopted.clear()
 
     def place(self, device: torch.device) -> torch.device:
         return self.device if device.type == "meta" and self.meta_is_device else device
 
-    def _cell(
+    def new_cell(
         self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
     ) -> Cell:
         on_device = layout.device == self.device
         return Cell(self, self.ledger.allocate(nbytes if on_device else 0, kind, module), recipe)
 
-    def _ours(self, tensor: torch.Tensor) -> Phantom:
+    def own(self, tensor: torch.Tensor) -> Phantom:
         """Real tensors from outside the model and the batch can be read, but never changed."""
         if isinstance(tensor, Phantom):
             if cell_of(tensor).tracer is self:
                 return tensor
             layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
             return Phantom.owning(
-                layout, nbytes, self._cell(0, layout, "buffers", "", cell_of(tensor).recipe)
+                layout, nbytes, self.new_cell(0, layout, "buffers", "", cell_of(tensor).recipe)
             )
         if tensor.is_leaf:
             self.strangers.setdefault(id(tensor), (tensor, tensor.grad))
-        return self.adopt(tensor, "buffers", "", 0, known=not isinstance(tensor, torch.nn.Parameter))
+        return self.adopt(tensor, "buffers", "", 0, known=not tensor.requires_grad)
 
     # Running ops
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        if special := _SPECIAL_OPS.get(op.overloadpacket):
+        if special := handler_for(op):
             outcome = special(self, op, args, kwargs)
             if outcome is not NotImplemented:
                 return outcome
         inputs = leaves((args, kwargs), torch.Tensor)
         if not all(isinstance(each, Phantom) and cell_of(each).tracer is self for each in inputs):
-            args, kwargs = mapped((args, kwargs), torch.Tensor, self._ours)
+            args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)
             inputs = leaves((args, kwargs), torch.Tensor)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
@@ -144,6 +146,8 @@ class Tracer(TorchDispatchMode):
     def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], kernel: Kernel) -> Any:
         self._settle_in_place()
         module, region = self.whereabouts.current(), replaying()
+        if self.phase == "optimizer" and inputs:
+            module = cell_of(inputs[0]).allocation.module
         kind: Kind = "temporaries" if region is None else "recomputed activations"
         recipe_arguments = None
         if op.overloadpacket in values.TAKE_SHAPE_ONLY:
@@ -165,7 +169,7 @@ class Tracer(TorchDispatchMode):
                 recipe = None
             else:
                 recipe = values.decided(op, args, kwargs, result.layout)
-            cell = self._cell(result.storage_bytes, result.layout, kind, module, recipe)
+            cell = self.new_cell(result.storage_bytes, result.layout, kind, module, recipe)
             outputs.append(Phantom.owning(result.layout, result.storage_bytes, cell))
             return outputs[-1]
 
@@ -193,12 +197,10 @@ class Tracer(TorchDispatchMode):
         if layout.span_bytes <= tensor.untyped_storage().nbytes():
             tensor.data = Phantom.viewing(layout, tensor)
         else:
-            cell = self._cell(layout.span_bytes, layout, kind, module, None)
+            cell = self.new_cell(layout.span_bytes, layout, kind, module, None)
             tensor.data = Phantom.owning(layout, layout.span_bytes, cell)
 
     def _note_writes(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], known: Any) -> None:
-        if torch.Tag.inplace_view in op.tags:
-            return
         for position, name in written_arguments(op):
             for tensor in leaves(args[position] if position < len(args) else kwargs.get(name), torch.Tensor):
                 cell = cell_of(tensor)
@@ -218,18 +220,15 @@ class Tracer(TorchDispatchMode):
             real, assumptions = found or values.stand_in(Layout.of(tensor))
         module = self.whereabouts.current()
         for assumption in sorted(assumptions):
-            self.assume(assumption)
+            self.assumptions.setdefault(assumption, {})[module] = None
         if real.numel() == 1 and assumptions - {values.EVEN_ROUTING}:
             self._guesses[module] += 1
             if self._guesses[module] > _MOST_GUESSES:
                 raise UnknownValueError("it loops until values that depend on the weights meet a condition")
         return real
 
-    def assume(self, assumption: str) -> None:
-        self.assumptions.setdefault(assumption, []).append(self.whereabouts.current())
-
     def _run_on_values(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom]) -> Any:
-        """Really runs an op whose result layouts don't decide: `item`, `nonzero`, or one with no meta kernel."""
+        """Really runs an op that needs values, such as `nonzero`, or that has no meta kernel."""
         real = mapped((args, kwargs), Phantom, self.read)
         with without_dispatch():
             if written_arguments(op):
@@ -245,76 +244,3 @@ class Tracer(TorchDispatchMode):
             if certain and not tensor.is_floating_point():
                 cell_of(phantom).recipe = values.given(tensor)
         return outcome
-
-    # Ops that need more than their layouts
-
-    def _constant(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """`torch.tensor` fills a real tensor, then shows it to the dispatcher."""
-        (tensor,) = args
-        if isinstance(tensor, Phantom):
-            return NotImplemented
-        layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
-        layout = layout._replace(device=self.place(layout.device))
-        # A GPU's program would keep a bare number, such as Adam's step count, on the host.
-        booked = 0 if self.target != self.device.type and tensor.dim() == 0 else nbytes
-        cell = self._cell(booked, layout, "temporaries", self.whereabouts.current(), values.given(tensor))
-        return Phantom.owning(layout, nbytes, cell)
-
-    def _item(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        real = self.read(self._ours(args[0]))
-        with without_dispatch():
-            return real.item()
-
-    def _index(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Indexing by a mask needs the mask's values only, however large the tensor is."""
-        is_mask = [each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1]]
-        if op is not aten.index.Tensor or not any(is_mask):
-            return NotImplemented
-        indices: list[torch.Tensor | None] = []
-        for index, masks in zip(args[1], is_mask, strict=True):
-            indices += (
-                self.run(aten.unbind.int, (self.run(aten.nonzero.default, (index,), {}), 1), {})
-                if masks
-                else [index]
-            )
-        return self.run(op, (args[0], indices), {})
-
-    def _masked_select(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        if op is not aten.masked_select.default:
-            return NotImplemented
-        shape = list(torch.broadcast_shapes(*(each.shape for each in args)))
-        source, mask = (self.run(aten.expand.default, (each, shape), {}) for each in args)
-        return self.run(aten.index.Tensor, (source, [mask]), {})
-
-    def _set_storage(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Points a phantom at another's storage. The real kernel does that without touching data."""
-        if not isinstance(args[0], Phantom):
-            raise UnknownValueError("it replaces the storage of a tensor from outside the model")
-        if len(args) == 1:
-            source = self.run(aten.new_empty.default, (args[0], [0]), {})
-            op, args = aten.set_.source_Tensor, (args[0], source)
-        with without_dispatch():
-            return op(*mapped(args, torch.Tensor, self._ours), **kwargs)
-
-    def _pack(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """Recurrent layers read a packed sequence's batch sizes straight from memory, so those are real."""
-        data, lengths = self._ours(args[0]), self.read(self._ours(args[1]))
-        with without_dispatch():
-            batch_sizes = (lengths > torch.arange(int(lengths.max()))[:, None]).sum(1)
-            shape = [int(lengths.sum()), *data.shape[2:]]
-        return self.run(aten.new_empty.default, (data, shape), {}), batch_sizes
-
-    def _untraced(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        return op(*args, **kwargs)
-
-
-_SPECIAL_OPS: dict[Any, Callable[[Tracer, OpOverload, Any, Any], Any]] = {
-    aten.lift_fresh: Tracer._constant,
-    aten._local_scalar_dense: Tracer._item,
-    aten.index: Tracer._index,
-    aten.masked_select: Tracer._masked_select,
-    aten.set_: Tracer._set_storage,
-    aten._pack_padded_sequence: Tracer._pack,
-    torch.ops.profiler._record_function_enter_new: Tracer._untraced,
-    torch.ops.profiler._record_function_exit: Tracer._untraced,
-}

@@ -80,7 +80,7 @@ def twin_of(
     tracer.meta_is_device = any(each.is_meta or is_fsdp_shard(each) for each in holdings.tensors)
     paths = canonical_names(model)
     with ExitStack() as stack:
-        stack.enter_context(random_state_kept(holdings.generators))
+        stack.enter_context(random_state_kept(holdings))
         stack.callback(holdings.put_back)
         stack.callback(_retire, tracer)
         stack.enter_context(_failures_explained(tracer))
@@ -91,7 +91,7 @@ def twin_of(
             stack.enter_context(cuda_dispatch())
             stack.enter_context(standing_in_for_cuda())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        tracer.disown(keep=list(dense_parts(Holdings(model, batch).tensors)))
+        tracer.disown()
         tracer.whereabouts.follow(paths)
         stack.enter_context(tracer)
         yield Twin(model, replace(step, batch=batch[0]), tracer, paths, parallelism)
@@ -109,7 +109,7 @@ def _devices(real: torch.device, target: str | None) -> tuple[torch.device, str]
 
 def _retire(tracer: Tracer) -> None:
     tracer.active = False
-    tracer.disown(keep=[])
+    tracer.disown()
     for tensor, grad in tracer.strangers.values():
         tensor.grad = grad
     tracer.strangers.clear()
@@ -161,7 +161,7 @@ def _swap_tensors(
 
 
 def _like(tensor: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
-    """Gives the twin the tensor's role, attributes and methods, which a quantized weight's forward may need."""
+    """Gives the twin the tensor's role, attributes and methods, which a quantized weight may need."""
     if not inner_tensors(tensor):
         vars(twin).update(vars(tensor))
         if type(tensor) not in (torch.Tensor, nn.Parameter) and not isinstance(tensor, Phantom):

@@ -62,9 +62,9 @@ def given(tensor: torch.Tensor) -> Recipe | None:
 
 # Ops that take only a shape, a dtype and a device from their tensor.
 TAKE_SHAPE_ONLY = {
-    *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like),
+    *(aten.full_like, aten.ones_like, aten.zeros_like),
     *(aten.rand_like, aten.randint_like, aten.randn_like),
-    *(aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros),
+    *(aten.new_full, aten.new_ones, aten.new_zeros),
 }
 
 
@@ -83,6 +83,10 @@ def computed(op: OpOverload, args: Any, kwargs: Any, index: int, layout: Layout)
         return _laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
 
     return Recipe(make, (args, kwargs), layout.span_bytes, _drawn(op))
+
+
+def copied(value: Value, layout: Layout) -> Recipe:
+    return Recipe(lambda tensor: _laid_out(tensor, layout), (value,), layout.span_bytes)
 
 
 def overwritten(op: OpOverload, args: Any, kwargs: Any, index: int, nbytes: int) -> Recipe:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ckconf._torch_memory import next_node_number, running_node_number
+from ckconf.runtime import replaying
 
 OUTSIDE = "(loss)"  # ops of the step that are in no module
 ROOT = "(model)"  # ops of the outermost module's own forward
@@ -16,7 +17,6 @@ ROOT = "(model)"  # ops of the outermost module's own forward
 
 class Whereabouts:
     def __init__(self) -> None:
-        self.called: set[str] = set()
         self.failed_in: str | None = None  # the innermost module that the latest exception left
         self._stack: list[str] = []
         # Autograd nodes from each number on were made in the module at the same index.
@@ -33,11 +33,12 @@ class Whereabouts:
     def current(self) -> str:
         if self._stack:
             return self._stack[-1]
+        if (region := replaying()) is not None:
+            return region or ROOT
         node = running_node_number()
         return OUTSIDE if node is None else self._makers[bisect_right(self._first_nodes, node) - 1]
 
     def _enter(self, path: str, module: nn.Module, args: Any) -> None:
-        self.called.add(path)
         self.failed_in = None
         self._stack.append(path)
         self._moved()

@@ -1,0 +1,83 @@
+"""Where torch's meta kernels give other results than the real ones do, or refuse what those accept."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch_memory import OpOverload
+from ckconf.memory.tracing.convolution import memory_format_of
+
+aten = torch.ops.aten
+
+_PAGE = 4096
+
+
+def results_of(op: OpOverload, args: Any, kwargs: dict[str, Any], target: str) -> Any:
+    """Runs the op on fake tensors."""
+    correction = _CORRECTIONS.get(op)
+    return op(*args, **kwargs) if correction is None else correction(target, op, *args, **kwargs)
+
+
+def _norm(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
+    """Statistics are float32 on CUDA, and on a CPU if the weight is."""
+    output, *statistics = op(input, *args)
+    weights = [each.dtype for each in args if isinstance(each, Tensor)]
+    if input.element_size() == 2 and (target == "cuda" or torch.float32 in weights):
+        statistics = [each.float() for each in statistics]
+    if op is aten.native_group_norm.default and target == "cpu":
+        output = torch.empty_like(input, memory_format=memory_format_of(input))
+    return output, *statistics
+
+
+def _group_norm_backward(target: str, op: OpOverload, grad: Tensor, input: Tensor, *args: Any) -> Any:
+    of_input, *of_weights = op(grad, input, *args)
+    if of_input is not None:
+        of_input = torch.empty_like(input, memory_format=memory_format_of(input))
+    return of_input, *of_weights
+
+
+def _reduced_loss(target: str, op: OpOverload, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The scalar keeps the storage in which the loss of each element was computed."""
+    loss = op(input, *args, **kwargs)
+    return loss if loss.dim() or not input.numel() else loss.new_empty(input.numel()).as_strided((), ())
+
+
+def _grouped_mm(
+    target: str, op: OpOverload, left: Tensor, right: Tensor, offs: Any = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    """The meta kernel knows only the fastest CUDA kernel's dtypes."""
+    rows, columns = left.shape[-2], right.shape[-1]
+    if left.dim() != right.dim():
+        return left.new_empty(rows, columns)
+    return left.new_empty(len(offs) if left.dim() == 2 else len(left), rows, columns)
+
+
+def _lstm_layer(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
+    """oneDNN hands backward its gates and states in one opaque tensor, which the meta kernel leaves empty."""
+    output, *states, saved = op(input, *args)
+    if not saved.numel():
+        steps, batch, hidden = output.shape
+        widest = max(hidden, input.shape[2])
+        rows_and_widths = [(steps, 4 * hidden), (steps, hidden), *[(2 * (steps + 1), widest)] * 5]
+        sizes = [rows * batch * _rounded_up(width, 16) * 4 for rows, width in rows_and_widths]
+        saved = saved.new_empty(sum(_rounded_up(size, _PAGE) for size in sizes))
+    return output, *states, saved
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+_CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
+    aten._grouped_mm.default: _grouped_mm,
+    aten.binary_cross_entropy.default: _reduced_loss,
+    aten.mkldnn_rnn_layer.default: _lstm_layer,
+    aten.mse_loss.default: _reduced_loss,
+    aten.native_batch_norm.default: _norm,
+    aten.native_group_norm.default: _norm,
+    aten.native_group_norm_backward.default: _group_norm_backward,
+    aten.native_layer_norm.default: _norm,
+    aten.smooth_l1_loss.default: _reduced_loss,
+}

@@ -1,0 +1,115 @@
+"""Ops that the tracer cannot run from their layouts alone. A handler may decline with `NotImplemented`."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch_memory import OpOverload, finished_collective, without_dispatch
+from ckconf.memory.tracing.layout import Layout, mapped
+from ckconf.memory.tracing.phantom import Phantom
+from ckconf.memory.tracing.values import UnknownValueError, given
+
+if TYPE_CHECKING:
+    from ckconf.memory.tracing.tracer import Tracer
+
+aten = torch.ops.aten
+
+Handler = Callable[["Tracer", OpOverload, Any, dict[str, Any]], Any]
+
+
+@cache
+def handler_for(op: OpOverload) -> Handler | None:
+    if op.namespace == "profiler":
+        return _untraced
+    if op.namespace == "c10d":
+        return _collective
+    if op.name().startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")):
+        return _one_by_one
+    return _HANDLERS.get(op) or _HANDLERS.get(op.overloadpacket)
+
+
+def _untraced(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    return op(*args, **kwargs)
+
+
+def _collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Its caller has allocated the results, and no other rank may be kept waiting."""
+    return finished_collective(op, args)
+
+
+def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """An op on all the weights at once is never seen twice, while its parts repeat in every layer."""
+    count = len(args[0]) if isinstance(args[0], list) else 1
+    if count < 2 or any(isinstance(each, Tensor) and each.dim() for each in args):
+        return NotImplemented
+    results = [
+        tracer.run(op, [each[i : i + 1] if isinstance(each, list) else each for each in args], kwargs)
+        for i in range(count)
+    ]
+    return None if results[0] is None else [tensor for (tensor,) in results]
+
+
+def _constant(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """`torch.tensor` fills a real tensor, then shows it to the dispatcher."""
+    (tensor,) = args
+    if isinstance(tensor, Phantom):
+        return NotImplemented
+    layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
+    layout = layout._replace(device=tracer.place(layout.device))
+    # A GPU's program would keep a bare number, such as Adam's step count, on the host.
+    booked = 0 if tracer.target != tracer.device.type and tensor.dim() == 0 else nbytes
+    cell = tracer.new_cell(booked, layout, "temporaries", tracer.whereabouts.current(), given(tensor))
+    return Phantom.owning(layout, nbytes, cell)
+
+
+def _item(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    real = tracer.read(tracer.own(args[0]))
+    with without_dispatch():
+        return real.item()
+
+
+def _index(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Indexing by a mask needs the values of the mask only, however large the tensor is."""
+    if not any(map(_is_mask, args[1])):
+        return NotImplemented
+    indices: list[Tensor | None] = []
+    for index in args[1]:
+        if _is_mask(index):
+            indices += tracer.run(aten.unbind.int, (tracer.run(aten.nonzero.default, (index,), {}), 1), {})
+        else:
+            indices.append(index)
+    return tracer.run(op, (args[0], indices), {})
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _masked_select(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    shape = list(torch.broadcast_shapes(*(each.shape for each in args)))
+    source, mask = (tracer.run(aten.expand.default, (each, shape), {}) for each in args)
+    return tracer.run(aten.index.Tensor, (source, [mask]), {})
+
+
+def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Points a phantom at another's storage, which the real kernel does without touching data."""
+    if len(args) == 1:
+        op, args = aten.set_.source_Tensor, (args[0], tracer.run(aten.new_empty.default, (args[0], [0]), {}))
+    target, source = args[:2]
+    if not isinstance(target, Phantom) or not (isinstance(source, Tensor) or hasattr(source, "cell")):
+        raise UnknownValueError("it works on a real tensor's storage")
+    args = mapped(args, Tensor, tracer.own)
+    with without_dispatch():
+        return op(*args, **kwargs)
+
+
+_HANDLERS: dict[Any, Handler] = {
+    aten._local_scalar_dense.default: _item,
+    aten.index.Tensor: _index,
+    aten.lift_fresh.default: _constant,
+    aten.masked_select.default: _masked_select,
+    aten.set_: _set_storage,
+}
