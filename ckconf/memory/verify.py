@@ -115,7 +115,7 @@ class _Trials:
             if number > 1:
                 with runtime.installed(self.model, {}):
                     run_step(self.model, self.step, optimizer)
-            if failed := self._compare(number):
+            if (failed := self._compare(number)) is not None:
                 return failed
         notes = (
             run_notes(self.regions) if self.regions else ["the policy has no regions, so nothing differs."]
