@@ -65,21 +65,21 @@ def _launch(verb: str, parser: argparse.ArgumentParser, args: argparse.Namespace
         with outcome.recording(), _hydra_errors_translated():
             if not args.shell_completion:
                 args.overrides = prepare_overrides(verb, args.overrides, multirun=args.multirun)
-            if (verb != "train" or not ranks.is_first) and not (
-                args.shell_completion or args.cfg or args.info
-            ):
-                args.overrides = _without_run_directory(args.overrides, scratch, forced=not ranks.is_first)
+            if not (args.shell_completion or args.cfg or args.info):
+                args.overrides += _hydra_overrides(verb, args.overrides, ranks, scratch)
             _run_hydra(args, parser, task, config_path=str(conf_dir()), config_name="config")
     return outcome.status
 
 
-def _without_run_directory(overrides: list[str], scratch: str, *, forced: bool) -> list[str]:
-    """Only training has anything to keep there, and only its first rank."""
-    if not forced and any(
-        override.lstrip("+").startswith(("hydra.run.", "hydra.sweep.")) for override in overrides
-    ):
-        return overrides
-    return [*overrides, f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", "hydra.job.chdir=false"]
+def _hydra_overrides(verb: str, given: Sequence[str], ranks: Ranks, scratch: str) -> list[str]:
+    """Only training has anything to keep in a run directory, and only its first rank."""
+    nowhere = [f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", "hydra.job.chdir=false"]
+    if not ranks.is_first:
+        return [*nowhere, "++hydra.hydra_logging.root.level=WARNING"]
+    names_directory = any(
+        override.lstrip("+").startswith(("hydra.run.", "hydra.sweep.")) for override in given
+    )
+    return [] if verb == "train" or names_directory else nowhere
 
 
 def _run_job(verb: str, config: DictConfig, search_dirs: tuple[str, ...], ranks: Ranks) -> float | None:

@@ -1,7 +1,8 @@
 """`ckconf compare`."""
 
 import contextlib
-import time
+import math
+import timeit
 import warnings
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import torch
 from ckconf.cli.planning import Choice, planned
 from ckconf.cli.session import Session, short_name
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning, PolicyError
+from ckconf.jobs.job import Job
 from ckconf.jobs.settings import SettingsError
 from ckconf.memory import Step, build_optimizer, measure, preserved, run_step
 from ckconf.policy import Policy, SearchPath, load_policy
@@ -17,7 +19,9 @@ from ckconf.report.documents import trial_document
 from ckconf.report.results import Trial
 from ckconf.transform import applied
 
-_TIMED_STEPS = 5  # the first two are slowed by the regions' checks, and only the best counts
+# Policies take turns, so that a busy spell doesn't fall on one alone. In each turn the regions' checks
+# slow the first two steps, and only the best step counts.
+_TIMED_TURNS, _STEPS_A_TURN = 2, 4
 
 
 def compare(session: Session) -> None:
@@ -27,14 +31,19 @@ def compare(session: Session) -> None:
     step = _real_step(session) if settings.measure else None
     baseline = session.baseline
 
-    trials = [_tried(session, name, policy, step) for name, policy in policies.items()]
     choice = Choice(Policy())
     if settings.budget is not None:
         try:
             choice = planned(session)
-            trials.append(_tried(session, "planned", choice.policy, step))
+            policies["planned"] = choice.policy
         except BudgetError as error:
-            session.terminal.notes([str(error)], "No plan")
+            warnings.warn(f"no plan to compare: {error}", CkconfWarning, stacklevel=1)
+    trials = [_estimated(session, name, policy) for name, policy in policies.items()]
+    if not settings.policies:
+        trials.sort(key=lambda trial: -trial.estimate.peak_bytes if trial.estimate else 0)
+    if step:
+        for _ in range(_TIMED_TURNS):
+            trials = [trial if trial.problem else _measured(session, trial, step) for trial in trials]
 
     budget = session.budget(session.request.policy)
     session.terminal.comparison(trials, baseline, budget)
@@ -47,24 +56,23 @@ def compare(session: Session) -> None:
         }
     )
     # A policy that was only lying on the search path need not suit this model.
-    if settings.policies and (failed := [trial.name for trial in trials if trial.problem]):
+    if settings.policies and (
+        failed := [trial.name for trial in trials if trial.problem and not trial.estimate]
+    ):
         raise PolicyError(f"{', '.join(failed)} could not be compared on this model.")
 
 
 def _policies(session: Session) -> dict[str, Policy]:
+    """Each policy under the shortest name that no other has."""
     request = session.request
-    chosen = [] if request.policy_is_default else [request.policy]
-    if session.settings.policies:
-        listed = [load_policy(name, search_dirs=request.search_dirs) for name in session.settings.policies]
-    else:
-        listed = _every_policy(request.search_dirs)
+    named = [load_policy(name, search_dirs=request.search_dirs) for name in session.settings.policies]
+    listed = named or _every_policy(request.search_dirs)
+    if not request.policy_is_default and all(policy.rules != request.policy.rules for policy in listed):
+        listed.append(request.policy)
     policies: dict[str, Policy] = {}
-    for policy in (*listed, *chosen):
-        names = short_name(policy), policy.source, f"{short_name(policy)}, changed"
-        if policy in listed or policy is not request.policy:
-            names = names[:2]
-        name = next((name for name in names if policies.get(name, policy) == policy), policy.source)
-        policies[name] = policy
+    for policy in listed:
+        names = short_name(policy), policy.source, f"{policy.source}, with overrides"
+        policies[next(name for name in names if policies.get(name, policy) == policy)] = policy
     return policies
 
 
@@ -82,13 +90,11 @@ def _every_policy(search_dirs: tuple[str, ...]) -> list[Policy]:
     return list(distinct.values())
 
 
-def _tried(session: Session, name: str, policy: Policy, step: Step | None) -> Trial:
-    trial = Trial(name=name, policy=policy)
+def _estimated(session: Session, name: str, policy: Policy) -> Trial:
     try:
-        trial = session.estimated(session.trial(policy, name))
-        return _measured(session, trial, step) if step else trial
+        return session.estimated(session.trial(policy, name))
     except CkconfError as error:
-        return replace(trial, problem=str(error))
+        return Trial(name=name, policy=policy, problem=str(error))
 
 
 def _real_step(session: Session) -> Step:
@@ -101,19 +107,23 @@ def _real_step(session: Session) -> Step:
 
 
 def _measured(session: Session, trial: Trial, step: Step) -> Trial:
-    model, device = session.job.model, session.job.device
-    seconds = []
-    with (
-        warnings.catch_warnings(action="ignore", category=CkconfWarning),
-        applied(model, trial.policy, offload_dir=session.settings.train.offload_dir),
-    ):
-        peak_bytes = measure(model, step).peak_bytes
-        with preserved(model, step.batch):
-            optimizer = build_optimizer(model, step)
-            for _ in range(_TIMED_STEPS):
-                started = time.perf_counter()
-                run_step(model, step, optimizer)
-                if device.type == "cuda":
-                    torch.cuda.synchronize(device)
-                seconds.append(time.perf_counter() - started)
-    return replace(trial, measured_peak_bytes=peak_bytes, step_seconds=min(seconds))
+    model = session.job.model
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=CkconfWarning),
+            applied(model, trial.policy, offload_dir=session.settings.train.offload_dir),
+        ):
+            peak_bytes = trial.measured_peak_bytes or measure(model, step).peak_bytes
+            seconds = min(_best_seconds(session.job, step), trial.step_seconds or math.inf)
+    except (CkconfError, torch.OutOfMemoryError) as error:
+        return replace(trial, problem=str(error))
+    return replace(trial, measured_peak_bytes=peak_bytes, step_seconds=seconds)
+
+
+def _best_seconds(job: Job, step: Step) -> float:
+    with preserved(job.model, step.batch):
+        optimizer = build_optimizer(job.model, step)
+        # Reading the loss waits for a GPU to finish.
+        return min(
+            timeit.repeat(lambda: run_step(job.model, step, optimizer).item(), number=1, repeat=_STEPS_A_TURN)
+        )

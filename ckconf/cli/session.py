@@ -146,8 +146,8 @@ class Session:
         """Refuses, before any work is done, what would only fail after it."""
         self._parsed("budget"), self._parsed("reserve")
         if self.settings.report is not None:
-            import_extra("matplotlib", extra="report", needed_by="report=")
             require_writable("report", Path(self.settings.report))
+            import_extra("matplotlib", extra="report", needed_by="report=")
 
     def _show_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
         if str(message) not in self.warnings:

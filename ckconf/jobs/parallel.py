@@ -45,7 +45,7 @@ def _sharded(objective: Objective, device: torch.device, world_size: int) -> nn.
 
     # Each call moves its own parameters, so the device never holds the whole model.
     mesh = init_device_mesh(device.type, (world_size,))
-    for block in find_blocks(objective.model):
+    for block in find_blocks(objective.model).values():
         fully_shard(block, mesh=mesh)
     fully_shard(objective, mesh=mesh)
     return objective

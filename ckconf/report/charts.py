@@ -38,7 +38,20 @@ _STYLE: dict[Any, Any] = {
 _WIDE, _HALF = (11.0, 3.5), (5.4, 3.4)
 # Each phase has the same width under every policy, so that the curves line up.
 _PHASE_WIDTHS: dict[Phase, float] = {"forward": 1.0, "backward": 2.0, "optimizer": 0.4}
-_KIND_COLOURS = ("#3d5a80", "#98c1d9", "#ee6c4d", "#f4c095", "#6a994e", "#b5a8d5", "#adb5bd", "#7f5539")
+_CURVE, _CHOSEN = "#0072b2", "#d55e00"
+# In the order of stacking. What a policy cannot change is cool, and what it can is warm.
+_KIND_COLOURS = {
+    "parameters": "#2b4a6f",
+    "buffers": "#6a994e",
+    "optimizer state": "#5b87b5",
+    "gradients": "#a5c8e4",
+    "communication": "#8e7cc3",
+    "batch": "#adb5bd",
+    "activations": "#e4572e",
+    "recomputed activations": "#f3a05a",
+    "temporaries": "#f7d9a8",
+    "workspace": "#a67c52",
+}
 
 
 @dataclass(frozen=True)
@@ -94,15 +107,26 @@ def memory_against_recomputation(series: Sequence[Series], budget: Budget | None
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.set_xlabel("extra FLOPs")
 
-    gap = 0.065 * axes.get_ylim()[1]
+    gap = 0.07 * axes.get_ylim()[1]
     labelled: list[tuple[float, float]] = []
     for (x, y), each in sorted(zip(points, series, strict=True), key=lambda pair: pair[0][1]):
-        axes.plot(x, y, "o", color=each.colour, markersize=8, markeredgecolor="white")
-        # A label moves up until it clears those below it.
-        height = max(
-            [y, *(other_y + gap for other_x, other_y in labelled if abs(other_x - x) < 0.25 * right)]
+        axes.plot(x, y, "o", color=each.colour, markersize=8, markeredgecolor="white", zorder=3)
+        # A label takes the nearest free line, and if that is not its point's, a thread leads there.
+        taken = [other_y for other_x, other_y in labelled if abs(other_x - x) < 0.2 * right]
+        heights = (y + gap * lines for away in itertools.count() for lines in (away, -away))
+        height = next(
+            h for h in heights if h > gap / 2 and all(abs(h - other) > 0.9 * gap for other in taken)
         )
-        axes.text(x + 0.03 * right, height, _short(each.name), color=each.colour, va="center")
+        thread = {"arrowstyle": "-", "color": each.colour, "linewidth": 0.6, "relpos": (0, 0.5), "shrinkB": 5}
+        place = (x + 0.04 * right, height)
+        axes.annotate(
+            _short(each.name),
+            (x, y),
+            place,
+            color=each.colour,
+            va="center",
+            arrowprops=thread if height != y else None,
+        )
         labelled.append((x, height))
     return figure
 
@@ -114,10 +138,10 @@ def memory_against_time(
     figure, axes, unit = _memory_axes(_WIDE, [point.peak_bytes for point in curve], budget)
     ordered = sorted(curve, key=lambda point: point.extra_time)
     x, y = [point.extra_time for point in ordered], [point.peak_bytes / unit for point in ordered]
-    axes.step(x, y, "o-", where="post", color=_KIND_COLOURS[0], markersize=4, linewidth=1.5)
+    axes.step(x, y, "o-", where="post", color=_CURVE, markersize=4, linewidth=1.5)
     if chosen:
         place = (chosen.extra_time, chosen.peak_bytes / unit)
-        axes.plot(*place, "o", color=_KIND_COLOURS[2], markersize=10, markeredgecolor="white")
+        axes.plot(*place, "o", color=_CHOSEN, markersize=10, markeredgecolor="white")
         axes.annotate("the plan", place, (-8, -16), textcoords="offset points", ha="center")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("predicted extra time")
@@ -131,9 +155,9 @@ def peak_by_kind(series: Sequence[Series]) -> Figure:
     unit_name, unit = _unit(max(each.estimate.peak_bytes for each in series))
     kinds = dict.fromkeys(kind for each in series for kind in each.estimate.by_kind)
     rows, left = np.arange(len(series)), np.zeros(len(series))
-    for kind, colour in zip(kinds, itertools.cycle(_KIND_COLOURS)):
+    for kind in sorted(kinds, key=lambda kind: [*_KIND_COLOURS, kind].index(kind)):
         widths = np.array([each.estimate.by_kind.get(kind, 0) / unit for each in series])
-        axes.barh(rows, widths, left=left, height=0.66, color=colour, label=kind)
+        axes.barh(rows, widths, left=left, height=0.66, color=_KIND_COLOURS.get(kind, _FAINT), label=kind)
         left += widths
     axes.set_yticks(rows, [_short(each.name) for each in series], color=_INK)
     axes.tick_params(axis="y", length=0)

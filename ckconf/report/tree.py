@@ -30,7 +30,7 @@ class TreeRow:
 
 
 def tree_rows(model: nn.Module, assignments: Sequence[Assignment]) -> list[TreeRow]:
-    """The tree, opened as far as the children of every module that a rule took."""
+    """The tree, opened as far as every region, and one level inside the outermost ones."""
     placed = [
         {p.module: _treatment(p) for p in assignment.placements if p.spec} for assignment in assignments
     ]
@@ -39,8 +39,11 @@ def tree_rows(model: nn.Module, assignments: Sequence[Assignment]) -> list[TreeR
         return {name: child for name, child in node.children.items() if child.parent is node}
 
     @cache
-    def is_open(node: Node) -> bool:
-        return any(node.module in each for each in placed) or any(map(is_open, children(node).values()))
+    def holds_region(node: Node) -> bool:
+        return any(
+            any(child.module in each for each in placed) or holds_region(child)
+            for child in children(node).values()
+        )
 
     @cache
     def likeness(node: Node) -> tuple[object, ...]:
@@ -65,7 +68,7 @@ def tree_rows(model: nn.Module, assignments: Sequence[Assignment]) -> list[TreeR
                 parameters=_parameters(node),
                 treatments=treatments,
             )
-            if is_open(node):
+            if holds_region(node) or (any(treatments) and not any(outer)):
                 yield from rows(node, depth + 1, treatments)
 
     root = build_tree(model)

@@ -57,9 +57,9 @@ def train(ckconf, tmp_path):
     return run
 
 
-def python(*argv, cwd, executable=sys.executable, env=None):
-    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)} | (env or {})
-    command = [executable, *map(str, argv)]
+def python(*argv, cwd):
+    environment = os.environ | {"PYTHONPATH": str(REPOSITORY)}
+    command = [sys.executable, *map(str, argv)]
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=600)
     return Result(done.returncode, done.stdout, done.stderr)
 

@@ -88,10 +88,9 @@ def test_help_lists_the_policies_and_the_settings(ckconf):
 
 
 def test_a_sweep_goes_on_after_a_failed_job(ckconf):
-    result = ckconf(
-        "train", *TINY, "+ckpt=none,full", "-m", "ckpt.validate.min_saving=10%", "train.steps=1", "format=json",
-        "hydra.sweep.dir=sweep", status=1,
-    )  # fmt: skip
+    sweep = ("+ckpt=none,full", "--multirun", "hydra.sweep.dir=sweep")
+    options = ("ckpt.validate.min_saving=10%", "train.steps=1", "format=json")
+    result = ckconf("train", *TINY, *sweep, *options, status=1)
     printed = [json.loads(line) for line in result.out.splitlines()]
     assert [summary["status"] for summary in printed] == ["failed", "completed"]
     assert printed == [json.loads(Path("sweep", job, "summary.json").read_text()) for job in "01"]
