@@ -10,6 +10,7 @@ from ckconf.memory import Step, Validation, validate
 from ckconf.memory.step import check_arguments
 from ckconf.policy import Policy, PolicyLike, load_policy
 from ckconf.transform import Assignment, Handle, assign, install
+from ckconf.transform.handle import NEVER_RAN
 
 
 def apply(
@@ -30,7 +31,10 @@ def apply(
     announce(assignment)
     if step is not None:
         with assignment.own_checkpointing.off():
-            enforce_limits(model, step, assignment.policy)
+            validation = enforce_limits(model, step, assignment.policy)
+        for line in validation.estimate.advice if validation else ():
+            if NEVER_RAN in line:
+                warnings.warn(f"{assignment.policy.source}: {line}", CkconfWarning, stacklevel=2)
     elif limits := stated_limits(assignment.policy):
         warnings.warn(
             f"{assignment.policy.source}: unchecked: {limits}. Checking needs a batch: "

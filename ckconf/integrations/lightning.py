@@ -48,19 +48,18 @@ class PolicyCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        def describe() -> Step:
-            return Step(
+        if self._supervisor.is_due(batch):
+            step = Step(
                 batch,
                 partial(_training_loss, batch_idx=batch_idx),
                 optimizer_like(trainer.optimizers[0], pl_module),
                 autocast=_AUTOCAST.get(str(trainer.precision)),
-                accumulate=min(trainer.accumulate_grad_batches, 2),  # a third forward peaks no higher
+                accumulate=trainer.accumulate_grad_batches,
             )
-
-        self._supervisor.observe(pl_module, batch, describe)
+            self._supervisor.validate_batch(pl_module, step)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._supervisor.finish(pl_module)
+        self._supervisor.report_idle_regions(pl_module)
 
     def _obstacle(self, trainer: Trainer, pl_module: LightningModule) -> str | None:
         if isinstance(trainer.strategy, DeepSpeedStrategy):

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -47,20 +48,21 @@ class Supervisor:
         elif self._worst_case is not None:
             self._validate(model, self._worst_case, first=True)
 
-    def observe(self, model: nn.Module, batch: Any, describe: Callable[[], Step]) -> None:
-        """Validates on the first batch, and on any that is larger than all before it in some way."""
-        if not self.wants_batches:
-            return
-        extents = _extents(batch)
-        grown = {key: extent for key, extent in extents.items() if extent > self._largest.get(key, -1)}
-        if grown:
-            self.wants_batches = False  # the estimate calls the model too
-            self._validate(model, describe(), first=not self._largest)
-            self._largest |= grown
-            self.wants_batches = self.policy.validate.budget is not None
+    def is_due(self, batch: Any) -> bool:
+        """Whether this is the first batch, or larger in some way than all before it."""
+        return self.wants_batches and bool(self._new_records(batch))
 
-    def finish(self, model: nn.Module) -> None:
-        self.wants_batches = False
+    def validate_batch(self, model: nn.Module, step: Step) -> None:
+        self.wants_batches = False  # the estimate calls the model too
+        # A third forward peaks no higher than the second.
+        self._validate(model, replace(step, accumulate=min(step.accumulate, 2)), first=not self._largest)
+        self._largest |= self._new_records(step.batch)
+        self.wants_batches = bool(stated_limits(self.policy))
+
+    def _new_records(self, batch: Any) -> dict[str | int, int]:
+        return {key: extent for key, extent in _extents(batch).items() if extent > self._largest.get(key, -1)}
+
+    def report_idle_regions(self, model: nn.Module) -> None:
         if not is_compiled(model):  # compiled code counts no calls
             for note in idle_notes(runtime.regions(model)):
                 self.warn(note)
@@ -90,7 +92,7 @@ class Supervisor:
 
 
 def _extents(batch: Any) -> dict[str | int, int]:
-    """The count of elements, and the longest that each dimension gets: fewer but longer rows can cost more."""
+    """The count of elements, and each dimension's greatest length: fewer but longer rows can cost more."""
     tensors = Holdings(batch).tensors
     extents: dict[str | int, int] = {"elements": sum(tensor.numel() for tensor in tensors)}
     for tensor in tensors:

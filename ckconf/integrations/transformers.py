@@ -1,6 +1,7 @@
 """A callback for transformers' `Trainer`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -45,26 +46,12 @@ class PolicyCallback(TrainerCallback):
         self._unhook()
         is_ddp = args.parallel_mode == ParallelMode.DISTRIBUTED and not args.fsdp
         self._supervisor.start(model, ddp_ranks=args.world_size if is_ddp else 1, obstacle=_obstacle(args))
-        if not self._supervisor.wants_batches:
-            return
-        optimizer = context["optimizer"]
-        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
-            optimizer = optimizer.optimizer
-
-        def observe(call: _Call) -> None:
-            def describe() -> Step:
-                # There is no autocast to give: accelerate has put it in the model's forward.
-                accumulate = min(args.gradient_accumulation_steps, 2)  # a third forward peaks no higher
-                return Step(call, self._loss, optimizer_like(optimizer, model), accumulate=accumulate)
-
-            try:
-                self._supervisor.observe(model, call, describe)
-            except CkconfError:
-                self._unhook()
-                raise
-
-        # A callback is never shown the batch, but the model is.
-        self._hook = model.register_forward_pre_hook(_CallWatcher(observe), prepend=True, with_kwargs=True)
+        if self._supervisor.wants_batches:
+            # A callback is never shown the batch, but the model is.
+            observe = partial(self._observe, model, context["optimizer"], args.gradient_accumulation_steps)
+            self._hook = model.register_forward_pre_hook(
+                _CallWatcher(observe), prepend=True, with_kwargs=True
+            )
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         if not self._supervisor.wants_batches:
@@ -72,23 +59,46 @@ class PolicyCallback(TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         self._unhook()
-        self._supervisor.finish(context["model"])
+        if not args.torch_compile:
+            self._supervisor.report_idle_regions(context["model"])
 
     def _unhook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
 
-    def _loss(self, model: nn.Module, call: _Call) -> torch.Tensor:
-        output = model(*call[0], **call[1])
-        if isinstance(output, Mapping) and output.get("loss") is not None:
-            return output["loss"].mean()
-        first = next(tensor for tensor in Holdings(output).tensors if tensor.requires_grad)
-        if first.numel() > 1 and self._supervisor.policy.validate.budget is not None:
+    def _observe(self, model: nn.Module, optimizer: Any, accumulate: int, call: _Call) -> None:
+        if not self._supervisor.is_due(call):
+            return
+        while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
+            optimizer = optimizer.optimizer
+        loss = _ModelLoss()
+        # There is no autocast to give: accelerate has put it in the model's forward.
+        step = Step(call, loss, optimizer_like(optimizer, model), accumulate=accumulate)
+        try:
+            self._supervisor.validate_batch(model, step)
+        except CkconfError:
+            self._unhook()
+            raise
+        if loss.is_stand_in and self._supervisor.policy.validate.budget is not None:
             self._supervisor.warn(
                 "the loss is computed outside the model, so the estimate leaves out its memory. "
                 "To count it, give the callback step=ckconf.Step(batch, loss)."
             )
+
+
+class _ModelLoss:
+    """The loss that the model returns, or a stand-in where the trainer computes its own."""
+
+    is_stand_in = False
+
+    def __call__(self, model: nn.Module, call: _Call) -> torch.Tensor:
+        output = model(*call[0], **call[1])
+        if isinstance(output, Mapping) and output.get("loss") is not None:
+            return output["loss"].mean()
+        tensors = Holdings(output).tensors
+        first = next((tensor for tensor in tensors if tensor.requires_grad), tensors[0])
+        self.is_stand_in = first.numel() > 1
         return first.mean()
 
 

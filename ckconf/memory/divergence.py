@@ -49,7 +49,7 @@ class Recording:
         self.begun.append(call)
         self._open.append(call)
         for index, tensor in enumerate(Holdings(args, kwargs).tensors):
-            # The gradient of an input that several regions share is complete only after the first one's backward.
+            # A shared input's gradient is complete only after the backward of the first region to take it.
             if tensor.requires_grad and tensor not in self._watched:
                 self._watched[tensor] = True
                 self._hooks.enter_context(tensor.register_hook(partial(_note_gradient, call, index)))

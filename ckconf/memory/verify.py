@@ -118,7 +118,9 @@ class _Trials:
             if (failed := self._compare(number)) is not None:
                 return failed
         notes = (
-            run_notes(self.regions) if self.regions else ["the policy has no regions, so nothing differs."]
+            run_notes(self.regions, compiled=self.compiled)
+            if self.regions
+            else ["the policy has no regions, so nothing differs."]
         )
         return Verification(steps=_STEPS, allowed=tuple(self.allowed), notes=tuple(notes))
 
@@ -164,8 +166,8 @@ class _Trials:
         for wobble in noise.values():
             if wobble.error > _LOUDEST_NOISE * rounding.allowance(wobble):
                 raise _UnrepeatableError(
-                    f"even without the policy, two runs from the same state differ: {wobble}. The model or the "
-                    "loss reads something that cannot be put back, such as a global counter or the clock."
+                    f"even without the policy, two runs from the same state differ: {wobble}. The model "
+                    "or the loss reads something that cannot be put back, such as a global counter or the clock."
                 )
         if not noise:
             return remaining

@@ -107,8 +107,8 @@ class _Decision:
                 rule,
                 "match",
                 f"is hidden entirely: {_names(selected)} would lie inside the regions of {listed(hiding)}. "
-                f"Set `nested: true` on {listed(hiding)} for regions inside its own, or take it off those modules "
-                "with `select` or `mode: none`.",
+                f"Set `nested: true` on {listed(hiding)} for regions inside its own, or take it off those "
+                "modules with `select` or `mode: none`.",
             )
         causes = [f"overridden by {listed(overriding)}"] if overriding else []
         causes += [f"hidden by the regions of {listed(hiding)}"] if hiding else []

@@ -14,7 +14,9 @@ from ckconf.transform.assignment import Assignment
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.own_checkpointing import find_own_checkpointing
-from ckconf.transform.tree import build_tree
+from ckconf.transform.tree import build_tree, is_compiled
+
+NEVER_RAN = "never ran with gradients on"
 
 
 class Handle:
@@ -48,23 +50,24 @@ class Handle:
         recomputed = {r.module for r in runtime.regions(self._model) if r.spec.mode != "none"}
         own = find_own_checkpointing(root, {node for node in root.walk() if node.module in recomputed})
         twice = [f"{own}, so regions are recomputed twice. Turn it off."] if own.switches else []
-        return run_notes(self._regions) + twice
+        return run_notes(self._regions, compiled=is_compiled(self._model)) + twice
 
     def __str__(self) -> str:
         lines = [str(self._assignment), *(f"  note: {note}" for note in self._later_notes())]
         if self._regions and not self._is_live():
             lines.append("  This policy is no longer on the model.")
         elif self._regions and not any(region.calls for region in self._regions):
-            lines.append("  No region has run yet with gradients on.")
+            lines.append("  No region has run yet with gradients on, unless compiled.")
         return "\n".join(lines)
 
     __repr__ = __str__
 
 
-def run_notes(regions: list[runtime.Region]) -> list[str]:
-    """What the regions met while running, and which never ran although others did."""
+def run_notes(regions: list[runtime.Region], *, compiled: bool) -> list[str]:
+    """What the regions met, and which never ran although others did. Compiled calls go uncounted."""
     notices = dict.fromkeys(notice for region in regions for notice in region.notices)
-    return [*notices, *(idle_notes(regions) if any(region.calls for region in regions) else ())]
+    knows_idle = not compiled and any(region.calls for region in regions)
+    return [*notices, *(idle_notes(regions) if knows_idle else ())]
 
 
 def idle_notes(regions: list[runtime.Region]) -> list[str]:
@@ -73,7 +76,7 @@ def idle_notes(regions: list[runtime.Region]) -> list[str]:
         if not region.calls:
             idle[region.spec.rule].append(region.spec.path)
     return [
-        f"rule '{rule}': {summarize_names(paths)} never ran with gradients on, so nothing is saved there."
+        f"rule '{rule}': {summarize_names(paths)} {NEVER_RAN}, so nothing is saved there."
         for rule, paths in idle.items()
     ]
 

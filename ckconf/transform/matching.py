@@ -41,8 +41,8 @@ class Matcher:
                 elif not lenient:
                     where = f" in {parent.name}" if parent and parent.name else ""
                     raise PolicyError(
-                        f"select.indices has {place}, but there are only {len(stack)} matches{where}, counted "
-                        "from 0. `first` and `last` fit a model of any depth."
+                        f"select.indices has {place}, but there are only {len(stack)} matches{where}, "
+                        "counted from 0. `first` and `last` fit a model of any depth."
                     )
         return [node for node in matches if node in chosen]
 

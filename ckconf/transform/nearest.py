@@ -93,7 +93,8 @@ def _glob_remark(pattern: str, texts: Iterable[str]) -> str:
 def _why_no_role(role: str, matcher: Matcher, nodes: list[Node]) -> str:
     blocks = matcher.roles.blocks
     if not blocks:
-        return f"role: {role} needs a repeated unit, and the model has none. Match by name or type: {_describe(nodes)}."
+        fault = f"role: {role} needs a repeated unit, and the model has none."
+        return f"{fault} Match by name or type: it holds {_describe(nodes[1:] or nodes)}."
     present = ", ".join(other for other in ROLES if matcher.roles.players(other))
     inside = ", ".join(f"{key} ({child.cls.__name__})" for key, child in blocks[0].children.items())
     return (

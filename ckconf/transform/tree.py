@@ -50,7 +50,7 @@ class Node:
         )
 
     def walk(self, descend: Callable[["Node"], bool] = lambda node: True) -> Iterator["Node"]:
-        """This node and those below it, parents first and each once, going below a node if `descend` says so."""
+        """This node and those below it, parents first and each once, wherever `descend` allows."""
         seen = set()
         pending = [self]
         while pending:
@@ -84,7 +84,7 @@ def _named_children(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _unwrap(module: nn.Module) -> tuple[nn.Module, dict[str, nn.Module]]:
-    """The module inside any wrappers, and its children, with what the wrappers add (a prompt encoder) last."""
+    """The module inside any wrappers, and its children, then any of the wrappers' (a prompt encoder)."""
     children = _named_children(module)
     attribute = _wrapped_attribute(module)
     if attribute is None or attribute not in children:

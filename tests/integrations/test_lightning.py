@@ -91,6 +91,7 @@ def test_training_and_logging_are_unchanged(settings):
     assert "model.layers.{0-3}" in str(callback.handle)
 
 
+@pytest.mark.slow
 def test_a_metric_counts_only_real_batches():
     plain, task = Classifier(), Classifier()
     fit(plain, tokens(32, 64))
@@ -98,6 +99,7 @@ def test_a_metric_counts_only_real_batches():
     assert_same(task.accuracy.metric_state, plain.accuracy.metric_state)
 
 
+@pytest.mark.slow
 def test_a_larger_batch_is_validated_before_it_runs():
     task = Task("gpt")
     with pytest.raises(ckconf.BudgetError, match="over the budget"):
@@ -106,6 +108,7 @@ def test_a_larger_batch_is_validated_before_it_runs():
     assert "forward" not in vars(task.model.layers[0])
 
 
+@pytest.mark.slow
 def test_a_worst_case_step_is_validated_before_training():
     task = Task("gpt")
     with pytest.raises(ckconf.BudgetError):
@@ -118,6 +121,7 @@ def test_manual_optimization_says_that_limits_need_a_step():
         fit(Manual(), tokens(16), PolicyCallback(limited(budget="1KiB")))
 
 
+@pytest.mark.slow
 def test_a_region_that_never_ran_is_reported_at_the_end():
     task = Task("gpt")
     task.spare = zoo.Block(32, 0.0)

@@ -79,6 +79,7 @@ def test_training_is_unchanged_by_a_policy_that_names_the_plain_models_layers(na
     assert not model._forward_pre_hooks
 
 
+@pytest.mark.slow
 def test_a_larger_batch_is_validated_before_it_runs(tmp_path):
     model = zoo.build("llama").model
     trainer = trainer_for(model, tmp_path, [PolicyCallback(budget_for(32))], rows(16, 32, 8, 128))
@@ -89,6 +90,7 @@ def test_a_larger_batch_is_validated_before_it_runs(tmp_path):
     assert not model._forward_pre_hooks
 
 
+@pytest.mark.slow
 def test_a_worst_case_step_is_validated_before_training(tmp_path):
     trainer = trainer_for(
         zoo.build("llama").model, tmp_path, [PolicyCallback(budget_for(32), step=step_on(128))]
@@ -98,6 +100,7 @@ def test_a_worst_case_step_is_validated_before_training(tmp_path):
     assert trainer.state.global_step == 0
 
 
+@pytest.mark.slow
 def test_the_trainers_own_optimizer_is_counted(tmp_path):
     def train_with(optimizer):
         callbacks = [PolicyCallback(limited(budget=f"{budget} B"))]
@@ -109,6 +112,7 @@ def test_the_trainers_own_optimizer_is_counted(tmp_path):
         train_with("adamw_torch")
 
 
+@pytest.mark.slow
 def test_a_loss_outside_the_model_is_said_to_be_left_out(tmp_path):
     callbacks = [PolicyCallback(limited(budget="1GiB"))]
     trainer = trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(32), label_smoothing_factor=0.1)
@@ -116,6 +120,7 @@ def test_a_loss_outside_the_model_is_said_to_be_left_out(tmp_path):
         trainer.train()
 
 
+@pytest.mark.slow
 def test_the_trainers_own_checkpointing_gives_way(tmp_path):
     model, calls = zoo.build("llama").model, []
     trainer = trainer_for(
@@ -131,6 +136,7 @@ def test_the_trainers_own_checkpointing_gives_way(tmp_path):
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_saving_loading_and_resuming_are_unaffected(tmp_path):
     def run(folder, callbacks, **options):
         model = zoo.build("gpt2").model
@@ -146,6 +152,7 @@ def test_saving_loading_and_resuming_are_unaffected(tmp_path):
     assert_same(type(plain).from_pretrained(tmp_path / "saved").state_dict(), plain.state_dict())
 
 
+@pytest.mark.slow
 def test_a_copy_taken_during_training_is_not_watched(tmp_path):
     class Copier(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **context):

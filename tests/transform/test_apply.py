@@ -184,7 +184,7 @@ def test_the_handle_explains_who_got_what():
         "    layers.{0-2}",
         "  tail: selective, keep [attention]; 1 module (Block)",
         "    layers.3",
-        "  No region has run yet with gradients on.",
+        "  No region has run yet with gradients on, unless compiled.",
     ]
 
 
@@ -194,6 +194,13 @@ def test_the_handle_names_regions_that_never_ran():
     handle = ckconf.apply(case.model, "full")
     train(case)
     assert "rule 'blocks': spare never ran" in str(handle)
+
+
+def test_with_a_step_a_region_that_would_never_run_is_reported_at_once():
+    case = zoo.build("gpt")
+    case.model.spare = zoo.Block(32, 0.0)
+    with pytest.warns(ckconf.CkconfWarning, match="spare never ran"):
+        ckconf.apply(case.model, "full", step=ckconf.Step(case.batch, case.loss))
 
 
 def test_the_handle_repeats_what_regions_met_while_running():
