@@ -1,0 +1,84 @@
+"""The runs that the ranks make. Starting processes is the slow part, so one launch makes them all."""
+
+from dataclasses import dataclass, fields, replace
+from itertools import product
+
+
+def on_blocks(**keys):
+    return {"rules": {"blocks": {"match": {"role": "block"}, **keys}}}
+
+
+POLICIES = {
+    "full": "full",
+    "selective": "selective",
+    "sqrt": "sqrt",
+    "disk": "disk",
+    "reentrant": on_blocks(mode="reentrant"),
+    "disk_only": on_blocks(mode="none", offload="disk"),
+    "selective_disk": on_blocks(mode="selective", offload="disk"),
+    "selective_sqrt": on_blocks(mode="selective", group="sqrt"),
+    "drop_output": on_blocks(drop_output=True),
+    "nested": "nested",
+    "offload": "offload",
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    parallel: str
+    model: str = "stack"
+    policy: str | None = None
+    apply_first: bool = True  # before the parallel wrapper
+    option: str | None = None  # "no_sync", "mixed_precision", or a flag of DistributedDataParallel
+    sized: bool = False  # whether to estimate and measure it too
+
+    def __str__(self):
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        changed = ((field.name, value) for field, value in values if value != field.default)
+        return "-".join(value if isinstance(value, str) else f"{name}={value}" for name, value in changed)
+
+    @property
+    def baseline(self):
+        return replace(self, policy=None, apply_first=True)
+
+
+PARALLEL = ("ddp", "fsdp")
+MAIN_POLICIES = ("full", "selective", "sqrt", "disk", "reentrant")
+FURTHER_POLICIES = ("disk_only", "selective_disk", "selective_sqrt", "drop_output", "nested")
+
+SIZED = [
+    Case(parallel, model, policy, sized=True)
+    for parallel, model, policy in product(PARALLEL, ("stack", "perceiver"), MAIN_POLICIES)
+]
+WITH_COLLECTIVES = [
+    Case(parallel, model, policy)
+    for parallel, model in [("ddp", "all_reduce"), ("ddp", "functional"), ("fsdp", "all_gather")]
+    for policy in ("full", "selective")
+]
+APPLIED_LAST = [
+    Case(parallel, "perceiver", policy, apply_first=False)
+    for parallel, policy in product(PARALLEL, ("selective", "sqrt", "disk", "reentrant"))
+]
+WITH_OPTIONS = [
+    Case(parallel, model, policy, option=option)
+    for parallel, model, option in [
+        ("ddp", "routed", "find_unused_parameters"),
+        ("ddp", "perceiver", "no_sync"),
+        ("fsdp", "stack", "no_sync"),
+        ("fsdp", "stack", "mixed_precision"),
+    ]
+    for policy in ("selective", "sqrt", "reentrant")
+]
+ON_CPU = [
+    *SIZED,
+    *WITH_COLLECTIVES,
+    *APPLIED_LAST,
+    *WITH_OPTIONS,
+    *(Case("fsdp", policy=policy) for policy in FURTHER_POLICIES),
+    Case("ddp", "perceiver", "full", option="static_graph"),
+]
+ON_GPUS = [
+    Case(parallel, "sync_batch_norm", policy)
+    for parallel, policy in product(PARALLEL, (*MAIN_POLICIES, "offload"))
+]
+CASES = {"cpu": ON_CPU, "cuda": ON_GPUS}
