@@ -60,7 +60,7 @@ class _Loader:
     def add(self, policy: PolicyLike, label: str) -> str:
         """Merge one policy, and return its source."""
         if isinstance(policy, Policy):
-            policy, label = policy.to_dict(), policy.source
+            return self.add(policy.to_dict(), policy.source)
         if isinstance(policy, Mapping):
             self._read(policy, label, ())
             return label

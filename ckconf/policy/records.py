@@ -84,7 +84,7 @@ class Record(Kind):
             return reject(
                 node, path, faults, f"found {describe(node)}. Write 'key: value' pairs from: {keys}."
             )
-        settings = {}
+        settings: dict[str, Setting] = {}
         for name, child in node.value.items():
             if name not in self.keys:
                 reject(child, path, faults, self.unknown_key(name))
@@ -100,12 +100,12 @@ class Record(Kind):
         self, settings: Mapping[str, Setting], place: Place, path: str, faults: Faults, **extra: Any
     ) -> Any:
         values = {name: setting.value for name, setting in settings.items() if setting.value is not None}
-        if INVALID in values.values():
-            return INVALID
         try:
             for name, field in self.fields.items():
                 if field.default is dataclasses.MISSING and name not in values:
                     raise PolicyError(f"the key '{name}' is missing. Add it: {self.keys[name].doc}")
+            if INVALID in values.values():
+                return INVALID
             return self.cls(**{self.fields[name].name: value for name, value in values.items()}, **extra)
         except PolicyError as error:
             faults.add(place, f"{path}: {error}")

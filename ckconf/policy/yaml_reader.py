@@ -95,7 +95,8 @@ class _Reader:
             raise Fault(roots[1].place, "a second YAML document follows '---'. Keep one to a file.")
         return roots[0] if roots else Node(None, Place(self._source, 1))
 
-    def _node(self, event: yaml.NodeEvent, depth: int) -> Node:
+    def _node(self, event: yaml.Event, depth: int) -> Node:
+        assert isinstance(event, yaml.NodeEvent)
         place = Place(self._source, event.start_mark.line + 1 if event.start_mark else None)
         if isinstance(event, yaml.AliasEvent):
             return self._alias(str(event.anchor), place, depth)

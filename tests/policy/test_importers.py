@@ -188,7 +188,7 @@ MEGATRON_FORMS = {
     "  --recompute-num-layers: {1}\n  --save: ${{CHECKPOINT_PATH}}",
     "run.sh": 'N={1}\n# --recompute-method other\nARGS="--recompute-granularity full \\\n'
     '  --recompute-method={0} --recompute-num-layers $N"\ntorchrun pretrain.py $ARGS',
-    "nemo.yaml": "# @package _global_\nmodel:\n  data_prefix: ???\n  activations_checkpoint_granularity: full\n"
+    "nemo.yaml": "# @package _global_\nmodel:\n  data: ???\n  activations_checkpoint_granularity: full\n"
     "  activations_checkpoint_method: {0}\n  activations_checkpoint_num_layers: ${{n}}\nn: {1}",
     "old_nemo.yaml": "activations_checkpoint_method: {0}\nactivations_checkpoint_num_layers: {1}",
     "recipe.py": "recipe.model.config.recompute_granularity = 'full'\n"
@@ -235,6 +235,7 @@ def test_megatron_counts_within_each_pipeline_stage(imported, stages, virtual):
             "--recompute-activations --recompute-modules mlp core_attn",
             paths(ALL, "attention", "feed_forward"),
         ),
+        ("--recompute-activations --recompute-modules mlp moe --num-experts 8", paths(ALL, "feed_forward")),
         ("--checkpoint-activations", paths(ALL)),
         ("--cpu-offloading-num-layers 3 --micro-batch-size 1", paths(range(3))),
         ("--offload-modules core_attn expert_fc1", paths(ALL, "attention")),
@@ -383,10 +384,12 @@ def test_deepspeed(imported):
         ("a.yaml", "learning_rate: 1", "--from"),
         ("a.toml", "[activation_checkpoint", "not a valid .toml"),
         ("a.json", '{"pipeline": 1,}', "trailing comma"),
+        ("a.py", "Config(activation_checkpoint=OurOwnAC.Config())", "'OurOwnAC'"),
         ("a.py", "def f(", "not a valid .py"),
         ("a.yaml", "recompute_granularity: ful", "a.yaml:1: recompute_granularity: unknown value 'ful'"),
         ("a.yaml", "recompute_granularity: ${oc.env:HOME}", "known only at run time"),
         ("a.yaml", "ac_mode: selective", "needs ac_option"),
+        ("a.yaml", foundry("{mptblock: 1}", layers="n_layers: 99999"), "limit of 4096"),
         ("a.yaml", foundry("{mptblock: first}"), "not first-n"),
     ],
 )

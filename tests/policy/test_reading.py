@@ -116,6 +116,7 @@ def test_yaml_does_not_guess_at_a_regex(load, name):
         ("rules:\n  match: {role: block}", 2, "Indent it under the rule's name"),
         ("rules:\n  main:\n", 2, "no such rule"),
         ("rules:\n  main: {mode: full}", 2, "'match' is missing"),
+        ("rules:\n  main: {mode: ful}", 2, "'match' is missing"),
         ("rules:\n  main: {match: {}}", 2, "says nothing"),
         ("rules:\n  main: {match: {role:block}}", 2, "space after the colon"),
         ("rules:\n  main: {match: {name: '*.mlp'}}", 2, r"glob, but a regex belongs here. Try '.*\.mlp'"),

@@ -9,6 +9,8 @@ from ckconf.policy.faults import Fault, Place, quote
 from ckconf.policy.importers.formats import CLASS_KEY, Entry
 from ckconf.policy.scalars import NO, Choice, Flag, Integer, Scalar, describe
 
+MAX_LAYERS = 4096
+
 # Any peer's keys for checkpointing or offloading activations. Saving weights is "checkpointing" too.
 _RELEVANT = re.compile(
     r"(?<!p)recompute|activations?_(checkpoint|offload|cpu_offload)|checkpoint_activation|gradient_checkpointing"
@@ -89,9 +91,12 @@ class PeerConfig:
     def layers(self, *keys: str) -> int | None:
         """The model's depth, if the user gave it or the file leaves no doubt."""
         try:
-            return self._layers or self.integer(*keys, least=1)
+            layers = self._layers or self.integer(*keys, least=1)
         except Fault:
             return None
+        if layers and layers > MAX_LAYERS:
+            raise self.fault(keys[0], f"{layers} layers are more than the limit of {MAX_LAYERS}.")
+        return layers
 
     def fault(self, key: str, message: str) -> Fault:
         entries = self._matching((key,))

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from ckconf.policy.document import Node
 from ckconf.policy.faults import Fault, quote
-from ckconf.policy.importers.config import PeerConfig
+from ckconf.policy.importers.config import MAX_LAYERS, PeerConfig
 from ckconf.policy.schema import Match, Rule, Select
 
 _TARGET = "activation_checkpointing_target"
 _BLOCKS = ("blocks", Match(role="block"))
-_MAX_LAYERS = 4096
 
 # A regex for the names in llm-foundry's registries -> the rule's name and match.
 _TARGETS = {
@@ -123,5 +122,5 @@ def _indices(spans: list[Span], layers: int | None, which: Node) -> tuple[int, .
         else:
             start = max(layers - size if kind == "last" else (layers - 1) // 2 - size // 2, 0)
             stop = start + size
-        indices.update(range(start, min(stop, layers or _MAX_LAYERS, _MAX_LAYERS)))
+        indices.update(range(start, min(stop, layers or MAX_LAYERS)))
     return tuple(sorted(indices))

@@ -119,7 +119,9 @@ def _recomputed(modules: list[str], config: PeerConfig) -> dict[str, Rule]:
         if module not in _RECOMPUTED:
             config.notes.append(f"not carried over: {module} in recompute_modules: no role stands for it.")
     parts = {rule.name: rule for module, rule in _RECOMPUTED.items() if module in modules}
-    if "mlp" in parts and "moe" not in parts and config.node("num_experts", "num_moe_experts"):
+    if "mlp" in parts and "moe" in parts:
+        del parts["moe"]  # the role takes both kinds
+    elif "mlp" in parts and config.node("num_experts", "num_moe_experts"):
         # Megatron's `mlp` is the dense one only, and a model of experts may have none.
         parts |= {"mlp": replace(parts["mlp"], optional=True), "moe": replace(_PARTS["moe"], mode="none")}
     return parts

@@ -1,5 +1,6 @@
 """torchtitan: `[activation_checkpoint]` in TOML, or the same argument in a Python config."""
 
+from ckconf.policy.faults import quote
 from ckconf.policy.importers.config import PeerConfig
 from ckconf.policy.importers.formats import CLASS_KEY
 from ckconf.policy.importers.rules import blocks, drop_compiler_budget, each_nth_block, per_op_blocks
@@ -21,8 +22,12 @@ def rules(config: PeerConfig) -> list[Rule]:
     if section_class is None and config.has(_SECTION) and not config.section(_SECTION):
         return []  # activation_checkpoint=None
     default = "selective"
-    if section_class:
-        default = _MODE_OF_CLASS.get(config.text(section_class).removesuffix(".Config"), default)
+    if section_class and not config.has(_MODE):
+        name = config.text(section_class).removesuffix(".Config")
+        if name not in _MODE_OF_CLASS:
+            known = ", ".join(_MODE_OF_CLASS)
+            raise config.fault(_SECTION, f"what {quote(name)} does is known only at run time. Use {known}.")
+        default = _MODE_OF_CLASS[name]
     mode = config.choice(_MODE, words=("none", "full", "selective", "memory_budget"), default=default)
     # The option went away, leaving only the per-op recipe, soon after configs moved to Python.
     option = config.integer(_OPTION, words=("op",), default="op" if section_class else 2)
