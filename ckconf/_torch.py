@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -178,3 +178,25 @@ def inside_ddp_forward() -> bool:
 
 # `torch.compiler.disable`, without the second that importing the compiler adds to `import ckconf`.
 never_compiled: Callable[[Any], Any] = torch._disable_dynamo
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_side_effects_were_allowed: list[bool] = []
+
+
+@runs_while_tracing
+def allow_side_effects_under_checkpoint(allow: bool) -> None:
+    """Let the next `checkpoint` that is traced have side effects, which then happen once; or undo that."""
+    config: Any = torch._dynamo.config
+    if allow:
+        _side_effects_were_allowed.append(config.skip_fwd_side_effects_in_bwd_under_checkpoint)
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    while not allow and _side_effects_were_allowed:
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = _side_effects_were_allowed.pop()

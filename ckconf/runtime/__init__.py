@@ -1,6 +1,6 @@
 """What runs in every step: recomputation, the replay of state, and offloading."""
 
-from ckconf.runtime.install import install, installed, regions, uninstall
+from ckconf.runtime.install import install, installed, regions, remove, uninstall
 from ckconf.runtime.region import Region, replaying
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
 
@@ -12,6 +12,7 @@ __all__ = [
     "install",
     "installed",
     "regions",
+    "remove",
     "replaying",
     "uninstall",
 ]

@@ -1,12 +1,81 @@
-"""One call of a wrapped module while torch.compile traces it. The compiler does the recomputing."""
+"""One call of a wrapped module while torch.compile traces it. The compiler does the recomputing.
 
-from typing import Any
+Its graph is functional, so state changes once and needs no replay. The compiler guards on whatever
+this code reads, so it reads nothing that differs between blocks: they then share one compilation.
+"""
 
-from torch.utils.checkpoint import checkpoint
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from ckconf.runtime.full import Forward
-from ckconf.runtime.region import Region
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from ckconf._torch import allow_side_effects_under_checkpoint, runs_while_tracing
+from ckconf.errors import CkconfWarning
+from ckconf.runtime.keeping import KeepFilter
+from ckconf.runtime.ops import facts_of
+from ckconf.runtime.spec import KeptOps, RegionSpec
+
+_Keep = tuple[tuple[tuple[str, ...], int], ...]
 
 
-def trace_region(region: Region, forward: Forward, args: Any, kwargs: Any) -> Any:
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+class CompiledSpec(NamedTuple):
+    """A `RegionSpec` as plain constants."""
+
+    recomputes: bool
+    keep: _Keep
+    caveat: str
+
+
+def compiled_spec(spec: RegionSpec) -> CompiledSpec:
+    anywhere = [entry for entry in spec.keep if entry.inside is None]
+    ignored = {
+        "`offload`": spec.offload != "none",
+        "`group`": spec.group is not None,
+        "`drop_output`": spec.drop_output,
+        "`keep` entries with `in`": len(anywhere) < len(spec.keep),
+        "`reentrant` (it runs as `full`)": spec.mode == "reentrant",
+    }
+    listed = ", ".join(feature for feature, used in ignored.items() if used)
+    caveat = listed and (
+        f"rule '{spec.rule}': torch.compile does without {listed}, because a compiled graph decides by "
+        "itself what it saves. To keep the whole rule, compile the submodules of the wrapped modules instead."
+    )
+    keep = tuple((tuple(sorted(entry.ops)), entry.every) for entry in anywhere)
+    return CompiledSpec(spec.mode != "none", keep, caveat)
+
+
+def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if spec.caveat:
+        _warn(spec.caveat)
+    if not spec.recomputes:
+        return forward(*args, **kwargs)
+
+    # Closed over, so that a keyword of the model's cannot be taken for one of checkpoint's.
+    def run() -> Any:
+        allow_side_effects_under_checkpoint(False)
+        return forward(*args, **kwargs)
+
+    allow_side_effects_under_checkpoint(True)
+    if spec.keep:
+        return checkpoint(run, use_reentrant=False, context_fn=partial(_selective_contexts, spec.keep))
+    return checkpoint(run, use_reentrant=False)
+
+
+@runs_while_tracing
+def _warn(message: str) -> None:
+    warnings.warn(message, CkconfWarning, stacklevel=1)
+
+
+def _selective_contexts(keep: _Keep) -> Any:
+    entries = [KeptOps(ops=frozenset(ops), every=every) for ops, every in keep]
+    filters = {False: KeepFilter(entries), True: KeepFilter(entries)}
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        facts = facts_of(op)
+        kept = not facts.ignorable and filters[context.is_recompute].keeps(facts)
+        must_save = (kept and not facts.writes) or facts.family == "collective"
+        return CheckpointPolicy.MUST_SAVE if must_save else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)

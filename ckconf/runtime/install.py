@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,6 +24,18 @@ def regions(model: nn.Module) -> list[Region]:
 def uninstall(model: nn.Module) -> None:
     for wrapper in _wrappers(model):
         wrapper.take_off()
+
+
+def remove(model: nn.Module, which: Iterable[Region]) -> None:
+    """Take off those of `which` that are still on the model, and leave any other region."""
+    going = set(which)
+    staying = {region.module for region in regions(model) if region not in going and region.spec.drop_output}
+    ancestors = _ancestors(model, staying)
+    for wrapper in _wrappers(model):
+        if wrapper.region is None or wrapper.region in going:
+            wrapper.take_off()
+            if wrapper.module in ancestors:
+                Wrapper(wrapper.module, None).put_on()
 
 
 def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) -> list[Region]:

@@ -62,7 +62,7 @@ def _raw_fields(instance: object) -> bytes:
 
 
 class _NumPyState:
-    """NumPy's global state. Exporting it takes as long as a small layer, so that is done only after a draw."""
+    """NumPy's global state. Exporting it takes as long as a small layer, so it waits for a draw."""
 
     def __init__(self) -> None:
         self._latest: tuple[bytes, Any] = b"", None

@@ -33,7 +33,7 @@ from ckconf.runtime.snapshot import Snapshot
 
 _USE_FULL = "Use `mode: full`"
 _SIDE_OUTPUT = "a tensor that needs a gradient leaves it other than by its return value"
-_WRITES_INPUT = "an input is changed in place"
+_WRITES_INPUT = "an input or a parameter is changed in place"
 _SPECIAL_BACKWARD = "it is differentiated by `autograd.grad`, with `inputs=` or with `create_graph=True`"
 
 
@@ -93,7 +93,7 @@ def call_reentrant(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> Any:
 def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
     if not any(guard.needs_grad for guard in snapshot.inputs):
         return "no input needs a gradient"
-    if any(guard.was_written for guard in snapshot.inputs):
+    if _writes_input(snapshot):
         return _WRITES_INPUT
     if keeper.counts:
         return "it is inside another region"
@@ -104,6 +104,12 @@ def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
     if any(guard.needs_grad and guard.itself is None for guard in snapshot.state):
         return "it holds a tensor that is part of an outer graph"
     return None
+
+
+def _writes_input(snapshot: Snapshot) -> bool:
+    """The second run would work on a copy, and the gradient would stop there."""
+    parameters = [guard for guard in snapshot.state if guard.needs_grad]
+    return any(guard.was_written for guard in snapshot.inputs + parameters)
 
 
 def _give_way(region: Region, reason: str) -> None:
@@ -122,7 +128,7 @@ def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple
     differentiable = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
     trial = _Trial(weakref.ref(frame), differentiable, len(survivors))
 
-    if any(guard.was_written for guard in frame.snapshot.inputs):
+    if _writes_input(frame.snapshot):
         _give_way(region, _WRITES_INPUT)
     elif any(tensor.grad_fn is not None for tensor in survivors):
         _give_way(region, _SIDE_OUTPUT)
@@ -178,7 +184,7 @@ class _Reentry:
         survivors = len(watch.besides(leaves + inputs))
         snapshot.hold_inputs(keeper)
         snapshot.settle()
-        if any(guard.was_written for guard in snapshot.inputs):
+        if _writes_input(snapshot):
             raise self._refusal(_WRITES_INPUT)
         if survivors > self._trial.survivors or len(leaves) != len(self._trial.differentiable):
             raise self._refusal("it now hands out tensors that it did not in its first step")

@@ -146,7 +146,7 @@ class Recording(Packer):
         return Watched(tensor, saved)
 
     def _consider_exchange(self, tensor: Tensor, value: TapeValue) -> None:
-        """Holding a rotated query in place of the projection it came from costs the same and saves the work."""
+        """A rotated query, held in place of the projection it came from, is as large and saves work."""
         source = value.source and value.source()
         if source is None or source.claimed or value.tensor is not None:
             return

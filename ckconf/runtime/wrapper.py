@@ -6,6 +6,7 @@ It is an instance attribute, so the module keeps its class, its parameter names 
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from ckconf._torch import REPLICATE_METHOD
-from ckconf.runtime.compiled import trace_region
+from ckconf.runtime.compiled import compiled_spec, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
 from ckconf.runtime.region import Region
 
@@ -24,7 +25,7 @@ class Wrapper:
     """With a region, runs it. With none, stands on an ancestor of a `drop_output` region."""
 
     # No __dict__, so that functools.wraps copies nothing out of it.
-    __slots__ = ("__weakref__", "_module", "active", "region", "shadowed")
+    __slots__ = ("__weakref__", "_compiled", "_module", "active", "region", "shadowed")
 
     def __init__(self, module: nn.Module, region: Region | None, shadowed: Forward | None = None) -> None:
         # Weak, so that deleting a model frees its memory at once, not at the next garbage collection.
@@ -32,19 +33,25 @@ class Wrapper:
         self.region = region
         self.shadowed = shadowed  # a `forward` that the instance had of its own
         self.active = True
+        self._compiled = None if region is None else compiled_spec(region.spec)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
-        forward = self.shadowed if self.shadowed is not None else MethodType(type(module).forward, module)  # type: ignore[union-attr]
+        module = self.module
+        # A partial, because torch.compile cannot trace the making of a bound method.
+        forward = self.shadowed if self.shadowed is not None else partial(type(module).forward, module)
         if not self.active or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             if self.region is None:
                 return call_dropping(forward, args, kwargs)
             return call_region(self.region, module, forward, args, kwargs)
-        if self.region is None:
+        if self._compiled is None:
             return forward(*args, **kwargs)
-        return trace_region(self.region, forward, args, kwargs)
+        # After a graph break, torch's checkpoint would run uncompiled, with no replay of state. A break
+        # inside a loop makes the compiler give up on this whole method, which then takes the path above.
+        for _ in range(1):
+            output = trace_region(self._compiled, forward, args, kwargs)
+        return output
 
     @property
     def module(self) -> nn.Module:
