@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -82,6 +83,13 @@ def test_list_shows_descriptions_sources_and_shadowing(write, install_pack, caps
         "(shadowed by conf/ckpt/full.yaml)",
     ]
     assert "pack 'lost'" in err
+
+
+def test_list_survives_an_ascii_terminal(write, monkeypatch):
+    write("conf/ckpt/team.yaml", "{defaults: full, description: café}")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["list"]) == 0
+    assert rb"caf\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_import_prints_a_policy_and_names_what_it_left(write, capsys):
