@@ -118,6 +118,8 @@ class TransformersWorkload(Workload):
         for key in args.keys() & unused.keys():
             hint = did_you_mean(key, config.to_dict())
             raise SettingsError(f"model.args.{key}: {type(config).__name__} has no such key.{hint}")
+        if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+            config.decoder_start_token_id = getattr(config, "pad_token_id", None)  # T5's default config has none
         return config
 
     def _find_task(self) -> tuple[str, Any]:

@@ -27,9 +27,11 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     check_measurable(device_of(model, step.batch))
     with preserved(model, step.batch), trial.on(model) as regions:
         optimizer = build_optimizer(model, step)
+        # Ranks must all run as many steps, and DDP rebuilds its buckets in the second or third.
+        in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
         for _ in range(_MOST_STEPS):
             measurement, steady = _measure_once(model, step, optimizer, regions)
-            if steady:
+            if steady and not in_lockstep:
                 break
     return measurement
 

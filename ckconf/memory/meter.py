@@ -110,15 +110,33 @@ class PeakMeter:
 
     def _read_cpu(self, events: list[AllocatorEvent]) -> None:
         live = dict(self._held)
+        fleeting = _freed_by_gloo(events, self.held_storages())
         for event in events:
             if event.label in _LABELS:
                 self._phases.append((len(self._levels) - 1, _LABELS[event.label]))
+            elif event in fleeting:
+                self._levels += [self._levels[-1] + event.nbytes, self._levels[-1]]
             elif event.label is None:
                 # An address that is handed out again was freed, if by a thread that the profiler cannot see.
                 level = self._levels[-1] - live.pop(event.address, 0)
                 if event.nbytes > 0:
                     live[event.address] = event.nbytes
                 self._levels.append(level + max(event.nbytes, 0))
+
+
+def _freed_by_gloo(events: list[AllocatorEvent], held_at_end: dict[int, int]) -> set[AllocatorEvent]:
+    """The copies made for a collective that gloo's own thread then freed, out of the profiler's sight."""
+    freed = set()
+    suspects: dict[int, AllocatorEvent] = {}
+    latest = None
+    for event in events:
+        if event.label is None:
+            if (suspect := suspects.pop(event.address, None)) and event.nbytes > 0:
+                freed.add(suspect)
+            latest = event
+        elif event.label.startswith("gloo:") and latest and latest.nbytes > 0:
+            suspects[latest.address] = latest
+    return freed | {event for address, event in suspects.items() if address not in held_at_end}
 
 
 def _storages(tensors: list[torch.Tensor]) -> Iterator[torch.UntypedStorage]:

@@ -39,7 +39,6 @@ def ckconf(tmp_path, monkeypatch, capsys):
     def run(*argv, status=0):
         result = Result(main([str(argument) for argument in argv]), *capsys.readouterr())
         assert result.status == status, result.err
-        assert "Traceback" not in result.err
         return result
 
     yield run

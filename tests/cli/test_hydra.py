@@ -125,7 +125,8 @@ def test_a_sweep_goes_on_after_a_failed_job(ckconf):
     ],
 )
 def test_a_mistake_gets_a_message_and_status_2(ckconf, argv, cause):
-    assert cause in ckconf(*argv.split(), status=2).err
+    message = ckconf(*argv.split(), status=2).err
+    assert cause in message and "HYDRA_FULL_ERROR" not in message  # which follows only the unforeseen
 
 
 @settings(max_examples=60)

@@ -51,10 +51,9 @@ def step_on(length):
     return ckconf.Step(zoo.text(length), zoo.own_loss, torch.optim.AdamW)
 
 
-def budget_for(length):
-    return limited(
-        budget=f"{int(1.05 * ckconf.estimate(zoo.build('llama').model, step_on(length), 'full').peak_bytes)} B"
-    )
+def budget_for(length, share=1.05):
+    peak = ckconf.estimate(zoo.build("llama").model, step_on(length), "full").peak_bytes
+    return limited(budget=f"{int(share * peak)} B")
 
 
 @pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
@@ -103,10 +102,9 @@ def test_a_worst_case_step_is_validated_before_training(tmp_path):
 @pytest.mark.slow
 def test_the_trainers_own_optimizer_is_counted(tmp_path):
     def train_with(optimizer):
-        callbacks = [PolicyCallback(limited(budget=f"{budget} B"))]
+        callbacks = [PolicyCallback(budget_for(8, share=0.8))]
         trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(8), optim=optimizer).train()
 
-    budget = int(0.8 * ckconf.estimate(zoo.build("llama").model, step_on(8), "full").peak_bytes)
     train_with("sgd")
     with pytest.raises(ckconf.BudgetError):
         train_with("adamw_torch")
@@ -182,8 +180,9 @@ import sys
 from tests.integrations.test_transformers import *
 
 callback = PolicyCallback(limited(budget="1GiB"))
+data = rows(16, 16, 32, 32)
 expected, found = (
-    losses(trainer_for(zoo.build("llama").model, sys.argv[1], callbacks, rows(16, 16, 32, 32), ddp_backend="gloo"))
+    losses(trainer_for(zoo.build("llama").model, sys.argv[1], callbacks, data, ddp_backend="gloo"))
     for callbacks in ([], [callback])
 )
 assert torch.distributed.get_world_size() == 2

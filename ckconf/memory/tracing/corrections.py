@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch_memory import OpOverload
+from ckconf._torch_memory import OpOverload, written_arguments
 from ckconf.memory.tracing.convolution import memory_format_of
 
 aten = torch.ops.aten
@@ -16,6 +16,8 @@ _PAGE = 4096
 
 def results_of(op: OpOverload, args: Any, kwargs: dict[str, Any], target: str) -> Any:
     """Runs the op on fake tensors."""
+    if torch.Tag.pointwise in op.tags and written_arguments(op) == ((0, "self"),):
+        return args[0]
     correction = _CORRECTIONS.get(op)
     return op(*args, **kwargs) if correction is None else correction(target, op, *args, **kwargs)
 
@@ -27,14 +29,37 @@ def _norm(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
     if input.element_size() == 2 and (target == "cuda" or torch.float32 in weights):
         statistics = [each.float() for each in statistics]
     if op is aten.native_group_norm.default and target == "cpu":
-        output = torch.empty_like(input, memory_format=memory_format_of(input))
+        output = _like(input)
     return output, *statistics
+
+
+def _batch_norm(target: str, op: OpOverload, input: Tensor, weight: Tensor | None, *args: Any) -> Any:
+    """Spelt out, since the meta kernel takes a hundredth of a second and has the statistics' dtype wrong."""
+    training = args[3]
+    dtype = torch.float32 if target == "cuda" else (input if weight is None else weight).dtype
+    channels = input.shape[1] if training or target == "cuda" else 0
+    return _like(input), input.new_empty(channels, dtype=dtype), input.new_empty(channels, dtype=dtype)
+
+
+def _batch_norm_backward(
+    target: str, op: OpOverload, grad: Tensor, input: Tensor, weight: Tensor | None, *args: Any
+) -> Any:
+    of_input, *of_weights = args[-1]
+    like = input if weight is None else weight
+    return (
+        _like(input) if of_input else None,
+        *(like.new_empty(input.shape[1]) if wanted else None for wanted in of_weights),
+    )
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format_of(tensor))
 
 
 def _group_norm_backward(target: str, op: OpOverload, grad: Tensor, input: Tensor, *args: Any) -> Any:
     of_input, *of_weights = op(grad, input, *args)
     if of_input is not None:
-        of_input = torch.empty_like(input, memory_format=memory_format_of(input))
+        of_input = _like(input)
     return of_input, *of_weights
 
 
@@ -75,7 +100,8 @@ _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.binary_cross_entropy.default: _reduced_loss,
     aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten.mse_loss.default: _reduced_loss,
-    aten.native_batch_norm.default: _norm,
+    aten.native_batch_norm.default: _batch_norm,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.native_group_norm.default: _norm,
     aten.native_group_norm_backward.default: _group_norm_backward,
     aten.native_layer_norm.default: _norm,

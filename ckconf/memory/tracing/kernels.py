@@ -57,6 +57,8 @@ class Kernels:
         return kernel
 
     def _work_out(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
+        if op.is_view and op.namespace == "aten":
+            return _view_kernel(op, args, kwargs)
         args, kwargs = mapped((args, kwargs), torch.Tensor, _fake)
         tensors = leaves((args, kwargs), torch.Tensor)
         before = [Layout.of(tensor) for tensor in tensors]
@@ -69,6 +71,14 @@ class Kernels:
             count_flops(op, args, kwargs, returned),
             workspace_bytes(op, args, kwargs, returned, self._target),
         )
+
+
+def _view_kernel(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
+    """Views are the same on every device, and far quicker on meta tensors than on fake ones."""
+    device = args[0].device
+    args, kwargs = mapped((args, kwargs), torch.Tensor, _meta)
+    results = describe(op(*args, **kwargs), leaves((args, kwargs), torch.Tensor))
+    return Kernel(mapped(results, Result, lambda result: result.moved_to(device)))
 
 
 @lru_cache(maxsize=8)
@@ -98,13 +108,17 @@ def describe(returned: Any, arguments: list[torch.Tensor]) -> Any:
 
 @cache
 def _fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_fallback_kernels=False)
+    mode = FakeTensorMode(allow_fallback_kernels=False)
+    mode.cache_enabled = False  # ours is in front of it
+    return mode
+
+
+def _meta(tensor: torch.Tensor) -> torch.Tensor:
+    return Layout.of(tensor).over(torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta"))
 
 
 def _fake(tensor: torch.Tensor) -> FakeTensor:
-    layout = Layout.of(tensor)
-    meta = layout.over(torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta"))
-    return FakeTensor(_fake_mode(), meta, layout.device)
+    return FakeTensor(_fake_mode(), _meta(tensor), tensor.device)
 
 
 def _key(values: Any) -> tuple[Any, ...]:

@@ -188,6 +188,8 @@ class _Shard(Rank):
     def _begin_gather(self, unit: _Unit) -> None:
         if unit.gathered is None and unit.gather_buffer is None and self._ranks > 1:
             unit.gather_buffer = self._allocate(self._gathered_bytes(unit), "communication", unit)
+            if self._through_gloo:  # which gathers into a buffer of its own
+                self._ledger.flash(self._gathered_bytes(unit), "communication", unit.path)
 
     def _gather(self, unit: _Unit) -> None:
         if unit.gathered is not None:

@@ -1,0 +1,129 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+import ckconf
+from ckconf.errors import CkconfWarning
+from tests import zoo
+from tests.runtime.support import Block, Chain, allocations, held_by_forward, policy, train
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+    torch.manual_seed(0)
+
+
+class Normed(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.norm = nn.BatchNorm1d(width)
+
+
+class Breaks(Normed):
+    def forward(self, x):
+        x = super().forward(x)
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+
+def assert_same_state(model, plain):
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
+    torch.testing.assert_close(list(model.buffers()), list(plain.buffers()))
+
+
+def whole(model, **options):
+    return torch.compile(model, **options)
+
+
+def in_place_by_block(model, **options):
+    for block in model.blocks:
+        block.compile(**options)
+    return model
+
+
+def wrapped_by_block(model, **options):
+    model.blocks = nn.ModuleList(torch.compile(block, **options) for block in model.blocks)
+    return model
+
+
+@pytest.mark.parametrize("compile_it", [whole, in_place_by_block, wrapped_by_block])
+@pytest.mark.parametrize("apply_first", [True, False])
+@pytest.mark.parametrize(("mode", "share"), [("full", 0.3), ("selective", 0.65)])
+def test_compiled_regions_save_memory_in_one_graph(compile_it, apply_first, mode, share):
+    plain, x = Chain(4, 16, Normed), torch.randn(512, 16)
+    model = copy.deepcopy(plain)
+    if apply_first:
+        ckconf.apply(model, policy(mode=mode))
+    model = compile_it(model, backend="aot_eager", fullgraph=True)
+    if not apply_first:
+        ckconf.apply(model, policy(mode=mode))
+    train(model, x)
+    train(plain, x)
+    assert held_by_forward(model, x) < share * held_by_forward(plain, x)
+    assert_same_state(model, plain)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize("mode", ["full", "selective"])
+def test_inductor_gives_the_same_gradients(mode):
+    plain, x = Chain(1, 16, Normed), torch.randn(64, 16)
+    model = copy.deepcopy(plain)
+    ckconf.apply(model, policy(mode=mode))
+    train(torch.compile(model, fullgraph=True), x)
+    train(plain, x)
+    assert_same_state(model, plain)
+
+
+def test_a_region_with_a_graph_break_still_updates_its_state_once():
+    plain, x = Chain(3, 16, Breaks), torch.randn(512, 16)
+    model = copy.deepcopy(plain)
+    ckconf.apply(model, policy())
+    compiled = torch.compile(model, backend="aot_eager")
+    train(compiled, x)
+    train(plain, x)
+    assert held_by_forward(compiled, x) < 0.3 * held_by_forward(plain, x)
+    assert_same_state(model, plain)
+
+
+def test_a_transformer_with_a_cache_compiles_whole():
+    plain, batch, loss = zoo.build("llama", layers=3, use_cache=True)
+    model = copy.deepcopy(plain)
+    ckconf.apply(model, "full")
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    held = []
+    for each in (compiled, plain):
+        loss(each, batch).backward()
+        held.append(allocations(lambda each=each: loss(each, batch))[0][-1])
+    assert held[0] < 0.5 * held[1]
+    assert_same_state(model, plain)
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+
+
+@pytest.mark.parametrize("rule", [{"group": 2}, {"offload": "disk"}, {"drop_output": True}, {"mode": "reentrant"}])
+def test_what_the_compiler_cannot_do_is_reported(rule):
+    plain, x = Chain(2, 16), torch.randn(64, 16)
+    model = copy.deepcopy(plain)
+    ckconf.apply(model, policy(**rule))
+    with pytest.warns(CkconfWarning, match="torch.compile does without"):
+        train(torch.compile(model, backend="aot_eager", fullgraph=True), x)
+    train(plain, x)
+    assert_same_state(model, plain)
+
+
+@pytest.mark.parametrize("rule", [{"group": 2}, {"offload": "disk"}, {"mode": "selective"}, {"mode": "reentrant"}])
+def test_a_region_may_hold_compiled_submodules(rule):
+    plain = Chain(2, 16, lambda width: nn.Sequential(Normed(width)))
+    model, x = copy.deepcopy(plain), torch.randn(64, 16)
+    ckconf.apply(model, policy(**rule))
+    for block in model.blocks:
+        block[0].compile(backend="aot_eager")
+    train(model, x, 3)
+    train(plain, x, 3)
+    assert_same_state(model, plain)

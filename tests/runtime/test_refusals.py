@@ -1,0 +1,154 @@
+"""Where a replay cannot be exact, the error says where, why and what to do; and `reentrant` gives way."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+from ckconf.errors import CkconfWarning
+from tests.runtime.support import Block, Chain, policy, train
+
+ROWS, WIDTH = 256, 8
+outside = itertools.count()
+
+
+@pytest.fixture
+def x():
+    torch.manual_seed(0)
+    return torch.randn(ROWS, WIDTH)
+
+
+def wrapped(block=Block, **rule):
+    model = Chain(1, WIDTH, block)
+    ckconf.apply(model, policy(**rule))
+    return model
+
+
+def block_with(change):
+    class Changed(Block):
+        def forward(self, x):
+            return super().forward(change(x))
+
+    return Changed
+
+
+def fails_on_odd_calls(x):
+    return x * [1.0][next(outside) % 2]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: x * next(outside), "had other values"),
+        (lambda x: x.roll(next(outside), 0), "had other values"),
+        (lambda x: x[: 100 + next(outside)], r"it saved .*100.* and .*101"),
+        (lambda x: x.sin() if next(outside) % 2 else x, "it saved"),
+        (fails_on_odd_calls, "raised IndexError"),
+    ],
+)
+def test_a_global_that_changes_the_second_run_is_caught(x, change, cause):
+    global outside
+    outside = itertools.count()
+    with pytest.raises(ckconf.RecomputeError, match=rf"blocks\.0 \(rule 'main'\).*{cause}.*`mode: selective`"):
+        train(wrapped(block_with(change)), x)
+    outside = itertools.count()
+    train(wrapped(block_with(change), mode="selective"), x)
+
+
+def test_a_difference_that_a_zero_weight_hides_from_the_output_is_caught(x):
+    class Hidden(Block):
+        def forward(self, x):
+            return x + self.down(self.up(x) * next(outside))
+
+    model = wrapped(Hidden)
+    nn.init.zeros_(model.blocks[0].down.weight)
+    with pytest.raises(ckconf.RecomputeError, match="had other values"):
+        train(model, x)
+
+
+def test_a_write_that_goes_round_torch_is_caught_under_selective(x):
+    def doubles_unseen(x):
+        x = x + 1
+        x.detach().numpy()[:] *= 2
+        return x
+
+    with pytest.raises(ckconf.RecomputeError, match="Triton.*`mode: full`"):
+        train(wrapped(block_with(doubles_unseen), mode="selective"), x)
+    train(wrapped(block_with(doubles_unseen)), x)
+
+
+@pytest.mark.parametrize("mode", ["full", "selective", "reentrant"])
+def test_a_weight_changed_before_backward_is_refused(x, mode):
+    model = wrapped(mode=mode)
+    train(model, x, 3)
+    loss = model(x)
+    with torch.no_grad():
+        model.blocks[0].norm.bias.add_(1)
+    with pytest.raises(ckconf.RecomputeError, match="changed in place before backward"):
+        loss.backward()
+
+
+def test_an_input_first_overwritten_late_is_refused_once_and_then_copied(x):
+    model = wrapped(block_with(lambda x: nn.functional.leaky_relu(x, 0.5, inplace=in_place)))
+    in_place = False
+    train(model, x, 3)
+    expected = model.stem.weight.grad
+    in_place = True
+    with pytest.raises(ckconf.RecomputeError, match="input 0 was changed in place"):
+        train(model, x)
+    train(model, x)
+    assert torch.equal(model.stem.weight.grad, expected)
+
+
+@pytest.mark.parametrize("rule", [{}, {"mode": "selective"}, {"mode": "none", "offload": "disk"}])
+def test_what_autograd_rejects_is_still_rejected(x, rule):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(wrapped(block_with(lambda x: x.exp().add_(1)), **rule), x)
+
+
+def test_reentrant_reenters_from_the_second_step(x):
+    model, with_gradients = wrapped(mode="reentrant"), []
+    model.blocks[0].up.register_forward_hook(lambda *_: with_gradients.append(torch.is_grad_enabled()))
+    with warnings.catch_warnings(action="error"):
+        train(model, x, 2)
+    assert with_gradients == [True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("block", "prepare", "reason"),
+    [
+        (block_with(torch.relu_), lambda model: None, "changed in place"),
+        (Block, lambda model: model.stem.requires_grad_(False), "no input needs a gradient"),
+        (Block, lambda model: model.blocks.append(model.blocks[0]), "runs more than once"),
+        (Block, lambda model: model.blocks[0].up.bias.register_hook(lambda grad: grad), "gradient hook"),
+    ],
+)
+def test_reentrant_says_why_it_gives_way(x, block, prepare, reason):
+    model = wrapped(block, mode="reentrant")
+    prepare(model)
+    with pytest.warns(CkconfWarning, match=f"runs as `full`.*{reason}"):
+        train(model, x, 2)
+
+
+def test_reentrant_refuses_a_side_output_that_appears_late(x):
+    model, collected = wrapped(mode="reentrant"), []
+    train(model, x, 3)
+    model.blocks[0].up.register_forward_hook(lambda module, args, output: collected.append(output))
+    with pytest.raises(ckconf.RecomputeError, match="hands out tensors.*`mode: full`"):
+        model(x)
+
+
+def test_reentrant_refuses_a_forward_that_looks_at_the_gradient_mode(x):
+    model = wrapped(block_with(lambda x: x * (1 + torch.is_grad_enabled())), mode="reentrant")
+    with pytest.raises(ckconf.RecomputeError, match="another result with gradients on"):
+        train(model, x, 2)
+
+
+def test_under_torch_func_the_model_runs_plain_and_says_so(x):
+    model = wrapped()
+    expected = torch.autograd.grad(model(x.requires_grad_()), x)[0]
+    with pytest.warns(CkconfWarning, match="torch.func"):
+        assert torch.equal(torch.func.grad(model)(x), expected)
