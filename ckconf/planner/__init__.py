@@ -1,0 +1,11 @@
+"""A trace and a budget -> the fastest Policy that fits.
+
+`recording` traces the plain step, and `chain` cuts it into module calls. `tradeoffs` finds the `keep` lists
+worth having, and `moves` prices every treatment of every call by its `footprint`. `solver` chooses among
+them, `writing` turns the choice into rules, and `planning` has `estimate` confirm those.
+"""
+
+from ckconf.planner.budget import plan
+from ckconf.planner.planning import Planner
+
+__all__ = ["Planner", "plan"]

@@ -1,0 +1,50 @@
+"""`plan`, and budgets as people give them."""
+
+from numbers import Integral
+from typing import Literal
+
+from torch import nn
+
+from ckconf.errors import PolicyError
+from ckconf.memory import Step
+from ckconf.planner.planning import Planner
+from ckconf.policy import Policy, parse_percent, parse_size
+
+
+def plan(
+    model: nn.Module,
+    step: Step,
+    budget: int | str,
+    *,
+    reserve: int | str = 0,
+    target: str | None = None,
+    world_size: int = 1,
+    parallel: str | None = None,
+    offload: Literal["cpu", "disk"] | None = None,
+    solver: str = "highs",
+) -> Policy:
+    """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
+
+    `budget` and `reserve` are bytes, a size such as "12GiB", or a percentage of the peak with no policy.
+    `target`, `world_size` and `parallel` are as for `estimate`. `offload` names a store that the plan may
+    use. `solver="chen"` is the baseline of Chen et al. 2016. The model is left as it was. Raises
+    `BudgetError`, with the least peak that can be reached, if nothing fits.
+    """
+    amounts = _parsed("budget", budget), _parsed("reserve", reserve)
+    planner = Planner(
+        model, step, target=target, world_size=world_size, parallel=parallel, offload=offload, solver=solver
+    )
+    sizes = (int(each * planner.plain_peak_bytes) if isinstance(each, float) else each for each in amounts)
+    return planner.plan(*sizes).policy
+
+
+def _parsed(key: str, amount: object) -> int | float:
+    """Bytes, or a share."""
+    if isinstance(amount, float) and 0 < amount <= 1:
+        raise PolicyError(f"{key}: {amount} is not a size. For a share of the peak, write '{amount:.0%}'.")
+    try:
+        if isinstance(amount, Integral) and not isinstance(amount, bool):
+            return parse_size(int(amount))
+        return parse_percent(str(amount)) if "%" in str(amount) else parse_size(str(amount))
+    except PolicyError as error:
+        raise PolicyError(f"{key}: {error}") from None

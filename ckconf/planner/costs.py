@@ -1,0 +1,98 @@
+"""How long things take on a target: a model of compute and memory traffic.
+
+Only ratios matter to a plan, so one typical device stands for each kind, and a plan is the same wherever
+it is made.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from ckconf.memory.tracing.tracer import Call
+from ckconf.runtime.ops import facts_of
+
+# These read no more of their source than they return.
+_GATHERS = re.compile(r"embedding|index|index_select|gather|.*_like|new_.*")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Costs:
+    """Rates are per second, and the rest is seconds."""
+
+    flops_16_bit: float
+    flops_32_bit: float
+    memory_bytes: float
+    offload_bytes: Mapping[str, float]
+    offload_drag: float  # the share of a hidden transfer's time that it takes from the computation
+    op: float  # to start any op
+    per_element: Mapping[str, float]  # by a regex for the op's name, where arithmetic outweighs traffic
+    recording: float  # a selective region's own work for each op, and again to replay it
+    packing: float  # any region's for each saved tensor
+    region: float  # and for each call
+
+    def seconds(self, call: Call) -> float:
+        if facts_of(call.op).ignorable or not call.outputs:
+            return 0.0
+        name = call.op.overloadpacket.__name__
+        written = sum(map(_bytes_touched, call.outputs))
+        read = written if _GATHERS.fullmatch(name) else sum(map(_bytes_touched, call.inputs))
+        first = (call.inputs or call.outputs)[0]
+        rate = self.flops_32_bit if first.element_size() > 2 else self.flops_16_bit
+        elements = call.outputs[0].numel()
+        traffic = (read + written) / self.memory_bytes + elements * _per_element(self, name)
+        return self.op + max(call.kernel.flops / rate, traffic)
+
+    def offloading(self, store: str, nbytes: int, forward_seconds: float) -> float:
+        """The write hides behind the region's forward, and the read behind its backward, twice as long."""
+        transfer = nbytes / self.offload_bytes[store]
+        exposed = max(transfer - forward_seconds, 0) + max(transfer - 2 * forward_seconds, 0)
+        return exposed + 2 * transfer * self.offload_drag
+
+
+def _bytes_touched(tensor: torch.Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
+
+
+@cache
+def _per_element(costs: Costs, name: str) -> float:
+    return next((seconds for pattern, seconds in costs.per_element.items() if re.search(pattern, name)), 0.0)
+
+
+COSTS = {
+    # One core of a server CPU, from op timings on the benchmark's models.
+    "cpu": Costs(
+        flops_16_bit=64e9,
+        flops_32_bit=64e9,
+        memory_bytes=16e9,
+        offload_bytes={"disk": 1.5e9},
+        offload_drag=0.25,
+        op=4e-6,
+        per_element={
+            r"bernoulli|dropout|^rand|uniform|normal_": 10e-9,
+            r"max_pool": 40e-9,
+            r"tanh|softmax|mish": 3.5e-9,
+            r"batch_norm|avg_pool|upsample": 2.5e-9,
+            r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 1e-9,
+            r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.5e-9,
+        },
+        recording=20e-6,
+        packing=15e-6,
+        region=200e-6,
+    ),
+    # What an H100 sustains of its published rates. The host runs ahead, which hides most of its work.
+    "cuda": Costs(
+        flops_16_bit=600e12,
+        flops_32_bit=50e12,
+        memory_bytes=2.5e12,
+        offload_bytes={"cpu": 40e9, "disk": 3e9},
+        offload_drag=0.02,
+        op=3e-6,
+        per_element={},
+        recording=4e-6,
+        packing=3e-6,
+        region=40e-6,
+    ),
+}

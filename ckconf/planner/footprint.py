@@ -1,0 +1,150 @@
+"""Plays a run of links through forward and backward, to see what they add to memory and to time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ckconf.planner.costs import Costs
+from ckconf.planner.outline import Outline
+from ckconf.planner.recipes import Recipe, Value, needed_for, recipes_for
+from ckconf.planner.treatment import Treatment
+
+
+class Member(NamedTuple):
+    outline: Outline
+    treatment: Treatment
+    # The storages that the member before it drops: their numbers here, and there.
+    borrowed: tuple[tuple[int, int], ...] = ()
+
+
+class Stage(NamedTuple):
+    """The bytes that a run adds to the peak of one member's forward or backward, and leaves after it."""
+
+    peak: int
+    after: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    forward: list[Stage]  # for each member
+    backward: list[Stage]
+    shared: list[list[int]]  # the imported and exported storages that each holds, which the stages leave out
+    held_sizes: list[int]  # of all that the run holds
+    seconds: float
+
+
+def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
+    offering = [bool(following.borrowed) for following in members[1:]] + [False]
+    made = [
+        recipes_for(member.outline, member.treatment, costs, offers=offers)
+        for member, offers in zip(members, offering, strict=True)
+    ]
+    owned = [needed_for([*recipes.saved.values(), *recipes.offered.values()]) for recipes in made]
+    for member, values, earlier in zip(members[1:], owned[1:], made, strict=False):
+        lent = {here: earlier.offered[there] for here, there in member.borrowed if there in earlier.offered}
+        for value in values:
+            if value.recipe is None and value.storage in lent and not value.is_copy:
+                value.nbytes, value.recipe = 0, Recipe([lent[value.storage]], 0.0, 0, [value])
+    backward = _Backward([value for recipes in made for value in recipes.saved.values()])
+
+    forward, shared, exported, sizes = [], [], [], []
+    for member, recipes, values in zip(members, made, owned, strict=True):
+        storages = member.outline.storages
+        held = [value for value in values if value.recipe is None and backward.is_needed(value)]
+        private = [value for value in held if value.is_copy or storages[value.storage].scope == "private"]
+        others = [value for value in held if value not in private]
+        before = backward.level
+        backward.hold(private)
+        forward.append(Stage(before + _forward_peak(member.outline, {*private, *recipes.passing}), backward.level))
+        shared.append([value.storage for value in others])
+        exported.append(
+            [v for v in others if storages[v.storage].scope == "exported" and not storages[v.storage].lingers]
+        )
+        sizes += [value.nbytes for value in held]
+
+    stages = []
+    for member, recipes, values in reversed(list(zip(members, made, exported, strict=True))):
+        backward.hold([value for value in values if backward.is_needed(value)])
+        stages.append(backward.run(member.outline, recipes.saved))
+    seconds = backward.seconds + sum(recipes.seconds for recipes in made)
+    return Footprint(forward, stages[::-1], shared, sizes, seconds)
+
+
+def _forward_peak(outline: Outline, held: set[Value]) -> int:
+    """A held storage adds to the level from when it would have died."""
+    storages = outline.storages
+    counted = (value for value in held if value.is_copy or storages[value.storage].scope == "private")
+    peak = level = 0
+    for died, nbytes in sorted((0 if v.is_copy else storages[v.storage].died, v.nbytes) for v in counted):
+        level += nbytes
+        peak = max(peak, level + outline.forward_levels[died])
+    return peak
+
+
+class _Backward:
+    """Counts references as Python does: a save needs its value, and an empty value its recipe's inputs."""
+
+    def __init__(self, saved: list[Value]) -> None:
+        self.level = 0
+        self.seconds = 0.0
+        self._counted: dict[Value, int] = {}  # the bytes of the level
+        self._filled: set[Value] = set()
+        self._recipe_users = Counter(v.recipe for v in needed_for(saved) if v.recipe is not None)
+        self._users = Counter(saved)
+        self._users.update(value for recipe in self._recipe_users for value in recipe.inputs)
+
+    def is_needed(self, value: Value) -> bool:
+        return self._users[value] > 0
+
+    def hold(self, values: list[Value]) -> None:
+        for value in values:
+            self._counted[value] = value.nbytes
+            self.level += value.nbytes
+
+    def run(self, outline: Outline, saved: dict[int, Value]) -> Stage:
+        pending, peaks = dict(saved), [0]
+        for moment in outline.backward:
+            self._release([pending.pop(place) for place in moment.released])
+            peaks += [self._make(saved[place]) + moment.level_before for place in moment.unpacked]
+            peaks.append(self.level + moment.highest_level)
+        self._release(list(pending.values()))
+        return Stage(max(peaks), self.level)
+
+    def _is_empty(self, value: Value) -> bool:
+        return value.recipe is not None and value not in self._filled
+
+    def _make(self, wanted: Value) -> int:
+        """Returns the highest level on the way."""
+        peak, pending = self.level, [wanted]
+        while pending:
+            recipe = pending[-1].recipe
+            if recipe is None or pending[-1] in self._filled:
+                pending.pop()
+            elif missing := [value for value in recipe.inputs if self._is_empty(value)]:
+                pending += missing
+            else:
+                peak = max(peak, self.level + recipe.peak)
+                self.seconds += recipe.seconds
+                outputs = [value for value in recipe.outputs if self.is_needed(value)]
+                if recipe.reuses is not None:
+                    self.level -= self._counted.pop(recipe.reuses, 0)
+                self._filled.update(outputs)
+                self.hold(outputs)
+                # A borrowed value is the lender's own memory, and keeps it alive.
+                if not all(value.nbytes == 0 for value in outputs):
+                    self._recipe_users[recipe] = 0
+                    self._release(list(recipe.inputs))
+        return peak
+
+    def _release(self, values: list[Value]) -> None:
+        while values:
+            value = values.pop()
+            self._users[value] -= 1
+            if self._users[value] > 0:
+                continue
+            self.level -= self._counted.pop(value, 0)
+            if value.recipe is not None and self._recipe_users[value.recipe] > 0:
+                self._recipe_users[value.recipe] -= 1
+                if self._recipe_users[value.recipe] == 0:
+                    values += value.recipe.inputs

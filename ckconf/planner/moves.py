@@ -1,0 +1,228 @@
+"""Lists what a policy can do to a chain, and prices each move in bytes and seconds."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from typing import Literal
+
+import numpy as np
+from torch import nn
+
+from ckconf.memory.tracing.ledger import Allocation
+from ckconf.planner.chain import Chain, Link
+from ckconf.planner.costs import Costs
+from ckconf.planner.footprint import Footprint, Member, footprint
+from ckconf.planner.problem import Claim, Move, Problem
+from ckconf.planner.tradeoffs import best_keeps, routing_entries
+from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
+from ckconf.policy import FAMILIES
+from ckconf.runtime.offload.scheduler import _WINDOW_MAX_BYTES as WINDOW_MAX_BYTES, _WINDOW_SHARE as WINDOW_SHARE, _WINDOW_TENSORS as WINDOW_TENSORS
+from ckconf.transform.tree import Node
+
+_KEEPS_ALONE, _KEEPS_IN_RUNS = 8, 4  # for each kind of block
+_RUN_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
+_RULE_PRICE = 0.001  # as a share of the step's time: a rule must gain this much to be worth reading
+_LEAST_GAIN = 0.0002  # as a share of all activations: a move that saves less is not listed
+
+
+class Moves:
+    def __init__(self, chain: Chain, nodes: Sequence[Node], costs: Costs) -> None:
+        """`nodes` are the model's, in the order of `named_modules()`."""
+        self._chain, self._links, self._costs = chain, chain.links, costs
+        self._nodes = {node.module: node for node in nodes}
+        self._order = {node.module: place for place, node in enumerate(nodes)}
+        self._calls: dict[nn.Module, list[int]] = defaultdict(list)
+        for number, link in enumerate(chain.links):
+            self._calls[link.module].append(number)
+        self._activation_bytes = sum(link.outline.saved_bytes for link in chain.links)
+        self._footprint = cache(lambda members: footprint(members, costs))
+        self._treatments = cache(self._best_treatments)
+        self._holding = cache(self._new_holding)
+        self._window = cache(self._new_window)
+        self._rule = cache(lambda *identity: Claim(seconds=_RULE_PRICE * chain.seconds))
+
+    def problem(self, offload: Literal["cpu", "disk"] | None = None) -> Problem:
+        moves = []
+        for numbers in self._calls.values():
+            link = self._links[numbers[0]]
+            treatments = [t for t in self._treatments(type(link.module), offers=False) if _suits(t, link)]
+            moves += [self.alone(numbers, t) for t in self._worthwhile(link, treatments)]
+            if offload is not None and link.outline.saved_bytes >= _LEAST_GAIN * self._activation_bytes:
+                moves += [self.alone(numbers, replace(t, offload=offload)) for t in [PLAIN, *treatments]]
+        moves += [move for run in self._runs() for move in self._run_moves(run)]
+        return Problem(self._chain.floor, len(self._links), moves)
+
+    def plain(self) -> list[Move]:
+        return [self.alone(numbers, PLAIN) for numbers in self._calls.values()]
+
+    def alone(self, numbers: Sequence[int], treatment: Treatment) -> Move:
+        """The same treatment for each of these links, with no output dropped."""
+        parts = [self._move({number: treatment}) for number in numbers]
+        return replace(
+            parts[0],
+            treatments=dict.fromkeys(numbers, treatment),
+            load=np.sum([part.load for part in parts], axis=0),
+            claims=tuple(dict.fromkeys(claim for part in parts for claim in part.claims)),
+            seconds=sum(part.seconds for part in parts),
+        )
+
+    def run(self, numbers: range, treatment: Treatment) -> Move | None:
+        """These links keep one input between them, if the schema can say so."""
+        if self._is_group(numbers):
+            return self._move(dict.fromkeys(numbers, replace(treatment, group=len(numbers))))
+        if treatment.mode != "selective":
+            return None
+        return self._move(dict.fromkeys(numbers, replace(treatment, drop_output=True)) | {numbers[-1]: treatment})
+
+    def calls_of(self, number: int) -> list[int]:
+        return self._calls[self._links[number].module]
+
+    @cached_property
+    def borrowed(self) -> list[tuple[tuple[int, int], ...]]:
+        """For each link, the outputs of the one before that nothing else needs. Only those can be dropped."""
+        found: list[tuple[tuple[int, int], ...]] = [()]
+        for number, link in enumerate(self._links[1:], 1):
+            earlier = self._links[number - 1]
+            pairs = tuple(
+                (link.allocations.index(allocation), there)
+                for there in earlier.outline.results
+                if self._chain.users.get(allocation := earlier.allocations[there]) == [number - 1, number]
+                and self._chain.free_from[allocation] <= self._links[-1].backward
+                and earlier.outline.storages[there].is_made_here
+            )
+            is_simple = len(self._calls[link.module]) == len(self._calls[earlier.module]) == 1
+            found.append(pairs if is_simple and not link.outline.writes_to_imports else ())
+        return found
+
+    # Which moves there are
+
+    def _best_treatments(self, cls: type, *, offers: bool) -> list[Treatment]:
+        outlines = list(dict.fromkeys(link.outline for link in self._links if type(link.module) is cls))
+        keeps = best_keeps(outlines, self._costs, offers=offers, most=_KEEPS_IN_RUNS if offers else _KEEPS_ALONE)
+        selective = [Treatment("selective", keep) for keep in keeps]
+        return [*selective, Treatment("full"), Treatment("full", nested=True)]
+
+    def _worthwhile(self, link: Link, treatments: list[Treatment]) -> list[Treatment]:
+        """Those that save something, one for each set of kept ops."""
+
+        def extent(treatment: Treatment) -> tuple[int, int]:
+            found = self._footprint((Member(link.outline, treatment),))
+            storages = (link.outline.storages[each] for each in found.shared[0])
+            exported = sum(storage.nbytes for storage in storages if storage.scope == "exported")
+            return found.forward[0].after + exported, found.backward[0].peak
+
+        least = _LEAST_GAIN * self._activation_bytes
+        held, peak = extent(PLAIN)
+        return [PLAIN] + [t for t in treatments if max(held - extent(t)[0], peak - extent(t)[1]) > least]
+
+    def _runs(self) -> Iterator[range]:
+        longest = 2 * math.isqrt(len(self._links)) + 2
+        for first in range(len(self._links)):
+            stop = first + 1
+            while stop < len(self._links) and self.borrowed[stop]:
+                stop += 1
+                if stop - first in _RUN_LENGTHS and stop - first <= max(longest, 6):
+                    yield range(first, stop)
+
+    def _run_moves(self, run: range) -> Iterator[Move]:
+        links = self._links[run.start : run.stop]
+        dropped = (links[0].outline.storages[there].nbytes for _, there in self.borrowed[run[1]])
+        if sum(dropped) <= _LEAST_GAIN * self._activation_bytes:
+            return
+        if len({type(link.module) for link in links}) == 1:
+            treatments = self._treatments(type(links[0].module), offers=True)
+        elif any(link.is_block and link.outline.parts for link in links):
+            return  # a rule for an embedding and a transformer block alike would save little, and puzzle
+        else:
+            routing = frozenset().union(*(routing_entries(link.outline) for link in links))
+            heavy = frozenset(map(Entry, FAMILIES))
+            treatments = [Treatment("full"), *(Treatment("selective", routing | k) for k in (heavy, routing))]
+        for treatment in treatments:
+            if all(_suits(treatment, link) for link in links) and (move := self.run(run, treatment)):
+                yield move
+
+    def _is_group(self, numbers: range) -> bool:
+        """`group` counts siblings in the order of `named_modules()`."""
+        modules = [self._links[number].module for number in numbers]
+        parent = self._nodes[modules[0]].parent
+        places = [self._order[module] for module in modules]
+        between = (m for m in self._calls if places[0] <= self._order[m] <= places[-1])
+        siblings = [module for module in between if self._nodes[module].parent is parent]
+        return places == sorted(places) and Counter(siblings) == Counter(modules)
+
+    # What a move costs
+
+    def _move(self, treatments: dict[int, Treatment]) -> Move:
+        first = min(treatments)
+        links = [self._links[number] for number in treatments]
+        members = tuple(
+            Member(link.outline, _without_place(treatment), self.borrowed[number] if number > first else ())
+            for link, (number, treatment) in zip(links, treatments.items(), strict=True)
+        )
+        found = self._footprint(members)
+        load = np.zeros(len(self._chain.floor), np.int64)
+        stages = [(link.forward, stage) for link, stage in zip(links, found.forward, strict=True)]
+        stages += [(link.backward, stage) for link, stage in zip(links, found.backward, strict=True)][::-1]
+        for segment, stage in stages:
+            load[segment], load[segment + 1 :] = stage
+        claims = [
+            self._rule(treatment, link.is_block)
+            for link, treatment in zip(links, treatments.values(), strict=True)
+            if treatment != PLAIN
+        ]
+        seconds = found.seconds
+        if (store := treatments[first].offload) != "none":
+            claims += self._offload(links[0], found, load)
+            seconds += self._costs.offloading(store, sum(found.held_sizes), links[0].outline.seconds)
+        else:
+            for number, link, storages in zip(treatments, links, found.shared, strict=True):
+                claims += [self._holding(link.allocations[storage], number) for storage in storages]
+        return Move(
+            treatments=treatments,
+            load=load,
+            claims=tuple(dict.fromkeys(claims)),
+            seconds=seconds,
+            likeness=(members, tuple(treatments.values())),
+            held_by_link=0 if store != "none" else sum(found.held_sizes) / len(links),
+        )
+
+    def _new_holding(self, allocation: Allocation, number: int) -> Claim:
+        """Link `number` holds it until its own backward is over, and so through that of each later user."""
+        users = self._chain.users[allocation]
+        place = users.index(number)
+        later = self._holding(allocation, users[place + 1]) if place + 1 < len(users) else None
+        link = self._links[number]
+        # In the backward of the link that made it, the footprint has it.
+        stop = link.backward + (not link.outline.storages[link.allocations.index(allocation)].is_made_here)
+        start = max(self._chain.free_from[allocation], later.segments.stop if later else 0)
+        return Claim(allocation.nbytes, range(start, max(start, stop)), implies=later)
+
+    def _offload(self, link: Link, found: Footprint, load: np.ndarray) -> list[Claim]:
+        """Only what is in flight stays: a share of all that is stored, and a few tensors at the least."""
+        held = sum(found.held_sizes)
+        share = min(WINDOW_SHARE, WINDOW_MAX_BYTES / max(self._activation_bytes, 1))
+        load[link.forward + 1 : link.backward] = share * held
+        storages = (link.outline.storages[each] for each in found.shared[0])
+        load[link.backward] += sum(storage.nbytes for storage in storages if storage.scope == "imported")
+        window = min(WINDOW_TENSORS * max(found.held_sizes, default=0), held)
+        return [self._window(math.ceil(2 * math.log2(window)))] if window else []
+
+    def _new_window(self, size_class: int) -> Claim:
+        """Each class is larger than the one before by the square root of two."""
+        smaller = self._window(size_class - 1) if size_class > 20 else None
+        nbytes = int(2 ** (size_class / 2)) - (int(2 ** ((size_class - 1) / 2)) if smaller else 0)
+        return Claim(nbytes, range(self._links[0].forward, self._links[0].backward), implies=smaller)
+
+
+def _suits(treatment: Treatment, link: Link) -> bool:
+    if treatment.mode == "selective":
+        routing = routing_entries(link.outline)
+        return kept_ops(link.outline, routing) <= kept_ops(link.outline, treatment.keep)
+    return not treatment.nested or bool(link.outline.parts)
+
+
+def _without_place(treatment: Treatment) -> Treatment:
+    """What decides a member's footprint."""
+    return Treatment(treatment.mode, treatment.keep, treatment.nested)

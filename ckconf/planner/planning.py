@@ -1,0 +1,243 @@
+"""From a budget to a policy that `estimate` has confirmed."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import numpy as np
+from torch import nn
+
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning
+from ckconf.memory import Estimate, Step, estimate
+from ckconf.memory.step import check_arguments
+from ckconf.memory.tracing.twin import twin_of
+from ckconf.memory.trial import Trial
+from ckconf.planner.chain import find_chain
+from ckconf.planner.chen import ChenSolver
+from ckconf.planner.costs import COSTS
+from ckconf.planner.description import describe
+from ckconf.planner.moves import Moves
+from ckconf.planner.problem import Plan
+from ckconf.planner.recording import record
+from ckconf.planner.solver import Solver
+from ckconf.planner.writing import rules_for
+from ckconf.policy import Policy, Validate, format_size, load_policy
+from ckconf.transform import find_blocks
+from ckconf.transform.own_checkpointing import find_own_checkpointing
+from ckconf.transform.tree import build_tree
+
+SOLVERS = ("highs", "chen")
+
+# The estimate's error lies in what the step allocates, since what is resident is counted exactly.
+MARGIN = 0.02
+
+_MOST_ROUNDS = 5
+_CLOSE = 0.02  # as a share of what the step allocates: a prediction this near its estimate needs no remedy
+_CURVE_POINTS = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Point:
+    """A plan, by the planner's own model."""
+
+    peak_bytes: int
+    extra_time: float  # as a share of the plain forward and backward
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    policy: Policy
+    estimate: Estimate
+    extra_time: float | None  # unknown for a built-in policy
+
+    @property
+    def peak_with_margin(self) -> int:
+        peak, resident = self.estimate.peak_bytes, self.estimate.resident_bytes
+        return peak + int(MARGIN * (peak - resident))
+
+
+class Planner:
+    """Traces the step once, and then plans for any budget. The model is left as it was."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        step: Step,
+        *,
+        target: str | None = None,
+        world_size: int = 1,
+        parallel: str | None = None,
+        offload: Literal["cpu", "disk"] | None = None,
+        solver: str = "highs",
+    ) -> None:
+        check_arguments(model, step)
+        _check_options(offload, solver)
+        self._model, self._step, self._offload, self._solver_name = model, step, offload, solver
+        self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
+        self._estimate = cache(self._new_estimate)
+        root = build_tree(model)
+        self._nodes, self._blocks = list(root.walk()), find_blocks(model)
+        bare = Trial({}, find_own_checkpointing(root, set(self._nodes)))
+        with twin_of(model, step, **self._placement) as twin, bare.on(model):
+            self._costs = COSTS[twin.tracer.target]
+            if offload is not None and offload not in self._costs.offload_bytes:
+                raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
+            recording = record(twin, self._costs)
+        self.chain = find_chain(recording, set(self._blocks.values()))
+        self._moves = Moves(self.chain, self._nodes, self._costs)
+
+    @cached_property
+    def solver(self) -> Solver | ChenSolver:
+        if self._solver_name == "chen":
+            return ChenSolver(self.chain, self._moves)
+        return Solver(self._moves.problem(self._offload))
+
+    @property
+    def plain_peak_bytes(self) -> int:
+        return self._estimate(Policy()).peak_bytes
+
+    def plan(self, budget: int, reserve: int = 0) -> Outcome:
+        """Raises `BudgetError` if nothing fits."""
+        room = budget - reserve
+        outcome = self._plain_within(room) or self._fastest_within(room) or self.smallest()
+        peak = outcome.estimate.peak_bytes
+        if peak > room:
+            raise BudgetError(_out_of_reach(outcome, budget, reserve, self._offload))
+        if outcome.policy.rules and outcome.peak_with_margin > room:
+            warnings.warn(
+                f"the plan with the least peak fits the budget by only {format_size(room - peak)}, less than "
+                f"the margin of {MARGIN:.0%} for the estimate's error. Check it with ckconf.measure.",
+                CkconfWarning,
+                stacklevel=3,
+            )
+        limits = Validate(budget=budget, reserve=reserve)
+        description = describe(self._model, self._step, outcome.estimate, limits, outcome.extra_time)
+        policy = Policy(rules=outcome.policy.rules, description=description, validate=limits, source="plan")
+        return replace(outcome, policy=policy)
+
+    def smallest(self) -> Outcome:
+        """The least peak that can be reached."""
+        if not self.chain.links:
+            return self._outcome([])
+        plan = self._smallest_plan
+        outcomes = [self._outcome(plan)]
+        if self._solver_name != "chen" and self._error(plan, outcomes[0]) > self._tolerance(outcomes[0]):
+            # The model does something that the planner does not follow, so the usual policies may do better.
+            outcomes += [self._outcome([]), *self._built_in()]
+        return min(outcomes, key=lambda outcome: outcome.estimate.peak_bytes)
+
+    def curve(self) -> list[Point]:
+        """The fastest plans from the plain peak down to the least, unconfirmed."""
+        plain = self._moves.plain()
+        if not plain:
+            return []
+        problem = self.solver.problem
+        limits = np.linspace(problem.peak(plain), problem.peak(self._smallest_plan), _CURVE_POINTS)[1:-1]
+        plans = [plain, *filter(None, map(self.solver.fastest, limits)), self._smallest_plan]
+        points = (Point(peak_bytes=problem.peak(p), extra_time=self._extra_time(p)) for p in plans)
+        return list(dict.fromkeys(points))
+
+    @cached_property
+    def _smallest_plan(self) -> Plan:
+        plan = self.solver.smallest()
+        return self.solver.fastest(self.solver.problem.peak(plan) + 1) or plan
+
+    def _plain_within(self, room: int) -> Outcome | None:
+        if self.chain.plain_peak_bytes > room * (1 + _CLOSE):
+            return None  # which spares a large model an estimate
+        outcome = self._outcome([])
+        return outcome if outcome.estimate.peak_bytes <= room else None
+
+    def _fastest_within(self, room: int) -> Outcome | None:
+        """Where an estimate differs from the prediction, the next round aims off by the difference."""
+        resident = self.chain.resident_bytes
+        limit = aim = resident + (room - resident) / (1 + MARGIN)
+        fitting: list[Outcome] = []
+        for misses in range(_MOST_ROUNDS if self.chain.links else 0):
+            plan = self.solver.fastest(limit)
+            if plan is None:
+                break
+            outcome = self._outcome(plan)
+            error = self._error(plan, outcome)
+            if outcome.peak_with_margin > room:
+                if fitting:
+                    break
+                limit = min(aim - error * (1 + misses / 2), self.solver.problem.peak(plan) - 1)
+            else:
+                fitting.append(outcome)
+                if misses or error >= -self._tolerance(outcome):
+                    break
+                limit = aim - error
+        return min(fitting, key=lambda outcome: outcome.extra_time or 0, default=None)
+
+    def _outcome(self, plan: Plan) -> Outcome:
+        plan = self._in_order(plan) if plan else plan
+        policy = Policy(rules=rules_for(plan, self.chain.links, list(self._blocks)), source="plan")
+        return Outcome(policy=policy, estimate=self._estimate(policy), extra_time=self._extra_time(plan))
+
+    def _in_order(self, plan: Plan) -> Plan:
+        """Like blocks trade places until the leanest come first, which reads best and seldom costs memory."""
+        problem = self.solver.problem
+        placed = {(move.likeness, min(move.treatments)): move for move in problem.moves}
+        moves = sorted(plan, key=lambda move: min(move.treatments))
+        stretches = defaultdict(list)
+        for move in moves:
+            outlines = frozenset(self.chain.links[number].outline for number in move.treatments)
+            stretches[outlines].append(move)
+        for stretch in stretches.values():
+            free = sorted(number for move in stretch for number in move.treatments)
+            ordered = []
+            for move in sorted(stretch, key=lambda move: (move.held_by_link, move.seconds)):
+                ordered.append(placed.get((move.likeness, free[0])))
+                free = free[len(move.treatments) :]
+            trial = [move for move in moves if move not in stretch] + list(filter(None, ordered))
+            covered = sorted(number for move in trial for number in move.treatments)
+            if covered == list(range(problem.links)) and problem.peak(trial) <= problem.peak(plan):
+                moves = trial
+        return moves
+
+    def _built_in(self) -> Iterator[Outcome]:
+        for name in ("full", "sqrt", "nested") if self._blocks else ():
+            policy = Policy(rules=load_policy(f"builtin:{name}").rules, source="plan")
+            yield Outcome(policy=policy, estimate=self._estimate(policy), extra_time=None)
+
+    def _new_estimate(self, policy: Policy) -> Estimate:
+        with warnings.catch_warnings(action="ignore", category=CkconfWarning):
+            return estimate(self._model, self._step, policy, **self._placement)
+
+    def _extra_time(self, plan: Plan) -> float:
+        return sum(move.seconds for move in plan) / self.chain.seconds
+
+    def _error(self, plan: Plan, outcome: Outcome) -> int:
+        return outcome.estimate.peak_bytes - self.solver.problem.peak(plan)
+
+    @staticmethod
+    def _tolerance(outcome: Outcome) -> float:
+        return _CLOSE * (outcome.estimate.peak_bytes - outcome.estimate.resident_bytes)
+
+
+def _check_options(offload: object, solver: object) -> None:
+    if offload not in (None, "cpu", "disk"):
+        raise CkconfError(f"offload: {offload!r} is not one of 'cpu', 'disk', None.")
+    if solver not in SOLVERS:
+        raise CkconfError(f"solver: {solver!r} is not one of {', '.join(map(repr, SOLVERS))}.")
+    if solver == "chen" and offload is not None:
+        raise CkconfError("solver: 'chen' only recomputes. Leave out offload, or use the default solver.")
+
+
+def _out_of_reach(least: Outcome, budget: int, reserve: int, offload: str | None) -> str:
+    found = least.estimate
+    less = f", less the reserve of {format_size(reserve)}" if reserve else ""
+    store = "cpu" if found.device == "cuda" else "disk"
+    offloading = [] if offload else [f"With offload={store} the planner may offload too."]
+    return " ".join(
+        [
+            f"No policy fits the budget of {format_size(budget)}{less}. The least peak that can be reached is "
+            f"{format_size(found.peak_bytes)} ({found.peak_bytes} bytes), in {found.peak_phase}, held by "
+            f"{found.holders()}.",
+            *(found.advice or offloading),
+        ]
+    )

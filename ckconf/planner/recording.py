@@ -1,0 +1,187 @@
+"""One trace of the plain step, in which autograd holds nothing.
+
+Each saved tensor is swapped for a stand-in of no size. The ledger then shows how long a storage lives
+for the model's own sake, and the stand-in shows how long backward would have needed it.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch_memory import next_node_number, running_node_number
+from ckconf.memory.tracing.layout import Layout
+from ckconf.memory.tracing.ledger import Allocation
+from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.trace import trace_step
+from ckconf.memory.tracing.tracer import Call
+from ckconf.memory.tracing.twin import Twin
+from ckconf.planner.costs import Costs
+from ckconf.runtime.ops import OpFacts, facts_of
+from ckconf.runtime.tensors import tensors_in
+
+
+@dataclass(slots=True, eq=False)
+class Ran:
+    """An op of the forward."""
+
+    name: str
+    facts: OpFacts
+    module: str
+    reads: list[Allocation]
+    writes: list[Allocation]
+    makes: list[Allocation]
+    workspace: int
+    seconds: float
+    tick: int
+
+
+@dataclass(slots=True, eq=False)
+class Saved:
+    """A tensor that autograd saved."""
+
+    allocation: Allocation
+    module: str
+    stand_in: Allocation
+    unpacked: int | None = None
+
+
+@dataclass(eq=False)
+class Visit:
+    """One call of a module. Each range is half open, and complete once the call has ended."""
+
+    module: nn.Module
+    path: str
+    arguments: list[Allocation]
+    events: range
+    ticks: range
+    nodes: range  # of the autograd graph
+    results: list[Allocation] = field(default_factory=list)
+    children: list["Visit"] = field(default_factory=list)
+
+
+@dataclass
+class Recording:
+    """The step's last forward and what follows it. Earlier forwards hold less, having fewer gradients."""
+
+    start: int = 0
+    events: list[Ran | Saved] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)  # the outermost
+    backward: list[tuple[int, int]] = field(default_factory=list)  # the node and tick of each op and unpack
+    seconds: float = 0.0  # of the forward and the backward
+    allocations: list[Allocation] = field(default_factory=list)
+    levels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # from `start` on
+    resident_bytes: int = 0
+
+
+def record(twin: Twin, costs: Costs) -> Recording:
+    recorder = _Recorder(twin, costs)
+    step = replace(twin.step, loss=recorder.loss, accumulate=min(twin.step.accumulate, 2))
+    with recorder.listening():
+        trace = trace_step(replace(twin, step=step), [])
+    recording = recorder.recording
+    recording.levels = trace.levels[recording.start - trace.start :]
+    recording.allocations = twin.tracer.ledger.allocations
+    recording.resident_bytes = trace.resident_bytes
+    return recording
+
+
+class _Recorder:
+    def __init__(self, twin: Twin, costs: Costs) -> None:
+        self.recording = Recording()
+        self._twin, self._costs = twin, costs
+        self._tracer, self._ledger = twin.tracer, twin.tracer.ledger
+        self._open: list[Visit] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            self._tracer.observers.append(self._observe)
+            undo.callback(self._tracer.observers.remove, self._observe)
+            for module in self._twin.paths:
+                if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and no policy
+                    # A region lies inside the module's own hooks.
+                    undo.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                    undo.enter_context(
+                        module.register_forward_hook(self._leave, prepend=True, always_call=True)
+                    )
+            yield
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        self.recording = Recording(self._ledger.clock)
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
+            return self._twin.step.loss(model, batch)
+
+    @property
+    def _in_forward(self) -> bool:
+        return self._tracer.phase == "forward"
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._in_forward:
+            starts = len(self.recording.events), self._ledger.clock, next_node_number()
+            events, ticks, nodes = (range(start, start) for start in starts)
+            visit = Visit(module, self._twin.paths[module], _allocations((args, kwargs)), events, ticks, nodes)
+            (self._open[-1].children if self._open else self.recording.visits).append(visit)
+            self._open.append(visit)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._open and self._open[-1].module is module:
+            visit = self._open.pop()
+            visit.events = range(visit.events.start, len(self.recording.events))
+            visit.ticks = range(visit.ticks.start, self._ledger.clock)
+            visit.nodes = range(visit.nodes.start, next_node_number())
+            visit.results = _allocations(output)
+
+    def _observe(self, call: Call) -> None:
+        if call.phase == "optimizer":
+            return
+        seconds = self._costs.seconds(call)
+        self.recording.seconds += seconds
+        if call.phase == "backward":
+            self._note_backward()
+            return
+        facts = facts_of(call.op)
+        reads, results = _allocations(call.inputs), _allocations(call.outputs)
+        self.recording.events.append(
+            Ran(
+                name=call.op.name().partition(".")[0],
+                facts=facts,
+                module=call.module,
+                reads=_allocations(call.inputs[1:]) if facts.is_factory else reads,
+                writes=[each for each in results if each in reads] if facts.writes else [],
+                makes=[each for each in results if each not in reads],
+                workspace=call.kernel.workspace_bytes,
+                seconds=seconds,
+                tick=call.tick,
+            )
+        )
+
+    def _note_backward(self) -> None:
+        if (node := running_node_number()) is not None:
+            self.recording.backward.append((node, self._ledger.clock))
+
+    def _pack(self, tensor: Tensor) -> tuple[Tensor, Saved | None]:
+        if not isinstance(tensor, Phantom):  # a subclass, such as a quantized weight, stays held
+            return tensor.detach(), None
+        cell, layout = cell_of(tensor), Layout.of(tensor)
+        module = self._tracer.whereabouts.current()
+        empty = self._tracer.new_cell(0, layout, "activations", module, cell.recipe)
+        saved = Saved(cell.allocation, module, empty.allocation)
+        self.recording.events.append(saved)
+        return Phantom.owning(layout, tensor.untyped_storage().nbytes(), empty), saved
+
+    def _unpack(self, packed: tuple[Tensor, Saved | None]) -> Tensor:
+        tensor, saved = packed
+        if saved is not None and saved.unpacked is None and not self._in_forward:
+            saved.unpacked = self._ledger.clock
+            self._note_backward()
+        return tensor
+
+
+def _allocations(tensors: Any) -> list[Allocation]:
+    phantoms = (tensor for tensor in tensors_in(tensors) if isinstance(tensor, Phantom))
+    return list(dict.fromkeys(cell_of(phantom).allocation for phantom in phantoms))

@@ -1,0 +1,128 @@
+"""The `keep` lists worth having for a kind of block: the best trades of bytes held against time."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ckconf.planner.costs import Costs
+from ckconf.planner.outline import Outline
+from ckconf.planner.recipes import needed_for, selective
+from ckconf.planner.treatment import Entry, kept_ops
+from ckconf.policy import FAMILIES
+
+Keeps = frozenset[Entry]
+
+# Run again, these can choose otherwise on a GPU, and send a token to another expert.
+_ROUTING_OPS = ("aten::topk", "aten::sort", "aten::argmax", "aten::multinomial")
+
+_MOST_EXAMPLES = 3  # of one class, where its instances differ
+_MOST_TRIALS = 60_000  # events, for one search: more would gain little, and a huge block would take long
+_BANDS = 24  # of bytes held. The search goes on from the fastest list in each.
+_ENTRY_PRICE = 0.002  # as a share of the block's forward: an entry must gain this much to be worth reading
+
+
+class _Trade(NamedTuple):
+    nbytes: int
+    seconds: float
+    keep: Keeps
+
+
+def routing_entries(outline: Outline) -> Keeps:
+    return frozenset(Entry(op.name) for op in outline.ops.values() if op.name in _ROUTING_OPS)
+
+
+def best_keeps(outlines: Sequence[Outline], costs: Costs, *, offers: bool, most: int) -> list[Keeps]:
+    """At most `most` for each of a few of the outlines, which are those of one class."""
+    by_size = sorted(outlines, key=lambda outline: -outline.saved_bytes)
+    examples = list({_structure(outline): outline for outline in reversed(by_size)}.values())[::-1]
+    examples = list(dict.fromkeys([*examples, by_size[len(by_size) // 2]]))[:_MOST_EXAMPLES]
+    found: dict[tuple[frozenset[int], ...], Keeps] = {}
+    for outline in examples:
+        for trade in _spread(_Search(outline, costs, offers).front(), most):
+            found.setdefault(tuple(kept_ops(each, trade.keep) for each in examples), trade.keep)
+    return list(found.values())
+
+
+def _structure(outline: Outline) -> tuple[tuple[str, str], ...]:
+    return tuple((op.name, op.module) for op in outline.ops.values())
+
+
+class _Search:
+    """Pareto local search: each list that no other beats is tried with one entry more, and one fewer."""
+
+    def __init__(self, outline: Outline, costs: Costs, offers: bool) -> None:
+        self._outline, self._costs, self._offers = outline, costs, offers
+        self._always = routing_entries(outline)
+        self._entries = _entries(outline)
+        self._tried: dict[frozenset[int], _Trade] = {}
+
+    def front(self) -> list[_Trade]:
+        heavy = frozenset(entry for entry in self._entries if entry.ops in FAMILIES)
+        for keep in (frozenset(), heavy, heavy - {Entry("attention")}):
+            self._try(keep)
+        expanded: set[Keeps] = set()
+        most = max(_MOST_TRIALS * 4 // len(self._outline.events), 2 * len(self._entries))
+        while len(self._tried) < most:
+            fresh = [trade.keep for trade in self._banded() if trade.keep not in expanded]
+            if not fresh:
+                break
+            for keep in fresh:
+                expanded.add(keep)
+                for entry in self._entries if len(self._tried) < most else ():
+                    self._try(keep ^ {entry})
+        return self._banded()
+
+    def _try(self, keep: Keeps) -> None:
+        outline, keep = self._outline, keep | self._always
+        kept = kept_ops(outline, keep)
+        if kept in self._tried and len(self._tried[kept].keep) <= len(keep):
+            return
+        recipes = selective(outline, kept, self._costs, offers=self._offers)
+        needed = needed_for([*recipes.saved.values(), *recipes.offered.values()])
+        # The next block holds the output anyway, unless this one offers to make it again.
+        scopes = ("private", "exported") if self._offers else ("private",)
+        held = (v for v in needed if v.recipe is None and (v.is_copy or outline.storages[v.storage].scope in scopes))
+        nbytes = sum(value.nbytes for value in held)
+        if self._offers:
+            lost = (each for each in outline.results if each not in recipes.offered)
+            nbytes += sum(outline.storages[n].nbytes for n in lost if all(v.storage != n for v in needed))
+        seconds = sum(recipe.seconds for recipe in dict.fromkeys(v.recipe for v in needed) if recipe)
+        self._tried[kept] = _Trade(nbytes, seconds + len(keep) * _ENTRY_PRICE * outline.seconds, keep)
+
+    def _banded(self) -> list[_Trade]:
+        """From the smallest up. Each is faster than all before it."""
+        band = max(self._outline.saved_bytes // _BANDS, 1)
+        ordered = sorted(self._tried.values(), key=lambda trade: trade[:2])
+        front = [ordered[0]]
+        for trade in ordered:
+            if trade.seconds < front[-1].seconds:
+                if len(front) > 1 and trade.nbytes // band == front[-1].nbytes // band:
+                    front.pop()
+                front.append(trade)
+        return front
+
+
+def _entries(outline: Outline) -> list[Entry]:
+    """One for each op that the schema can single out, by its family where that is as narrow."""
+    found: dict[frozenset[int], Entry] = {kept_ops(outline, [Entry("attention")]): Entry("attention")}
+    for op in outline.ops.values():
+        by_name = Entry(op.name, op.module)
+        by_family = Entry(op.facts.family or op.name, op.module)
+        covered = kept_ops(outline, [by_name])
+        if op.facts.repeatable and not op.facts.uninitialised:
+            found.setdefault(covered, by_family if kept_ops(outline, [by_family]) == covered else by_name)
+    return [entry for covered, entry in found.items() if covered]
+
+
+def _spread(front: Iterable[_Trade], most: int) -> list[_Trade]:
+    """Drops the trades that a mix of their neighbours on different blocks comes closest to, or beats."""
+    trades = list(front)
+
+    def gain(place: int) -> float:
+        left, middle, right = trades[place - 1 : place + 2]
+        width = right.nbytes - left.nbytes
+        mixed = left.seconds + (right.seconds - left.seconds) * (middle.nbytes - left.nbytes) / width
+        return (mixed - middle.seconds) * width
+
+    while len(trades) > max(most, 2):
+        del trades[min(range(1, len(trades) - 1), key=gain)]
+    return trades
