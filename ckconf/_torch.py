@@ -1,13 +1,15 @@
 """Every private torch API and version shim that ckconf uses, each with its reason."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload as OpOverload  # the type of what a dispatch mode is handed
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor  # tensors with no memory, for estimates
+from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # the way to see every op
 from torch.utils._pytree import tree_flatten as tree_flatten  # knows ModelOutput and other registered types
@@ -24,12 +26,32 @@ def is_fake(tensor: Tensor | type) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     """How often the tensor, or a view of it, was changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor
+        return 0
 
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, else itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for `vmap`'s wrappers and autograd's symbolic zeros, whose type is plain `Tensor`."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr`, without asking to write: that would duplicate a copy-on-write tensor."""
+    storage_address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return storage_address + tensor.storage_offset() * tensor.element_size()
+
+
+def past_fake_tensor_cache(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For `set_`: FakeTensorMode would keep the storage alive for good, as part of a cache key."""
+    return in_kernel_invocation_manager(tensor.fake_mode) if isinstance(tensor, FakeTensor) else nullcontext()
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
@@ -41,6 +63,25 @@ def share_memory_still(tensor: Tensor, lazy_copy: Tensor) -> bool:
     """Whether nothing has asked to write to `tensor` since `copy_on_write`; `data_ptr` would ask."""
     address = torch._C._data_address  # type: ignore[attr-defined]
     return bool(address(tensor) == address(lazy_copy))
+
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+
+
+def any_mode_is_on() -> bool:
+    return bool(_dispatch_modes() or _function_modes())
+
+
+def detach_unseen(tensor: Tensor) -> Tensor:
+    """`detach` under `hidden_from_modes`, which takes longer than the op and is seldom needed."""
+    if _function_modes():
+        with hidden_from_modes():
+            return tensor.detach()
+    if _dispatch_modes():
+        with torch._C._DisableTorchDispatch():
+            return tensor.detach()
+    return tensor.detach()
 
 
 class hidden_from_modes:
@@ -89,8 +130,8 @@ def backward_reaches_all_leaves() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def gradient_hooks_of(tensor: Tensor) -> list[dict[Any, Any]]:
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
 def next_node_number() -> int:
@@ -110,16 +151,34 @@ def schema_of(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
-def without_autocast() -> AbstractContextManager[Any]:
-    """Autocast off for every device at once."""
-    return torch._C._DisableAutocast()
+def entry_point_of(op: Any) -> Callable[..., Any]:
+    """What calling the op calls, less one Python frame."""
+    return op._op if type(op) is OpOverload else op
 
 
-def without_function_modes() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunction()
+_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast  # for every device at once
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
+
+def sharing_versions() -> AbstractContextManager[Any]:
+    """Inside a dispatch mode, `detach` otherwise gives its result a version counter of its own."""
+    return torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False)
+
+
+class LeanDispatchMode(TorchDispatchMode):
+    """Without the wrapper that hides each op from the compiler. Mark the method `never_traced` instead."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 # ------------------------------------------------------------------------------------------- Global state
+
+
+def _get_function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack() if _function_modes() else []
 
 
 def _set_function_modes(modes: Sequence[Any]) -> None:
@@ -132,7 +191,7 @@ def _set_function_modes(modes: Sequence[Any]) -> None:
 # Getter and setter of each setting that a `with` block around forward can change, and ops then obey.
 # The public forms are context managers that cost a hundred times as much, or have no getter.
 OP_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
-    (torch.overrides._get_current_function_mode_stack, _set_function_modes),
+    (_get_function_modes, _set_function_modes),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
     (torch._C._get_mem_efficient_sdp_enabled, torch._C._set_sdp_use_mem_efficient),
@@ -142,6 +201,13 @@ OP_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
     (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
     (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    *(
+        (
+            partial(torch._C._get_fp32_precision_getter, *kind),
+            partial(torch._C._set_fp32_precision_setter, *kind),
+        )
+        for kind in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    ),
 )
 
 
@@ -158,7 +224,9 @@ def set_parametrization_cache(state: tuple[int, dict[Any, Any]]) -> None:
 
 # The entries of a module's `__dict__` that nn.Module itself puts there, by what forward does with them.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-MODULE_FORWARD_HOOKS = (
+MODULE_HOOKS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
     "_forward_pre_hooks",
@@ -180,6 +248,14 @@ def inside_ddp_forward() -> bool:
 never_compiled: Callable[[Any], Any] = torch._disable_dynamo
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_traced(function: _Function) -> _Function:
+    """Keeps the compiler out of a callback, and of all that it calls, at no cost to each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def runs_while_tracing(function: _Function) -> _Function:

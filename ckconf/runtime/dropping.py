@@ -1,6 +1,5 @@
 """`drop_output` and `group`: a region offers its outputs, and whoever would hold one drops it."""
 
-import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from ckconf._torch import version_of
 from ckconf.runtime.fingerprint import Fingerprint, fingerprint
 from ckconf.runtime.region import Region
 from ckconf.runtime.spec import GroupPlace
-from ckconf.runtime.tensors import is_strided, tensors_in, whole_storage
+from ckconf.runtime.tensors import ByStorage, is_strided, tensors_in, whole_storage
 from ckconf.runtime.values import Original, Value, View
 
 
@@ -31,7 +30,7 @@ class _Offer:
         return taker is not None and taker.name == spec.group.name and taker.position > spec.group.position
 
 
-_offers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Offer] = weakref.WeakKeyDictionary()
+_offers: ByStorage[_Offer] = ByStorage()
 
 
 def offers_outputs(region: Region) -> bool:
@@ -53,7 +52,7 @@ def offer(region: Region, tensor: Tensor, value: Value, *, checking: bool) -> No
     """Say that `value` can make `tensor`'s storage again."""
     value.original = Original(tensor)
     contents = fingerprint(whole_storage(tensor)) if checking else None
-    _offers[tensor.untyped_storage()] = _Offer(region, value, version_of(tensor), contents)
+    _offers.add(tensor, _Offer(region, value, version_of(tensor), contents))
 
 
 def withdraw_offers() -> None:
@@ -61,11 +60,15 @@ def withdraw_offers() -> None:
     _offers.clear()
 
 
+def has_offers() -> bool:
+    return bool(_offers)
+
+
 def find_dropped(tensor: Tensor, taker: GroupPlace | None = None) -> View | None:
     """A stand-in for `tensor` that holds no memory, if some region can make it again."""
     if not _offers or not is_strided(tensor):
         return None
-    found = _offers.get(tensor.untyped_storage())
+    found = _offers.find(tensor)
     if found is None or found.version != version_of(tensor) or not found.is_open_to(taker):
         return None
     if found.contents is not None:

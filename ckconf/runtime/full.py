@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckconf._torch import version_of
 from ckconf.errors import CkconfError
@@ -49,15 +49,14 @@ class _Enough(Exception):
 class _Saved(Value):
     """One tensor that the first run saved and let go."""
 
-    __slots__ = ("outline", "version")
+    version = 0
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
-        super().__init__(recipe=frame)
+        self.recipe, self.tensor = frame, None
         self.outline = _outline(tensor)
-        self.version = 0
 
     def get(self) -> Tensor:
-        tensor = super().get()
+        tensor = Value.get(self) if self.tensor is None else self.tensor
         if version_of(tensor) != self.version:
             raise Overwritten
         return tensor
@@ -117,7 +116,9 @@ class Frame(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
         self.skip(tensor)
-        if is_strided(tensor) and tensor.untyped_storage() in self.snapshot.state_storages:
+        if type(tensor) is nn.Parameter or (
+            is_strided(tensor) and tensor.untyped_storage() in self.snapshot.state_storages
+        ):
             return Resident(tensor)
         dropped = None if self.rehearsing else dropping.find_dropped(tensor)
         if dropped is not None:
@@ -228,11 +229,7 @@ class _Replay(Packer):
         self._at_last_save: list[Fingerprint | None] = []
 
     def pack(self, tensor: Tensor) -> Held:
-        self.skip(tensor)
-        return Resident(tensor)
-
-    def skip(self, tensor: Tensor) -> None:
-        place = self._count
+        place, held = self._count, Resident(tensor)
         self._count += 1
         if self.trail is not None:
             self.trail.add(tensor)
@@ -240,11 +237,15 @@ class _Replay(Packer):
             if _outline(tensor) != saved.outline:
                 cause = f"it saved {saved.outline} for backward, and {_outline(tensor)} when run again"
                 raise self._region.refusal(cause, _HIDDEN_STATE)
-            self._found[place] = alias(tensor), version_of(tensor)
+            self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
         if place >= self._last and self._stop_early:
             raise _Enough
         if place == self._last and self.trail is not None:
             self._at_last_save = [fingerprint(found) for found, _ in self._found.values()]
+        return held
+
+    def skip(self, tensor: Tensor) -> None:
+        self.pack(tensor)
 
     def changed_after_last_save(self) -> bool:
         """Whether stopping at the last save would have missed a write, as RReLU's to its noise."""

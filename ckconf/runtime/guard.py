@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch import copy_on_write, hidden_from_modes, share_memory_still, version_of
+from ckconf.errors import RecomputeError
 from ckconf.runtime.fingerprint import fingerprint
 from ckconf.runtime.holding import Overwritten, Resident
 from ckconf.runtime.region import Region
-from ckconf.runtime.tensors import alias, duplicate, is_imaginary, is_strided, was_freed
+from ckconf.runtime.tensors import alias, duplicate, is_imaginary, is_parameter_itself, is_strided, was_freed
 from ckconf.runtime.values import Held, Value, View
 
 # Module state up to this size is always copied: counters and statistics cost less to copy than to watch.
@@ -32,6 +33,22 @@ def describe(way: Way) -> str:
     if not isinstance(key, str):
         return f"{parent}[{key}]"
     return f"{parent}.{key}" if parent else key
+
+
+def overwritten(region: Region, way: Way) -> RecomputeError:
+    """The refusal for a tensor of which no copy was taken. Later calls take one."""
+    region.written.add(way)
+    return region.refusal(
+        f"{describe(way)} was changed in place before backward",
+        "Change a copy of it instead, or wrap the module that makes the change",
+    )
+
+
+def freed(region: Region, way: Way) -> RecomputeError:
+    return region.refusal(
+        f"the memory of {describe(way)} has been freed, as FSDP does to a sharded weight",
+        "Put `group` and `drop_output` on the modules that are sharded, not on their parts",
+    )
 
 
 class _Probe:
@@ -93,7 +110,7 @@ class Guard:
         "way",
     )
 
-    def __init__(self, region: Region, tensor: Tensor, way: Way, *, is_state: bool) -> None:
+    def __init__(self, region: Region, tensor: Tensor, way: Way, is_state: bool) -> None:
         self.way = way
         self.needs_grad = tensor.requires_grad
         self._region = region
@@ -109,8 +126,8 @@ class Guard:
         """Take whatever copy is called for, before the first run."""
         tensor = self._live
         assert tensor is not None
-        is_buffer = self.itself is not None and not self.needs_grad and not isinstance(tensor, nn.Parameter)
-        if self.way in self._region.written or (
+        is_buffer = self.itself is not None and not self.needs_grad and not is_parameter_itself(tensor)
+        if (self._region.written and self.way in self._region.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= _SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
@@ -130,15 +147,18 @@ class Guard:
         self._notice_write()
         tensor, self._live = self._live, None
         assert tensor is not None
+        if self._probe is None:
+            if self.itself is None or self._copied:
+                self._held = hold(tensor if self._copied else _apart(tensor))
+            return
         # A probe stays, to catch a later write, wherever it adds nothing to what is held anyway.
         probe, self._probe = self._probe, None
-        is_small = probe is not None and tensor.nbytes <= _SMALL_BYTES
-        is_free = probe is not None and self._region.offloader is None and probe.is_free(tensor)
-        if isinstance(tensor, nn.Parameter) or not (is_small or is_free):
-            probe = None
-        if self.itself is None or self._copied:
-            self._held = hold(tensor)
-        if is_small or self._held is None or isinstance(self._held, Resident):
+        is_small = tensor.nbytes <= _SMALL_BYTES
+        is_free = self._region.offloader is None and probe.is_free(tensor)
+        if self.itself is None:
+            self._held = hold(_apart(tensor))
+        stays = self._held is None or isinstance(self._held, Resident)
+        if not is_parameter_itself(tensor) and (is_small or (is_free and stays)):
             self._probe = probe
 
     def contents(self) -> Tensor:
@@ -147,18 +167,13 @@ class Guard:
         try:
             tensor = self._find()
         except Overwritten:
-            self._region.written.add(self.way)
+            self._region.touches_parameters |= self.itself is not None and is_parameter_itself(self.itself)
             if self._probe is None:
-                raise self._region.refusal(
-                    f"{describe(self.way)} was changed in place before backward",
-                    "Change a copy of it instead, or wrap the module that makes the change",
-                ) from None
+                raise overwritten(self._region, self.way) from None
+            self._region.written.add(self.way)
             return self._probe.contents()
         if was_freed(tensor):
-            raise self._region.refusal(
-                f"the memory of {describe(self.way)} has been freed, as FSDP does to a sharded weight",
-                "Put `group` and `drop_output` on the modules that are sharded, not on their parts",
-            )
+            raise freed(self._region, self.way)
         return tensor
 
     def thaw(self) -> Tensor:
@@ -169,7 +184,7 @@ class Guard:
         if not self._copied:
             return alias(tensor).requires_grad_(self.needs_grad)
         tensor = duplicate(tensor)
-        if isinstance(self.itself, nn.Parameter):
+        if self.itself is not None and is_parameter_itself(self.itself):
             tensor = nn.Parameter(tensor, self.needs_grad)
         elif self.needs_grad:
             with torch.enable_grad():
@@ -199,12 +214,18 @@ class Guard:
         if version_of(tensor) == self._version and not (probe is not None and probe.differs_from(tensor)):
             return
         self._region.written.add(self.way)
+        self._region.touches_parameters |= is_parameter_itself(tensor)
         if probe is not None:
             self._live, self._copied, self._probe = probe.contents(), True, None
         elif is_imaginary(tensor):
             self._live, self._copied = duplicate(tensor), True
         else:
             self._lost = True
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """A leaf may be given other data, or a history that leads back here."""
+    return alias(tensor) if tensor.is_leaf else tensor
 
 
 def _can_probe(tensor: Tensor) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import saved_tensor_hooks, version_of
-from ckconf.runtime.dropping import find_dropped
+from ckconf._torch import never_traced, saved_tensor_hooks, version_of
+from ckconf.runtime.dropping import find_dropped, has_offers
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
 from ckconf.runtime.values import Held
@@ -24,18 +24,18 @@ class Overwritten(RuntimeError):
 
 
 class Resident:
-    """A tensor that stays where it is."""
+    """A tensor that stays where it is. As in autograd, one with a history is detached, or it would leak."""
 
-    __slots__ = ("_tensor", "_version")
+    __slots__ = ("tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = alias(tensor)
-        self._version = version_of(tensor)
+        self.tensor = tensor if tensor.is_leaf else alias(tensor)
+        self.version = version_of(tensor)
 
     def get(self) -> Tensor:
-        if version_of(self._tensor) != self._version:
+        if version_of(self.tensor) != self.version:
             raise Overwritten
-        return self._tensor
+        return self.tensor
 
 
 class Watched:
@@ -67,6 +67,7 @@ class _Foreign:
         return self._unpack(self._packed)
 
 
+@never_traced
 def _unpack(held: Held) -> Tensor:
     return held.get()
 
@@ -78,6 +79,9 @@ class Packer:
     counts = False
     # This run only serves an outer region's replay, and its graph will be thrown away.
     rehearsing = False
+
+    def __init_subclass__(cls) -> None:
+        never_traced(cls.pack)
 
     def pack(self, tensor: Tensor) -> Held:
         raise NotImplementedError
@@ -131,6 +135,11 @@ class Keeper(Packer):
             if not self.rehearsing:
                 self._shipment = region.offloader.open()
         self.counts = self._outer is not None and self._outer.counts
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether `pack` would leave any tensor where it is."""
+        return self._outer is None and self._shipment is None and not has_offers()
 
     def pack(self, tensor: Tensor) -> Held:
         dropped = None if self.rehearsing else find_dropped(tensor, self._group)

@@ -41,6 +41,7 @@ class KeepFilter:
 
     def __init__(self, keep: Sequence[KeptOps]) -> None:
         self._entries = [_Entry(kept) for kept in keep]
+        self._names_ops = any("::" in name for entry in self._entries for name in entry.names)
         self._scalings = 0
         self._attention_kept: bool | None = None
 
@@ -68,6 +69,8 @@ class KeepFilter:
                 family = None
         elif "aten::mul.Scalar" in facts.names:
             self._scalings += 1
+        if family is None and not self._names_ops:
+            return bool(self._attention_kept)
         return self._matches(facts.names, family) or bool(self._attention_kept)
 
     def _matches(self, names: frozenset[str], family: str | None) -> bool:

@@ -1,12 +1,13 @@
 """What kind of op this is: its family, what it writes to, and whether it can be run again."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from typing import Any
 
 import torch
 
-from ckconf._torch import OpOverload, schema_of
+from ckconf._torch import OpOverload, entry_point_of, schema_of
 
 _COLLECTIVE_NAMESPACES = frozenset(
     {
@@ -46,6 +47,8 @@ _OVERWRITES = frozenset(
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OpFacts:
+    op: object
+    run: Callable[..., Any]
     names: frozenset[str]  # all that `keep` may call it
     family: str | None
     ignorable: bool = False  # changes no storage and makes none
@@ -56,6 +59,8 @@ class OpFacts:
     uninitialised: bool = False
     overwrites: bool = False  # reads nothing of what it writes to
     is_factory: bool = False  # reads at most the shape of its first argument
+    reduces: bool = False
+    is_batch_norm: bool = False
 
 
 def family_named(name: str) -> str | None:
@@ -72,11 +77,18 @@ def family_named(name: str) -> str | None:
     return None
 
 
-@cache
+# By identity, as an op's own hash is computed in Python. Each entry keeps its op alive.
+_known: dict[int, OpFacts] = {}
+
+
 def facts_of(op: object) -> OpFacts:
+    return _known.get(id(op)) or _known.setdefault(id(op), _study(op))
+
+
+def _study(op: object) -> OpFacts:
     if not isinstance(op, OpOverload):  # a higher-order op, such as flex_attention
         name = f"higher_order::{getattr(op, '__name__', op)}"
-        return OpFacts(names=frozenset({name}), family=family_named(name))
+        return OpFacts(op=op, run=entry_point_of(op), names=frozenset({name}), family=family_named(name))
 
     schema = schema_of(op)
     name, bare = schema.name, schema.name.partition("::")[2]
@@ -97,6 +109,8 @@ def facts_of(op: object) -> OpFacts:
     only_reshapes = torch.Tag.inplace_view in op.tags and not bare.startswith("resize")
     family = family_named(name)
     return OpFacts(
+        op=op,
+        run=entry_point_of(op),
         names=frozenset({name, f"{name}.{schema.overload_name or 'default'}"}),
         family=family,
         ignorable=name in _UNDECLARED_VIEWS or only_reshapes or not (allocates or writes),
@@ -112,4 +126,6 @@ def facts_of(op: object) -> OpFacts:
         uninitialised=is_aten and bare in _UNINITIALISED,
         overwrites=is_aten and bare in _OVERWRITES,
         is_factory=is_aten and (not takes_tensors or bare.endswith("_like") or bare.startswith("new_")),
+        reduces=torch.Tag.reduction in op.tags,
+        is_batch_norm=op is torch.ops.aten.native_batch_norm.default,
     )

@@ -18,7 +18,7 @@ from ckconf._torch import (
     backward_reaches_all_leaves,
     base_of,
     graph_is_retained,
-    has_gradient_hooks,
+    gradient_hooks_of,
     inside_ddp_forward,
     next_node_number,
     node_number,
@@ -99,7 +99,7 @@ def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
         return "it is inside another region"
     if inside_ddp_forward():
         return "DistributedDataParallel would need `static_graph=True` for shared or unused parameters"
-    if any(guard.itself is not None and has_gradient_hooks(guard.itself) for guard in snapshot.state):
+    if any(guard.itself is not None and gradient_hooks_of(guard.itself) for guard in snapshot.state):
         return "a parameter has a gradient hook, which could fire more than once"
     if any(guard.needs_grad and guard.itself is None for guard in snapshot.state):
         return "it holds a tensor that is part of an outer graph"

@@ -54,6 +54,7 @@ class Region:
         self.notices: list[str] = []
         # Tensors that change in place during or after a call, and so are copied as a call begins.
         self.written: set[Hashable] = set()
+        self.touches_parameters = False  # so each is guarded in every call, not only in the first steps
         self.may_stop_early = True
         self.may_drop_outputs = True
         self.may_reenter = spec.mode == "reentrant"
@@ -85,9 +86,15 @@ class Region:
         """Whether the next call, if like the last, still differs in time and memory from later ones."""
         return self._latest is not None and not self._latest.is_over
 
+    def has_passed(self, situation: Hashable) -> bool:
+        probation = self._probations.get(situation)
+        return probation is not None and probation.is_over
+
     def probation(self, situation: Hashable) -> Probation | None:
         """Count a call. Each situation (train or eval, frozen or not) has first steps of its own."""
-        self._latest = probation = self._probations.setdefault(situation, Probation())
+        self._latest = probation = self._probations.get(situation) or self._probations.setdefault(
+            situation, Probation()
+        )
         if probation.is_over:
             return None
         probation.calls += 1

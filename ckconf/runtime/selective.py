@@ -6,32 +6,56 @@ Forward is never called again, so module state, hooks and Python's control flow 
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from ckconf._torch import base_of, version_of
 from ckconf.runtime import dropping
 from ckconf.runtime.fingerprint import Fingerprint, agree, fingerprint
-from ckconf.runtime.guard import Guard
-from ckconf.runtime.holding import Keeper, Packer, Resident, Watched
+from ckconf.runtime.guard import Guard, freed, overwritten
+from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.keeping import KeepFilter
 from ckconf.runtime.region import Probation, Region
 from ckconf.runtime.steps import Call, Step, TapeValue
 from ckconf.runtime.tape import Tape, Track
-from ckconf.runtime.tensors import alias, is_imaginary, is_parameter, is_strided, tensors_in, whole_storage
+from ckconf.runtime.tensors import (
+    alias,
+    is_imaginary,
+    is_parameter,
+    is_strided,
+    tensors_in,
+    version_witness,
+    was_freed,
+    whole_storage,
+)
 from ckconf.runtime.values import Held, Layout, Value
+
+_NO_TRACK = Track()
 
 
 class _Saved(Layout):
-    __slots__ = ("__weakref__", "_recording", "check", "track")
+    """A tensor that autograd saved, as a place in whatever its storage ends up holding."""
+
+    check: tuple[weakref.ref[Value], Fingerprint | None] | None = None
+    _witness: Tensor | None = None
 
     def __init__(self, tensor: Tensor, track: Track, recording: "Recording") -> None:
-        super().__init__(tensor)
+        Layout.__init__(self, tensor)
         self.track = track
-        self.check: tuple[weakref.ref[Value], Fingerprint | None] | None = None
         self._recording = recording
+        self._base = weakref.ref(base_of(tensor))
+        self._version = version_of(tensor)
+
+    def watch(self) -> None:
+        """From now on, object as autograd would to a change in place. That takes time, so it waits for cause."""
+        if self._witness is None and (base := self._base()) is not None and version_of(base) == self._version:
+            self._witness = version_witness(base)
 
     def get(self) -> Tensor:
+        if self._witness is not None and version_of(self._witness) != self._version:
+            raise Overwritten
         value = self.track.value
         assert value is not None
         self._recording.note_backward()
@@ -47,6 +71,35 @@ class _Saved(Layout):
                 "Use `mode: full`",
             )
         return tensor
+
+
+def _watch(reference: weakref.ref[_Saved]) -> None:
+    if (saved := reference()) is not None:
+        saved.watch()
+
+
+class _Unguarded:
+    """A held storage that nothing has been known to write to."""
+
+    __slots__ = ("_name", "_region", "_tensor", "_version")
+
+    def __init__(self, region: Region, tensor: Tensor, name: str | None) -> None:
+        self._region = region
+        self._tensor = tensor
+        self._name = name
+        self._version = version_of(tensor)
+
+    def get(self) -> Tensor:
+        tensor = self._tensor
+        if version_of(tensor) != self._version:
+            raise overwritten(self._region, self._name or _way_to(tensor))
+        if was_freed(tensor):
+            raise freed(self._region, self._name or _way_to(tensor))
+        return tensor
+
+
+def _way_to(tensor: Tensor) -> str:
+    return f"a tensor of shape {list(tensor.shape)} that it reads"
 
 
 class _Guarded:
@@ -83,16 +136,19 @@ class Recording(Packer):
         self._keeper = keeper
         self._call = Call(region, module)
         self._keep = KeepFilter(region.spec.keep)
-        self._tape = Tape(self._call, self._keep)
+        strided = [tensor for tensor in inputs if is_strided(tensor)]
+        self._tape = Tape(self._call, self._keep, strided[0].nbytes if strided else 0)
         self._saved: list[weakref.ref[_Saved]] = []
+        self._resident: list[weakref.ref[TapeValue]] = []  # saved, and held in the ordinary way
         self._stand_ins: list[tuple[TapeValue, TapeValue]] = []
         self._awaits_backward = not self.rehearsing
         self._probation: Probation | None = None
         if not self.rehearsing and not any(map(is_imaginary, inputs)):
             self._probation = region.probation(module.training)
-        for place, tensor in enumerate(inputs):
-            if is_strided(tensor) and not is_parameter(tensor):
-                self._tape.tracks.setdefault(tensor.untyped_storage(), Track(name=f"input tensor {place}"))
+        for place, tensor in enumerate(strided):
+            if not is_parameter(tensor):
+                track = self._tape.track_of(tensor)
+                track.name = track.name or f"input tensor {place}"
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
@@ -104,21 +160,24 @@ class Recording(Packer):
             self._finish(output)
         finally:
             # The model's tensors lead to the graph, and so back here.
-            for value in [reference() for reference, _ in self._tape.leaves] + [
-                v for v, _ in self._stand_ins
-            ]:
-                if value is not None:
+            for reference, _ in self._tape.leaves:
+                if (value := reference()) is not None:
                     value.origin = None
+            for value, _ in self._stand_ins:
+                value.origin = None
             self._tape.leaves, self._stand_ins = [], []
             self._tape.tracks.clear()
         return output
 
     def pack(self, tensor: Tensor) -> Held:
-        paused, self._tape.paused = self._tape.paused, True
+        if type(tensor) is nn.Parameter and self._keeper.is_idle:
+            return Resident(tensor)
+        tape = self._tape
+        paused, tape.paused = tape.paused, True
         try:
             return self._pack(tensor)
         finally:
-            self._tape.paused = paused
+            tape.paused = paused
 
     def note_backward(self) -> None:
         if self._awaits_backward:
@@ -128,22 +187,34 @@ class Recording(Packer):
                 self._probation.passed += 1
 
     def _pack(self, tensor: Tensor) -> Held:
-        track = self._tape.tracks.get(tensor.untyped_storage()) if is_strided(tensor) else None
+        keeper = self._keeper
+        track = self._tape.tracks.find(tensor) if is_strided(tensor) else None
         if track is None or not (track.is_result or track.name):
             # Whether an outside tensor is saved can depend on autocast's cache, so it is never counted.
-            return Resident(tensor) if self._keeper.counts else self._keeper.pack(tensor)
+            return Resident(tensor) if keeper.counts or keeper.is_idle else keeper.pack(tensor)
         track.saved = True
+        value = track.value
+        if keeper.is_idle and (value is None or value.recipe is None):
+            if value is not None:
+                value.claimed = True
+                self._resident.append(weakref.ref(value))
+            return Resident(tensor)
         value = self._tape.value_of(tensor, track)
         saved = _Saved(tensor, track, self)
-        self._saved.append(weakref.ref(saved))
+        reference = weakref.ref(saved)
+        self._saved.append(reference)
+        if self._probation is None:
+            track.watchers += (partial(_watch, reference),)
+        else:
+            saved.watch()
         if not isinstance(value.recipe, Step):
             value.claimed = True
-            return Watched(tensor, saved)
+            return saved
         self._consider_exchange(tensor, value)
         # An op's extra results may be scratch space that it never initialises.
         if self._probation is not None and (tensor.requires_grad or len(value.recipe.outputs) <= 1):
             saved.check = weakref.ref(value), fingerprint(tensor)
-        return Watched(tensor, saved)
+        return saved
 
     def _consider_exchange(self, tensor: Tensor, value: TapeValue) -> None:
         """A rotated query, held in place of the projection it came from, is as large and saves work."""
@@ -158,20 +229,22 @@ class Recording(Packer):
     def _finish(self, output: Any) -> None:
         region, tape = self.region, self._tape
         region.note_kept(self._keep.used())
-        returned = dropping.own_outputs(output)
-        offered = self._droppable(returned.values()) if dropping.offers_outputs(region) else []
-        self._exchange([value for _, value in offered])
+        offers, checking = dropping.offers_outputs(region), self._probation is not None
+        returned = dropping.own_outputs(output) if offers or checking else {}
+        offered = self._droppable(returned.values()) if offers else []
+        if self._stand_ins:
+            self._exchange([value for _, value in offered])
+        # With the tracks goes every value that no saved tensor needs.
         leaves = [(reference, track.name, track.is_result, track.written) for reference, track in tape.leaves]
-        tape.leaves = [(reference, Track()) for reference, _ in tape.leaves]
+        tape.leaves = [(reference, _NO_TRACK) for reference, _ in tape.leaves]
         tape.tracks.clear()
         exposed = {tensor.untyped_storage() for tensor in returned.values()}
         for reference, name, is_result, written in leaves:
             if (value := reference()) is not None:
-                assert value.tensor is not None
-                self._hold(value, name, is_result, written, exposed=value.tensor.untyped_storage() in exposed)
+                self._hold(value, name, is_result, written, exposed)
         if not self.rehearsing:
             for tensor, value in offered:
-                dropping.offer(region, tensor, value, checking=self._probation is not None)
+                dropping.offer(region, tensor, value, checking=checking)
         if not self._saved:
             self.note_backward()
 
@@ -186,9 +259,8 @@ class Recording(Packer):
 
     def _exchange(self, offered: list[TapeValue]) -> None:
         """Keep each stand-in whose source nothing else needs, and let the others be recomputed."""
-        roots = [
-            saved.track.value for reference in self._saved if (saved := reference()) is not None
-        ] + offered
+        roots = [saved.track.value for reference in self._saved if (saved := reference()) is not None]
+        roots += [*offered, *(reference() for reference in self._resident)]
         stand_ins = [(value, source) for value, source in self._stand_ins if value.tensor is not None]
         while stand_ins:
             needed = _needed_for(roots)
@@ -200,26 +272,39 @@ class Recording(Packer):
             stand_ins = [(value, source) for value, source in stand_ins if value.tensor is not None]
         for value, _ in stand_ins:
             value.recipe = None
-            self._tape.leaves.append((weakref.ref(value), Track(is_result=True)))
+            self._tape.leaves.append((weakref.ref(value), Track(True)))
         self._stand_ins = []
 
     def _hold(
-        self, value: TapeValue, name: str | None, is_result: bool, written: bool, *, exposed: bool
+        self, value: TapeValue, name: str | None, is_result: bool, written: bool, exposed: set[Any]
     ) -> None:
-        tensor = value.tensor if value.origin is None else value.origin
-        assert tensor is not None
-        is_activation = is_result or name is not None
-        is_weight = is_parameter(tensor)
-        is_state = not (is_activation or is_weight or tensor.requires_grad)
-        way = name or f"a {'weight' if is_weight else 'tensor'} of shape {list(tensor.shape)} that it reads"
-        if is_state and written:
-            self.region.written.add(way)
-        storage = whole_storage(tensor)
-        guard = Guard(self.region, storage, way, is_state=is_state)
-        guard.arm(probe=self._probation is not None and (name is not None or exposed))
-        guard.settle(self._keeper.pack if is_activation else Resident)
+        region, detached = self.region, value.tensor
+        assert detached is not None
+        tensor = detached if value.origin is None else value.origin
         value.tensor = value.origin = None
-        value.weight = storage if is_weight else None
+        is_activation = is_result or name is not None
+        is_weight = not is_activation and is_parameter(tensor)
+        is_state = not (is_activation or is_weight or tensor.requires_grad)
+        if is_weight:
+            value.weight = detached
+        is_probed = self._probation is not None and (
+            name is not None or detached.untyped_storage() in exposed
+        )
+        is_placed = is_activation and not self._keeper.is_idle
+        if not (
+            is_state
+            or is_probed
+            or is_placed
+            or (region.written and (name or _way_to(tensor)) in region.written)
+        ):
+            value.held = _Unguarded(region, detached, name)
+            return
+        way = name or _way_to(tensor)
+        if is_state and written:
+            region.written.add(way)
+        guard = Guard(region, whole_storage(detached), way, is_state)
+        guard.arm(probe=is_probed)
+        guard.settle(self._keeper.pack if is_activation else Resident)
         if guard.dropped is None:
             value.held = _Guarded(guard)
         else:

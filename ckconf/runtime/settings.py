@@ -1,11 +1,14 @@
 """The thread's and the process's settings that decide what an op computes."""
 
+import operator
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
 from ckconf._torch import OP_SETTINGS
 
+_GETTERS = [get for get, _ in OP_SETTINGS]
 _accelerator = torch.accelerator.current_accelerator()
 _AUTOCAST_DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
 
@@ -25,13 +28,22 @@ class Settings:
 
     def __init__(self) -> None:
         self._autocast = _autocast_state()
-        self._values = [get() for get, _ in OP_SETTINGS]
+        self._values = list(map(operator.call, _GETTERS))
 
     def restore(self, undo: ExitStack) -> None:
-        for then, now in zip(self._autocast, _autocast_state(), strict=True):
-            if then != now:
-                undo.enter_context(torch.autocast(*then))
-        for (get, set_), value in zip(OP_SETTINGS, self._values, strict=True):
-            if (present := get()) != value:
-                undo.callback(set_, present)
+        """Put them back until `undo`, which also mends what a replay that stops early leaves changed."""
+        if self._autocast != (present := _autocast_state()):
+            for then, now in zip(self._autocast, present, strict=True):
+                if then != now:
+                    undo.enter_context(torch.autocast(*then))
+        undo.callback(_assign, _assign(self._values))
+
+
+def _assign(values: list[Any]) -> list[Any]:
+    """Returns what they were."""
+    present = list(map(operator.call, _GETTERS))
+    if present != values:
+        for (_, set_), value, old in zip(OP_SETTINGS, values, present, strict=True):
+            if value != old:
                 set_(value)
+    return present

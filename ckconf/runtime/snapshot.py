@@ -15,9 +15,10 @@ from ckconf.runtime.holding import Keeper
 from ckconf.runtime.randomness import SharedDraws, torch_streams
 from ckconf.runtime.region import Probation, Region
 from ckconf.runtime.settings import Settings
-from ckconf.runtime.sharding import gathered
+from ckconf.runtime.sharding import gathered, shards_weights
 from ckconf.runtime.tensors import is_imaginary, is_strided
 from ckconf.runtime.walk import FROZEN, Found, FrozenArgument, FrozenTuple, Walk
+from ckconf.runtime.weights import Weights
 
 # A key/value cache hands each layer the tensors of all earlier ones. Probing them all would be quadratic.
 _MOST_PROBED_NESTED_BYTES = 1 << 28
@@ -37,34 +38,47 @@ class Snapshot:
         *,
         rehearsing: bool,
     ) -> None:
-        walk = Walk(region)
-        self._module = walk.freeze(module, "", True)
-        cache_depth, cache = parametrization_cache()
-        self._parametrizations = (
-            cache_depth,
-            {key: walk.freeze(value, "a cached parametrization", True) for key, value in cache.items()},
-        )
-        self._args = [walk.freeze(value, f"input {place}", False) for place, value in enumerate(args)]
-        self._kwargs = {name: walk.freeze(value, f"input {name}", False) for name, value in kwargs.items()}
-        self._cells, self._empty_tables, self._streams = walk.cells, walk.empty_tables, walk.streams
-
-        self.state = [found.guard for found in walk.tensors if found.is_state]
-        self.inputs = [found.guard for found in walk.tensors if not found.is_state]
-        self.input_tensors = [found.tensor for found in walk.tensors if not found.is_state]
-        strided = [found for found in walk.tensors if is_strided(found.tensor)]
-        self.state_storages = {found.tensor.untyped_storage() for found in strided if found.is_state}
-        self.has_values = not any(is_imaginary(found.tensor) for found in walk.tensors)
-        self.situation = (*walk.training, None, *(guard.needs_grad for guard in self.state))
-
+        self._module = module
+        thorough = region.touches_parameters or region.may_reenter or (region.learning and not rehearsing)
+        walk = self._walk(Walk(region, guard_parameters=thorough), args, kwargs)
+        self.situation = tuple(walk.situation)
+        tensors = [tensor for _, tensor, _, _ in walk.tensors]
+        self.has_values = not any(map(is_imaginary, tensors + [tensor for tensor, _ in walk.unguarded[:1]]))
         self.probation: Probation | None = None
         if not rehearsing and (self.has_values or region.may_reenter):
             self.probation = region.probation(self.situation)
+        if self.probation is not None and not thorough:
+            walk = self._walk(Walk(region, guard_parameters=True), args, kwargs)
+        self._cells, self._empty_tables, self._streams = walk.cells, walk.empty_tables, walk.streams
+
+        self.state = [guard for guard, _, is_state, _ in walk.tensors if is_state]
+        self.inputs = [guard for guard, _, is_state, _ in walk.tensors if not is_state]
+        self.input_tensors = [tensor for _, tensor, is_state, _ in walk.tensors if not is_state]
+        leaves = [(guard.itself, guard.way) for guard in self.state if guard.itself is not None]
+        self._weights = Weights(
+            region,
+            walk.unguarded,
+            [leaf for leaf in leaves if leaf[0].requires_grad or type(leaf[0]) is not Tensor],
+        )
+        state = [tensor for _, tensor, is_state, _ in walk.tensors if is_state] + self._weights.tensors
+        self.state_storages = {tensor.untyped_storage() for tensor in state if is_strided(tensor)}
         _arm(walk.tensors, checking=self.probation is not None)
 
-        devices = {found.tensor.device for found in strided} if self.has_values else ()
-        self._streams += [(stream, stream.get()) for stream in torch_streams(devices)]
+        devices = {tensor.device for tensor in self.input_tensors + state if not tensor.is_cpu}
+        self._streams += [
+            (stream, stream.get()) for stream in torch_streams(devices if self.has_values else ())
+        ]
         self._shared_draws: SharedDraws | None = SharedDraws()
         self._settings = Settings()
+
+    def _walk(self, walk: Walk, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Walk:
+        walk.freeze(self._module, "", True)
+        depth, cache = parametrization_cache()
+        cache = {key: walk.freeze(value, "a cached parametrization", True) for key, value in cache.items()}
+        self._parametrizations = depth, cache
+        self._args = [walk.freeze(value, f"input {place}", False) for place, value in enumerate(args)]
+        self._kwargs = {name: walk.freeze(value, f"input {name}", False) for name, value in kwargs.items()}
+        return walk
 
     def hold_inputs(self, keeper: Keeper) -> None:
         keeper.stay = self.state_storages
@@ -77,6 +91,7 @@ class Snapshot:
             guard.settle()
         self._streams, self._shared_draws = self._all_streams(), None
         self.state_storages = set()
+        self._weights.settle()
 
     @contextmanager
     def restored(self) -> Iterator[tuple[Arguments, list[Tensor]]]:
@@ -84,7 +99,9 @@ class Snapshot:
         with ExitStack() as undo:
             # Fetching an input may recompute other regions, which must find the present in place.
             thawed: dict[Any, Any] = {guard: guard.thaw() for guard in self.inputs}
-            undo.enter_context(gathered(self._module, (guard.itself for guard in self.state)))
+            if shards_weights(self._module):
+                undo.enter_context(gathered(self._module, self._weights.tensors))
+            self._weights.restore(undo)
             self._restore_cells(undo, thawed)
             for stream, state in self._all_streams():
                 undo.callback(stream.set, stream.get())
@@ -103,7 +120,7 @@ class Snapshot:
     def _restore_cells(self, undo: ExitStack, thawed: dict[Any, Any]) -> None:
         presents: list[tuple[Any, Part, Contents]] = []
         undo.callback(_put_back, presents)
-        filled = [table for table in self._empty_tables if table]
+        filled = list(filter(None, self._empty_tables))
         undo.callback(_clear, self._empty_tables)
         for table in filled:
             part = containers.parts_of(type(table))[0]

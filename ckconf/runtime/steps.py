@@ -1,8 +1,8 @@
 """One recorded op, as a recipe that can run again without the module that called it."""
 
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ckconf._torch import without_autocast, without_function_modes
 from ckconf.runtime.dropping import withdraw_offers
 from ckconf.runtime.randomness import Stream
 from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.settings import Settings
 from ckconf.runtime.sharding import gathered, shards_weights
 from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.values import Value, View
@@ -26,17 +27,13 @@ class Call:
 
 
 class TapeValue(Value):
-    __slots__ = ("claimed", "kept_bytes", "origin", "read", "source", "weight")
-
-    def __init__(self, *, recipe: "Step | None" = None, tensor: Tensor | None = None) -> None:
-        super().__init__(recipe=recipe, tensor=tensor)
-        self.read = False  # by a step, which a later write must not disturb
-        self.origin: Tensor | None = None  # the model's own tensor, until the region ends
-        self.weight: Tensor | None = None
-        # A kept result may be exchanged for a saved tensor that follows from it: see Tape.
-        self.kept_bytes = 0
-        self.claimed = False
-        self.source: weakref.ref[TapeValue] | None = None
+    read = False  # by a step, which a later write must not disturb
+    origin: Tensor | None = None  # the model's own tensor, until the region ends
+    weight: Tensor | None = None
+    # A kept result may be exchanged for a saved tensor that follows from it: see Recording.
+    kept_bytes = 0
+    claimed = False
+    source: "weakref.ref[TapeValue] | None" = None
 
 
 class Template:
@@ -53,7 +50,10 @@ class Template:
 
 
 class Step:
-    __slots__ = ("args", "draws", "function", "inputs", "kwargs", "outputs", "owner", "rewrites")
+    # What it writes to: the old value, whether its memory may be reused, and the new value.
+    rewrites: Sequence[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = ()
+    draws: tuple[Stream, Any] | None = None
+    settings: Settings | None = None  # for the ops whose kernels they choose
 
     def __init__(self, owner: Call, function: Callable[..., Any]) -> None:
         self.owner = owner
@@ -62,39 +62,43 @@ class Step:
         self.kwargs: dict[str, Any] = {}
         self.inputs: list[TapeValue] = []
         self.outputs: list[tuple[int, weakref.ref[TapeValue]]] = []  # by place among the results
-        # What it writes to: the old value, whether its memory may be reused, and the new value.
-        self.rewrites: list[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = []
-        self.draws: tuple[Stream, Any] | None = None
+        self.default_dtype = torch.get_default_dtype()
 
     def run(self) -> None:
         withdraw_offers()
-        with ReplayOf(self.owner.region), self._weights_at_hand():
-            bases = {value: value.get() for value in self.inputs}
-            with without_autocast(), without_function_modes():
-                self._run_on(bases)
+        with ReplayOf(self.owner.region):
+            if (
+                self.draws is None
+                and self.settings is None
+                and self.owner.sharder is None
+                and self.default_dtype is torch.get_default_dtype()
+            ):
+                self._run_on({value: value.get() for value in self.inputs})
+            else:
+                self._run_as_recorded()
 
-    def _weights_at_hand(self) -> AbstractContextManager[None]:
-        sharder = self.owner.sharder
-        return (
-            nullcontext() if sharder is None else gathered(sharder, [value.weight for value in self.inputs])
-        )
+    def _run_as_recorded(self) -> None:
+        with ExitStack() as undo:
+            if self.owner.sharder is not None:
+                undo.enter_context(gathered(self.owner.sharder, [value.weight for value in self.inputs]))
+            bases = {value: value.get() for value in self.inputs}
+            if self.settings is not None:
+                self.settings.restore(undo)
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self.default_dtype)
+            if self.draws is not None:
+                stream, state = self.draws
+                undo.callback(stream.set, stream.get())
+                stream.set(state)
+            self._run_on(bases)
 
     def _run_on(self, bases: dict[TapeValue, Tensor]) -> None:
-        for old, reusable, _ in self.rewrites:
-            if not reusable:
-                bases[old] = whole_storage(bases[old]).clone()
-        args = [_thaw(argument, bases) for argument in self.args]
-        kwargs = {name: _thaw(argument, bases) for name, argument in self.kwargs.items()}
-        if self.draws is None:
-            result = self.function(*args, **kwargs)
-        else:
-            stream, state = self.draws
-            present = stream.get()
-            stream.set(state)
-            try:
-                result = self.function(*args, **kwargs)
-            finally:
-                stream.set(present)
+        with without_autocast(), without_function_modes():
+            for old, reusable, _ in self.rewrites:
+                if not reusable:
+                    bases[old] = whole_storage(bases[old]).clone()
+            kwargs = self.kwargs and dict(zip(self.kwargs, _thaw(self.kwargs.values(), bases), strict=True))
+            result = self.function(*_thaw(self.args, bases), **kwargs)
         results = flat_results(result)
         for place, reference in self.outputs:
             _fill(reference, results[place])
@@ -106,9 +110,12 @@ class Step:
 
 
 def flat_results(result: Any) -> list[Any]:
-    if not isinstance(result, tuple | list):
+    if not isinstance(result, (tuple, list)):
         return [result]
-    return [item for part in result for item in flat_results(part)]
+    items = []
+    for part in result:
+        items += flat_results(part) if isinstance(part, (tuple, list)) else (part,)
+    return items
 
 
 def _fill(reference: weakref.ref[TapeValue], tensor: Tensor) -> None:
@@ -117,10 +124,15 @@ def _fill(reference: weakref.ref[TapeValue], tensor: Tensor) -> None:
         value.fill(tensor)
 
 
-def _thaw(argument: Any, bases: dict[Any, Tensor]) -> Any:
-    kind = type(argument)
-    if kind is View:
-        return argument.over(bases[argument.value])
-    if kind is list:
-        return [_thaw(item, bases) for item in argument]
-    return argument.make() if kind is Template else argument
+def _thaw(arguments: Iterable[Any], bases: dict[Any, Tensor]) -> list[Any]:
+    thawed = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is View:
+            argument = argument.over(bases[argument.value])
+        elif kind is list:
+            argument = _thaw(argument, bases)
+        elif kind is Template:
+            argument = argument.make()
+        thawed.append(argument)
+    return thawed

@@ -5,162 +5,226 @@ A storage with no recipe, such as an input or a kept op's result, is held only i
 """
 
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckconf._torch import TorchDispatchMode, is_fake
+from ckconf._torch import LeanDispatchMode, is_fake, never_traced, sharing_versions
+from ckconf.runtime import batch_norm
 from ckconf.runtime.keeping import KeepFilter
 from ckconf.runtime.ops import OpFacts, facts_of
-from ckconf.runtime.randomness import device_stream, generator_stream
+from ckconf.runtime.randomness import Stream, device_stream, generator_stream
+from ckconf.runtime.settings import Settings
 from ckconf.runtime.steps import Call, Step, TapeValue, Template, flat_results
-from ckconf.runtime.tensors import alias, is_strided, whole_storage
+from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
 from ckconf.runtime.values import View
+
+# A result this many times smaller than what it stems from is a statistic, such as a norm's mean.
+# It is held, as recomputing it would take a pass over the larger tensor and save next to nothing.
+_STATISTIC_RATIO = 32
+_FEW_BYTES = 512
 
 
 class Track:
     """One storage through the region. Autograd sees its last contents, so saved tensors point here."""
 
-    __slots__ = ("blank", "is_result", "name", "saved", "value", "written")
+    value: TapeValue | None = None  # None: no recipe, and nothing has needed it so far
+    name: str | None = None  # of an input
+    is_statistic = False
+    saved = written = False
+    blank = False  # allocated, and not written by any op that the tape saw
+    watchers: tuple[Callable[[], None], ...] = ()  # to call before the next write
 
-    def __init__(
-        self, *, value: TapeValue | None = None, is_result: bool = False, name: str | None = None
-    ) -> None:
-        self.value = value  # None: no recipe, and nothing has needed it so far
+    def __init__(self, is_result: bool = False) -> None:
         self.is_result = is_result  # made inside the region
-        self.name = name  # of an input
-        self.saved = self.written = False
-        self.blank = False  # allocated, and not written by any op that the tape saw
 
 
 class _Unrecordable(Exception):
     pass
 
 
-class Tape(TorchDispatchMode):
+class Tape(LeanDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, call: Call, keep: KeepFilter) -> None:
+    def __init__(self, call: Call, keep: KeepFilter, input_bytes: int) -> None:
         super().__init__()
         self.paused = False
-        self.tracks: weakref.WeakKeyDictionary[torch.UntypedStorage, Track] = weakref.WeakKeyDictionary()
+        self.tracks: ByStorage[Track] = ByStorage()
         # The values without a recipe, in the order met.
         self.leaves: list[tuple[weakref.ref[TapeValue], Track]] = []
         self._call = call
         self._keep = keep
+        self._few_bytes = min(_FEW_BYTES, input_bytes // _STATISTIC_RATIO)
+        self._largest_statistic = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Compiled code inside the region stays compiled. What it makes has no recipe, and is held."""
         return True
 
+    @never_traced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts = facts_of(func)
         if facts.ignorable or self.paused:
-            return func(*args, **kwargs)
+            return facts.run(*args, **kwargs)
         if types and not all(kind is Tensor or is_fake(kind) for kind in types):
             return NotImplemented  # the subclass goes first, and the tape sees its plain ops
 
-        written = self._written(facts, args, kwargs) if facts.writes else []
-        step = None
-        if not self._keep.keeps(facts) and self._worth_recording(facts, written):
-            step = self._record(func, facts, args, kwargs, written)
-        for tensor, track in written:
-            self._before_write(tensor, track)
-        result = func(*args, **kwargs)
-        for tensor, track in written:
-            self._after_write(tensor, track, step)
-        if facts.allocates or not facts.repeatable:
-            self._note_results(result, facts, step)
+        repeats = not self._keep.keeps(facts) and facts.repeatable
+        if facts.is_batch_norm and repeats and batch_norm.has_shortcut(args):
+            return self._run_batch_norm(facts, args)
+        if facts.writes:
+            return self._run_writing(facts, args, kwargs, repeats)
+        # A custom Function's zeros may be an unseen kernel's accumulator.
+        if not repeats or (facts.is_factory and not torch.is_grad_enabled()):
+            result = facts.run(*args, **kwargs)
+            self._note_results(result, None)
+            return result
+        draws = _draws(args, kwargs) if facts.random else None
+        result = facts.run(*args, **kwargs)
+        if self._is_statistic(facts, args, result):
+            self._note_statistic(result)
+        elif facts.uninitialised:
+            self._note_blank(result)
+        else:
+            self._note_results(result, self._record(facts, args, kwargs, draws))
         return result
 
     def track_of(self, tensor: Tensor) -> Track:
-        storage = tensor.untyped_storage()
-        track = self.tracks.get(storage)
-        if track is None:
-            track = self.tracks[storage] = Track()
-        return track
+        return self.tracks.find(tensor) or self.tracks.add(tensor, Track())
 
     def value_of(self, tensor: Tensor, track: Track) -> TapeValue:
         if track.blank:
             # Filled by a kernel that goes round the dispatcher, as Triton's do.
             track.blank, track.value = False, None
-        if track.value is None:
-            value = track.value = TapeValue(tensor=alias(tensor))
+        value = track.value
+        if value is None:
+            with sharing_versions():
+                value = track.value = TapeValue(None, alias(tensor))
             value.origin = tensor
-            if track.is_result:
+            reference = weakref.ref(value)
+            if track.is_result and not (track.is_statistic or track.saved):
                 value.kept_bytes = tensor.untyped_storage().nbytes()
-                value.source = weakref.ref(value)
-            self.leaves.append((weakref.ref(value), track))
-        return track.value
+                value.source = reference
+            self.leaves.append((reference, track))
+        return value
+
+    def _run_writing(self, facts: OpFacts, args: Any, kwargs: Any, repeats: bool) -> Any:
+        written = self._written(facts, args, kwargs)
+        step = None
+        if repeats and self._worth_recording(facts, written):
+            unread = [
+                track.value is not None and not track.value.read and _has_recipe(track)
+                for _, track in written
+            ]
+            step = self._record(facts, args, kwargs, _draws(args, kwargs) if facts.random else None)
+            if step is not None:
+                step.rewrites = [
+                    (self.value_of(tensor, track), reusable, None)
+                    for (tensor, track), reusable in zip(written, unread, strict=True)
+                ]
+        for tensor, track in written:
+            self._before_write(tensor, track)
+        result = facts.run(*args, **kwargs)
+        for tensor, track in written:
+            self._after_write(tensor, track, step)
+        if facts.allocates or not facts.repeatable:
+            self._note_results(result, step)
+        return result
+
+    def _run_batch_norm(self, facts: OpFacts, args: Any) -> Any:
+        running = [(tensor, self.track_of(tensor)) for tensor in args[3:5] if tensor is not None]
+        for tensor, track in running:
+            self._before_write(tensor, track)
+        output, mean, inverse_spread = result = facts.run(*args)
+        for tensor, track in running:
+            self._after_write(tensor, track, None)
+        self._note_statistic(mean)
+        self._note_statistic(inverse_spread)
+        step = Step(self._call, batch_norm.normalise)
+        step.args = self._freeze((*args[:3], mean, inverse_spread), step)
+        self._note_results(output, step)
+        return result
+
+    def _is_statistic(self, facts: OpFacts, args: Any, result: Any) -> bool:
+        """Whether the result is a large tensor's reduction, follows from one, or is a few fresh bytes."""
+        if not isinstance(result, Tensor) or result.layout is not torch.strided:
+            return False
+        nbytes = result.nbytes
+        if facts.is_factory:
+            return nbytes <= self._few_bytes
+        if not (facts.reduces or nbytes <= self._largest_statistic):
+            return False
+        operand = args[0] if args else None
+        if not isinstance(operand, Tensor) or not is_strided(operand):
+            return False
+        if facts.reduces and nbytes * _STATISTIC_RATIO <= operand.nbytes:
+            return True
+        return nbytes <= operand.nbytes and self.track_of(operand).is_statistic
 
     def _written(self, facts: OpFacts, args: Any, kwargs: Any) -> list[tuple[Tensor, Track]]:
-        found: dict[Track, Tensor] = {}
+        found: dict[Track, tuple[Tensor, Track]] = {}
         for place, name in facts.writes:
             for tensor in flat_results(args[place] if place < len(args) else kwargs.get(name)):
                 if isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
-                    found.setdefault(self.track_of(tensor), tensor)
-        return [(tensor, track) for track, tensor in found.items()]
+                    track = self.track_of(tensor)
+                    found.setdefault(track, (tensor, track))
+        return list(found.values())
 
     def _worth_recording(self, facts: OpFacts, written: list[tuple[Tensor, Track]]) -> bool:
-        if not facts.repeatable:
-            return False
-        if facts.is_factory:
-            # A custom Function's zeros may be an unseen kernel's accumulator.
-            return torch.is_grad_enabled()
+        # A write to a storage that is held anyway leaves nothing to recompute.
+        has_recipes = True
         for tensor, track in written:
             if track.blank and facts.overwrites and tensor.nbytes == tensor.untyped_storage().nbytes():
                 track.blank = False
-        # A write to a storage that is held anyway leaves nothing to recompute.
-        return facts.allocates or all(_has_recipe(track) for _, track in written)
+            has_recipes &= _has_recipe(track)
+        return facts.allocates or has_recipes
 
     def _record(
-        self, func: Any, facts: OpFacts, args: Any, kwargs: Any, written: list[tuple[Tensor, Track]]
+        self, facts: OpFacts, args: Any, kwargs: Any, draws: tuple[Stream, Any] | None
     ) -> Step | None:
-        step = Step(self._call, func)
-        if facts.uninitialised:
-            return step
-        unread = [track for _, track in written if _has_recipe(track) and not track.value.read]  # type: ignore[union-attr]
+        step = Step(self._call, facts.run)
         try:
             if facts.is_factory and args and isinstance(args[0], Tensor) and is_strided(args[0]):
-                step.args = [Template(args[0]), *(self._freeze(argument, step) for argument in args[1:])]
+                step.args = [Template(args[0]), *self._freeze(args[1:], step)]
             else:
-                step.args = [self._freeze(argument, step) for argument in args]
-            step.kwargs = {name: self._freeze(argument, step) for name, argument in kwargs.items()}
+                step.args = self._freeze(args, step)
+            if kwargs:
+                step.kwargs = dict(zip(kwargs, self._freeze(kwargs.values(), step), strict=True))
         except _Unrecordable:
             return None
-        for _, track in written:
-            assert track.value is not None
-            step.rewrites.append((track.value, track in unread, None))
-        if facts.random:
-            everything = flat_results([args, list(kwargs.values())])
-            generator = next((item for item in everything if isinstance(item, torch.Generator)), None)
-            devices = [
-                kwargs.get("device"),
-                *(item.device for item in everything if isinstance(item, Tensor)),
-            ]
-            device = next(filter(None, devices), torch.device("cpu"))
-            stream = device_stream(device) if generator is None else generator_stream(generator)
-            step.draws = stream, stream.get()
+        if draws is not None:
+            step.draws = draws
+        if facts.family is not None:
+            step.settings = Settings()
         return step
 
-    def _freeze(self, argument: Any, step: Step) -> Any:
-        if isinstance(argument, Tensor):
-            if not is_strided(argument):
+    def _freeze(self, arguments: Iterable[Any], step: Step) -> list[Any]:
+        frozen = []
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                if not is_strided(argument):
+                    raise _Unrecordable
+                value = self.value_of(argument, self.track_of(argument))
+                value.read = True
+                step.inputs.append(value)
+                argument = View(argument, value)
+            elif isinstance(argument, (list, tuple)):
+                argument = self._freeze(argument, step)
+            elif type(argument) is torch.ScriptObject:
                 raise _Unrecordable
-            value = self.value_of(argument, self.track_of(argument))
-            value.read = True
-            step.inputs.append(value)
-            return View(argument, value)
-        if isinstance(argument, list | tuple):
-            return [self._freeze(item, step) for item in argument]
-        if isinstance(argument, torch.ScriptObject):
-            raise _Unrecordable
-        return argument
+            frozen.append(argument)
+        return frozen
 
     def _before_write(self, tensor: Tensor, track: Track) -> None:
+        if track.watchers:
+            with sharing_versions():
+                for watcher in track.watchers:
+                    watcher()
+            track.watchers = ()
         value = track.value
         if value is None:
             return
@@ -185,28 +249,42 @@ class Tape(TorchDispatchMode):
         elif track.saved:
             self.value_of(tensor, track)
 
-    def _note_results(self, result: Any, facts: OpFacts, step: Step | None) -> None:
+    def _note_results(self, result: Any, step: Step | None) -> None:
         for place, tensor in enumerate(flat_results(result)):
-            if not isinstance(tensor, Tensor) or not is_strided(tensor):
-                continue
-            storage = tensor.untyped_storage()
-            if storage in self.tracks:
-                continue
-            track = self.tracks[storage] = Track(is_result=True)
-            if step is not None:
-                track.value = self._made_by(step)
-                step.outputs.append((place, weakref.ref(track.value)))
-                if facts.uninitialised:
-                    track.blank, step.function = True, Template(tensor).make
+            if isinstance(tensor, Tensor) and is_strided(tensor) and self.tracks.find(tensor) is None:
+                track = self.tracks.add(tensor, Track(True))
+                if step is not None:
+                    track.value = self._made_by(step)
+                    step.outputs.append((place, weakref.ref(track.value)))
+
+    def _note_statistic(self, result: Tensor) -> None:
+        if self.tracks.find(result) is None:
+            self.tracks.add(result, Track(True)).is_statistic = True
+            self._largest_statistic = max(self._largest_statistic, result.nbytes)
+
+    def _note_blank(self, result: Tensor) -> None:
+        if is_strided(result):
+            self._note_results(result, Step(self._call, Template(result).make))
+            self.track_of(result).blank = True
 
     def _made_by(self, step: Step) -> TapeValue:
-        value = TapeValue(recipe=step)
+        value = TapeValue(step)
         for argument in step.inputs:
             source = argument.source and argument.source()
             if source is not None and not source.claimed:
                 value.source = argument.source
                 break
         return value
+
+
+def _draws(args: Any, kwargs: Any) -> tuple[Stream, Any]:
+    """The stream that an op is about to draw from, and its state."""
+    everything = flat_results([args, list(kwargs.values())])
+    generator = next((item for item in everything if isinstance(item, torch.Generator)), None)
+    devices = [kwargs.get("device"), *(item.device for item in everything if isinstance(item, Tensor))]
+    device = next(filter(None, devices), torch.device("cpu"))
+    stream = device_stream(device) if generator is None else generator_stream(generator)
+    return stream, stream.get()
 
 
 def _has_recipe(track: Track) -> bool:

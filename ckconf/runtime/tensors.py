@@ -1,16 +1,33 @@
 """Small facts about tensors, and copies of them, that the rest of the runtime shares."""
 
 import dataclasses
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import base_of, hidden_from_modes, is_fake
+from ckconf._torch import any_mode_is_on, base_of, detach_unseen, hidden_from_modes, is_fake
 
 _REAL_TYPES = (Tensor, nn.Parameter)
+_NOTHING = nullcontext()
+_Entry = TypeVar("_Entry")
+
+
+class ByStorage(dict[weakref.ref[torch.UntypedStorage], _Entry]):
+    """Entries that go with their storages: a `WeakKeyDictionary` quick enough to use in every op.
+
+    It refers to itself while it has any, so `clear` it when done.
+    """
+
+    def find(self, tensor: Tensor) -> _Entry | None:
+        return self.get(weakref.ref(tensor.untyped_storage()))
+
+    def add(self, tensor: Tensor, entry: _Entry) -> _Entry:
+        self[weakref.ref(tensor.untyped_storage(), self.pop)] = entry
+        return entry
 
 
 def is_strided(tensor: Tensor) -> bool:
@@ -24,32 +41,36 @@ def is_strided(tensor: Tensor) -> bool:
 
 def is_imaginary(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values, as in an estimate."""
-    return is_fake(tensor) or tensor.is_meta
+    return tensor.is_meta or (type(tensor) not in _REAL_TYPES and is_fake(tensor))
 
 
 def is_parameter(tensor: Tensor) -> bool:
     """Whether the tensor is a parameter or a view of one, such as the transpose that `Linear` saves."""
-    return isinstance(base_of(tensor), nn.Parameter)
+    return is_parameter_itself(base_of(tensor))
+
+
+def is_parameter_itself(tensor: Tensor) -> bool:
+    kind = type(tensor)  # isinstance is slow for Parameter
+    return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
 
 
 def was_freed(tensor: Tensor) -> bool:
     """Whether the storage was emptied under the tensor, as FSDP does to a weight between uses."""
     return (
         type(tensor) in _REAL_TYPES
-        and is_strided(tensor)
+        and tensor.layout is torch.strided
         and tensor.untyped_storage().nbytes() == 0 < tensor.numel()
     )
 
 
 def bookkeeping(tensor: Tensor) -> AbstractContextManager[None]:
     """The context for ckconf's own ops on `tensor`. Subclasses need their dispatch to work at all."""
-    return hidden_from_modes() if type(tensor) in _REAL_TYPES else nullcontext()
+    return hidden_from_modes() if any_mode_is_on() and type(tensor) in _REAL_TYPES else _NOTHING
 
 
 def alias(tensor: Tensor) -> Tensor:
     """The same memory and version counter, with no tie to the graph."""
-    with bookkeeping(tensor):
-        return tensor.detach()
+    return detach_unseen(tensor) if type(tensor) in _REAL_TYPES else tensor.detach()
 
 
 def version_witness(tensor: Tensor) -> Tensor | None:
@@ -79,7 +100,7 @@ def span_of(tensor: Tensor) -> int:
 def duplicate(tensor: Tensor, device: torch.device | None = None) -> Tensor:
     """A detached copy with the same strides, since kernels round differently on other layouts."""
     with bookkeeping(tensor):
-        tensor = tensor.detach()
+        tensor = tensor.detach() if tensor.requires_grad else tensor
         if not is_strided(tensor) or tensor.is_contiguous():
             return tensor.clone() if device is None else tensor.to(device, copy=True)
         span = tensor.as_strided((span_of(tensor),), (1,))
@@ -90,10 +111,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in nested tuples, lists, mappings and dataclasses, in a fixed order."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, (tuple, list)):
         for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
+            if type(item) is Tensor:
+                yield item
+            elif item is not None:
+                yield from tensors_in(item)
+    elif isinstance(value, (dict, Mapping)):
         yield from tensors_in(list(value.values()))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])

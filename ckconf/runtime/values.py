@@ -39,13 +39,13 @@ class Recipe(Protocol):
 class Value:
     """The contents of one storage at one moment."""
 
-    __slots__ = ("__weakref__", "held", "original", "recipe", "tensor")
+    # Every op makes one, so what is seldom set has its default on the class.
+    held: Held | None = None
+    original: "Original | None" = None
 
-    def __init__(self, *, recipe: Recipe | None = None, tensor: Tensor | None = None) -> None:
+    def __init__(self, recipe: Recipe | None = None, tensor: Tensor | None = None) -> None:
         self.recipe = recipe
         self.tensor = tensor  # any tensor on the storage
-        self.held: Held | None = None
-        self.original: Original | None = None
 
     def is_at_hand(self) -> bool:
         if self.tensor is None and self.original is not None and (found := self.original.find()) is not None:
@@ -60,7 +60,7 @@ class Value:
             self.recipe = None
 
     def get(self) -> Tensor:
-        if not self.is_at_hand():
+        if self.tensor is None and not self.is_at_hand():
             _make(self)
         if self.held is not None:
             return self.held.get()
@@ -98,6 +98,12 @@ class Layout:
 
     def over(self, base: Tensor) -> Tensor:
         if base.dtype is self.dtype:
+            if (
+                base.shape == self.shape
+                and base.stride() == self.strides
+                and base.storage_offset() == self.offset
+            ):
+                return base
             return base.as_strided(self.shape, self.strides, self.offset)
         empty = torch.empty(0, dtype=self.dtype, device=base.device)
         return empty.set_(base.untyped_storage(), self.offset, self.shape, self.strides)
@@ -109,7 +115,7 @@ class View(Layout):
     __slots__ = ("value",)
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
-        super().__init__(tensor)
+        Layout.__init__(self, tensor)
         self.value = value
 
     def get(self) -> Tensor:

@@ -1,14 +1,16 @@
 """Finds everything mutable that a region's module and arguments reach. It knows no model's classes."""
 
 import weakref
-from functools import partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from itertools import filterfalse
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import MODULE_FORWARD_HOOKS, MODULE_INTERNALS, MODULE_TABLES
+from ckconf._torch import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
 from ckconf.runtime import containers
 from ckconf.runtime.containers import Contents, Part
 from ckconf.runtime.guard import Guard, Way
@@ -16,6 +18,7 @@ from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
 from ckconf.runtime.region import Region
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+_hooks_of, _tables_of = itemgetter(*MODULE_HOOKS), itemgetter(*MODULE_TABLES)
 
 # Limits that keep a model which refers to its trainer or its data set cheap to walk.
 _DEEPEST = 8
@@ -50,46 +53,47 @@ class FrozenArgument:
 FROZEN = frozenset({Guard, FrozenTuple, FrozenArgument})
 
 
-class Cell(NamedTuple):
-    """What one part of one object held."""
-
-    target: Any
-    part: Part
-    contents: Contents
-    frozen_keys: list[Any]
-
-
-class Found(NamedTuple):
-    guard: Guard
-    tensor: Tensor
-    is_state: bool
-    depth: int
+# What one part of one object held: the object, the part, its contents, and the keys that need thawing.
+Cell = tuple[Any, Part, Contents, list[Any]]
+# A tensor's guard, the tensor, whether it belongs to a module or an argument, and how deep it lay.
+Found = tuple[Guard, Tensor, bool, int]
 
 
 class Walk:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, *, guard_parameters: bool) -> None:
         self.cells: list[Cell] = []
         # Most of a module's tables are empty, and are cheaper to check all at once.
         self.empty_tables: list[dict[Any, Any]] = []
         self.streams: list[tuple[Stream, Any]] = []
         self.tensors: list[Found] = []
-        self.training: list[bool] = []
+        self.unguarded: list[tuple[Tensor, Way]] = []  # parameters
+        self.situation: list[
+            bool
+        ] = []  # which modules are training, and which tensors of theirs are trainable
+        self._guard_parameters = guard_parameters
         self._region = region
         self._seen: dict[int, Any] = {}
 
     def freeze(self, value: Any, way: Way, is_state: bool, depth: int = 0) -> Any:
         """Note what `value` holds. Returns `value`, or a stand-in if it should not be kept as it is."""
-        if type(value) in _ATOMS:
+        kind = type(value)
+        if kind in _ATOMS:
             return value
         known = self._seen.get(id(value))
         if known is not None:
             return known
         self._seen[id(value)] = value
+        if kind is nn.Parameter and is_state and not self._guard_parameters:
+            self.situation.append(value.requires_grad)
+            self.unguarded.append((value, way))
+            return value
         if isinstance(value, Tensor):
-            if nn.parameter.is_lazy(value):
+            if kind is not Tensor and nn.parameter.is_lazy(value):
                 raise LazyParameters
-            guard = self._seen[id(value)] = Guard(self._region, value, way, is_state=is_state)
-            self.tensors.append(Found(guard, value, is_state, depth))
+            guard = self._seen[id(value)] = Guard(self._region, value, way, is_state)
+            self.tensors.append((guard, value, is_state, depth))
+            if is_state:
+                self.situation.append(guard.needs_grad)
         elif isinstance(value, nn.Module):
             self._module(value, way, depth)
         elif isinstance(value, tuple):
@@ -103,25 +107,26 @@ class Walk:
         return self._seen[id(value)]
 
     def _module(self, module: nn.Module, way: Way, depth: int) -> None:
-        attributes = vars(module)
-        self.training.append(module.training)
-        for name in MODULE_FORWARD_HOOKS:
-            if hooks := attributes.get(name):
-                self.cells.append(Cell(hooks, containers.ORDERED_ITEMS, dict(hooks), []))
-            elif hooks is not None:
-                self.empty_tables.append(hooks)
-        for name in MODULE_TABLES:
-            table = attributes[name]
-            if not isinstance(table, dict) or any(map(_is_sharded, table.values())):
-                continue
-            if table:
-                self._cell(table, containers.parts_of(type(table))[0], way, True, depth)
-            else:
-                self.empty_tables.append(table)
-        contents = attributes.copy()
-        own = [name for name in contents if name not in MODULE_INTERNALS]
-        frozen_keys = self._descend(contents, own, way, True, depth + 1)
-        self.cells.append(Cell(module, containers.ATTRIBUTES, contents, frozen_keys))
+        contents = vars(module).copy()
+        self.situation.append(contents["training"])
+        hooks, tables = _hooks_of(contents), _tables_of(contents)
+        self.empty_tables += filterfalse(None, hooks + tables)
+        for table in filter(None, hooks):
+            self.cells.append((table, containers.parts_of(type(table))[0], dict(table), []))
+        for table in filter(None, tables):
+            if isinstance(table, dict) and not any(map(_is_sharded, map(type, table.values()))):
+                items = dict(table)
+                frozen_keys = self._descend(items, items, way, True, depth)
+                self.cells.append((table, containers.parts_of(type(table))[0], items, frozen_keys))
+        own = [
+            name
+            for name, value in contents.items()
+            if name not in MODULE_INTERNALS
+            and type(value) not in _ATOMS
+            and not (type(value) is tuple and _ATOMS.issuperset(map(type, value)))
+        ]
+        frozen_keys = self._descend(contents, own, way, True, depth + 1) if own else own
+        self.cells.append((module, containers.ATTRIBUTES, contents, frozen_keys))
 
     def _tuple(self, value: tuple[Any, ...], way: Way, is_state: bool, depth: int) -> None:
         items = list(value)
@@ -140,7 +145,7 @@ class Walk:
         contents = part.read(value)
         keys = list(contents) if isinstance(contents, dict) else range(len(contents))
         frozen_keys = self._descend(contents, keys[:_WIDEST], way, is_state, depth)
-        self.cells.append(Cell(self._seen.get(id(value), value), part, contents, frozen_keys))
+        self.cells.append((self._seen.get(id(value), value), part, contents, frozen_keys))
 
     def _descend(self, contents: Any, keys: Any, way: Way, is_state: bool, depth: int) -> list[Any]:
         frozen_keys = []
@@ -158,6 +163,7 @@ class Walk:
             self.streams.append((stream, stream.get()))
 
 
-def _is_sharded(value: object) -> bool:
+@lru_cache(maxsize=1024)
+def _is_sharded(kind: type) -> bool:
     """FSDP swaps such a parameter for the whole one and back, by its own reckoning."""
-    return type(value).__name__ == "DTensor"
+    return kind.__name__ == "DTensor"

@@ -106,7 +106,9 @@ def test_a_transformer_with_a_cache_compiles_whole():
     assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
 
 
-@pytest.mark.parametrize("rule", [{"group": 2}, {"offload": "disk"}, {"drop_output": True}, {"mode": "reentrant"}])
+@pytest.mark.parametrize(
+    "rule", [{"group": 2}, {"offload": "disk"}, {"drop_output": True}, {"mode": "reentrant"}]
+)
 def test_what_the_compiler_cannot_do_is_reported(rule):
     plain, x = Chain(2, 16), torch.randn(64, 16)
     model = copy.deepcopy(plain)
@@ -117,7 +119,9 @@ def test_what_the_compiler_cannot_do_is_reported(rule):
     assert_same_state(model, plain)
 
 
-@pytest.mark.parametrize("rule", [{"group": 2}, {"offload": "disk"}, {"mode": "selective"}, {"mode": "reentrant"}])
+@pytest.mark.parametrize(
+    "rule", [{"group": 2}, {"offload": "disk"}, {"mode": "selective"}, {"mode": "reentrant"}]
+)
 def test_a_region_may_hold_compiled_submodules(rule):
     plain = Chain(2, 16, lambda width: nn.Sequential(Normed(width)))
     model, x = copy.deepcopy(plain), torch.randn(64, 16)

@@ -9,7 +9,17 @@ from torch import nn
 import ckconf
 from ckconf.errors import CkconfWarning
 from tests import zoo
-from tests.runtime.support import Block, Chain, differences, held_by_forward, observe, peak_of, policy, seed, train
+from tests.runtime.support import (
+    Block,
+    Chain,
+    differences,
+    held_by_forward,
+    observe,
+    peak_of,
+    policy,
+    seed,
+    train,
+)
 
 ROWS, WIDTH = 512, 8
 INPUT = ROWS * WIDTH * 4
@@ -18,7 +28,7 @@ INPUT = ROWS * WIDTH * 4
 def count_runs(blocks):
     runs = Counter()
     for block in blocks:
-        next(block.children()).register_forward_pre_hook(lambda module, _: runs.update([module]))
+        next(block.children()).register_forward_pre_hook(lambda module, _: runs.update([id(module)]))
     return runs
 
 
@@ -33,7 +43,9 @@ def assert_same_training(build, rule, x):
     assert differences(run(None), run(rule)) == []
 
 
-@pytest.mark.parametrize("rule", [{}, {"mode": "selective", "keep": ["aten::tanh"]}], ids=["full", "selective"])
+@pytest.mark.parametrize(
+    "rule", [{}, {"mode": "selective", "keep": ["aten::tanh"]}], ids=["full", "selective"]
+)
 @pytest.mark.filterwarnings("ignore:.*keeps nothing")
 def test_a_group_holds_one_input(rule):
     model = Chain(12, WIDTH)
@@ -41,14 +53,16 @@ def test_a_group_holds_one_input(rule):
     assert held_by_forward(model, torch.randn(ROWS, WIDTH)) == pytest.approx(3 * INPUT, abs=64)
 
 
+@pytest.mark.slow
 def test_sqrt_grows_as_the_root_of_the_depth():
     x = torch.randn(4 * ROWS, WIDTH)
 
     def activation_peak(depth):
         model = Chain(depth, WIDTH)
         ckconf.apply(model, policy(group="sqrt"))
+        train(model, x)  # so that gradients add nothing below
         runs = count_runs(model.blocks)
-        peak = peak_of(lambda: train(model, x))
+        peak = peak_of(lambda: model(x).backward())
         assert max(runs.values()) == 3
         return peak
 

@@ -9,7 +9,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ckconf
-from tests.runtime.support import Block, Chain, allocations, collector_off, held_by_forward, peak_of, policy, train
+from tests.runtime.support import (
+    Block,
+    Chain,
+    allocations,
+    collector_off,
+    held_by_forward,
+    peak_of,
+    policy,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 
@@ -165,7 +174,9 @@ class Fragile(Block):
 
     def forward(self, x):
         hidden = nn.functional.dropout(self.up(self.norm(x)))
-        if Fragile.fails == "forward" or (Fragile.fails == "replay" and torch._C._current_graph_task_id() != -1):
+        if Fragile.fails == "forward" or (
+            Fragile.fails == "replay" and torch._C._current_graph_task_id() != -1
+        ):
             raise torch.OutOfMemoryError(f"in {Fragile.fails}")
         return x + self.down((Fails.apply(hidden) if Fragile.fails == "backward" else hidden).tanh())
 
@@ -173,7 +184,9 @@ class Fragile(Block):
 @every_rule
 @pytest.mark.parametrize("when", ["forward", "backward", "replay"])
 @pytest.mark.parametrize("earlier_steps", [0, 3])
-def test_after_an_error_nothing_stays_held_and_the_next_step_is_right(x, rule, when, earlier_steps, monkeypatch):
+def test_after_an_error_nothing_stays_held_and_the_next_step_is_right(
+    x, rule, when, earlier_steps, monkeypatch
+):
     if when == "replay" and rule.get("mode") == "selective":
         pytest.skip("selective does not call forward again")
     model = chain(3, Fragile, **rule)

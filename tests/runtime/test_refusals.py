@@ -52,7 +52,9 @@ def fails_on_odd_calls(x):
 def test_a_global_that_changes_the_second_run_is_caught(x, change, cause):
     global outside
     outside = itertools.count()
-    with pytest.raises(ckconf.RecomputeError, match=rf"blocks\.0 \(rule 'main'\).*{cause}.*`mode: selective`"):
+    with pytest.raises(
+        ckconf.RecomputeError, match=rf"blocks\.0 \(rule 'main'\).*{cause}.*`mode: selective`"
+    ):
         train(wrapped(block_with(change)), x)
     outside = itertools.count()
     train(wrapped(block_with(change), mode="selective"), x)
@@ -104,9 +106,14 @@ def test_an_input_first_overwritten_late_is_refused_once_and_then_copied(x):
 
 
 @pytest.mark.parametrize("rule", [{}, {"mode": "selective"}, {"mode": "none", "offload": "disk"}])
-def test_what_autograd_rejects_is_still_rejected(x, rule):
+@pytest.mark.parametrize("earlier_steps", [0, 3])
+def test_what_autograd_rejects_is_still_rejected(x, rule, earlier_steps):
+    model = wrapped(block_with(lambda x: x.exp().add_(1) if in_place else x.exp() + 1), **rule)
+    in_place = False
+    train(model, x, earlier_steps)
+    in_place = True
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        train(wrapped(block_with(lambda x: x.exp().add_(1)), **rule), x)
+        train(model, x)
 
 
 def test_reentrant_reenters_from_the_second_step(x):

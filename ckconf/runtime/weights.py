@@ -1,0 +1,76 @@
+"""A region's parameters. There are many and forward seldom touches them, so they are watched in bulk."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from ckconf._torch import gradient_hooks_of, version_of
+from ckconf.runtime.guard import Way, describe, freed, overwritten
+from ckconf.runtime.region import Region
+from ckconf.runtime.tensors import was_freed
+
+
+class Weights:
+    """Parameters as a call begins: `unguarded` ones, which have no `Guard`, and then the rest."""
+
+    def __init__(
+        self, region: Region, unguarded: list[tuple[Tensor, Way]], guarded: list[tuple[Tensor, Way]]
+    ) -> None:
+        self._region = region
+        self._unguarded = unguarded
+        self._guarded = guarded
+        self.tensors = [tensor for tensor, _ in unguarded + guarded]
+        self._versions = [version_of(tensor) for tensor, _ in unguarded]
+        self._trainable = [tensor.requires_grad for tensor in self.tensors]
+        self._gradients = [_gradient_stamp(tensor) for tensor, _ in guarded]
+        self._hooks = [_hook_count(tensor) for tensor, _ in guarded]
+
+    def settle(self) -> None:
+        """Look at what the first run did to the guarded ones."""
+        for (tensor, way), gradient, hooks in zip(self._guarded, self._gradients, self._hooks, strict=True):
+            if _gradient_stamp(tensor) != gradient:
+                raise self._region.refusal(
+                    f"its forward changes the gradient of {describe(way)}, as a call of `backward` does, "
+                    "and would do so twice",
+                    "Use `mode: selective`, which does not call forward again",
+                )
+            if _hook_count(tensor) > hooks:
+                self._region.touches_parameters = True
+
+    def restore(self, undo: ExitStack) -> None:
+        for (tensor, way), version in zip(self._unguarded, self._versions, strict=True):
+            if version_of(tensor) != version:
+                self._region.touches_parameters = True
+                raise overwritten(self._region, way)
+            if was_freed(tensor):
+                raise freed(self._region, way)
+        # A GAN's critic is frozen for one forward, and thawed before that forward's backward.
+        for tensor, trainable in zip(self.tensors, self._trainable, strict=True):
+            if tensor.requires_grad != trainable and tensor.is_leaf:
+                undo.callback(tensor.requires_grad_, not trainable)
+                tensor.requires_grad_(trainable)
+        if self._region.touches_parameters:
+            undo.enter_context(_no_new_hooks(self.tensors))
+
+
+def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:
+    gradient = tensor.grad if tensor.is_leaf else None
+    return None if gradient is None else (id(gradient), version_of(gradient))
+
+
+def _hook_count(tensor: Tensor) -> int:
+    return sum(map(len, gradient_hooks_of(tensor)))
+
+
+@contextmanager
+def _no_new_hooks(tensors: list[Tensor]) -> Iterator[None]:
+    known: set[Any] = {key for tensor in tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
+    try:
+        yield
+    finally:
+        for tensor in tensors:
+            for hooks in gradient_hooks_of(tensor):
+                for key in hooks.keys() - known:
+                    del hooks[key]
