@@ -21,7 +21,7 @@ def plan(
     world_size: int = 1,
     parallel: str | None = None,
     offload: Literal["cpu", "disk"] | None = None,
-    solver: str = "highs",
+    solver: str = "optimal",
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
 

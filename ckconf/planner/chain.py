@@ -199,7 +199,9 @@ class _Cutter:
             ticks.append(event.tick if isinstance(event, Ran) else ticks[-1])
         ticks.reverse()
         after_ops = [
-            (event.tick + 1, place + 1) for place, event in enumerate(events.values()) if isinstance(event, Ran)
+            (event.tick + 1, place + 1)
+            for place, event in enumerate(events.values())
+            if isinstance(event, Ran)
         ]
 
         def numbered(some: list[Allocation]) -> tuple[int, ...]:
@@ -220,7 +222,9 @@ class _Cutter:
             if isinstance(event, Saved):
                 return Save(numbers[event.allocation], relative(event.module))
             touched = map(numbered, (event.reads, event.writes, event.makes))
-            return Op(event.name, event.facts, relative(event.module), *touched, event.workspace, event.seconds)  # type: ignore[call-arg, arg-type]
+            return Op(
+                event.name, event.facts, relative(event.module), *touched, event.workspace, event.seconds
+            )  # type: ignore[call-arg, arg-type]
 
         def part(child: Visit) -> Part:
             places = list(events)

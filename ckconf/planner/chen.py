@@ -11,7 +11,7 @@ import numpy as np
 
 from ckconf.planner.chain import Chain
 from ckconf.planner.moves import Moves
-from ckconf.planner.problem import Move, Plan, Problem
+from ckconf.planner.problem import Move, Plan
 from ckconf.planner.tradeoffs import routing_entries
 from ckconf.planner.treatment import PLAIN, Treatment
 
@@ -51,11 +51,13 @@ class ChenSolver:
     def __init__(self, chain: Chain, moves: Moves) -> None:
         self._chain, self._moves = chain, moves
         outlines = [link.outline for link in chain.links]
-        outputs = [sum(o.storages[n].nbytes for n in o.results if o.storages[n].is_made_here) for o in outlines]
+        outputs = [
+            sum(o.storages[n].nbytes for n in o.results if o.storages[n].is_made_here) for o in outlines
+        ]
         sizes = [outline.saved_bytes + output for outline, output in zip(outlines, outputs, strict=True)]
         may_continue = [bool(borrowed) for borrowed in moves.borrowed[1:]] + [False]
         self._plans = [self._plan(found.segments) for found in searched_splits(sizes, outputs, may_continue)]
-        self.problem = Problem(chain.floor, len(outlines), [move for plan in self._plans for move in plan])
+        self.problem = moves.problem_of([move for plan in self._plans for move in plan])
 
     def fastest(self, limit: float) -> Plan | None:
         fitting = (plan for plan in self._plans if self.problem.peak(plan) <= limit)

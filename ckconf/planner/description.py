@@ -10,9 +10,13 @@ from ckconf.transform.tree import build_tree
 _SHAPES_SHOWN = 3
 
 
-def describe(model: nn.Module, step: Step, found: Estimate, limits: Validate, extra_time: float | None) -> str:
+def describe(
+    model: nn.Module, step: Step, found: Estimate, limits: Validate, extra_time: float | None
+) -> str:
     assert limits.budget is not None
-    shapes = dict.fromkeys("x".join(map(str, each.shape)) for each in Holdings(step.batch).tensors if each.dim())
+    shapes = dict.fromkeys(
+        "x".join(map(str, each.shape)) for each in Holdings(step.batch).tensors if each.dim()
+    )
     optimizer = getattr(step.optimizer, "func", step.optimizer)  # of a partial
     setting = [
         f"{build_tree(model).cls.__name__} on {found.device}",

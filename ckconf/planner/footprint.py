@@ -56,7 +56,9 @@ def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
         others = [value for value in held if value not in private]
         before = backward.level
         backward.hold(private)
-        forward.append(Stage(before + _forward_peak(member.outline, {*private, *recipes.passing}), backward.level))
+        forward.append(
+            Stage(before + _forward_peak(member.outline, {*private, *recipes.passing}), backward.level)
+        )
         shared.append([value.storage for value in others])
         exported.append(
             [v for v in others if storages[v.storage].scope == "exported" and not storages[v.storage].lingers]

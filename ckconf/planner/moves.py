@@ -10,15 +10,16 @@ from typing import Literal
 import numpy as np
 from torch import nn
 
-from ckconf.memory.tracing.ledger import Allocation
 from ckconf.planner.chain import Chain, Link
 from ckconf.planner.costs import Costs
 from ckconf.planner.footprint import Footprint, Member, footprint
-from ckconf.planner.problem import Claim, Move, Problem
+from ckconf.planner.problem import Move, Problem, Shared, claims_of
 from ckconf.planner.tradeoffs import best_keeps, routing_entries
 from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
 from ckconf.policy import FAMILIES
-from ckconf.runtime.offload.scheduler import _WINDOW_MAX_BYTES as WINDOW_MAX_BYTES, _WINDOW_SHARE as WINDOW_SHARE, _WINDOW_TENSORS as WINDOW_TENSORS
+from ckconf.runtime.offload.scheduler import _WINDOW_MAX_BYTES as WINDOW_MAX_BYTES
+from ckconf.runtime.offload.scheduler import _WINDOW_SHARE as WINDOW_SHARE
+from ckconf.runtime.offload.scheduler import _WINDOW_TENSORS as WINDOW_TENSORS
 from ckconf.transform.tree import Node
 
 _KEEPS_ALONE, _KEEPS_IN_RUNS = 8, 4  # for each kind of block
@@ -39,9 +40,9 @@ class Moves:
         self._activation_bytes = sum(link.outline.saved_bytes for link in chain.links)
         self._footprint = cache(lambda members: footprint(members, costs))
         self._treatments = cache(self._best_treatments)
-        self._holding = cache(self._new_holding)
-        self._window = cache(self._new_window)
-        self._rule = cache(lambda *identity: Claim(seconds=_RULE_PRICE * chain.seconds))
+        self._shared = {each: Shared(each.nbytes, start) for each, start in chain.free_from.items()}
+        self._window = cache(lambda nbytes: Shared(nbytes, chain.links[0].forward))
+        self._rule = cache(lambda *identity: Shared(seconds=_RULE_PRICE * chain.seconds))
 
     def problem(self, offload: Literal["cpu", "disk"] | None = None) -> Problem:
         moves = []
@@ -52,7 +53,10 @@ class Moves:
             if offload is not None and link.outline.saved_bytes >= _LEAST_GAIN * self._activation_bytes:
                 moves += [self.alone(numbers, replace(t, offload=offload)) for t in [PLAIN, *treatments]]
         moves += [move for run in self._runs() for move in self._run_moves(run)]
-        return Problem(self._chain.floor, len(self._links), moves)
+        return self.problem_of(moves)
+
+    def problem_of(self, moves: list[Move]) -> Problem:
+        return Problem(self._chain.floor, self._links[-1].backward if self._links else 0, moves)
 
     def plain(self) -> list[Move]:
         return [self.alone(numbers, PLAIN) for numbers in self._calls.values()]
@@ -64,7 +68,7 @@ class Moves:
             parts[0],
             treatments=dict.fromkeys(numbers, treatment),
             load=np.sum([part.load for part in parts], axis=0),
-            claims=tuple(dict.fromkeys(claim for part in parts for claim in part.claims)),
+            claims=claims_of(parts),
             seconds=sum(part.seconds for part in parts),
         )
 
@@ -74,7 +78,9 @@ class Moves:
             return self._move(dict.fromkeys(numbers, replace(treatment, group=len(numbers))))
         if treatment.mode != "selective":
             return None
-        return self._move(dict.fromkeys(numbers, replace(treatment, drop_output=True)) | {numbers[-1]: treatment})
+        return self._move(
+            dict.fromkeys(numbers, replace(treatment, drop_output=True)) | {numbers[-1]: treatment}
+        )
 
     def calls_of(self, number: int) -> list[int]:
         return self._calls[self._links[number].module]
@@ -100,7 +106,9 @@ class Moves:
 
     def _best_treatments(self, cls: type, *, offers: bool) -> list[Treatment]:
         outlines = list(dict.fromkeys(link.outline for link in self._links if type(link.module) is cls))
-        keeps = best_keeps(outlines, self._costs, offers=offers, most=_KEEPS_IN_RUNS if offers else _KEEPS_ALONE)
+        keeps = best_keeps(
+            outlines, self._costs, offers=offers, most=_KEEPS_IN_RUNS if offers else _KEEPS_ALONE
+        )
         selective = [Treatment("selective", keep) for keep in keeps]
         return [*selective, Treatment("full"), Treatment("full", nested=True)]
 
@@ -167,39 +175,37 @@ class Moves:
         stages += [(link.backward, stage) for link, stage in zip(links, found.backward, strict=True)][::-1]
         for segment, stage in stages:
             load[segment], load[segment + 1 :] = stage
-        claims = [
-            self._rule(treatment, link.is_block)
+        claims = {
+            self._rule(treatment, link.is_block): 1
             for link, treatment in zip(links, treatments.values(), strict=True)
             if treatment != PLAIN
-        ]
+        }
         seconds = found.seconds
         if (store := treatments[first].offload) != "none":
-            claims += self._offload(links[0], found, load)
+            claims |= self._offload(links[0], found, load)
             seconds += self._costs.offloading(store, sum(found.held_sizes), links[0].outline.seconds)
         else:
-            for number, link, storages in zip(treatments, links, found.shared, strict=True):
-                claims += [self._holding(link.allocations[storage], number) for storage in storages]
+            for link, storages in reversed(list(zip(links, found.shared, strict=True))):
+                claims |= self._holdings(link, storages)
         return Move(
             treatments=treatments,
             load=load,
-            claims=tuple(dict.fromkeys(claims)),
+            claims=claims,
             seconds=seconds,
             likeness=(members, tuple(treatments.values())),
             held_by_link=0 if store != "none" else sum(found.held_sizes) / len(links),
         )
 
-    def _new_holding(self, allocation: Allocation, number: int) -> Claim:
-        """Link `number` holds it until its own backward is over, and so through that of each later user."""
-        users = self._chain.users[allocation]
-        place = users.index(number)
-        later = self._holding(allocation, users[place + 1]) if place + 1 < len(users) else None
-        link = self._links[number]
-        # In the backward of the link that made it, the footprint has it.
-        stop = link.backward + (not link.outline.storages[link.allocations.index(allocation)].is_made_here)
-        start = max(self._chain.free_from[allocation], later.segments.stop if later else 0)
-        return Claim(allocation.nbytes, range(start, max(start, stop)), implies=later)
+    def _holdings(self, link: Link, storages: list[int]) -> dict[Shared, int]:
+        """Up to the end of its backward; or for what it made, the start, as the footprint has the rest."""
+        stops = {
+            self._shared[link.allocations[each]]: link.backward
+            + (not link.outline.storages[each].is_made_here)
+            for each in storages
+        }
+        return {shared: stop for shared, stop in stops.items() if stop > shared.start}
 
-    def _offload(self, link: Link, found: Footprint, load: np.ndarray) -> list[Claim]:
+    def _offload(self, link: Link, found: Footprint, load: np.ndarray) -> dict[Shared, int]:
         """Only what is in flight stays: a share of all that is stored, and a few tensors at the least."""
         held = sum(found.held_sizes)
         share = min(WINDOW_SHARE, WINDOW_MAX_BYTES / max(self._activation_bytes, 1))
@@ -207,13 +213,7 @@ class Moves:
         storages = (link.outline.storages[each] for each in found.shared[0])
         load[link.backward] += sum(storage.nbytes for storage in storages if storage.scope == "imported")
         window = min(WINDOW_TENSORS * max(found.held_sizes, default=0), held)
-        return [self._window(math.ceil(2 * math.log2(window)))] if window else []
-
-    def _new_window(self, size_class: int) -> Claim:
-        """Each class is larger than the one before by the square root of two."""
-        smaller = self._window(size_class - 1) if size_class > 20 else None
-        nbytes = int(2 ** (size_class / 2)) - (int(2 ** ((size_class - 1) / 2)) if smaller else 0)
-        return Claim(nbytes, range(self._links[0].forward, self._links[0].backward), implies=smaller)
+        return {self._window(window): link.backward}
 
 
 def _suits(treatment: Treatment, link: Link) -> bool:

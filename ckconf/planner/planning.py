@@ -29,7 +29,7 @@ from ckconf.transform import find_blocks
 from ckconf.transform.own_checkpointing import find_own_checkpointing
 from ckconf.transform.tree import build_tree
 
-SOLVERS = ("highs", "chen")
+SOLVERS = ("optimal", "chen")
 
 # The estimate's error lies in what the step allocates, since what is resident is counted exactly.
 MARGIN = 0.02
@@ -71,7 +71,7 @@ class Planner:
         world_size: int = 1,
         parallel: str | None = None,
         offload: Literal["cpu", "disk"] | None = None,
-        solver: str = "highs",
+        solver: str = "optimal",
     ) -> None:
         check_arguments(model, step)
         _check_options(offload, solver)
@@ -195,7 +195,7 @@ class Planner:
                 free = free[len(move.treatments) :]
             trial = [move for move in moves if move not in stretch] + list(filter(None, ordered))
             covered = sorted(number for move in trial for number in move.treatments)
-            if covered == list(range(problem.links)) and problem.peak(trial) <= problem.peak(plan):
+            if covered == list(range(len(self.chain.links))) and problem.peak(trial) <= problem.peak(plan):
                 moves = trial
         return moves
 

@@ -1,6 +1,6 @@
 """The choice that a plan makes, as numbers: cover the chain with moves, within a peak, in the least time."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,13 +9,12 @@ from ckconf.planner.treatment import Treatment
 
 
 @dataclass(frozen=True, eq=False)
-class Claim:
-    """What is paid for once, however many moves want it: a tensor that links share, or a rule."""
+class Shared:
+    """What is paid for once, however many moves claim it: a tensor that links share, or a rule."""
 
     nbytes: int = 0
-    segments: range = range(0)
+    start: int = 0  # the first segment in which a claim makes a difference
     seconds: float = 0.0
-    implies: "Claim | None" = None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,7 +23,7 @@ class Move:
 
     treatments: dict[int, Treatment]  # by the link's number
     load: np.ndarray  # the bytes that it adds to each segment's peak
-    claims: tuple[Claim, ...]
+    claims: dict[Shared, int]  # each with the segment up to which it is held, which is above its start
     seconds: float
     likeness: Hashable  # moves that are alike in this can trade places
     held_by_link: float  # the bytes that it holds, for each of its links
@@ -36,24 +35,22 @@ Plan = Sequence[Move]
 @dataclass(frozen=True)
 class Problem:
     floor: np.ndarray
-    links: int
+    turn: int  # a segment through which everything is held, as forward turns into backward
     moves: list[Move]
 
     def peak(self, plan: Plan) -> int:
         levels = self.floor + sum(move.load for move in plan)
-        for claim in claims_of(plan):
-            levels[claim.segments.start : claim.segments.stop] += claim.nbytes
+        for shared, stop in claims_of(plan).items():
+            levels[shared.start : stop] += shared.nbytes
         return int(levels.max())
 
     def seconds(self, plan: Plan) -> float:
-        return sum(move.seconds for move in plan) + sum(claim.seconds for claim in claims_of(plan))
+        return sum(move.seconds for move in plan) + sum(shared.seconds for shared in claims_of(plan))
 
 
-def claims_of(moves: Iterable[Move]) -> list[Claim]:
-    found: dict[Claim, None] = {}
+def claims_of(moves: Plan) -> dict[Shared, int]:
+    claims: dict[Shared, int] = {}
     for move in moves:
-        for first in move.claims:
-            claim: Claim | None = first
-            while claim is not None and claim not in found:
-                found[claim], claim = None, claim.implies
-    return list(found)
+        for shared, stop in move.claims.items():
+            claims[shared] = max(stop, claims.get(shared, 0))
+    return claims

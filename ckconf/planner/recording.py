@@ -124,7 +124,9 @@ class _Recorder:
         if self._in_forward:
             starts = len(self.recording.events), self._ledger.clock, next_node_number()
             events, ticks, nodes = (range(start, start) for start in starts)
-            visit = Visit(module, self._twin.paths[module], _allocations((args, kwargs)), events, ticks, nodes)
+            visit = Visit(
+                module, self._twin.paths[module], _allocations((args, kwargs)), events, ticks, nodes
+            )
             (self._open[-1].children if self._open else self.recording.visits).append(visit)
             self._open.append(visit)
 

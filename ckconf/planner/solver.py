@@ -1,98 +1,193 @@
-"""Solves a problem as a mixed-integer programme, with HiGHS."""
+"""A dynamic programme along the chain.
+
+What the earlier links were given matters to the later ones through the bytes that they leave held. So at
+each place it is enough to go on from the partial plans that no other beats on both bytes and cost.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
 
-from ckconf.planner.problem import Claim, Plan, Problem, claims_of
+from ckconf.planner.problem import Move, Plan, Problem, Shared, claims_of
 
-_EXACT_UP_TO = 200  # moves
-_GAP = 0.01  # beyond that, a plan may be this share worse than the best
-_MOST_NODES = 200
+_MOST_PARTIAL_PLANS = 400  # at one place
+_BANDS = 200  # of bytes held, over which those are spread
+_RULES_OF_SLACK = 3  # a beaten partial plan may yet win, if it has paid for rules that it will use again
+
+
+@dataclass(frozen=True)
+class _Partials:
+    """Plans for the chain up to one place, a row each."""
+
+    changes: np.ndarray  # of the level, from each segment to the next
+    stops: np.ndarray  # how far each shared thing is claimed
+    seconds: np.ndarray
+    plans: list[tuple[Move, ...]]
+
+
+class _Extensions(NamedTuple):
+    """Partial plans with one move more, as no more than it takes to rank them."""
+
+    move: Move
+    rows: np.ndarray
+    cost: np.ndarray
+    held: np.ndarray
+    prepaid: np.ndarray  # the part of `held` that later moves may claim for free
 
 
 class Solver:
-    """The variables are the moves, the claims, each segment's level above its floor, and the peak."""
-
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._moves, self._claims = problem.moves, claims_of(problem.moves)
-        self._choices = len(self._moves) + len(self._claims)
-        self._unit = max(int(problem.floor.max()), 1) / 100
-        self._width = self._choices + len(problem.floor) + 1
-        self._constraints = [self._cover(), self._claimed(), *self._levels()]
-        seconds = np.array([choice.seconds for choice in (*self._moves, *self._claims)])
-        self._time = np.zeros(self._width)
-        self._time[: self._choices] = seconds / (seconds.max() or 1) * 100
+        # A module that is called again has its place at its first call.
+        firsts = sorted({min(move.treatments) for move in problem.moves})
+        places = {link: place for place, link in enumerate(firsts)}
+        self._starts = {move: places[min(move.treatments)] for move in problem.moves}
+        self._ending_at: list[list[Move]] = [[] for _ in firsts]
+        for move in problem.moves:
+            self._ending_at[max(places.get(link, 0) for link in move.treatments)].append(move)
+        self._columns = {shared: column for column, shared in enumerate(claims_of(problem.moves))}
+        self._sizes = np.array([shared.nbytes for shared in self._columns], np.int64)
+        self._last_claimed = np.zeros(len(self._columns), np.int64)
+        for move, start in self._starts.items():
+            columns = [self._columns[shared] for shared in move.claims]
+            self._last_claimed[columns] = np.maximum(self._last_claimed[columns], start)
+        self._slack = _RULES_OF_SLACK * max((shared.seconds for shared in self._columns), default=0)
 
     def fastest(self, limit: float) -> Plan | None:
         """None if no plan is within `limit` bytes."""
-        return self._solve(self._time, limit)
+        return self._solve(limit)
 
     def smallest(self) -> Plan:
-        objective = np.zeros(self._width)
-        objective[-1] = 1
-        plan = self._solve(objective, np.inf)
+        plan = self._solve(None)
         assert plan is not None
         return plan
 
-    def _solve(self, objective: np.ndarray, limit: float) -> Plan | None:
-        upper = np.full(self._width, np.inf)
-        upper[: self._choices], upper[-1] = 1, limit / self._unit
-        is_small = len(self._moves) <= _EXACT_UP_TO
-        result = milp(
-            objective,
-            integrality=np.arange(self._width) < self._choices,
-            bounds=Bounds(0, upper),
-            constraints=self._constraints,
-            options={"mip_rel_gap": 0} if is_small else {"mip_rel_gap": _GAP, "node_limit": _MOST_NODES},
-        )
-        if result.x is None:
-            return None
-        return [move for move, taken in zip(self._moves, result.x, strict=False) if taken > 0.5]
+    def _solve(self, limit: float | None) -> Plan | None:
+        """The cost is time within a limit, and the peak without one."""
+        changes = np.diff(self.problem.floor, prepend=0, append=0)[None]
+        reached = {0: _Partials(changes, np.zeros((1, len(self._columns)), np.int32), np.zeros(1), [()])}
+        for end, moves in enumerate(self._ending_at, 1):
+            open_sizes = self._sizes * (self._last_claimed >= end)
+            starts = {self._starts[move] for move in moves} & reached.keys()
+            prepaid = {start: (reached[start].stops > 0) @ open_sizes for start in starts}
+            found = [
+                self._extensions(reached[start], move, limit, prepaid[start], open_sizes)
+                for move in moves
+                if (start := self._starts[move]) in starts
+            ]
+            if found := [each for each in found if len(each.rows)]:
+                is_last = end == len(self._ending_at)
+                chosen = _cheapest(found) if is_last else _promising(found, self._slack if limit else 0)
+                reached[end] = _joined(
+                    [self._extended(reached[self._starts[move]], rows, move) for move, rows in chosen.items()]
+                )
+        return reached[len(self._ending_at)].plans[0] if len(self._ending_at) in reached else None
 
-    def _cover(self) -> LinearConstraint:
-        rows: list[dict[int, float]] = [{} for _ in range(self.problem.links)]
-        for column, move in enumerate(self._moves):
-            for link in move.treatments:
-                rows[link][column] = 1
-        return LinearConstraint(self._matrix(rows), 1, 1)
+    def _extensions(
+        self,
+        partials: _Partials,
+        move: Move,
+        limit: float | None,
+        prepaid: np.ndarray,
+        open_sizes: np.ndarray,
+    ) -> _Extensions:
+        changes, seconds = self._with_move(partials, slice(None), move)
+        levels = changes.cumsum(axis=1, out=changes)
+        peaks = levels.max(axis=1)
+        for shared in move.claims:
+            if size := open_sizes[column := self._columns[shared]]:
+                prepaid = prepaid + size * (partials.stops[:, column] == 0)
+        rows = np.flatnonzero(peaks <= (np.inf if limit is None else limit))
+        cost = peaks if limit is None else seconds
+        return _Extensions(move, rows, cost[rows], levels[rows, self.problem.turn], prepaid[rows])
 
-    def _claimed(self) -> LinearConstraint:
-        """A link takes one move, so the moves there that want a claim can share a row."""
-        columns = {claim: column for column, claim in enumerate(self._claims, len(self._moves))}
-        wanting: dict[tuple[int, Claim], dict[int, float]] = defaultdict(dict)
-        for column, move in enumerate(self._moves):
-            for claim in move.claims:
-                for link in move.treatments:
-                    wanting[link, claim][column] = 1
-        rows = [row | {columns[claim]: -1.0} for (_, claim), row in wanting.items()]
-        rows += [{columns[each]: 1, columns[each.implies]: -1} for each in self._claims if each.implies]
-        return LinearConstraint(self._matrix(rows), -np.inf, 0)
+    def _extended(self, partials: _Partials, rows: np.ndarray, move: Move) -> _Partials:
+        changes, seconds = self._with_move(partials, rows, move)
+        stops = partials.stops[rows]
+        for shared, stop in move.claims.items():
+            stops[:, self._columns[shared]] = stops[:, self._columns[shared]].clip(min=stop)
+        return _Partials(changes, stops, seconds, [(*partials.plans[row], move) for row in rows])
 
-    def _levels(self) -> list[LinearConstraint]:
-        """A level is stated by its change from the one before, since most choices change it in few places."""
-        count = len(self.problem.floor)
-        loads = np.zeros((count, self._choices))
-        loads[:, : len(self._moves)] = np.array([move.load for move in self._moves]).T
-        for column, claim in enumerate(self._claims, len(self._moves)):
-            loads[claim.segments.start : claim.segments.stop, column] = claim.nbytes
-        changes = sparse.csr_array(np.diff(loads, axis=0, prepend=0) / self._unit)
-        steps = sparse.eye(count) - sparse.eye(count, k=-1)
-        return [
-            LinearConstraint(sparse.hstack([-changes, steps, sparse.csr_array((count, 1))]), 0, 0),
-            LinearConstraint(
-                sparse.hstack([sparse.csr_array(changes.shape), sparse.eye(count), -np.ones((count, 1))]),
-                -np.inf,
-                -self.problem.floor / self._unit,
-            ),
-        ]
+    def _with_move(
+        self, partials: _Partials, rows: np.ndarray | slice, move: Move
+    ) -> tuple[np.ndarray, np.ndarray]:
+        changes = partials.changes[rows] + np.diff(move.load, prepend=0, append=0)
+        seconds = partials.seconds[rows] + move.seconds
+        for shared, stop in move.claims.items():
+            _claim(changes, seconds, partials.stops[rows, self._columns[shared]], shared, stop)
+        return changes, seconds
 
-    def _matrix(self, rows: Sequence[dict[int, float]]) -> sparse.csr_array:
-        starts = np.cumsum([0, *map(len, rows)])
-        columns = [column for row in rows for column in row]
-        values = [value for row in rows for value in row.values()]
-        return sparse.csr_array((values, columns, starts), shape=(len(rows), self._width))
+
+def _claim(changes: np.ndarray, seconds: np.ndarray, claimed: np.ndarray, shared: Shared, stop: int) -> None:
+    if shared.seconds:
+        seconds += shared.seconds * (claimed == 0)
+    if shared.nbytes:
+        rows = np.flatnonzero(claimed < stop)
+        changes[rows, np.maximum(claimed[rows], shared.start)] += shared.nbytes
+        changes[rows, stop] -= shared.nbytes
+
+
+def _cheapest(found: list[_Extensions]) -> dict[Move, np.ndarray]:
+    best = min(found, key=lambda each: each.cost.min())
+    return {best.move: best.rows[[best.cost.argmin()]]}
+
+
+def _promising(found: list[_Extensions], slack: float) -> dict[Move, np.ndarray]:
+    """The unbeaten, then the nearly so, spread evenly over the bytes that they hold."""
+    rows, cost, held, prepaid = (np.concatenate(column) for column in list(zip(*found, strict=True))[1:])
+    origins = np.repeat(np.arange(len(found)), [len(each.rows) for each in found])
+    order = np.lexsort((cost, held))
+    if len(order) > _MOST_PARTIAL_PLANS:
+        # Only plans that have prepaid as much can be compared.
+        classes = [order[prepaid[order] == each] for each in np.unique(prepaid)]
+        width = (held.max() - held.min()) / _BANDS or 1
+        ranked = [_ranked(members, cost, held, width, slack) for members in classes]
+        order, ranks = (np.concatenate(column) for column in zip(*ranked, strict=True))
+        order = order[np.argsort(ranks, kind="stable")[: max(_MOST_PARTIAL_PLANS, np.sum(ranks <= 0))]]
+    chosen = defaultdict(list)
+    for each in order:
+        chosen[found[origins[each]].move].append(rows[each])
+    return {move: np.array(some) for move, some in chosen.items()}
+
+
+def _ranked(
+    members: np.ndarray, cost: np.ndarray, held: np.ndarray, width: float, slack: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of members in order of bytes, those within `slack` of the front, each with its rank in its band."""
+    behind = cost[members] - np.minimum.accumulate(cost[members])
+    members, behind = members[behind <= slack], behind[behind <= slack]
+    is_new = np.append(
+        True, (np.diff(held[members]) != 0) | ~np.isclose(np.diff(cost[members]), 0, atol=1e-12)
+    )
+    members, behind = members[is_new], behind[is_new]
+    # Within a band, bytes are worth what the front's slope says.
+    front = members[behind == 0]
+    hull = front[_lower_hull(held[front], cost[front])]
+    excess = cost[members] - np.interp(held[members], held[hull], cost[hull])
+    bands = (held[members] - held[members[0]]) // width
+    bands[0] = -1  # the leanest must go on, or a tight limit could be lost
+    order = np.lexsort((excess, bands))
+    return members[order], np.arange(len(order)) - np.searchsorted(bands[order], bands[order])
+
+
+def _lower_hull(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """The indices of the corners, for rising `x`. Each round drops every point above its neighbours' chord."""
+    corners = np.arange(len(x))
+    while len(corners) > 2:
+        run, rise = np.diff(x[corners]).astype(float), np.diff(y[corners])
+        is_corner = rise[:-1] * run[1:] < rise[1:] * run[:-1]
+        if is_corner.all():
+            break
+        corners = corners[np.concatenate([[True], is_corner, [True]])]
+    return corners
+
+
+def _joined(parts: list[_Partials]) -> _Partials:
+    return _Partials(
+        np.concatenate([part.changes for part in parts]),
+        np.concatenate([part.stops for part in parts]),
+        np.concatenate([part.seconds for part in parts]),
+        [plan for part in parts for plan in part.plans],
+    )

@@ -80,7 +80,11 @@ class _Search:
         needed = needed_for([*recipes.saved.values(), *recipes.offered.values()])
         # The next block holds the output anyway, unless this one offers to make it again.
         scopes = ("private", "exported") if self._offers else ("private",)
-        held = (v for v in needed if v.recipe is None and (v.is_copy or outline.storages[v.storage].scope in scopes))
+        held = (
+            v
+            for v in needed
+            if v.recipe is None and (v.is_copy or outline.storages[v.storage].scope in scopes)
+        )
         nbytes = sum(value.nbytes for value in held)
         if self._offers:
             lost = (each for each in outline.results if each not in recipes.offered)

@@ -47,7 +47,9 @@ def _part_rules(links: Sequence[Link]) -> list[Rule]:
     holders = defaultdict(list)
     for link in links:
         holders[tuple(part.name for part in link.outline.parts)].append(link.path)
-    patterns = [rf"{_any_of(paths)}\.{_any_of(parts)}".removeprefix(r"\.") for parts, paths in holders.items()]
+    patterns = [
+        rf"{_any_of(paths)}\.{_any_of(parts)}".removeprefix(r"\.") for parts, paths in holders.items()
+    ]
     return [Rule(name="parts", match=Match(name="|".join(patterns)))] if patterns else []
 
 
