@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ckconf.cli.session import Session
 from ckconf.jobs.settings import SettingsError
+from ckconf.planner import Planner
 from ckconf.policy import Policy
 from ckconf.report.documents import assignment_document, estimate_document, peaks_document
 from ckconf.report.results import CurvePoint
@@ -55,11 +56,15 @@ def chosen_policy(session: Session) -> Choice:
 
 
 def planned(session: Session) -> Choice:
-    from ckconf import planner
-
     job, settings, budget = session.job, session.settings, session.budget(Policy())
     assert budget is not None
-    options = {"reserve": budget.reserve, "offload": settings.offload, **job.placement}
+    options = {"offload": settings.offload, **job.placement}
     if settings.solver:
         options["solver"] = settings.solver
-    return Choice(planner.plan(job.outline, job.sample_step(), budget.bytes, **options))
+    planner = Planner(job.outline, job.sample_step(), **options)
+    outcome = planner.plan(budget.bytes, budget.reserve)
+    if settings.report is None or outcome.extra_time is None:
+        return Choice(outcome.policy)
+    point = CurvePoint(peak_bytes=outcome.estimate.peak_bytes, extra_time=outcome.extra_time)
+    others = (CurvePoint(peak_bytes=peak, extra_time=time) for peak, time in planner.curve())
+    return Choice(outcome.policy, tuple({point, *others}), point)

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.planner.outline import Moment, Op, Outline, Part, Save, Storage
+from ckconf.planner.outline import Moment, Op, Outline, Part, Save, Scope, Storage
 from ckconf.planner.recording import Ran, Recording, Saved, Visit
 
 # A module that is no block and saves more than this share of all activations is taken child by child.
@@ -182,7 +182,7 @@ class _Cutter:
             met += [event.allocation] if isinstance(event, Saved) else event.reads + event.makes
         return list(dict.fromkeys(met))
 
-    def _scope(self, allocation: Allocation, visit: Visit) -> str:
+    def _scope(self, allocation: Allocation, visit: Visit) -> Scope:
         if allocation.born < self._start or not allocation.nbytes:
             return "weight"
         if allocation.born < visit.ticks.start:
@@ -216,15 +216,22 @@ class _Cutter:
             if scope == "private":
                 last_op = max(bisect_left(after_ops, (death + 1,)) - 1, 0)
                 return Storage(allocation.nbytes, "private", after_ops[last_op][1])
-            return Storage(allocation.nbytes, scope, lingers=death > backward.start)  # type: ignore[arg-type]
+            return Storage(allocation.nbytes, scope, lingers=death > backward.start)
 
         def outlined(event: Ran | Saved) -> Op | Save:
             if isinstance(event, Saved):
                 return Save(numbers[event.allocation], relative(event.module))
-            touched = map(numbered, (event.reads, event.writes, event.makes))
             return Op(
-                event.name, event.facts, relative(event.module), *touched, event.workspace, event.seconds
-            )  # type: ignore[call-arg, arg-type]
+                name=event.name,
+                facts=event.facts,
+                module=relative(event.module),
+                reads=numbered(event.reads),
+                writes=numbered(event.writes),
+                makes=numbered(event.makes),
+                workspace=event.workspace,
+                seconds=event.seconds,
+                shortcut_seconds=event.shortcut_seconds,
+            )
 
         def part(child: Visit) -> Part:
             places = list(events)

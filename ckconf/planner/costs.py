@@ -29,9 +29,16 @@ class Costs:
     offload_drag: float  # the share of a hidden transfer's time that it takes from the computation
     op: float  # to start any op
     per_element: Mapping[str, float]  # by a regex for the op's name, where arithmetic outweighs traffic
+    repeats_norms_quickly: bool  # from the statistics that it found: see `runtime/batch_norm.py`
     recording: float  # a selective region's own work for each op, and again to replay it
     packing: float  # any region's for each saved tensor
     region: float  # and for each call
+
+    def shortcut_seconds(self, call: Call) -> float | None:
+        """For an op that a selective region repeats in a quicker way."""
+        if not (self.repeats_norms_quickly and facts_of(call.op).is_batch_norm):
+            return None
+        return self.seconds(call) / 3
 
     def seconds(self, call: Call) -> float:
         if facts_of(call.op).ignorable or not call.outputs:
@@ -78,7 +85,8 @@ COSTS = {
             r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 1e-9,
             r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.5e-9,
         },
-        recording=20e-6,
+        repeats_norms_quickly=True,
+        recording=55e-6,
         packing=15e-6,
         region=200e-6,
     ),
@@ -91,6 +99,7 @@ COSTS = {
         offload_drag=0.02,
         op=3e-6,
         per_element={},
+        repeats_norms_quickly=False,
         recording=4e-6,
         packing=3e-6,
         region=40e-6,

@@ -17,9 +17,7 @@ from ckconf.planner.problem import Move, Problem, Shared, claims_of
 from ckconf.planner.tradeoffs import best_keeps, routing_entries
 from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
 from ckconf.policy import FAMILIES
-from ckconf.runtime.offload.scheduler import _WINDOW_MAX_BYTES as WINDOW_MAX_BYTES
-from ckconf.runtime.offload.scheduler import _WINDOW_SHARE as WINDOW_SHARE
-from ckconf.runtime.offload.scheduler import _WINDOW_TENSORS as WINDOW_TENSORS
+from ckconf.runtime.offload.scheduler import WINDOW_MAX_BYTES, WINDOW_SHARE, WINDOW_TENSORS
 from ckconf.transform.tree import Node
 
 _KEEPS_ALONE, _KEEPS_IN_RUNS = 8, 4  # for each kind of block

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ckconf.runtime.ops import OpFacts
+from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts
+
+# A weight is held anyway, as buffers and the batch are. What is private dies within the call unless it is
+# saved, and what is exported outlives it.
+Scope = Literal["weight", "imported", "private", "exported"]
 
 
 class Storage(NamedTuple):
     nbytes: int
-    # A weight is held anyway, as buffers and the batch are. What is private dies within the call unless it
-    # is saved, and what is exported outlives it.
-    scope: Literal["weight", "imported", "private", "exported"]
+    scope: Scope
     died: int = 0  # for a private one, the place among the events by which nothing but autograd holds it
     lingers: bool = False  # held anyway until the call's backward
 
@@ -32,6 +34,7 @@ class Op(NamedTuple):
     makes: tuple[int, ...]
     workspace: int
     seconds: float
+    shortcut_seconds: float | None
 
 
 class Save(NamedTuple):
@@ -82,6 +85,24 @@ class Outline:
             for place, event in enumerate(self.events)
             if isinstance(event, Save) and self.storages[event.storage].scope != "weight"
         }
+
+    @cached_property
+    def statistics(self) -> frozenset[int]:
+        """The small results that a selective region always holds: see `runtime/tape.py`."""
+        found: set[int] = set()
+        first = self.storages[self.arguments[0]].nbytes if self.arguments else 0
+        for op in self.ops.values():
+            sizes = [self.storages[each].nbytes for each in op.makes]
+            if op.shortcut_seconds is not None:
+                found.update(op.makes[1:])
+            elif len(sizes) > 1:
+                found.update(n for n in op.makes if self.storages[n].nbytes * STATISTIC_RATIO <= sizes[0])
+            elif sizes and op.facts.is_factory:
+                found.update(op.makes if sizes[0] <= min(512, first // STATISTIC_RATIO) else ())
+            elif sizes and op.reads and (op.facts.reduces or op.reads[0] in found):
+                ratio = 1 if op.reads[0] in found else STATISTIC_RATIO
+                found.update(op.makes if sizes[0] * ratio <= self.storages[op.reads[0]].nbytes else ())
+        return frozenset(found)
 
     @cached_property
     def seconds(self) -> float:

@@ -36,22 +36,14 @@ MARGIN = 0.02
 
 _MOST_ROUNDS = 5
 _CLOSE = 0.02  # as a share of what the step allocates: a prediction this near its estimate needs no remedy
-_CURVE_POINTS = 12
-
-
-@dataclass(frozen=True, kw_only=True)
-class Point:
-    """A plan, by the planner's own model."""
-
-    peak_bytes: int
-    extra_time: float  # as a share of the plain forward and backward
+_CURVE_POINTS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
     policy: Policy
     estimate: Estimate
-    extra_time: float | None  # unknown for a built-in policy
+    extra_time: float | None  # as a share of the plain forward and backward; unknown for a built-in policy
 
     @property
     def peak_with_margin(self) -> int:
@@ -129,16 +121,15 @@ class Planner:
             outcomes += [self._outcome([]), *self._built_in()]
         return min(outcomes, key=lambda outcome: outcome.estimate.peak_bytes)
 
-    def curve(self) -> list[Point]:
-        """The fastest plans from the plain peak down to the least, unconfirmed."""
+    def curve(self) -> list[tuple[int, float]]:
+        """The peak and extra time of the fastest plans, from the plain peak down to the least."""
         plain = self._moves.plain()
         if not plain:
             return []
         problem = self.solver.problem
         limits = np.linspace(problem.peak(plain), problem.peak(self._smallest_plan), _CURVE_POINTS)[1:-1]
         plans = [plain, *filter(None, map(self.solver.fastest, limits)), self._smallest_plan]
-        points = (Point(peak_bytes=problem.peak(p), extra_time=self._extra_time(p)) for p in plans)
-        return list(dict.fromkeys(points))
+        return list(dict.fromkeys((problem.peak(plan), self._extra_time(plan)) for plan in plans))
 
     @cached_property
     def _smallest_plan(self) -> Plan:
@@ -235,8 +226,8 @@ def _out_of_reach(least: Outcome, budget: int, reserve: int, offload: str | None
     offloading = [] if offload else [f"With offload={store} the planner may offload too."]
     return " ".join(
         [
-            f"No policy fits the budget of {format_size(budget)}{less}. The least peak that can be reached is "
-            f"{format_size(found.peak_bytes)} ({found.peak_bytes} bytes), in {found.peak_phase}, held by "
+            f"No policy fits the budget of {format_size(budget)}{less}. The least peak that can be reached "
+            f"is {format_size(found.peak_bytes)} ({found.peak_bytes} bytes), in {found.peak_phase}, held by "
             f"{found.holders()}.",
             *(found.advice or offloading),
         ]

@@ -81,7 +81,7 @@ def selective(outline: Outline, kept: Collection[int], costs: Costs, *, offers: 
 
 class _Tape:
     def __init__(self, outline: Outline, costs: Costs) -> None:
-        self._storages, self._costs = outline.storages, costs
+        self._storages, self._statistics, self._costs = outline.storages, outline.statistics, costs
         self._values: dict[int, Value] = {}
         self._blank: set[int] = set()
         self.leaves: list[Value] = []
@@ -92,7 +92,7 @@ class _Tape:
             self._blank.discard(number)
             storage = self._storages[number]
             value = self._values[number] = Value(number, storage.nbytes)
-            value.source = value if storage.is_made_here else None
+            value.source = value if storage.is_made_here and number not in self._statistics else None
             self.leaves.append(value)
         return self._values[number]
 
@@ -101,11 +101,14 @@ class _Tape:
         if facts.overwrites and not is_kept:
             self._blank.difference_update(op.writes)
         can_repeat = facts.allocates or facts.is_factory or all(map(self._has_recipe, op.writes))
-        if facts.repeatable and can_repeat and not is_kept:
+        makes = [each for each in op.makes if each not in self._statistics]
+        if facts.repeatable and can_repeat and not is_kept and (makes or op.writes):
             reads = [each for each in op.reads if self._storages[each].scope != "weight"]
+            reads += op.makes[1:] if op.shortcut_seconds else ()
             inputs = [self.value_of(each) for each in reads]
-            made = sum(self._storages[each].nbytes for each in op.makes)
-            recipe = Recipe(inputs, op.seconds + self._costs.recording, made + op.workspace)
+            made = sum(self._storages[each].nbytes for each in makes)
+            seconds = op.shortcut_seconds or op.seconds
+            recipe = Recipe(inputs, seconds + self._costs.recording, made + op.workspace)
             for number in filter(self._has_recipe, op.writes):
                 if self._values[number].read:
                     recipe.peak += self._storages[number].nbytes
@@ -116,10 +119,10 @@ class _Tape:
         for number in op.writes:
             self._write(number, recipe)
         if recipe is not None:
-            for number in op.makes:
+            for number in makes:
                 self._make(number, recipe)
             if facts.uninitialised:
-                self._blank.update(op.makes)
+                self._blank.update(makes)
 
     def save(self, number: int) -> None:
         value = self.value_of(number)

@@ -37,6 +37,7 @@ class Ran:
     makes: list[Allocation]
     workspace: int
     seconds: float
+    shortcut_seconds: float | None
     tick: int
 
 
@@ -158,6 +159,7 @@ class _Recorder:
                 makes=[each for each in results if each not in reads],
                 workspace=call.kernel.workspace_bytes,
                 seconds=seconds,
+                shortcut_seconds=self._costs.shortcut_seconds(call),
                 tick=call.tick,
             )
         )

@@ -173,7 +173,7 @@ def _ranked(
 
 
 def _lower_hull(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The indices of the corners, for rising `x`. Each round drops every point above its neighbours' chord."""
+    """The indices of the corners, for rising `x`. Each round drops the points above a chord."""
     corners = np.arange(len(x))
     while len(corners) > 2:
         run, rise = np.diff(x[corners]).astype(float), np.diff(y[corners])

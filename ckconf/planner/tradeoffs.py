@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ckconf.planner.costs import Costs
-from ckconf.planner.outline import Outline
+from ckconf.planner.outline import Op, Outline
 from ckconf.planner.recipes import needed_for, selective
 from ckconf.planner.treatment import Entry, kept_ops
 from ckconf.policy import FAMILIES
@@ -15,7 +15,7 @@ Keeps = frozenset[Entry]
 _ROUTING_OPS = ("aten::topk", "aten::sort", "aten::argmax", "aten::multinomial")
 
 _MOST_EXAMPLES = 3  # of one class, where its instances differ
-_MOST_TRIALS = 60_000  # events, for one search: more would gain little, and a huge block would take long
+_MOST_EVENTS = 200_000  # played in the searches for one class: more would gain little
 _BANDS = 24  # of bytes held. The search goes on from the fastest list in each.
 _ENTRY_PRICE = 0.002  # as a share of the block's forward: an entry must gain this much to be worth reading
 
@@ -37,7 +37,8 @@ def best_keeps(outlines: Sequence[Outline], costs: Costs, *, offers: bool, most:
     examples = list(dict.fromkeys([*examples, by_size[len(by_size) // 2]]))[:_MOST_EXAMPLES]
     found: dict[tuple[frozenset[int], ...], Keeps] = {}
     for outline in examples:
-        for trade in _spread(_Search(outline, costs, offers).front(), most):
+        search = _Search(outline, costs, offers)
+        for trade in _spread(search.front(found.values(), _MOST_EVENTS // len(examples)), most):
             found.setdefault(tuple(kept_ops(each, trade.keep) for each in examples), trade.keep)
     return list(found.values())
 
@@ -53,14 +54,19 @@ class _Search:
         self._outline, self._costs, self._offers = outline, costs, offers
         self._always = routing_entries(outline)
         self._entries = _entries(outline)
+        self._results = {
+            entry: [n for place in kept_ops(outline, [entry]) for n in _results_of(outline.ops[place])]
+            for entry in self._entries
+            if entry.ops not in FAMILIES
+        }
         self._tried: dict[frozenset[int], _Trade] = {}
 
-    def front(self) -> list[_Trade]:
+    def front(self, seeds: Iterable[Keeps], most_events: int) -> list[_Trade]:
         heavy = frozenset(entry for entry in self._entries if entry.ops in FAMILIES)
-        for keep in (frozenset(), heavy, heavy - {Entry("attention")}):
+        for keep in (frozenset(), heavy, heavy - {Entry("attention")}, *seeds):
             self._try(keep)
         expanded: set[Keeps] = set()
-        most = max(_MOST_TRIALS * 4 // len(self._outline.events), 2 * len(self._entries))
+        most = max(most_events // len(self._outline.events), 2 * len(self._entries))
         while len(self._tried) < most:
             fresh = [trade.keep for trade in self._banded() if trade.keep not in expanded]
             if not fresh:
@@ -80,17 +86,17 @@ class _Search:
         needed = needed_for([*recipes.saved.values(), *recipes.offered.values()])
         # The next block holds the output anyway, unless this one offers to make it again.
         scopes = ("private", "exported") if self._offers else ("private",)
-        held = (
-            v
-            for v in needed
-            if v.recipe is None and (v.is_copy or outline.storages[v.storage].scope in scopes)
-        )
-        nbytes = sum(value.nbytes for value in held)
+        held = [value for value in needed if value.recipe is None]
+        nbytes = sum(v.nbytes for v in held if v.is_copy or outline.storages[v.storage].scope in scopes)
         if self._offers:
             lost = (each for each in outline.results if each not in recipes.offered)
             nbytes += sum(outline.storages[n].nbytes for n in lost if all(v.storage != n for v in needed))
         seconds = sum(recipe.seconds for recipe in dict.fromkeys(v.recipe for v in needed) if recipe)
-        self._tried[kept] = _Trade(nbytes, seconds + len(keep) * _ENTRY_PRICE * outline.seconds, keep)
+        # An entry that works only by way of an exchange for some later result would puzzle a reader.
+        storages = {value.storage for value in held}
+        roundabout = sum(storages.isdisjoint(self._results.get(entry, storages)) for entry in keep)
+        price = (len(keep) + roundabout / 2) * _ENTRY_PRICE * outline.seconds
+        self._tried[kept] = _Trade(nbytes, seconds + price, keep)
 
     def _banded(self) -> list[_Trade]:
         """From the smallest up. Each is faster than all before it."""
@@ -105,6 +111,10 @@ class _Search:
         return front
 
 
+def _results_of(op: Op) -> tuple[int, ...]:
+    return op.makes + op.writes
+
+
 def _entries(outline: Outline) -> list[Entry]:
     """One for each op that the schema can single out, by its family where that is as narrow."""
     found: dict[frozenset[int], Entry] = {kept_ops(outline, [Entry("attention")]): Entry("attention")}
@@ -112,7 +122,8 @@ def _entries(outline: Outline) -> list[Entry]:
         by_name = Entry(op.name, op.module)
         by_family = Entry(op.facts.family or op.name, op.module)
         covered = kept_ops(outline, [by_name])
-        if op.facts.repeatable and not op.facts.uninitialised:
+        is_held_anyway = op.makes and outline.statistics.issuperset(op.makes)
+        if op.facts.repeatable and not (op.facts.uninitialised or is_held_anyway):
             found.setdefault(covered, by_family if kept_ops(outline, [by_family]) == covered else by_name)
     return [entry for covered, entry in found.items() if covered]
 

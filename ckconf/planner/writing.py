@@ -1,10 +1,10 @@
 """Writes a plan as the rules that a person would."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from ckconf.planner.chain import Link
 from ckconf.planner.outline import Outline
@@ -92,8 +92,8 @@ def _any_of(names: Iterable[str]) -> str:
     names = list(dict.fromkeys(names))
     if len(names) == 1:
         return re.escape(names[0])
-    common = os.path.commonprefix(names)
-    stem = common[: common.rfind(".") + 1]
+    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    stem = "".join(f"{column[0]}." for column in takewhile(lambda column: len(set(column)) == 1, columns))
     return f"{re.escape(stem)}({'|'.join(re.escape(name.removeprefix(stem)) for name in names)})"
 
 

@@ -1,0 +1,187 @@
+"""The planner beside the best recipe that fits the same budget, and beside Chen's solver.
+
+python -m benchmarks.plans [MODEL ...] [--repeats N] [--publish]
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ckconf
+from benchmarks import measuring, models, recipes
+from benchmarks.isolation import in_own_process
+from benchmarks.models import Workload
+from benchmarks.plans_page import SHARES, publish, summary, table
+from ckconf.planner import Planner
+
+_RESULTS = Path("outputs/benchmarks")
+_MEMORY_CAP_GIB = 6
+
+_RECIPES = {
+    "torch selective": recipes.keep_matmuls,
+    "torchtitan per-op": recipes.per_op,
+    "fairscale": recipes.fairscale,
+    "checkpoint_sequential": recipes.sequential,
+}
+
+
+class _Bench:
+    """Candidates by name, each a twin of one workload."""
+
+    def __init__(self, model: str) -> None:
+        self.original = models.build(model)
+        self.step = ckconf.Step(self.original.batch, self.original.loss)
+        self.workloads: dict[str, Workload] = {}
+        self.memory: dict[str, int] = {}
+        held = [
+            *self.original.model.parameters(),
+            *self.original.model.buffers(),
+            *self.original.batch.values(),
+        ]
+        self.resident = sum(storage.nbytes() for storage in {each.untyped_storage() for each in held})
+
+    def add(self, name: str, recipe: recipes.Recipe, *, learns: bool = False) -> str:
+        self.workloads[name] = workload = recipe(recipes.twin(self.original))
+        if learns:
+            measuring.warm_up(workload)
+        self.memory[name] = measuring.step_memory(workload)
+        return name
+
+    def planned(self, name: str, budget: int, solver: str) -> str | None:
+        try:
+            policy = ckconf.plan(self.original.model, self.step, self.resident + budget, solver=solver)
+        except ckconf.BudgetError:
+            return None
+        return self.add(name, recipes.policy(policy), learns=True)
+
+    def is_exact(self, name: str) -> bool:
+        plain, planned = self._gradients("plain"), self._gradients(name)
+        return all(torch.equal(a, b) for a, b in zip(plain, planned, strict=True))
+
+    def _gradients(self, name: str) -> list[torch.Tensor]:
+        workload = self.workloads[name]
+        torch.manual_seed(0)
+        loss = workload.loss(workload.model, workload.batch)
+        return [loss, *torch.autograd.grad(loss, list(workload.model.parameters()))]
+
+
+def _fewest(fits: Callable[[int], bool], most: int) -> int | None:
+    """By bisection, since a step's memory does not rise with the number of recomputed blocks."""
+    if not fits(most):
+        return None
+    low, high = 0, most
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle, high)
+    return high
+
+
+def compare(model: str, repeats: int) -> dict[str, Any]:
+    bench = _Bench(model)
+    plain = bench.memory[bench.add("plain", recipes.plain)]
+    budgets = {share: int(share * plain) for share in SHARES}
+
+    points: dict[float, dict[str, Any]] = {}
+    for share, budget in budgets.items():
+        start = time.perf_counter()
+        try:
+            policy = ckconf.plan(bench.original.model, bench.step, bench.resident + budget)
+        except ckconf.BudgetError:
+            policy = None
+        points[share] = {"planning_seconds": time.perf_counter() - start, "plan": None}
+        if policy is not None:
+            name = bench.add(f"plan {share}", recipes.policy(policy), learns=True)
+            points[share] |= {"plan": name, "exact": bench.is_exact(name), "policy": policy.to_yaml()}
+        points[share]["chen"] = bench.planned(f"chen {share}", budget, "chen")
+
+    others = []
+    for name, recipe in _RECIPES.items():
+        try:
+            others.append(bench.add(name, recipe))
+        except recipes.NotApplicable:
+            continue
+    first = cache(lambda count: bench.add(f"first {count} blocks", recipes.first_blocks(count)))
+    for share, budget in budgets.items():
+        count = _fewest(lambda count: bench.memory[first(count)] <= budget, len(bench.original.blocks))  # noqa: B023
+        fitting = [name for name in others if bench.memory[name] <= budget]
+        points[share]["recipes"] = fitting + ([first(count)] if count else [])
+    least_recipe = min(
+        memory for name, memory in bench.memory.items() if not name.startswith(("plan", "chen"))
+    )
+    least = Planner(bench.original.model, bench.step).smallest().policy
+    bench.add("least", recipes.policy(least), learns=True)
+
+    wanted = [name for point in points.values() for name in (point["plan"], point["chen"], *point["recipes"])]
+    timed = [name for name in dict.fromkeys(["plain", *wanted]) if name]
+    flops = {name: measuring.step_work(bench.workloads[name]).flops for name in timed}
+    timers = {name: partial(measuring.step_seconds, bench.workloads[name]) for name in timed}
+    seconds = measuring.best_seconds(timers, repeats)
+    return {
+        "points": [{"share": share, **point} for share, point in points.items()],
+        "candidates": {
+            name: {
+                "memory": bench.memory[name] / plain,
+                "flops": flops[name] / flops["plain"] - 1,
+                "time": seconds[name] / seconds["plain"] - 1,
+            }
+            for name in timed
+        },
+        "least": bench.memory["least"] / plain,
+        "least_recipe": least_recipe / plain,
+        "torch": torch.__version__,
+        "repeats": repeats,
+    }
+
+
+def plan_70b() -> dict[str, Any]:
+    """Llama 3 70B in bfloat16 with AdamW, sharded over 64 GPUs of 80 GB, at 8,192 tokens on each."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_hidden_layers=80,
+        hidden_size=8192,
+        intermediate_size=28672,
+        num_attention_heads=64,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        max_position_embeddings=8192,
+        use_cache=False,
+    )
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config).to(torch.bfloat16)
+    step = ckconf.Step(models.token_batch(1, 8192), models.language_loss, optimizer=torch.optim.AdamW)
+    start = time.perf_counter()
+    policy = ckconf.plan(model, step, "80GB", reserve="4GiB", target="cuda", world_size=64, parallel="fsdp")
+    return {"planning_seconds": time.perf_counter() - start, "policy": policy.to_yaml()}
+
+
+def main() -> None:
+    everything = [*models.MODELS, "70b"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
+    parser.add_argument("--repeats", type=int, default=5, help="timed steps of each candidate")
+    parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/planner.md")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(everything):
+        parser.error(f"no such model: {', '.join(unknown)}")
+
+    _RESULTS.mkdir(parents=True, exist_ok=True)
+    files = {name: _RESULTS / f"plans-{name}.json" for name in everything}
+    for name in arguments.models or everything:
+        job = (plan_70b,) if name == "70b" else (compare, name, arguments.repeats)
+        files[name].write_text(json.dumps(in_own_process(_MEMORY_CAP_GIB, *job), indent=1))
+    # Models that were not asked for keep the figures of their last run.
+    results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
+    print(table(results), summary(results), sep="\n\n")
+    if arguments.publish:
+        publish(results)
+
+
+if __name__ == "__main__":
+    main()

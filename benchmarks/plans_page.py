@@ -1,0 +1,115 @@
+"""The table, summary and picture in docs/planner.md."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from benchmarks.models import MODELS
+from benchmarks.publish import ROOT, markdown, rewrite
+
+SHARES = (0.7, 0.5, 0.35)  # of the plain step's memory
+
+Results = dict[str, dict[str, Any]]
+Figures = dict[str, float]
+
+
+class Point(NamedTuple):
+    """One budget on one model. Where a way to fit it was not found, its figures are None."""
+
+    model: str
+    share: float
+    plan: Figures | None
+    chen: Figures | None
+    recipe: Figures | None  # the fastest that fits
+    recipe_name: str | None
+    recipe_flops: float | None  # the fewest of any that fits
+
+
+def _points(results: Results) -> Iterator[Point]:
+    for model in filter(results.__contains__, MODELS):
+        found = results[model]["candidates"]
+        for point in results[model]["points"]:
+            best = min(point["recipes"], key=lambda name: found[name]["time"], default=None)
+            flops = min((found[name]["flops"] for name in point["recipes"]), default=None)
+            figures = (found.get(name) for name in (point["plan"], point["chen"], best))
+            yield Point(model, point["share"], *figures, best, flops)
+
+
+def _cell(figures: Figures | None) -> str:
+    return "none fits" if figures is None else f"{figures['time']:+.1%}, {figures['flops']:.1%}"
+
+
+def table(results: Results) -> str:
+    rows = (
+        [
+            point.model,
+            f"{point.share:.0%}",
+            f"{point.plan['memory']:.1%}" if point.plan else "",
+            _cell(point.plan),
+            _cell(point.recipe) + (f" ({point.recipe_name})" if point.recipe_name else ""),
+            _cell(point.chen),
+        ]
+        for point in _points(results)
+    )
+    return markdown(["model", "budget", "plan's memory", "plan", "fastest recipe", "`solver=chen`"], rows)
+
+
+def summary(results: Results) -> str:
+    models = {model: results[model] for model in MODELS if model in results}
+    parts = []
+    if both := [point for point in _points(results) if point.plan and point.recipe]:
+        time = sum(p.plan["time"] for p in both) / sum(p.recipe["time"] for p in both)
+        flops = sum(p.plan["flops"] for p in both) / sum(p.recipe_flops for p in both)
+        planned = [point for found in models.values() for point in found["points"] if point["plan"]]
+        within = sum(point.plan["memory"] <= point.share for point in _points(results) if point.plan)
+        first = next(iter(models.values()))
+        parts += [
+            f"Over the {len(both)} budgets that a recipe fits too, the plans take {time:.2f} of the recipes' "
+            f"extra time and {flops:.2f} of their recomputed FLOPs. Of {len(planned)} plans, {within} were "
+            f"measured within budget, and {sum(point['exact'] for point in planned)} gave bitwise the plain "
+            f"loss and gradients. Times are the best of {first['repeats']}, on torch {first['torch']}.",
+            markdown(
+                ["model", "least step memory", "least of any recipe", "longest time to plan"],
+                (
+                    [
+                        model,
+                        f"{found['least']:.1%}",
+                        f"{found['least_recipe']:.1%}",
+                        f"{max(point['planning_seconds'] for point in found['points']):.1f} s",
+                    ]
+                    for model, found in models.items()
+                ),
+            ),
+        ]
+    if large := results.get("70b"):
+        parts.append(
+            f"A 70B Llama at 8,192 tokens, with `target=cuda` on 64 ranks, takes {large['planning_seconds']:.0f} s "
+            "to plan."
+        )
+    return "\n\n".join(parts)
+
+
+def _draw(results: Results) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    styles = {"plan": ("ckconf plan", "o-", "tab:red"), "recipe": ("fastest recipe", "s--", "dimgray")}
+    styles["chen"] = "Chen et al.", "^:", "tab:blue"
+    figure = Figure(figsize=(12, 7), layout="constrained")
+    points = list(_points(results))
+    for index, model in enumerate(dict.fromkeys(point.model for point in points), start=1):
+        panel = figure.add_subplot(2, 3, index, title=model, xlabel="budget, of plain step memory")
+        for field, (label, line, colour) in styles.items():
+            found = {p.share: f["time"] for p in points if p.model == model and (f := getattr(p, field))}
+            panel.plot(list(found), list(found.values()), line, color=colour, label=label)
+        panel.axhline(0, color="black", linewidth=0.5)
+        panel.set(xlim=(0.3, 0.75), xticks=SHARES, ylabel="extra time")
+        panel.grid(alpha=0.3)
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.savefig(ROOT / "docs/images/plans.png", dpi=90)
+
+
+def publish(results: Results) -> None:
+    rewrite(ROOT / "docs/planner.md", {"plans": table(results), "summary": summary(results)})
+    _draw(results)
