@@ -1,6 +1,7 @@
 """The `ckconf` command. Each verb imports only what it needs: `check` must not wait for torch."""
 
 import difflib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ Exit status: 0 fine, 1 a validation failed, 2 bad input.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name or description may hold what it cannot encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -26,7 +26,14 @@ from ckconf.cli.failures import Outcome
 from ckconf.cli.overrides import prepare_overrides
 from ckconf.errors import CkconfError
 from ckconf.jobs.ranks import Ranks
-from ckconf.jobs.settings import SettingsError, first_line, not_one_of, read_settings, unknown_setting
+from ckconf.jobs.settings import (
+    SettingsError,
+    first_line,
+    not_one_of,
+    number_outputs,
+    read_settings,
+    unknown_setting,
+)
 from ckconf.policy import conf_dir
 
 
@@ -84,10 +91,12 @@ def _hydra_overrides(verb: str, given: Sequence[str], ranks: Ranks, scratch: str
 
 def _run_job(verb: str, config: DictConfig, search_dirs: tuple[str, ...], ranks: Ranks) -> float | None:
     hydra = HydraConfig.get()
-    launched_from = Path(hydra.runtime.cwd)
+    launched_from, in_sweep = Path(hydra.runtime.cwd), hydra.mode == RunMode.MULTIRUN
     with ranks.together(), _hydra_errors_translated(), contextlib.chdir(launched_from):
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         settings = read_settings(values, launched_from)
+        if in_sweep:
+            number_outputs(settings, hydra.job.num)
         choice = hydra.runtime.choices.get(policy_group.GROUP)
         policy = policy_group.composed_policy(choice, values.get(policy_group.GROUP), search_dirs)
 
@@ -104,7 +113,7 @@ def _run_job(verb: str, config: DictConfig, search_dirs: tuple[str, ...], ranks:
         search_dirs=search_dirs,
         launched_from=launched_from,
         run_dir=Path(ranks.gather(hydra.runtime.output_dir)[0]),
-        in_sweep=hydra.mode == RunMode.MULTIRUN,
+        in_sweep=in_sweep,
         ranks=ranks,
     )
     return verbs.run(request)

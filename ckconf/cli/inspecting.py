@@ -42,8 +42,8 @@ def estimate(session: Session) -> None:
         )
         terminal.line(
             "Batch",
-            f"the largest that fits in {format_size(budget.spare(0))} is {largest or 'none'} "
-            f"with this policy, and {plain_largest or 'none'} with no policy",
+            f"the largest that fits in {format_size(max(budget.spare(0), 0))} is {largest:,} "
+            f"with this policy, and {plain_largest:,} with no policy",
         )
     session.write_page([trial], budget)
 

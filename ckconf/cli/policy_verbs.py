@@ -1,7 +1,6 @@
 """`ckconf check`, `list` and `import`. They need no model, and import neither torch nor Hydra."""
 
 import argparse
-import io
 import os
 import sys
 from collections.abc import Iterator
@@ -19,8 +18,6 @@ from ckconf.policy.search import PolicyFile, Shelf
 
 def run(verb: str, argv: list[str]) -> int:
     """Run one of the three verbs, and return its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a description may hold what the locale cannot encode
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parser(verb).parse_intermixed_args(argv)
     except SystemExit as stop:  # argparse has printed the help or the mistake

@@ -130,7 +130,9 @@ class Session:
 
     def _size(self, key: str) -> int | None:
         size = self._parsed(key)
-        return int(size * self.baseline.peak_bytes) if isinstance(size, float) else size
+        if isinstance(size, float):  # in whole KiB, since a planned policy spells it out
+            return int(size * self.baseline.peak_bytes) // 1024 * 1024
+        return size
 
     def _parsed(self, key: str) -> int | float | None:
         """Bytes, or a share of the peak with no policy."""
@@ -148,6 +150,22 @@ class Session:
         if self.settings.report is not None:
             require_writable("report", Path(self.settings.report))
             import_extra("matplotlib", extra="report", needed_by="report=")
+        for key, reason in self._idle_settings().items():
+            if getattr(self.settings, key):
+                warnings.warn(f"{key}= has no effect: {reason}.", CkconfWarning, stacklevel=1)
+
+    def _idle_settings(self) -> dict[str, str]:
+        """The settings that this request will not read, each with the reason."""
+        verb, has_budget = self.request.verb, self.settings.budget is not None
+        idle = {}
+        if verb != "compare":
+            idle |= dict.fromkeys(("policies", "measure"), "it is for `ckconf compare`")
+        if verb == "estimate" or (verb != "plan" and not has_budget):
+            idle["solver"] = "nothing is planned here"
+            idle["offload"] = "nothing is planned here. For a policy, set ckpt.rules.blocks.offload"
+        if not has_budget and self.request.policy.validate.budget is None:
+            idle["reserve"] = "there is no budget"
+        return idle
 
     def _show_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
         if str(message) not in self.warnings:

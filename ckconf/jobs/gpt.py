@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from ckconf.jobs.settings import Settings, SettingsError, read_args
 from ckconf.jobs.text import ByteVocabulary, TextData, next_token
-from ckconf.jobs.workload import Batch, Workload
+from ckconf.jobs.workload import Batch, Workload, require_buildable
 
 
 @dataclass(kw_only=True)
@@ -23,6 +23,7 @@ class GPTShape:
             raise SettingsError(
                 "model.args: layers, width and heads must be above 0, and heads divide width."
             )
+        require_buildable("model.args.layers", self.layers)
         if not 0 <= self.dropout < 1:
             raise SettingsError(f"model.args.dropout: {self.dropout} must be at least 0 and below 1.")
 

@@ -118,8 +118,10 @@ class TransformersWorkload(Workload):
         for key in args.keys() & unused.keys():
             hint = did_you_mean(key, config.to_dict())
             raise SettingsError(f"model.args.{key}: {type(config).__name__} has no such key.{hint}")
+        config.architectures = config.architectures or []  # where a task has two classes, None is an error
         if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-            config.decoder_start_token_id = getattr(config, "pad_token_id", None)  # T5's default config has none
+            # T5's default config has none.
+            config.decoder_start_token_id = getattr(config, "pad_token_id", None)
         return config
 
     def _find_task(self) -> tuple[str, Any]:
@@ -141,7 +143,7 @@ class TransformersWorkload(Workload):
                 f"model.name: transformers has no {' or '.join(tasks)} form of a '{self._config.model_type}' "
                 "model. Give its loss and batches in a factory, and use model=custom."
             )
-        saved_as = self._config.architectures or []
+        saved_as = self._config.architectures
         task, auto_class, _ = next((entry for entry in fitting if entry[2] in saved_as), fitting[0])
         return task, getattr(self._transformers, auto_class)
 

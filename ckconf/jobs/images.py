@@ -45,7 +45,7 @@ class ImageData:
         return f"{self._batch_size} images {source}, {self.size} x {self.size}, in {self.classes} classes"
 
     def sample(self) -> dict[str, Tensor]:
-        pixels = torch.zeros(self._batch_size, len(self._mean), self.size, self.size)
+        pixels = torch.zeros(self._batch_size, len(self._mean), self.size, self.size, device="meta")
         return {"pixel_values": pixels, "labels": torch.zeros(self._batch_size, dtype=torch.long)}
 
     def batches(self, rank: int, world_size: int) -> Iterator[dict[str, Tensor]]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ckconf.jobs.images import ImageData
 from ckconf.jobs.settings import Settings, SettingsError, read_args
-from ckconf.jobs.workload import ImageClassifier
+from ckconf.jobs.workload import ImageClassifier, require_buildable
 
 _EXPANSION = 4
 
@@ -20,6 +20,7 @@ class ResNetShape:
     def __post_init__(self) -> None:
         if not self.depths or min(self.width, *self.depths) < 1:
             raise SettingsError("model.args: width, and each of one or more depths, must be above 0.")
+        require_buildable("model.args.depths", sum(self.depths))
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:

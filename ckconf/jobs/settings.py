@@ -137,13 +137,28 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
         data.path = os.path.normpath(launched_from / Path(data.path).expanduser())
         if not os.path.exists(data.path):
             raise SettingsError(f"data.path: {data.path} does not exist.")
-    if (
-        model.kind == "hf"
-        and model.name
-        and (folder := launched_from / Path(model.name).expanduser()).exists()
-    ):
-        model.name = os.path.normpath(folder)
+    if model.kind == "hf" and model.name:
+        folder = os.path.normpath(launched_from / Path(model.name).expanduser())
+        if os.path.exists(folder):
+            model.name = folder
+        elif model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:  # no ID looks like that
+            raise SettingsError(f"model.name: {folder} does not exist.")
     return settings
+
+
+def number_outputs(settings: Settings, job: int) -> None:
+    """In a sweep, `report=page.html` is page-0.html, page-1.html and so on, or only the last would stay."""
+
+    def numbered(setting: str) -> str:
+        path = Path(setting)
+        if path.is_dir() or not path.suffix:
+            return str(path / str(job))
+        return str(path.with_stem(f"{path.stem}-{job}"))
+
+    if settings.report:
+        settings.report = numbered(settings.report)
+    if isinstance(settings.train.save, str):
+        settings.train.save = numbered(settings.train.save)
 
 
 def setting_names(schema: type = Settings, prefix: str = "") -> list[str]:
@@ -217,8 +232,12 @@ def _typed(schema: type[T], values: Mapping[str, Any], *, prefix: str) -> T:
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
     except OmegaConfBaseException as error:
-        cause = "there is no such setting" if isinstance(error, ConfigKeyError) else first_line(error)
-        raise SettingsError(f"{prefix}{error.full_key or 'settings'}: {cause}.") from error
+        key = f"{prefix}{error.full_key or 'settings'}"
+        if not isinstance(error, ConfigKeyError):
+            raise SettingsError(f"{key}: {first_line(error)}.") from error
+        if schema is Settings:
+            raise unknown_setting(key) from error
+        raise SettingsError(f"{key}: this model takes only {', '.join(setting_names(schema))}.") from error
 
 
 def _optional_choice(key: str, value: str | None, options: tuple[str, ...]) -> str | None:

@@ -7,7 +7,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ckconf.jobs.settings import SettingsError
+
 Batch = Any
+
+_MOST_BLOCKS = 4096
 
 
 class Data(Protocol):
@@ -47,6 +51,12 @@ class ImageClassifier(Workload):
             nn.functional.cross_entropy(logits, batch["labels"]) for logits in heads if logits is not None
         ]
         return sum(losses[1:], start=losses[0])
+
+
+def require_buildable(key: str, blocks: int) -> None:
+    """Even without weights, a model of a mistyped depth would take minutes and gigabytes to build."""
+    if blocks > _MOST_BLOCKS:
+        raise SettingsError(f"{key}: {blocks:,} blocks are more than the limit of {_MOST_BLOCKS:,}.")
 
 
 def without_weights(create: Callable[[], nn.Module]) -> nn.Module:

@@ -125,6 +125,7 @@ def memory_against_recomputation(series: Sequence[Series], budget: Budget | None
             place,
             color=each.colour,
             va="center",
+            bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},  # the budget's line may pass behind
             arrowprops=thread if height != y else None,
         )
         labelled.append((x, height))

@@ -1,6 +1,7 @@
 """The report as one HTML page, with no script and nothing to fetch."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
@@ -10,7 +11,16 @@ from torch import nn
 from ckconf.memory.results import Estimate
 from ckconf.policy import format_size
 from ckconf.report import charts
-from ckconf.report.results import Budget, CurvePoint, Subject, Trial, format_change, format_count, saving
+from ckconf.report.results import (
+    Budget,
+    CurvePoint,
+    Subject,
+    Trial,
+    format_change,
+    format_count,
+    saving,
+    trial_notes,
+)
 from ckconf.report.tree import Treatment, tree_rows
 
 _PLAIN_COLOUR = "#7b8794"
@@ -162,24 +172,19 @@ def _treatment(treatment: Treatment | None) -> str:
         return _cell("", "mode")
     if treatment.inherited:
         return _cell("", f"mode {treatment.mode} inside")
-    return _cell(", ".join(filter(None, (treatment.mode, treatment.details))), f"mode {treatment.mode}")
+    text = ", ".join(filter(None, (treatment.mode, treatment.details)))
+    return f'<td class="mode {treatment.mode}" title="rule {escape(treatment.rule)}">{escape(text)}</td>'
 
 
 def _notes(trials: Sequence[Trial], baseline: Estimate) -> str:
-    # A note that holds for several policies is given once, with their names.
-    about: dict[str, list[str]] = {note: [] for note in baseline.assumptions}
-    for trial in trials:
-        notes = [trial.problem] if trial.problem else []
-        notes += trial.assignment.warnings if trial.assignment else ()
-        notes += (*trial.estimate.advice, *trial.estimate.assumptions) if trial.estimate else ()
-        for note in notes:
-            if note not in baseline.assumptions:
-                about.setdefault(note, []).append(trial.name)
-    items = [
-        f"<li><b>{escape(', '.join(names))}{':' if names else ''}</b> {escape(note)}</li>"
-        for note, names in about.items()
-    ]
+    notes = [(trial.name, trial.problem) for trial in trials if trial.problem]
+    notes += trial_notes(trials, baseline) + [("Assumed", note) for note in baseline.assumptions]
+    items = [f"<li><b>{escape(about)}:</b> {_with_code(note)}</li>" for about, note in notes]
     return f"<ul>{''.join(items)}</ul>" if items else ""
+
+
+def _with_code(note: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(note))
 
 
 def _policy_text(trial: Trial) -> str:

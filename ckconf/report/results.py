@@ -1,10 +1,14 @@
 """What the verbs find out, in the form that every kind of report reads."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckconf.memory.results import Estimate
 from ckconf.policy import Policy
 from ckconf.transform import Assignment
+
+_FIGURE = re.compile(r"[\d.]+(%| [KMGT]iB| B)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +94,23 @@ class RankFigures:
 
 def saving(peak_bytes: int, baseline: Estimate) -> float:
     return 1 - peak_bytes / baseline.peak_bytes
+
+
+def trial_notes(trials: Sequence[Trial], baseline: Estimate) -> list[tuple[str, str]]:
+    """(Whom it is about, the note). Notes alike but for their figures are given once, for the lowest peak."""
+    alike: dict[str, dict[str, str]] = {}
+    for trial in sorted(trials, key=lambda trial: trial.estimate.peak_bytes if trial.estimate else 0):
+        notes = list(trial.assignment.warnings if trial.assignment else ())
+        if trial.estimate:
+            notes += trial.estimate.advice
+            notes += (note for note in trial.estimate.assumptions if note not in baseline.assumptions)
+        for note in notes:
+            alike.setdefault(_FIGURE.sub("", note), {})[trial.name] = note
+    return [
+        (f"{first} (likewise {', '.join(others)})" if others else first, by_name[first])
+        for by_name in alike.values()
+        for first, *others in [by_name]
+    ]
 
 
 def format_change(share: float, digits: int = 0) -> str:

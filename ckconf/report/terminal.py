@@ -15,7 +15,7 @@ from rich.text import Text
 from ckconf.memory.results import Estimate
 from ckconf.policy import Policy, format_size
 from ckconf.report.documents import policy_keys
-from ckconf.report.results import Budget, RankFigures, Subject, Trial, format_change, saving
+from ckconf.report.results import Budget, RankFigures, Subject, Trial, format_change, saving, trial_notes
 from ckconf.report.text import printable
 from ckconf.transform import Assignment
 
@@ -25,7 +25,7 @@ _LOGGED_STEPS = 10
 _FILE_WIDTH = 400  # a log is searched more than read, so its lines stay whole
 
 
-def plain(text: object) -> Text:
+def _plain(text: object) -> Text:
     return Text(printable(text))
 
 
@@ -42,11 +42,11 @@ class Terminal:
         grid = Table.grid()
         grid.add_column(width=9, no_wrap=True)
         grid.add_column(overflow="fold")
-        grid.add_row(Text(label, style=f"bold {style}"), plain(text))
+        grid.add_row(Text(label, style=f"bold {style}"), _plain(text))
         self._print(grid)
 
     def message(self, label: str, text: object, style: str) -> None:
-        self._console.print(Text(f"{label}: ", style=f"bold {style}") + plain(text), soft_wrap=True)
+        self._console.print(Text(f"{label}: ", style=f"bold {style}") + _plain(text), soft_wrap=True)
         self._is_blank = False
 
     def gap(self) -> None:
@@ -130,7 +130,7 @@ class Terminal:
         columns: dict[str, Callable[[Trial, Estimate], object]] = {
             "Policy": lambda trial, estimate: trial.name,
             ">Peak": lambda trial, estimate: format_size(estimate.peak_bytes),
-            "": lambda trial, estimate: _bar(estimate.peak_bytes / largest, width=10),
+            "": lambda trial, estimate: self._bar(estimate.peak_bytes / largest, width=10),
             ">Change": lambda trial, estimate: format_change(-saving(estimate.peak_bytes, baseline)),
             ">FLOPs": lambda trial, estimate: format_change(estimate.recomputed_fraction),
         }
@@ -145,11 +145,7 @@ class Terminal:
             )
         self._table(list(columns), [[cell(*pair) for cell in columns.values()] for pair in estimated])
         self.notes((f"{trial.name}: {trial.problem}" for trial in trials if trial.problem), "Failed")
-        self.notes(
-            f"{trial.name}: {note}"
-            for trial, estimate in estimated
-            for note in (*(trial.assignment.warnings if trial.assignment else ()), *estimate.advice)
-        )
+        self.notes(f"{about}: {note}" for about, note in trial_notes(trials, baseline))
 
     def measured(self, ranks: Sequence[RankFigures], baseline_bytes: int | None) -> None:
         rows = [
@@ -194,9 +190,12 @@ class Terminal:
                 bar.stop()
             self._is_blank = False
 
+    def _bar(self, share: float, width: int = _BAR_WIDTH) -> Text:
+        return Text(("#" if self._console.options.ascii_only else "━") * round(share * width), style="cyan")
+
     def _shares(self, title: str, parts: Mapping[str, int], whole: int) -> None:
         rows = [
-            (name, format_size(size), f"{size / whole:.0%}", _bar(size / whole))
+            (name, format_size(size), f"{size / whole:.0%}", self._bar(size / whole))
             for name, size in parts.items()
         ]
         self._table((title, ">Size", ">Share", ""), rows)
@@ -217,7 +216,7 @@ class Terminal:
                 overflow="fold",
             )
         for row in rows:
-            table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+            table.add_row(*(cell if isinstance(cell, Text) else _plain(cell) for cell in row))
         self.gap()
         self._print(table)
         self.gap()
@@ -229,10 +228,6 @@ class Terminal:
             line.rstrip()
             self._console.print(line, soft_wrap=True)
         self._is_blank = False
-
-
-def _bar(share: float, width: int = _BAR_WIDTH) -> Text:
-    return Text("━" * round(share * width), style="cyan")
 
 
 def _size(size: int | None) -> str:

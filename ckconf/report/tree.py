@@ -13,7 +13,8 @@ from ckconf.transform.tree import Node, build_tree
 @dataclass(frozen=True)
 class Treatment:
     mode: str
-    details: str
+    details: str = ""
+    rule: str = ""
     inherited: bool = False  # the module lies inside a region, and has none of its own
 
 
@@ -30,7 +31,7 @@ class TreeRow:
 
 
 def tree_rows(model: nn.Module, assignments: Sequence[Assignment]) -> list[TreeRow]:
-    """The tree, opened as far as every region, and one level inside the outermost ones."""
+    """The tree, opened as far as every region, and one level inside the first outer one of each class."""
     placed = [
         {p.module: _treatment(p) for p in assignment.placements if p.spec} for assignment in assignments
     ]
@@ -54,10 +55,11 @@ def tree_rows(model: nn.Module, assignments: Sequence[Assignment]) -> list[TreeR
         alike: dict[tuple[object, ...], dict[str, Node]] = {}
         for name, child in children(parent).items():
             alike.setdefault((name.rstrip("0123456789"), likeness(child)), {})[name] = child
+        opened: set[type] = set()
         for siblings in alike.values():
             node = next(iter(siblings.values()))
             treatments = tuple(
-                each.get(node.module) or (around and Treatment(around.mode, "", inherited=True))
+                each.get(node.module) or (around and Treatment(around.mode, inherited=True))
                 for each, around in zip(placed, outer, strict=True)
             )
             yield TreeRow(
@@ -68,7 +70,8 @@ def tree_rows(model: nn.Module, assignments: Sequence[Assignment]) -> list[TreeR
                 parameters=_parameters(node),
                 treatments=treatments,
             )
-            if holds_region(node) or (any(treatments) and not any(outer)):
+            if holds_region(node) or (any(treatments) and not any(outer) and node.cls not in opened):
+                opened.add(node.cls)
                 yield from rows(node, depth + 1, treatments)
 
     root = build_tree(model)
@@ -90,4 +93,4 @@ def _treatment(placement: Placement) -> Treatment:
         rule.group and f"group {rule.group}",
         rule.drop_output and "drop output",
     ]
-    return Treatment(rule.mode, ", ".join(detail for detail in details if detail))
+    return Treatment(rule.mode, ", ".join(detail for detail in details if detail), rule.name)

@@ -16,7 +16,7 @@ SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 CONFIGS = {
     "llama": {**SMALL, "vocab_size": 100},
     "bert": {**SMALL, "vocab_size": 300},
-    "vit": {**SMALL, "image_size": 32, "patch_size": 4},
+    "deit": {**SMALL, "image_size": 32, "patch_size": 4},
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 300},
 }
 

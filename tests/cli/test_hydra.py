@@ -89,11 +89,12 @@ def test_help_lists_the_policies_and_the_settings(ckconf):
 
 def test_a_sweep_goes_on_after_a_failed_job(ckconf):
     sweep = ("+ckpt=none,full", "--multirun", "hydra.sweep.dir=sweep")
-    options = ("ckpt.validate.min_saving=10%", "train.steps=1", "format=json")
+    options = ("ckpt.validate.min_saving=10%", "train.steps=1", "format=json", "train.save=tuned.pt")
     result = ckconf("train", *TINY, *sweep, *options, status=1)
     printed = [json.loads(line) for line in result.out.splitlines()]
     assert [summary["status"] for summary in printed] == ["failed", "completed"]
     assert printed == [json.loads(Path("sweep", job, "summary.json").read_text()) for job in "01"]
+    assert [path.name for path in Path().glob("*.pt")] == ["tuned-1.pt"]
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,10 @@ def test_a_sweep_goes_on_after_a_failed_job(ckconf):
         ("plan", "needs a budget"),
         ("estimate budget=20", "budget: 20 has no unit"),
         ("estimate report=.", "report: cannot write"),
-        ("explain model.args.depth=3", "model.args.depth"),
+        ("explain model.args.depth=3", "model.args.depth: this model takes only layers"),
+        ("explain model.args.layers=1000000", "limit of 4,096"),
+        ("explain +data.batchsize=1", "Did you mean data.batch_size?"),
+        ("explain model=hf model.name=./nowhere", "nowhere does not exist"),
         ("explain model.freeze=blcoks", "Did you mean blocks?"),
         ("explain model.freeze=.*", "no parameter to train"),
         ("explain model=custom", "model.factory="),

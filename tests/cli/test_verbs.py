@@ -1,10 +1,13 @@
 """estimate, verify, compare and plan."""
 
+import io
+import sys
 from pathlib import Path
 
 import pytest
 
 from ckconf import load_policy
+from ckconf.cli import main
 from tests.cli.conftest import FACTORIES, TINY, write
 
 
@@ -32,6 +35,47 @@ def test_estimates_for_a_gpu_and_for_ranks_need_neither(ckconf):
 def test_a_description_is_shown_as_it_was_written(ckconf):
     write("odd.yaml", "defaults: [full]\ndescription: '[red]x[/bold] :smile:'\n")
     assert "[red]x[/bold] :smile:" in ckconf("explain", *TINY, "ckpt=odd.yaml").out
+
+
+class AsciiTerminal(io.TextIOWrapper):
+    def __init__(self, errors):
+        super().__init__(io.BytesIO(), encoding="ascii", errors=errors, write_through=True)
+
+    def isatty(self):
+        return True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("verb", ["train", "explain", "estimate", "verify", "compare", "plan"])
+def test_an_ascii_terminal_is_enough(ckconf, monkeypatch, verb):
+    write("café.yaml", "defaults: [full]\ndescription: café")
+    write("thé.txt", "x" * 100)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "30")  # so that cells overflow
+    monkeypatch.setattr(sys, "stdout", AsciiTerminal("strict"))
+    monkeypatch.setattr(sys, "stderr", AsciiTerminal("backslashreplace"))
+    choice = "budget=80%" if verb == "plan" else "ckpt=café.yaml"
+    named = ["none"] if verb == "compare" else []
+    assert main([verb, *named, *TINY, "train.steps=1", "data.path=thé.txt", choice]) == 0
+    shown = sys.stdout.buffer.getvalue() + sys.stderr.buffer.getvalue()
+    assert rb"th\xe9.txt" in shown and rb"\u25" not in shown  # no box or bar is spelled out
+
+
+def test_a_setting_that_the_verb_ignores_is_reported(ckconf):
+    ignored = ("offload=disk", "measure=true", "reserve=1GiB")
+    assert ckconf("explain", *TINY, *ignored).err.count("= has no effect") == len(ignored)
+    assert ckconf("explain", *TINY, "reserve=1MiB", "ckpt.validate.budget=1GiB").err == ""
+
+
+def test_compare_gives_advice_once_for_the_lowest_peak(ckconf):
+    shown = ckconf("compare", "every_other", "full", *TINY, "model.args.layers=2").out
+    assert shown.count("chunked loss") == 1 and "full (likewise every_other):" in shown
+
+
+def test_a_batch_of_images_is_estimated_without_being_made(ckconf):
+    options = ("model=resnet", "model.args.depths=[2]", "ckpt=none", "format=json")
+    estimate = ckconf("estimate", *options, "data.batch_size=1024", "data.image_size=8192").json["estimate"]
+    assert estimate["by_kind"]["batch"] == 1024 * (3 * 8192**2 * 4 + 8)
 
 
 def test_verify_takes_a_smaller_batch_where_the_plain_step_would_not_fit(ckconf):
