@@ -1,7 +1,7 @@
 """Every private torch API and version shim that ckconf uses, each with its reason."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -59,6 +59,12 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor)
 
 
+def end_copy_on_write(storage: torch.UntypedStorage) -> None:
+    """Call once the copies are gone. A storage that is resized while still marked is broken for good."""
+    with suppress(RuntimeError):  # as this one is, then
+        storage.data_ptr()
+
+
 def share_memory_still(tensor: Tensor, lazy_copy: Tensor) -> bool:
     """Whether nothing has asked to write to `tensor` since `copy_on_write`; `data_ptr` would ask."""
     address = torch._C._data_address  # type: ignore[attr-defined]
@@ -108,8 +114,16 @@ def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tenso
 
 
 def inside_function_transform() -> bool:
-    """Whether torch.func is tracing, which rules out saved-tensor hooks."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether torch.func is tracing, which rules out saved-tensor hooks, or tensors may carry tangents."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+_BATCHED_BACKWARD = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+
+
+def outside_batched_backward() -> AbstractContextManager[Any]:
+    """`is_grads_batched` forbids random ops, though a recomputation has nothing batched in it."""
+    return torch._C._ExcludeDispatchKeyGuard(_BATCHED_BACKWARD)
 
 
 def in_backward() -> bool:
@@ -236,6 +250,15 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 # DataParallel calls this method to make a shallow copy of a module for each device.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+
+def registered_children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
 
 
 def inside_ddp_forward() -> bool:

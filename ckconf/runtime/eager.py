@@ -19,7 +19,7 @@ from ckconf.runtime.walk import LazyParameters
 @never_compiled
 def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
     if inside_function_transform() or torch.jit.is_tracing():
-        region.notify("runs without its policy under torch.func and torch.jit.trace")
+        region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
         return forward(*args, **kwargs)
     keeper = Keeper(region)
     region.calls += not keeper.rehearsing
@@ -28,6 +28,11 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
     except RuntimeError as error:
         if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
             raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error
+        if "COW.cpp" in str(error):
+            cause = (
+                "its forward resizes a buffer or an input in place, which torch cannot do to a watched tensor"
+            )
+            raise region.refusal(cause, "Assign a new tensor instead") from error
         raise
     finally:
         keeper.close()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -145,16 +145,17 @@ class Frame(Packer):
         replay = _Replay(
             region, self._wanted() if saved else {}, stop_early, Trail() if first_trail else None
         )
-        output = None
         with (
             ReplayOf(region),
             self.snapshot.restored() as ((args, kwargs), _),
             refusing_failures(region),
-            suppress(_Enough),
             torch.enable_grad(),
             replay.hooks(),
         ):
-            output = self.forward(*args, **kwargs)
+            output = replay.call(self.forward, args, kwargs)
+        if replay.went_on and not self._running:
+            region.may_stop_early = False
+            return self.replay(saved=saved, outputs=outputs)
         if self.snapshot.probation is not None and not self.snapshot.has_values:
             self.snapshot.probation.end()
         if first_trail is not None:
@@ -227,6 +228,19 @@ class _Replay(Packer):
         self._count = 0
         self._found: dict[int, tuple[Tensor, int]] = {}
         self._at_last_save: list[Fingerprint | None] = []
+        self._stops = 0
+        self.went_on = False  # forward caught what should have ended it, and took some other path
+
+    def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
+        try:
+            output = forward(*args, **kwargs)
+        except Exception:
+            if not self._stops:
+                raise
+            self.went_on = self._stops > 1
+            return None
+        self.went_on = self._stops > 0
+        return output
 
     def pack(self, tensor: Tensor) -> Held:
         place, held = self._count, Resident(tensor)
@@ -239,6 +253,7 @@ class _Replay(Packer):
                 raise self._region.refusal(cause, _HIDDEN_STATE)
             self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
         if place >= self._last and self._stop_early:
+            self._stops += 1
             raise _Enough
         if place == self._last and self.trail is not None:
             self._at_last_save = [fingerprint(found) for found, _ in self._found.values()]

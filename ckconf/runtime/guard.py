@@ -4,23 +4,30 @@ In a region's first steps every tensor is probed, to learn which ones are writte
 those are copied as a call begins, and version counters watch the rest.
 """
 
+import weakref
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import copy_on_write, hidden_from_modes, share_memory_still, version_of
+from ckconf._torch import version_of
 from ckconf.errors import RecomputeError
-from ckconf.runtime.fingerprint import fingerprint
 from ckconf.runtime.holding import Overwritten, Resident
+from ckconf.runtime.probe import SMALL_BYTES, Probe
 from ckconf.runtime.region import Region
-from ckconf.runtime.tensors import alias, duplicate, is_imaginary, is_parameter_itself, is_strided, was_freed
+from ckconf.runtime.tensors import (
+    alias,
+    duplicate,
+    is_imaginary,
+    is_parameter_itself,
+    is_strided,
+    is_wrapper,
+    version_witness,
+    was_freed,
+)
 from ckconf.runtime.values import Held, Value, View
-
-# Module state up to this size is always copied: counters and statistics cost less to copy than to watch.
-_SMALL_BYTES = 4096
 
 # The way to a tensor from a call's module or arguments: a name, or (the parent's way, a key).
 Way = Hashable
@@ -51,37 +58,6 @@ def freed(region: Region, way: Way) -> RecomputeError:
     )
 
 
-class _Probe:
-    """A copy that costs the device no memory: lazy on a CPU, and in host memory elsewhere."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._device = tensor.device
-        self._lazy = _lazy_copy(tensor)
-        self._copy = self._lazy if self._lazy is not None else duplicate(tensor, torch.device("cpu"))
-        self._contents = None if self._lazy is not None else fingerprint(tensor)
-
-    def is_free(self, tensor: Tensor) -> bool:
-        """Whether keeping the probe beside the tensor takes no more of the device's memory."""
-        return not tensor.is_cpu or (self._lazy is not None and share_memory_still(tensor, self._lazy))
-
-    def differs_from(self, tensor: Tensor) -> bool:
-        if self._lazy is not None and share_memory_still(tensor, self._lazy):
-            return False
-        before, now = self._contents or fingerprint(self._copy), fingerprint(tensor)
-        return before is not None and now is not None and not before.equals(now)
-
-    def contents(self) -> Tensor:
-        return self._copy if self._device.type == "cpu" else duplicate(self._copy, self._device)
-
-
-def _lazy_copy(tensor: Tensor) -> Tensor | None:
-    # A write moves the tensor to new memory, which would cut it off from a NumPy array on the old.
-    if tensor.is_cpu and tensor.nbytes > _SMALL_BYTES and tensor.untyped_storage().resizable():
-        with hidden_from_modes(), suppress(RuntimeError):  # mapped and shared memory cannot do it
-            return copy_on_write(tensor.detach())
-    return None
-
-
 class _NoLeaf(torch.autograd.Function):
     """The same memory with a history, since autograd lets no one write to a leaf."""
 
@@ -98,8 +74,11 @@ class Guard:
     """One tensor that a region call can read. `settle` it once the first run is over."""
 
     __slots__ = (
+        "__weakref__",
+        "_attributes",
         "_copied",
         "_held",
+        "_last_user",
         "_live",
         "_lost",
         "_probe",
@@ -118,8 +97,10 @@ class Guard:
         self._live: Tensor | None = tensor
         # The object matters too: code looks parameters up by identity, and hangs attributes on tensors.
         self.itself = tensor if is_state and tensor.is_leaf else None
+        # A subclass that wraps other tensors keeps them in attributes, and its own `detach` sees to those.
+        self._attributes = None if is_wrapper(tensor) else vars(tensor).copy()
         self._held: Held | None = None
-        self._probe: _Probe | None = None
+        self._probe: Probe | None = None
         self._copied = self._lost = False
 
     def arm(self, *, probe: bool) -> None:
@@ -128,11 +109,11 @@ class Guard:
         assert tensor is not None
         is_buffer = self.itself is not None and not self.needs_grad and not is_parameter_itself(tensor)
         if (self._region.written and self.way in self._region.written) or (
-            is_buffer and is_strided(tensor) and tensor.nbytes <= _SMALL_BYTES
+            is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
         elif (probe or (is_buffer and tensor.is_cpu)) and _can_probe(tensor):
-            self._probe = _Probe(tensor)
+            self._probe = Probe(tensor)
 
     @property
     def was_written(self) -> bool:
@@ -153,13 +134,25 @@ class Guard:
             return
         # A probe stays, to catch a later write, wherever it adds nothing to what is held anyway.
         probe, self._probe = self._probe, None
-        is_small = tensor.nbytes <= _SMALL_BYTES
-        is_free = self._region.offloader is None and probe.is_free(tensor)
+        is_small = tensor.nbytes <= SMALL_BYTES
+        is_free = probe.is_free(tensor)
         if self.itself is None:
             self._held = hold(_apart(tensor))
         stays = self._held is None or isinstance(self._held, Resident)
-        if not is_parameter_itself(tensor) and (is_small or (is_free and stays)):
+        if is_parameter_itself(tensor):
+            return
+        if is_small or (is_free and stays):
             self._probe = probe
+        elif not stays and self.dropped is None and (witness := version_witness(tensor)) is not None:
+            # The tensor is to leave memory, so its probe stays only while someone could still write to it.
+            self._probe = probe
+            end = partial(Guard._end_probe, weakref.ref(self), witness, version_of(witness))
+            self._last_user = weakref.ref(tensor.untyped_storage(), end)
+
+    @staticmethod
+    def _end_probe(reference: "weakref.ref[Guard]", witness: Tensor, version: int, _: object) -> None:
+        if (guard := reference()) is not None and version_of(witness) == version:
+            guard._probe = None
 
     def contents(self) -> Tensor:
         """The tensor's first values. They must not be written to."""
@@ -181,16 +174,14 @@ class Guard:
         tensor = self.contents()
         if tensor is self.itself:
             return tensor
-        if not self._copied:
-            return alias(tensor).requires_grad_(self.needs_grad)
-        tensor = duplicate(tensor)
-        if self.itself is not None and is_parameter_itself(self.itself):
+        tensor = duplicate(tensor) if self._copied else alias(tensor).requires_grad_(self.needs_grad)
+        if self._copied and self.itself is not None and is_parameter_itself(self.itself):
             tensor = nn.Parameter(tensor, self.needs_grad)
-        elif self.needs_grad:
+        elif self._copied and self.needs_grad:
             with torch.enable_grad():
                 tensor = _NoLeaf.apply(tensor.requires_grad_())
-        if self.itself is not None:
-            vars(tensor).update(vars(self.itself))
+        if self._attributes:
+            vars(tensor).update(self._attributes)
         return tensor
 
     def _find(self) -> Tensor:

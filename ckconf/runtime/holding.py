@@ -1,13 +1,15 @@
 """Where a tensor waits for backward: in memory, offloaded, with an outer region, or nowhere."""
 
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckconf._torch import never_traced, saved_tensor_hooks, version_of
+from ckconf._torch import after_backward, in_backward, never_traced, saved_tensor_hooks, version_of
 from ckconf.runtime.dropping import find_dropped, has_offers
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
@@ -24,12 +26,12 @@ class Overwritten(RuntimeError):
 
 
 class Resident:
-    """A tensor that stays where it is. As in autograd, one with a history is detached, or it would leak."""
+    """A tensor that stays where it is. What may be the saving op's output is detached, or it would leak."""
 
     __slots__ = ("tensor", "version")
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor if tensor.is_leaf else alias(tensor)
+    def __init__(self, tensor: Tensor, is_input: bool = False) -> None:
+        self.tensor = tensor if is_input or tensor.is_leaf else alias(tensor)
         self.version = version_of(tensor)
 
     def get(self) -> Tensor:
@@ -57,14 +59,26 @@ class Watched:
 class _Foreign:
     """A tensor packed by hooks that are not ckconf's."""
 
-    __slots__ = ("_packed", "_unpack")
+    __slots__ = ("__weakref__", "_packed", "_unpack", "tensor")
 
     def __init__(self, packed: Any, unpack: Callable[[Any], Tensor]) -> None:
         self._packed = packed
         self._unpack = unpack
+        self.tensor: Tensor | None = None  # torch's checkpoint unpacks each tensor only once in a backward
 
     def get(self) -> Tensor:
-        return self._unpack(self._packed)
+        if self.tensor is not None:
+            return self.tensor
+        tensor = self._unpack(self._packed)
+        if in_backward():
+            self.tensor = tensor
+            after_backward(partial(_forget, weakref.ref(self)))
+        return tensor
+
+
+def _forget(reference: weakref.ref[_Foreign]) -> None:
+    if (foreign := reference()) is not None:
+        foreign.tensor = None
 
 
 @never_traced
@@ -79,6 +93,8 @@ class Packer:
     counts = False
     # This run only serves an outer region's replay, and its graph will be thrown away.
     rehearsing = False
+    # A tape is following every op.
+    records = False
 
     def __init_subclass__(cls) -> None:
         never_traced(cls.pack)
@@ -128,6 +144,7 @@ class Keeper(Packer):
         self._outer = ambient_packer()
         self._shipment = None
         self.rehearsing = self._outer is not None and self._outer.rehearsing
+        self.records = self._outer is not None and self._outer.records
         self.stay: Collection[torch.UntypedStorage] = ()  # the model's own storages, never offloaded
         self.dropped_any = False
         if region is not None and region.offloader is not None:

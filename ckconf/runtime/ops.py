@@ -31,6 +31,18 @@ _ATTENTION = re.compile(r".*(scaled_dot_product|(flash|efficient|cudnn|flex)_att
 # Recurrent kernels keep dropout state of their own.
 _STATEFUL = re.compile(r".*(_rnn|lstm|_init_dropout_state).*")
 
+# The commonest views, whose methods take the same arguments and half the time.
+_METHODS = {
+    op: getattr(torch.Tensor, schema_of(op).name.partition("::")[2])
+    for op in (
+        torch.ops.aten.t.default,
+        torch.ops.aten.view.default,
+        torch.ops.aten.transpose.int,
+        torch.ops.aten.permute.default,
+        torch.ops.aten.unsqueeze.default,
+    )
+}
+
 # These return views, but their schemas don't say so.
 _UNDECLARED_VIEWS = frozenset({"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"})
 # These update running statistics, but their schemas don't say so.
@@ -43,6 +55,10 @@ _UNINITIALISED = frozenset(
 _OVERWRITES = frozenset(
     {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
 )
+
+# A result this many times smaller than what it stems from is a statistic, such as a norm's mean.
+# It is held, as recomputing it would take a pass over the larger tensor and save next to nothing.
+STATISTIC_RATIO = 32
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,7 +126,7 @@ def _study(op: object) -> OpFacts:
     family = family_named(name)
     return OpFacts(
         op=op,
-        run=entry_point_of(op),
+        run=_METHODS.get(op) or entry_point_of(op),
         names=frozenset({name, f"{name}.{schema.overload_name or 'default'}"}),
         family=family,
         ignorable=name in _UNDECLARED_VIEWS or only_reshapes or not (allocates or writes),

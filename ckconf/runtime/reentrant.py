@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ckconf._torch import (
     backward_reaches_all_leaves,
     base_of,
-    graph_is_retained,
     gradient_hooks_of,
+    graph_is_retained,
     inside_ddp_forward,
     next_node_number,
     node_number,
@@ -95,7 +95,7 @@ def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
         return "no input needs a gradient"
     if _writes_input(snapshot):
         return _WRITES_INPUT
-    if keeper.counts:
+    if keeper.counts or keeper.records:
         return "it is inside another region"
     if inside_ddp_forward():
         return "DistributedDataParallel would need `static_graph=True` for shared or unused parameters"
@@ -121,6 +121,7 @@ def _give_way(region: Region, reason: str) -> None:
 def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple[Any, _Trial]:
     region, inputs, first_node = frame.region, frame.snapshot.input_tensors, next_node_number()
     boundary = {tensor.grad_fn for tensor in inputs}
+    hooks = _hook_count(inputs)
     with _Survivors() as watch:
         output = frame.first_run(keeper, args, kwargs)
     leaves, _ = tree_flatten(output)
@@ -130,6 +131,8 @@ def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple
 
     if _writes_input(frame.snapshot):
         _give_way(region, _WRITES_INPUT)
+    elif _hook_count(inputs) > hooks or region.touches_parameters:
+        _give_way(region, "its forward hangs something on an input or a parameter, such as a gradient hook")
     elif any(tensor.grad_fn is not None for tensor in survivors):
         _give_way(region, _SIDE_OUTPUT)
     elif _reads_outer_graph([leaf for leaf in leaves if isinstance(leaf, Tensor)], boundary, first_node):
@@ -142,6 +145,31 @@ def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple
 
     frame.on_replay = judge
     return output, trial
+
+
+def _hook_count(tensors: list[Tensor]) -> int:
+    return sum(len(hooks) for tensor in tensors for hooks in gradient_hooks_of(tensor))
+
+
+def _state_of(module: nn.Module) -> list[Any]:
+    """What a forward may have left behind, in a form that `_is_same_state` compares."""
+    values = [
+        value for each in module.modules() for value in (*each.buffers(recurse=False), *vars(each).values())
+    ]
+    return [
+        fingerprint(value) if isinstance(value, Tensor) else value
+        for value in values
+        if isinstance(value, Tensor | int | float)
+    ]
+
+
+def _is_same_state(first: list[Any], second: list[Any]) -> bool:
+    def is_same(one: Any, other: Any) -> bool:
+        if isinstance(one, Fingerprint) and isinstance(other, Fingerprint):
+            return one.is_near(other)
+        return type(one) is type(other) and (not isinstance(one, int) or one == other)
+
+    return len(first) == len(second) and all(map(is_same, first, second))
 
 
 def _reads_outer_graph(outputs: list[Tensor], boundary: set[Any], first_node: int) -> bool:
@@ -175,6 +203,7 @@ class _Reentry:
         self._snapshot = snapshot
         self._trial = trial
         self._first_outputs: list[Fingerprint | None] = []
+        self._first_state: list[Any] = []
 
     def first_run(self, keeper: Keeper, args: Any, kwargs: Any) -> Any:
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
@@ -192,6 +221,7 @@ class _Reentry:
         places = self._differentiable_places()
         if snapshot.probation is not None:
             self._first_outputs = [fingerprint(leaves[place]) for place in places]
+            self._first_state = _state_of(self._region.module)
         attached = ReentrantCheckpoint.apply(self, [leaves[place] for place in places], *inputs)
         for place, tensor in zip(places, attached, strict=True):
             leaves[place] = tensor
@@ -207,6 +237,12 @@ class _Reentry:
             torch.enable_grad(),
         ):
             leaves, _ = tree_flatten(self._forward(*args, **kwargs))
+            if self._snapshot.probation and not _is_same_state(
+                self._first_state, _state_of(self._region.module)
+            ):
+                raise self._refusal(
+                    "it leaves its modules in another state with gradients on than with them off"
+                )
         outputs = [leaves[place] for place in self._differentiable_places()]
         if self._snapshot.probation is not None:
             self._check(outputs)

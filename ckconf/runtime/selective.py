@@ -130,6 +130,8 @@ class _Borrowed:
 class Recording(Packer):
     """One call of a selective region."""
 
+    records = True
+
     def __init__(self, region: Region, module: nn.Module, keeper: Keeper, inputs: list[Tensor]) -> None:
         self.region = region
         self.rehearsing = keeper.rehearsing
@@ -140,6 +142,7 @@ class Recording(Packer):
         self._tape = Tape(self._call, self._keep, strided[0].nbytes if strided else 0)
         self._saved: list[weakref.ref[_Saved]] = []
         self._resident: list[weakref.ref[TapeValue]] = []  # saved, and held in the ordinary way
+        self._skipped: list[Held] = []
         self._stand_ins: list[tuple[TapeValue, TapeValue]] = []
         self._awaits_backward = not self.rehearsing
         self._probation: Probation | None = None
@@ -165,19 +168,34 @@ class Recording(Packer):
                     value.origin = None
             for value, _ in self._stand_ins:
                 value.origin = None
-            self._tape.leaves, self._stand_ins = [], []
+            self._tape.leaves, self._stand_ins, self._skipped = [], [], []
             self._tape.tracks.clear()
         return output
 
     def pack(self, tensor: Tensor) -> Held:
-        if type(tensor) is nn.Parameter and self._keeper.is_idle:
-            return Resident(tensor)
-        tape = self._tape
+        tape, is_idle = self._tape, self._keeper.is_idle
+        if is_idle and type(base_of(tensor)) is nn.Parameter:
+            return Resident(tensor, is_input=True)
+        track = tape.tracks.find(tensor) if is_strided(tensor) else None
         paused, tape.paused = tape.paused, True
         try:
-            return self._pack(tensor)
+            if track is None or not (track.is_result or track.name):
+                # Whether an outside tensor is saved can depend on autocast's cache, so it is never counted.
+                return Resident(tensor) if is_idle or self._keeper.counts else self._keeper.pack(tensor)
+            track.saved = True
+            value = track.value
+            if not is_idle or (value is not None and value.recipe is not None):
+                return self._save(tensor, track)
+            if value is not None:
+                value.claimed = True
+                self._resident.append(weakref.ref(value))
+            return Resident(tensor)
         finally:
             tape.paused = paused
+
+    def skip(self, tensor: Tensor) -> None:
+        if self._keeper.counts:  # the outer region's replay will hand it over, so this run must too
+            self._skipped.append(self.pack(tensor))
 
     def note_backward(self) -> None:
         if self._awaits_backward:
@@ -186,19 +204,7 @@ class Recording(Packer):
             if self._probation is not None:
                 self._probation.passed += 1
 
-    def _pack(self, tensor: Tensor) -> Held:
-        keeper = self._keeper
-        track = self._tape.tracks.find(tensor) if is_strided(tensor) else None
-        if track is None or not (track.is_result or track.name):
-            # Whether an outside tensor is saved can depend on autocast's cache, so it is never counted.
-            return Resident(tensor) if keeper.counts or keeper.is_idle else keeper.pack(tensor)
-        track.saved = True
-        value = track.value
-        if keeper.is_idle and (value is None or value.recipe is None):
-            if value is not None:
-                value.claimed = True
-                self._resident.append(weakref.ref(value))
-            return Resident(tensor)
+    def _save(self, tensor: Tensor, track: Track) -> Held:
         value = self._tape.value_of(tensor, track)
         saved = _Saved(tensor, track, self)
         reference = weakref.ref(saved)
@@ -212,7 +218,7 @@ class Recording(Packer):
             return saved
         self._consider_exchange(tensor, value)
         # An op's extra results may be scratch space that it never initialises.
-        if self._probation is not None and (tensor.requires_grad or len(value.recipe.outputs) <= 1):
+        if self._probation is not None and (tensor.requires_grad or value.recipe.made_first(value)):
             saved.check = weakref.ref(value), fingerprint(tensor)
         return saved
 
@@ -291,8 +297,11 @@ class Recording(Packer):
             name is not None or detached.untyped_storage() in exposed
         )
         is_placed = is_activation and not self._keeper.is_idle
+        # What one call writes to, such as a cache or a running mean, the next one will.
+        will_change = written and (is_state or (name is not None and not tensor.requires_grad))
         if not (
             is_state
+            or will_change
             or is_probed
             or is_placed
             or (region.written and (name or _way_to(tensor)) in region.written)
@@ -300,7 +309,7 @@ class Recording(Packer):
             value.held = _Unguarded(region, detached, name)
             return
         way = name or _way_to(tensor)
-        if is_state and written:
+        if will_change:
             region.written.add(way)
         guard = Guard(region, whole_storage(detached), way, is_state)
         guard.arm(probe=is_probed)

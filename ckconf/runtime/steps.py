@@ -64,6 +64,10 @@ class Step:
         self.outputs: list[tuple[int, weakref.ref[TapeValue]]] = []  # by place among the results
         self.default_dtype = torch.get_default_dtype()
 
+    def made_first(self, value: TapeValue) -> bool:
+        """Whether `value` is anything but a further result, after the op's first."""
+        return not any(place and reference() is value for place, reference in self.outputs)
+
     def run(self) -> None:
         withdraw_offers()
         with ReplayOf(self.owner.region):

@@ -14,17 +14,14 @@ from torch import Tensor
 from ckconf._torch import LeanDispatchMode, is_fake, never_traced, sharing_versions
 from ckconf.runtime import batch_norm
 from ckconf.runtime.keeping import KeepFilter
-from ckconf.runtime.ops import OpFacts, facts_of
+from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts, facts_of
 from ckconf.runtime.randomness import Stream, device_stream, generator_stream
 from ckconf.runtime.settings import Settings
 from ckconf.runtime.steps import Call, Step, TapeValue, Template, flat_results
 from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
 from ckconf.runtime.values import View
 
-# A result this many times smaller than what it stems from is a statistic, such as a norm's mean.
-# It is held, as recomputing it would take a pass over the larger tensor and save next to nothing.
-_STATISTIC_RATIO = 32
-_FEW_BYTES = 512
+_FEW_BYTES = 512  # no more than a GPU's smallest allocation
 
 
 class Track:
@@ -56,7 +53,7 @@ class Tape(LeanDispatchMode):
         self.leaves: list[tuple[weakref.ref[TapeValue], Track]] = []
         self._call = call
         self._keep = keep
-        self._few_bytes = min(_FEW_BYTES, input_bytes // _STATISTIC_RATIO)
+        self._few_bytes = min(_FEW_BYTES, input_bytes // STATISTIC_RATIO)
         self._largest_statistic = 0
 
     @classmethod
@@ -161,7 +158,7 @@ class Tape(LeanDispatchMode):
         operand = args[0] if args else None
         if not isinstance(operand, Tensor) or not is_strided(operand):
             return False
-        if facts.reduces and nbytes * _STATISTIC_RATIO <= operand.nbytes:
+        if facts.reduces and nbytes * STATISTIC_RATIO <= operand.nbytes:
             return True
         return nbytes <= operand.nbytes and self.track_of(operand).is_statistic
 
@@ -250,12 +247,19 @@ class Tape(LeanDispatchMode):
             self.value_of(tensor, track)
 
     def _note_results(self, result: Any, step: Step | None) -> None:
-        for place, tensor in enumerate(flat_results(result)):
+        first_bytes = 0
+        for place, tensor in enumerate((result,) if type(result) is Tensor else flat_results(result)):
             if isinstance(tensor, Tensor) and is_strided(tensor) and self.tracks.find(tensor) is None:
                 track = self.tracks.add(tensor, Track(True))
-                if step is not None:
-                    track.value = self._made_by(step)
-                    step.outputs.append((place, weakref.ref(track.value)))
+                if step is None:
+                    continue
+                if place == 0:
+                    first_bytes = tensor.nbytes
+                elif tensor.nbytes * STATISTIC_RATIO <= first_bytes:
+                    track.is_statistic = True
+                    continue
+                track.value = self._made_by(step)
+                step.outputs.append((place, weakref.ref(track.value)))
 
     def _note_statistic(self, result: Tensor) -> None:
         if self.tracks.find(result) is None:

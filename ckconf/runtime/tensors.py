@@ -39,6 +39,11 @@ def is_strided(tensor: Tensor) -> bool:
     )
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether the tensor's class handles every op itself, as DTensor does."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def is_imaginary(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values, as in an estimate."""
     return tensor.is_meta or (type(tensor) not in _REAL_TYPES and is_fake(tensor))

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ckconf._torch import after_backward, graph_is_retained, in_backward, version_of
+from ckconf._torch import after_backward, graph_is_retained, in_backward, outside_batched_backward, version_of
 from ckconf.runtime.region import replaying
 from ckconf.runtime.tensors import version_witness
 
@@ -128,11 +128,12 @@ def _make(wanted: Value) -> None:
     if replaying() is None:
         _scratch.begin(wanted.recipe.owner)
     pending = [wanted]
-    while pending:
-        if pending[-1].is_at_hand():
-            pending.pop()
-        else:
-            pending.extend(_run_or_list_missing(pending[-1].recipe))
+    with outside_batched_backward():
+        while pending:
+            if pending[-1].is_at_hand():
+                pending.pop()
+            else:
+                pending.extend(_run_or_list_missing(pending[-1].recipe))
 
 
 def _run_or_list_missing(recipe: Recipe | None) -> list[Value]:

@@ -94,6 +94,8 @@ class Walk:
             self.tensors.append((guard, value, is_state, depth))
             if is_state:
                 self.situation.append(guard.needs_grad)
+                if kind is nn.Parameter:
+                    self.cells.append((value, containers.ATTRIBUTES, vars(value).copy(), []))
         elif isinstance(value, nn.Module):
             self._module(value, way, depth)
         elif isinstance(value, tuple):

@@ -25,18 +25,18 @@ class Weights:
         self._versions = [version_of(tensor) for tensor, _ in unguarded]
         self._trainable = [tensor.requires_grad for tensor in self.tensors]
         self._gradients = [_gradient_stamp(tensor) for tensor, _ in guarded]
-        self._hooks = [_hook_count(tensor) for tensor, _ in guarded]
+        self._extras = [_extras_stamp(tensor) for tensor, _ in guarded]
 
     def settle(self) -> None:
         """Look at what the first run did to the guarded ones."""
-        for (tensor, way), gradient, hooks in zip(self._guarded, self._gradients, self._hooks, strict=True):
+        for (tensor, way), gradient, extras in zip(self._guarded, self._gradients, self._extras, strict=True):
             if _gradient_stamp(tensor) != gradient:
                 raise self._region.refusal(
                     f"its forward changes the gradient of {describe(way)}, as a call of `backward` does, "
                     "and would do so twice",
                     "Use `mode: selective`, which does not call forward again",
                 )
-            if _hook_count(tensor) > hooks:
+            if _extras_stamp(tensor) != extras:
                 self._region.touches_parameters = True
 
     def restore(self, undo: ExitStack) -> None:
@@ -60,8 +60,9 @@ def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:
     return None if gradient is None else (id(gradient), version_of(gradient))
 
 
-def _hook_count(tensor: Tensor) -> int:
-    return sum(map(len, gradient_hooks_of(tensor)))
+def _extras_stamp(tensor: Tensor) -> tuple[int, ...]:
+    """Of what code hangs on a parameter: hooks and attributes."""
+    return *map(len, gradient_hooks_of(tensor)), *map(id, vars(tensor).values())
 
 
 @contextmanager

@@ -83,6 +83,7 @@ def test_sqrt_grows_as_the_root_of_the_depth_in_a_transformer():
     assert activation_peak(256) <= 2.2 * activation_peak(64)
 
 
+@pytest.mark.slow
 def test_a_group_may_be_longer_than_the_recursion_limit():
     model = nn.Sequential(nn.Linear(2, 2), *(nn.Tanh() for _ in range(1100)))
     x = torch.randn(2)

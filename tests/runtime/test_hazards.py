@@ -3,6 +3,7 @@ from functools import cache
 import pytest
 
 import ckconf
+from tests.runtime import rarer_hazards  # noqa: F401 (adds to CASES)
 from tests.runtime.hazards import CASES
 from tests.runtime.support import differences, observe, policy, seed
 
@@ -33,17 +34,43 @@ def run(name, rule=None):
 plain = cache(run)
 
 
-def is_refused(name, rule):
-    calls_forward_again = rule.get("mode", "full") in ("full", "reentrant")
-    return name == "func_grad_inside_forward" or (name == "thread_local_context" and calls_forward_again)
+REFUSED = {
+    "func_grad_inside_forward": {"full", "selective", "reentrant", "none"},
+    "thread_local_context": {"full", "reentrant"},
+    "backward_inside_forward": {"full", "reentrant"},
+    "state_updated_with_gradients_on": {"reentrant"},
+}
+QUICK = ("full", "selective-attention", "reentrant")
 
 
-@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(rule, id=key, marks=[] if key in QUICK else pytest.mark.slow)
+        for key, rule in RULES.items()
+    ],
+)
 @pytest.mark.parametrize("name", CASES)
 def test_training_is_unchanged_or_refused(name, rule):
-    if is_refused(name, rule):
+    if rule.get("mode", "full") in REFUSED.get(name, ()):
         with pytest.raises(ckconf.RecomputeError, match=r"block \(rule 'main'\).*`mode: none`"):
             run(name, rule)
     else:
         rounding = 1e-5 if rule.get("mode") == "reentrant" else 0.0
         assert differences(plain(name), run(name, rule), rounding) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [("selective-dropped", "full"), ("full-dropped", "selective-disk"), ("reentrant-disk", "selective")],
+)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED.keys()))
+def test_with_every_layer_a_region_inside_another(name, inner, outer):
+    expected = plain(name)
+    seed()
+    case = CASES[name]()
+    layers = {"match": {"name": r"(stem|head|block\..+)"}, "nested": True, **RULES[inner]}
+    blocks = {"match": {"name": case.target}, "nested": True, **RULES[outer]}
+    ckconf.apply(case.model, {"rules": {"layers": layers, "main": blocks}})
+    assert differences(expected, observe(case.model, case.step), 1e-5 * ("reentrant" in inner)) == []

@@ -1,5 +1,6 @@
 """Random module trees under random policies train as they do with none."""
 
+import os
 import random
 import re
 
@@ -76,6 +77,9 @@ LEAVES = {
     "norm_in_place": lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), nn.ReLU(inplace=True)),
     "counter": Counter,
     "attention": lambda: Attention(0.0),
+    "wide_norm": lambda: nn.Sequential(
+        nn.Linear(WIDTH, 32), nn.RMSNorm(32), nn.LayerNorm(32), nn.Linear(32, WIDTH)
+    ),
     "attention_dropout": lambda: Attention(0.2),
 }
 BRANCHES = {"chain": nn.Sequential, "gated": Gated, "residual": Residual, "twice": Twice}
@@ -111,7 +115,8 @@ def model_of(forest):
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), *map(build, forest))
 
 
-@settings(max_examples=60)
+@pytest.mark.slow
+@settings(max_examples=int(os.environ.get("CKCONF_TEST_EXAMPLES", 100)))
 @given(st.lists(trees, min_size=1, max_size=3), st.lists(rules, min_size=1, max_size=3), st.data())
 def test_no_policy_changes_training(forest, chosen, data):
     autocast, twice = data.draw(st.booleans()), data.draw(st.booleans())

@@ -26,9 +26,9 @@ from ckconf.runtime.offload.stores import Nowhere, Store, fakes_are_cuda
 
 # The window of bytes in flight scales with the model, so that it hides the store's latency on a large
 # one and still saves memory on a small one: a few tensors, or a share of all that is stored if that is more.
-_WINDOW_TENSORS = 3
-_WINDOW_SHARE = 1 / 8
-_WINDOW_MAX_BYTES = 1 << 30
+WINDOW_TENSORS = 3
+WINDOW_SHARE = 1 / 8
+WINDOW_MAX_BYTES = 1 << 30
 
 _LOOKAHEAD = 96  # how many earlier puts a prefetch considers
 
@@ -173,8 +173,8 @@ class Offloader:
             taken.append(cargo)
             nbytes += cargo.nbytes
             largest = max(largest, cargo.nbytes)
-            size = max(_WINDOW_TENSORS * largest, _WINDOW_SHARE * self._stored_bytes)
-            if nbytes >= min(size, _WINDOW_MAX_BYTES):
+            size = max(WINDOW_TENSORS * largest, WINDOW_SHARE * self._stored_bytes)
+            if nbytes >= min(size, WINDOW_MAX_BYTES):
                 break
         return taken
 
