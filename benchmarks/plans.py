@@ -7,6 +7,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from benchmarks.isolation import in_own_process
 from benchmarks.models import Workload
 from benchmarks.plans_page import SHARES, publish, summary, table
 from ckconf.planner import Planner
+from ckconf.policy import Validate
 
 _RESULTS = Path("outputs/benchmarks")
 _MEMORY_CAP_GIB = 6
@@ -53,12 +55,15 @@ class _Bench:
         self.memory[name] = measuring.step_memory(workload)
         return name
 
+    def add_policy(self, name: str, policy: ckconf.Policy) -> str:
+        return self.add(name, recipes.policy(replace(policy, validate=Validate())), learns=True)
+
     def planned(self, name: str, budget: int, solver: str) -> str | None:
         try:
             policy = ckconf.plan(self.original.model, self.step, self.resident + budget, solver=solver)
         except ckconf.BudgetError:
             return None
-        return self.add(name, recipes.policy(policy), learns=True)
+        return self.add_policy(name, policy)
 
     def is_exact(self, name: str) -> bool:
         plain, planned = self._gradients("plain"), self._gradients(name)
@@ -96,7 +101,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
             policy = None
         points[share] = {"planning_seconds": time.perf_counter() - start, "plan": None}
         if policy is not None:
-            name = bench.add(f"plan {share}", recipes.policy(policy), learns=True)
+            name = bench.add_policy(f"plan {share}", policy)
             points[share] |= {"plan": name, "exact": bench.is_exact(name), "policy": policy.to_yaml()}
         points[share]["chen"] = bench.planned(f"chen {share}", budget, "chen")
 
@@ -115,7 +120,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
         memory for name, memory in bench.memory.items() if not name.startswith(("plan", "chen"))
     )
     least = Planner(bench.original.model, bench.step).smallest().policy
-    bench.add("least", recipes.policy(least), learns=True)
+    bench.add_policy("least", least)
 
     wanted = [name for point in points.values() for name in (point["plan"], point["chen"], *point["recipes"])]
     timed = [name for name in dict.fromkeys(["plain", *wanted]) if name]

@@ -81,9 +81,9 @@ def summary(results: Results) -> str:
             ),
         ]
     if large := results.get("70b"):
+        seconds = large["planning_seconds"]
         parts.append(
-            f"A 70B Llama at 8,192 tokens, with `target=cuda` on 64 ranks, takes {large['planning_seconds']:.0f} s "
-            "to plan."
+            f"A 70B Llama at 8,192 tokens, with `target=cuda` on 64 ranks, is planned in {seconds:.0f} s."
         )
     return "\n\n".join(parts)
 
@@ -111,5 +111,8 @@ def _draw(results: Results) -> None:
 
 
 def publish(results: Results) -> None:
-    rewrite(ROOT / "docs/planner.md", {"plans": table(results), "summary": summary(results)})
+    parts = {"plans": table(results), "summary": summary(results)}
+    if "llama" in results:
+        parts["example"] = f"```yaml\n{results['llama']['points'][1]['policy']}```"
+    rewrite(ROOT / "docs/planner.md", parts)
     _draw(results)

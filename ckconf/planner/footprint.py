@@ -32,6 +32,7 @@ class Footprint:
     shared: list[list[int]]  # the imported and exported storages that each holds, which the stages leave out
     held_sizes: list[int]  # of all that the run holds
     seconds: float
+    is_linked: bool  # each member but the first drops an input
 
 
 def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
@@ -41,11 +42,12 @@ def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
         for member, offers in zip(members, offering, strict=True)
     ]
     owned = [needed_for([*recipes.saved.values(), *recipes.offered.values()]) for recipes in made]
+    borrowers = []
     for member, values, earlier in zip(members[1:], owned[1:], made, strict=False):
         lent = {here: earlier.offered[there] for here, there in member.borrowed if there in earlier.offered}
-        for value in values:
-            if value.recipe is None and value.storage in lent and not value.is_copy:
-                value.nbytes, value.recipe = 0, Recipe([lent[value.storage]], 0.0, 0, [value])
+        borrowers.append([v for v in values if v.recipe is None and v.storage in lent and not v.is_copy])
+        for value in borrowers[-1]:
+            value.nbytes, value.recipe = 0, Recipe([lent[value.storage]], 0.0, 0, [value])
     backward = _Backward([value for recipes in made for value in recipes.saved.values()])
 
     forward, shared, exported, sizes = [], [], [], []
@@ -70,7 +72,7 @@ def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
         backward.hold([value for value in values if backward.is_needed(value)])
         stages.append(backward.run(member.outline, recipes.saved))
     seconds = backward.seconds + sum(recipes.seconds for recipes in made)
-    return Footprint(forward, stages[::-1], shared, sizes, seconds)
+    return Footprint(forward, stages[::-1], shared, sizes, seconds, all(borrowers))
 
 
 def _forward_peak(outline: Outline, held: set[Value]) -> int:

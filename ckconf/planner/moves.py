@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from ckconf.planner.chain import Chain, Link
-from ckconf.planner.costs import Costs
+from ckconf.planner.costs import COSTS
 from ckconf.planner.footprint import Footprint, Member, footprint
 from ckconf.planner.problem import Move, Problem, Shared, claims_of
 from ckconf.planner.tradeoffs import best_keeps, routing_entries
@@ -27,16 +27,17 @@ _LEAST_GAIN = 0.0002  # as a share of all activations: a move that saves less is
 
 
 class Moves:
-    def __init__(self, chain: Chain, nodes: Sequence[Node], costs: Costs) -> None:
+    def __init__(self, chain: Chain, nodes: Sequence[Node], target: str) -> None:
         """`nodes` are the model's, in the order of `named_modules()`."""
-        self._chain, self._links, self._costs = chain, chain.links, costs
+        self._chain, self._links, self._target = chain, chain.links, target
+        self._costs = COSTS[target]
         self._nodes = {node.module: node for node in nodes}
         self._order = {node.module: place for place, node in enumerate(nodes)}
         self._calls: dict[nn.Module, list[int]] = defaultdict(list)
         for number, link in enumerate(chain.links):
             self._calls[link.module].append(number)
         self._activation_bytes = sum(link.outline.saved_bytes for link in chain.links)
-        self._footprint = cache(lambda members: footprint(members, costs))
+        self._footprint = cache(lambda members: footprint(members, COSTS[target]))
         self._treatments = cache(self._best_treatments)
         self._shared = {each: Shared(each.nbytes, start) for each, start in chain.free_from.items()}
         self._window = cache(lambda nbytes: Shared(nbytes, chain.links[0].forward))
@@ -46,7 +47,9 @@ class Moves:
         moves = []
         for numbers in self._calls.values():
             link = self._links[numbers[0]]
-            treatments = [t for t in self._treatments(type(link.module), offers=False) if _suits(t, link)]
+            treatments = [
+                t for t in self._treatments(type(link.module), offers=False) if self._suits(t, link)
+            ]
             moves += [self.alone(numbers, t) for t in self._worthwhile(link, treatments)]
             if offload is not None and link.outline.saved_bytes >= _LEAST_GAIN * self._activation_bytes:
                 moves += [self.alone(numbers, replace(t, offload=offload)) for t in [PLAIN, *treatments]]
@@ -111,7 +114,7 @@ class Moves:
         return [*selective, Treatment("full"), Treatment("full", nested=True)]
 
     def _worthwhile(self, link: Link, treatments: list[Treatment]) -> list[Treatment]:
-        """Those that save something, one for each set of kept ops."""
+        """Those that save something."""
 
         def extent(treatment: Treatment) -> tuple[int, int]:
             found = self._footprint((Member(link.outline, treatment),))
@@ -146,8 +149,17 @@ class Moves:
             heavy = frozenset(map(Entry, FAMILIES))
             treatments = [Treatment("full"), *(Treatment("selective", routing | k) for k in (heavy, routing))]
         for treatment in treatments:
-            if all(_suits(treatment, link) for link in links) and (move := self.run(run, treatment)):
+            found = self._footprint(self._members(dict.fromkeys(run, treatment)))
+            suits = found.is_linked and all(self._suits(treatment, link) for link in links)
+            if suits and (move := self.run(run, treatment)):
                 yield move
+
+    def _suits(self, treatment: Treatment, link: Link) -> bool:
+        routing = kept_ops(link.outline, routing_entries(link.outline))
+        if treatment.mode == "selective":
+            return routing <= kept_ops(link.outline, treatment.keep)
+        has_parts = bool(link.outline.parts)
+        return (has_parts or not treatment.nested) and (self._target == "cpu" or not routing)
 
     def _is_group(self, numbers: range) -> bool:
         """`group` counts siblings in the order of `named_modules()`."""
@@ -163,10 +175,7 @@ class Moves:
     def _move(self, treatments: dict[int, Treatment]) -> Move:
         first = min(treatments)
         links = [self._links[number] for number in treatments]
-        members = tuple(
-            Member(link.outline, _without_place(treatment), self.borrowed[number] if number > first else ())
-            for link, (number, treatment) in zip(links, treatments.items(), strict=True)
-        )
+        members = self._members(treatments)
         found = self._footprint(members)
         load = np.zeros(len(self._chain.floor), np.int64)
         stages = [(link.forward, stage) for link, stage in zip(links, found.forward, strict=True)]
@@ -194,6 +203,17 @@ class Moves:
             held_by_link=0 if store != "none" else sum(found.held_sizes) / len(links),
         )
 
+    def _members(self, treatments: dict[int, Treatment]) -> tuple[Member, ...]:
+        """With no more than decides the footprint, so that like runs share one."""
+        return tuple(
+            Member(
+                self._links[number].outline,
+                Treatment(treatment.mode, treatment.keep, treatment.nested),
+                self.borrowed[number] if place else (),
+            )
+            for place, (number, treatment) in enumerate(treatments.items())
+        )
+
     def _holdings(self, link: Link, storages: list[int]) -> dict[Shared, int]:
         """Up to the end of its backward; or for what it made, the start, as the footprint has the rest."""
         stops = {
@@ -212,15 +232,3 @@ class Moves:
         load[link.backward] += sum(storage.nbytes for storage in storages if storage.scope == "imported")
         window = min(WINDOW_TENSORS * max(found.held_sizes, default=0), held)
         return {self._window(window): link.backward}
-
-
-def _suits(treatment: Treatment, link: Link) -> bool:
-    if treatment.mode == "selective":
-        routing = routing_entries(link.outline)
-        return kept_ops(link.outline, routing) <= kept_ops(link.outline, treatment.keep)
-    return not treatment.nested or bool(link.outline.parts)
-
-
-def _without_place(treatment: Treatment) -> Treatment:
-    """What decides a member's footprint."""
-    return Treatment(treatment.mode, treatment.keep, treatment.nested)

@@ -71,15 +71,15 @@ class Planner:
         self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
         self._estimate = cache(self._new_estimate)
         root = build_tree(model)
-        self._nodes, self._blocks = list(root.walk()), find_blocks(model)
-        bare = Trial({}, find_own_checkpointing(root, set(self._nodes)))
+        nodes, self._blocks = list(root.walk()), find_blocks(model)
+        bare = Trial({}, find_own_checkpointing(root, set(nodes)))
         with twin_of(model, step, **self._placement) as twin, bare.on(model):
-            self._costs = COSTS[twin.tracer.target]
-            if offload is not None and offload not in self._costs.offload_bytes:
+            target = twin.tracer.target
+            if offload is not None and offload not in COSTS[target].offload_bytes:
                 raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
-            recording = record(twin, self._costs)
+            recording = record(twin, COSTS[target])
         self.chain = find_chain(recording, set(self._blocks.values()))
-        self._moves = Moves(self.chain, self._nodes, self._costs)
+        self._moves = Moves(self.chain, nodes, target)
 
     @cached_property
     def solver(self) -> Solver | ChenSolver:
