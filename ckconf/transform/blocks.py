@@ -24,6 +24,7 @@ def infer_blocks(root: Node, parts: Parts) -> list[Node]:
     """The blocks, in the order of the tree."""
     search = _Search(root, parts)
     blocks = search.units(search.is_typical)
+    blocks |= search.relatives(blocks)
     plain = search.units(search.is_weighty)
     blocks |= search.major_stacks(plain, beside=blocks) if blocks else plain
     blocks |= search.relatives(blocks)

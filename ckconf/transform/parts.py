@@ -122,6 +122,11 @@ def is_named_like_block(node: Node) -> bool:
     return bool(_BLOCK_CLASS.search(node.cls.__name__))
 
 
+def named_half(node: Node) -> str | None:
+    """`attention` or `mlp`, if that is what its class is called."""
+    return "attention" if _named(node, _ATTENTION_CLASS) else "mlp" if _named(node, _MLP_CLASS) else None
+
+
 def is_connector(node: Node) -> bool:
     """What leads into a stack or out of it, and may repeat with the stacks."""
     return bool(_CONNECTOR_CLASS.search(node.cls.__name__))

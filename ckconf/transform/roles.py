@@ -8,7 +8,7 @@ from torch import nn
 
 from ckconf.policy.schema import Role
 from ckconf.transform.blocks import infer_blocks
-from ckconf.transform.parts import Parts
+from ckconf.transform.parts import Parts, named_half
 from ckconf.transform.tree import Node, build_tree, has_forward
 
 ROLES: tuple[str, ...] = get_args(Role)
@@ -28,8 +28,16 @@ class Roles:
 
     def players(self, role: str) -> set[Node]:
         if role not in self._players:
-            self._players[role] = {node for block in self.blocks for node in self._in_block(block, role)}
+            inside = {node for block in self.blocks for node in self._in_block(block, role)}
+            self._players[role] = inside | self._halves(role)
         return self._players[role]
+
+    def _halves(self, role: str) -> set[Node]:
+        """Where attention and MLPs alternate with no module around each pair, they are blocks themselves."""
+        named = [block for block in self.blocks if named_half(block) == role]
+        if len(named) == len(self.blocks):
+            return set()
+        return {block for block in named if not self._in_block(block, "attention") + self._mlps(block)}
 
     def _in_block(self, block: Node, role: str) -> list[Node]:
         parts = self._parts

@@ -7,6 +7,8 @@ from functools import cached_property
 
 from torch import nn
 
+from ckconf._torch import is_compiled_in_place, registered_children
+
 # Classes that hold the user's model in one attribute. They go by name, since PEFT may not be installed.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -78,14 +80,9 @@ def _wrapped_attribute(module: nn.Module) -> str | None:
     return next((_WRAPPERS[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in _WRAPPERS), None)
 
 
-def _named_children(module: nn.Module) -> dict[str, nn.Module]:
-    # Unlike `named_children()`, this keeps a child that is registered twice under both its names.
-    return {key: child for key, child in module._modules.items() if child is not None}
-
-
 def _unwrap(module: nn.Module) -> tuple[nn.Module, dict[str, nn.Module]]:
     """The module inside any wrappers, and its children, then any of the wrappers' (a prompt encoder)."""
-    children = _named_children(module)
+    children = registered_children(module)
     attribute = _wrapped_attribute(module)
     if attribute is None or attribute not in children:
         return module, children
@@ -124,6 +121,6 @@ def canonical_names(model: nn.Module) -> dict[nn.Module, str]:
 def is_compiled(model: nn.Module) -> bool:
     """Whether `torch.compile` or `Module.compile` has been called on any part of the model."""
     return any(
-        _wrapped_attribute(module) == "_orig_mod" or vars(module).get("_compiled_call_impl") is not None
+        _wrapped_attribute(module) == "_orig_mod" or is_compiled_in_place(module)
         for module in model.modules()
     )

@@ -254,6 +254,7 @@ def test_every_exported_name_resolves():
     assert not hasattr(ckconf, "aply")
 
 
+@pytest.mark.slow
 def test_loading_a_policy_does_not_import_torch():
     script = "import sys, ckconf; ckconf.load_policy('full'); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -146,6 +146,11 @@ def down():
     return module("Down", run=nn.Sequential(nn.MaxPool2d(2), zoo.DoubleConv(4, 4)))
 
 
+def double_unit():
+    units = (module("ConvNorm", conv=nn.Conv2d(4, 4, 1), norm=nn.BatchNorm2d(4)) for _ in range(2))
+    return module("Double", run=nn.Sequential(*units))
+
+
 HAND_WRITTEN = {
     "torch's transformer": (lambda: nn.Transformer(8, 2, 2, 2, 8, batch_first=True), r"\w+\.layers\.\d"),
     "a ModuleDict trunk": (
@@ -180,6 +185,10 @@ HAND_WRITTEN = {
     ),
     "a U-Net of lists": (
         lambda: module(downs=listed(lambda: zoo.DoubleConv(4, 4)), bottom=zoo.DoubleConv(4, 4), out=linear()),
+        r"downs\.\d|bottom",
+    ),
+    "a U-Net of paired units": (
+        lambda: module(downs=listed(double_unit, 2), bottom=double_unit()),
         r"downs\.\d|bottom",
     ),
     "two towers, one without norms": (
@@ -252,6 +261,17 @@ def test_parts_are_recognized_by_what_they_hold():
         "norm": ["stack.0.a"],
         "activation": ["stack.0.c.1"],
     }
+
+
+def test_halves_with_no_module_around_them_are_blocks_and_parts():
+    def pair():
+        halves = (module(name, norm=nn.LayerNorm(4), a=linear(), b=linear()) for name in ("Attn", "FFN"))
+        return nn.ModuleList(halves)
+
+    roles = find_roles(module(layers=listed(pair, 2)))
+    assert list(roles["attention"]) == ["layers.0.0", "layers.1.0"]
+    assert list(roles["mlp"]) == ["layers.0.1", "layers.1.1"]
+    assert roles["block"] == roles["attention"] | roles["mlp"]
 
 
 def test_each_expert_in_a_list_has_the_role():

@@ -1,0 +1,91 @@
+"""The rules of docs/architecture.md, checked on the source."""
+
+import ast
+from functools import cache
+from pathlib import Path
+
+import torch
+
+PACKAGE = Path(__file__).parents[1] / "ckconf"
+LAYERS = [
+    "errors",
+    "policy",
+    "_torch",
+    "runtime",
+    "transform",
+    "memory",
+    "planner",
+    "api",
+    "report",
+    "jobs",
+    "cli",
+    "integrations",
+]
+ENTRY_POINTS = {"__init__", "__main__", "train"}
+
+
+def layer_of(name):
+    return "_torch" if name.startswith("_torch") else name.removesuffix(".py")
+
+
+@cache
+def nodes():
+    """Every syntax node, with its layer and its place."""
+    return [
+        (layer_of(file.relative_to(PACKAGE).parts[0]), f"{file}:{node.lineno}", node)
+        for file in sorted(PACKAGE.rglob("*.py"))
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute)
+    ]
+
+
+def imported(node):
+    """The dotted names that a node imports, as lists."""
+    if isinstance(node, ast.Attribute):
+        return []
+    prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+    return [f"{prefix}{alias.name}".split(".") for alias in node.names]
+
+
+def importers(is_forbidden):
+    return [place for layer, place, node in nodes() for name in imported(node) if is_forbidden(layer, name)]
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_a_layer_imports_only_from_those_before_it():
+    def reaches_forward(layer, name):
+        if name[0] != "ckconf" or layer in ENTRY_POINTS:
+            return False
+        return len(name) == 1 or layer_of(name[1]) not in LAYERS[: LAYERS.index(layer) + 1]
+
+    assert importers(reaches_forward) == []
+
+
+def test_policies_know_no_torch():
+    assert importers(lambda layer, name: layer in ("errors", "policy") and name[0] == "torch") == []
+
+
+def test_the_runtime_knows_no_policy_files():
+    def reads_files(layer, name):
+        return layer == "runtime" and bool({"yaml", "regex", "omegaconf", "hydra", "policy"} & set(name[:2]))
+
+    assert importers(reads_files) == []
+
+
+def test_private_torch_names_are_used_only_in_the_shims():
+    def imports_private(layer, name):
+        return layer != "_torch" and name[0] == "torch" and any(map(is_private, name))
+
+    members = {*dir(torch.Tensor), *dir(torch.nn.Module())}
+
+    def reads_private(node):
+        if not isinstance(node, ast.Attribute) or not is_private(node.attr):
+            return False
+        owner = ast.unparse(node.value)
+        return owner.partition(".")[0] == "torch" or (node.attr in members and owner != "self")
+
+    assert importers(imports_private) == []
+    assert [place for layer, place, node in nodes() if layer != "_torch" and reads_private(node)] == []
