@@ -39,6 +39,7 @@ _WIDE, _HALF = (11.0, 3.5), (5.4, 3.4)
 # Each phase has the same width under every policy, so that the curves line up.
 _PHASE_WIDTHS: dict[Phase, float] = {"forward": 1.0, "backward": 2.0, "optimizer": 0.4}
 _CURVE, _CHOSEN = "#0072b2", "#d55e00"
+_BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # for a label that a line may cross
 # In the order of stacking. What a policy cannot change is cool, and what it can is warm.
 _KIND_COLOURS = {
     "parameters": "#2b4a6f",
@@ -125,7 +126,7 @@ def memory_against_recomputation(series: Sequence[Series], budget: Budget | None
             place,
             color=each.colour,
             va="center",
-            bbox={"facecolor": "white", "edgecolor": "none", "pad": 1},  # the budget's line may pass behind
+            bbox=_BACKING,
             arrowprops=thread if height != y else None,
         )
         labelled.append((x, height))
@@ -143,7 +144,7 @@ def memory_against_time(
     if chosen:
         place = (chosen.extra_time, chosen.peak_bytes / unit)
         axes.plot(*place, "o", color=_CHOSEN, markersize=10, markeredgecolor="white")
-        axes.annotate("the plan", place, (-8, -16), textcoords="offset points", ha="center")
+        axes.annotate("the plan", place, (9, 6), textcoords="offset points", color=_CHOSEN, bbox=_BACKING)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("predicted extra time")
     return figure
