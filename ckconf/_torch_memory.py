@@ -30,6 +30,8 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, Unsup
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+# A kernel that is called past the dispatcher then raises, where it would follow a null pointer.
+forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 
 # Autograd numbers its nodes as forward makes them, which ties backward's ops to modules.
 next_node_number = torch.autograd._get_sequence_nr
@@ -57,6 +59,22 @@ def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def running_node_name() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
+
+
+@contextmanager
+def versions_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """For tensors whose values are put back: a graph that has saved them stays valid."""
+    tensors = [tensor for tensor in tensors if not tensor.is_inference()]
+    versions = [tensor._version for tensor in tensors]
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
 @cache

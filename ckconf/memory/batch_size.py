@@ -27,7 +27,8 @@ class LargestBatch:
     estimate: Estimate  # of the step with that batch
 
     def __str__(self) -> str:
-        return f"a batch of {self.size} fits, at an estimated peak of {format_size(self.estimate.peak_bytes)}"
+        size = f"{self.size} or more" if self.size == _LARGEST_BATCH else self.size
+        return f"a batch of {size} fits, at an estimated peak of {format_size(self.estimate.peak_bytes)}"
 
 
 def largest_batch(
@@ -44,7 +45,7 @@ def largest_batch(
     """The most examples for which the estimated peak plus `reserve` is within `budget`.
 
     The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
-    even one example fits.
+    even one example fits. The search ends at 2**30 examples.
     """
     check_arguments(model, step)
     room = parse_size(budget) - parse_size(reserve)

@@ -1,9 +1,13 @@
 """`measure`: the memory of a real step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ckconf import runtime
 from ckconf.memory.meter import PeakMeter, check_measurable
@@ -25,19 +29,61 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     check_arguments(model, step)
     trial = Trial.of(model, policy)
     check_measurable(device_of(model, step.batch))
-    with preserved(model, step.batch), trial.on(model) as regions:
+    with (
+        torch.inference_mode(False),
+        preserved(model, step.batch),
+        _outsiders_spared(step) as step,
+        trial.on(model) as regions,
+    ):
         optimizer = build_optimizer(model, step)
         # Ranks must all run as many steps, and DDP rebuilds its buckets in the second or third.
         in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
-        for _ in range(_MOST_STEPS):
-            measurement, steady = _measure_once(model, step, optimizer, regions)
+        for index in range(_MOST_STEPS):
+            measurement, steady = _measure_once(model, step, optimizer, regions, is_first=index == 0)
             if steady and not in_lockstep:
                 break
     return measurement
 
 
+@contextmanager
+def _outsiders_spared(step: Step) -> Iterator[Step]:
+    """The loss may reach weights that are not the model's, such as a critic's. They keep their gradients."""
+    # Weakly, since a leaf may be an activation that the step has detached.
+    gradients = WeakIdKeyDictionary()
+    searched = False
+
+    def loss(model: nn.Module, batch: Any) -> torch.Tensor:
+        nonlocal searched
+        result = step.loss(model, batch)
+        if not searched:
+            searched = True
+            for leaf in _leaves_behind(result):
+                gradients[leaf], leaf.grad = leaf.grad, None
+        return result
+
+    try:
+        yield replace(step, loss=loss)
+    finally:
+        for leaf, gradient in gradients.items():
+            leaf.grad = gradient
+
+
+def _leaves_behind(loss: object) -> list[torch.Tensor]:
+    pending: list[Any] = [getattr(loss, "grad_fn", None)]
+    nodes = set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
 def _measure_once(
-    model: nn.Module, step: Step, optimizer: torch.optim.Optimizer | None, regions: list[runtime.Region]
+    model: nn.Module,
+    step: Step,
+    optimizer: torch.optim.Optimizer | None,
+    regions: list[runtime.Region],
+    is_first: bool,
 ) -> tuple[Measurement, bool]:
     learning = []
 
@@ -47,8 +93,11 @@ def _measure_once(
             learning.extend(region for region in regions if region.learning)
 
     meter = PeakMeter(model, step.batch, optimizer)
-    before = sum(meter.held_storages().values())
+    before = meter.held_storages()
     with meter:
         run_step(model, step, optimizer, mark)
         clear_gradients(model, step.batch)
-    return meter.measurement, not learning and sum(meter.held_storages().values()) == before
+    after = meter.held_storages()
+    # A tensor that the first step replaces is not freed, since we hold it to put it back.
+    unchanged = after == before if is_first else sum(after.values()) == sum(before.values())
+    return meter.measurement, unchanged and not learning

@@ -4,6 +4,7 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckconf._torch_memory import inner_tensors
+from ckconf._torch_memory import inner_tensors, versions_kept
 from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
@@ -38,6 +39,7 @@ class Holdings:
         self.generators: list[Stream] = []
         self._contents: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []  # most are, since every module has a dozen tables of hooks
+        self._scripted: list[tuple[nn.Module, str, torch.Tensor]] = []
         seen: set[int] = set()
         pending = deque([(roots, 0)])
         while pending:
@@ -51,6 +53,10 @@ class Holdings:
 
     def _visit(self, value: Any, depth: int) -> tuple[Any, int]:
         """Notes the value, and gives those to visit next with their depth."""
+        if isinstance(value, torch.jit.ScriptModule):  # its tensors are attributes of a C++ object
+            own = dict(chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False)))
+            self._scripted += [(value, name, tensor) for name, tensor in own.items()]
+            return [vars(value), *own.values()], 0
         if isinstance(value, nn.Module):
             return [vars(value)], 0
         if isinstance(value, torch.Tensor):
@@ -69,6 +75,8 @@ class Holdings:
 
     def replace(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Swaps every tensor that sits in a dict, a list or an attribute, or in a tuple there."""
+        for module, name, tensor in self._scripted:
+            setattr(module, name, substitute(tensor))
         for container, items in self._contents:
             if isinstance(container, dict | list):
                 keys = items[::2] if isinstance(container, dict) else range(len(items))
@@ -79,6 +87,8 @@ class Holdings:
 
     def put_back(self) -> None:
         """Gives each container and object the members that it had. Tensors' values are not touched."""
+        for module, name, tensor in self._scripted:
+            setattr(module, name, tensor)
         for container in self._empty:
             container.clear()
         for container, items in self._contents:
@@ -174,7 +184,7 @@ def preserved(model: nn.Module, batch: Any = None) -> Iterator[None]:
     try:
         for leaf, _ in leaves:
             leaf.grad = None
-        with random_state_kept(holdings):
+        with random_state_kept(holdings), versions_kept(holdings.tensors):
             yield
     finally:
         holdings.put_back()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ def check_arguments(model: object, step: object) -> None:
         raise CkconfError(f"model must be a torch.nn.Module, not {_kind(model)}.")
     if not isinstance(step, Step):
         raise CkconfError(f"step must be a ckconf.Step(batch, loss), not {_kind(step)}.")
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        raise CkconfError("The model has lazy parameters, which have no size yet. Run one forward first.")
 
 
 def device_of(model: nn.Module, batch: Any = None) -> torch.device:

@@ -53,7 +53,9 @@ def _batch_norm_backward(
 
 
 def _like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format_of(tensor))
+    return torch.empty(
+        tensor.shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format_of(tensor)
+    )
 
 
 def _group_norm_backward(target: str, op: OpOverload, grad: Tensor, input: Tensor, *args: Any) -> Any:
@@ -84,11 +86,31 @@ def _lstm_layer(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
     output, *states, saved = op(input, *args)
     if not saved.numel():
         steps, batch, hidden = output.shape
-        widest = max(hidden, input.shape[2])
-        rows_and_widths = [(steps, 4 * hidden), (steps, hidden), *[(2 * (steps + 1), widest)] * 5]
-        sizes = [rows * batch * _rounded_up(width, 16) * 4 for rows, width in rows_and_widths]
-        saved = saved.new_empty(sum(_rounded_up(size, _PAGE) for size in sizes))
+        of_gates = [steps * row_pitch(width) for width in (4 * hidden, hidden)]
+        pitches = [row_pitch(max(hidden, input.shape[2]))] * 3 + [hidden] * 2
+        sizes = [*of_gates, *(2 * (steps + 1) * pitch for pitch in pitches)]
+        saved = saved.new_empty(sum(_rounded_up(4 * batch * size, _PAGE) for size in sizes))
     return output, *states, saved
+
+
+def row_pitch(width: int) -> int:
+    """oneDNN pads a row of floats to whole cache lines, and then away from multiples of a kibibyte."""
+    pitch = _rounded_up(width, 16)
+    return pitch if pitch % 256 else pitch + 16
+
+
+def _contiguous_result(target: str, op: OpOverload, *args: Any) -> Any:
+    """The meta kernel follows the strides of its input, so that later ops would seem to need a copy."""
+    results = op(*args)
+    if isinstance(results, Tensor):
+        return results.contiguous()
+    return tuple(None if each is None else each.contiguous() for each in results)
+
+
+def _folded(target: str, op: OpOverload, columns: Tensor, *args: Any) -> Tensor:
+    """The image is written into a storage that was made as large as the columns."""
+    image = op(columns, *args)
+    return image.new_empty(max(columns.numel(), image.numel())).as_strided(image.shape, image.stride())
 
 
 def _rounded_up(number: int, multiple: int) -> int:
@@ -96,8 +118,12 @@ def _rounded_up(number: int, multiple: int) -> int:
 
 
 _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
+    aten._ctc_loss_backward.Tensor: lambda target, op, grad, scores, *args: scores.new_empty(scores.shape),
     aten._grouped_mm.default: _grouped_mm,
+    aten._log_softmax_backward_data.default: _contiguous_result,
+    aten._softmax_backward_data.default: _contiguous_result,
     aten.binary_cross_entropy.default: _reduced_loss,
+    aten.col2im.default: _folded,
     aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten.mse_loss.default: _reduced_loss,
     aten.native_batch_norm.default: _batch_norm,
@@ -105,5 +131,6 @@ _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.native_group_norm.default: _norm,
     aten.native_group_norm_backward.default: _group_norm_backward,
     aten.native_layer_norm.default: _norm,
+    aten.native_layer_norm_backward.default: _contiguous_result,
     aten.smooth_l1_loss.default: _reduced_loss,
 }

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ _SOFTMAXES = {"softmax": aten._softmax.default, "log_softmax": aten._log_softmax
 
 @contextmanager
 def cuda_dispatch() -> Iterator[None]:
-    with temporary_kernels() as library, without_onednn():
+    with temporary_kernels() as library, without_onednn(), _cuda_taken_for_cpu():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
             for op, kernel in _CHOSEN_BY_DEVICE.items():
@@ -61,6 +62,31 @@ def cuda_dispatch() -> Iterator[None]:
             for op in on_cpu - on_cuda:
                 library.impl(op, torch.library.fallthrough_kernel, "AutocastCPU")
         yield
+
+
+@contextmanager
+def _cuda_taken_for_cpu() -> Iterator[None]:
+    """Code for a GPU names it: in autocast blocks of its own, and to move a batch there."""
+    make_autocast = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        make_autocast(self, device_type, dtype, *args, **kwargs)
+
+    def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        args, kwargs = mapped((args, kwargs), (str, torch.device), _cpu_for_cuda)
+        return Tensor.to(self, *args, **kwargs)
+
+    with (
+        patch.object(torch.autocast, "__init__", autocast),
+        patch.multiple(Phantom, to=to, cuda=lambda self, *args, **kwargs: self),
+    ):
+        yield
+
+
+def _cpu_for_cuda(device: str | torch.device) -> str | torch.device:
+    return "cpu" if torch.device(device).type == "cuda" else device
 
 
 def _for_phantoms(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ class Layout(NamedTuple):
         return empty.set_(storage, self.offset, self.shape, self.strides)
 
 
-def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def mapped(value: Any, kind: type | tuple[type, ...], function: Callable[[Any], Any]) -> Any:
     """`value` with `function` applied to each instance of `kind` in it.
 
     An op's arguments and results nest only in lists, tuples and a dict, so this beats a pytree severalfold.

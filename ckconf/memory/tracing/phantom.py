@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ckconf._torch_memory import OpOverload, make_wrapper_subclass, no_torch_function, share_storage
+from ckconf._torch_memory import (
+    OpOverload,
+    forbid_data_access,
+    make_wrapper_subclass,
+    no_torch_function,
+    share_storage,
+    without_dispatch,
+)
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation
@@ -58,6 +65,7 @@ class Phantom(torch.Tensor):
     def owning(cls, layout: Layout, storage_bytes: int, cell: Cell) -> "Phantom":
         phantom = cls(layout, storage_bytes)
         phantom.untyped_storage().cell = cell  # type: ignore[attr-defined]
+        forbid_data_access(phantom)
         return phantom
 
     @classmethod
@@ -93,10 +101,19 @@ class Phantom(torch.Tensor):
         return self._real().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._real().numpy(force=True)
+        real = self._real()
+        with without_dispatch():
+            return real.numpy(force=True).copy()  # it may be the user's own batch
+
+    def data_ptr(self) -> int:
+        """An aligned address that tells storages apart, and that Triton refuses to launch a kernel on."""
+        return (id(cell_of(self)) << 12) + int(self.storage_offset()) * self.element_size()
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec and self.dim() == 0 else repr(self)
+        """A number may go into a key, which must be right, or into a log, which must not fail."""
+        if self.dim() == 0 and (self.is_floating_point() or value_of(self) is not None):
+            return format(self.item(), spec)
+        return repr(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Phantom(shape={tuple(self.shape)}, dtype={self.dtype})"

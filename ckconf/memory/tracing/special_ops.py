@@ -94,6 +94,14 @@ def _masked_select(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> 
     return tracer.run(aten.index.Tensor, (source, [mask]), {})
 
 
+def _ctc_loss(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The table of alignments is as wide as the longest target, whatever the scores are."""
+    scores, lengths = args[0], tracer.own(args[3]).tolist()
+    steps, batch, _ = scores.shape
+    shapes = [batch], [batch, steps, 2 * max(lengths) + 1]
+    return tuple(tracer.run(aten.new_empty.default, (scores, shape), {}) for shape in shapes)
+
+
 def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Points a phantom at another's storage, which the real kernel does without touching data."""
     if len(args) == 1:
@@ -107,6 +115,7 @@ def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> An
 
 
 _HANDLERS: dict[Any, Handler] = {
+    aten._ctc_loss.Tensor: _ctc_loss,
     aten._local_scalar_dense.default: _item,
     aten.index.Tensor: _index,
     aten.lift_fresh.default: _constant,

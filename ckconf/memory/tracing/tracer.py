@@ -12,6 +12,7 @@ from ckconf._torch_memory import (
     EagerDispatchMode,
     OpOverload,
     has_own_dispatch,
+    running_node_name,
     without_dispatch,
     written_arguments,
 )
@@ -40,6 +41,13 @@ _IN_PLACE_IN_BACKWARD = {
     aten.scatter.src,
     aten.scatter_add.default,
 }
+_NODES_THAT_MASK_IN_PLACE = ("MaximumBackward", "MinimumBackward", "ClampMinBackward", "ClampMaxBackward")
+
+
+def _is_really_in_place(op: OpOverload) -> bool:
+    if op is aten.masked_fill.Scalar:
+        return running_node_name().startswith(_NODES_THAT_MASK_IN_PLACE)
+    return op in _IN_PLACE_IN_BACKWARD
 
 
 class Call(NamedTuple):
@@ -177,7 +185,7 @@ class Tracer(EagerDispatchMode):
             self._reshape(inputs[index], layout, kind, module)
         returned = mapped(kernel.results, Result, make)
         self._note_writes(op, args, kwargs, inputs, recipe_arguments)
-        if self.phase == "backward" and region is None and op in _IN_PLACE_IN_BACKWARD:
+        if self.phase == "backward" and region is None and _is_really_in_place(op):
             self._maybe_in_place = cell_of(inputs[0]).allocation
         for observer in self.observers:
             observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))

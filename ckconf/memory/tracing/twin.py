@@ -23,7 +23,7 @@ from ckconf.memory.tracing.parallel import (
 from ckconf.memory.tracing.phantom import Phantom
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
-from ckconf.memory.tracing.whereabouts import OUTSIDE, ROOT
+from ckconf.memory.tracing.whereabouts import OUTSIDE, ROOT, raised_in
 from ckconf.runtime.offload import standing_in_for_cuda
 from ckconf.transform import canonical_names
 
@@ -49,6 +49,8 @@ class Twin:
                 "or from the model's as they are when it is called."
             )
         for group in groups:
+            if group.get("capturable") and self.tracer.target != self.tracer.device.type:
+                group["capturable"] = False  # it checks the device, and moves only the step counts there
             if (
                 self.tracer.target == "cuda"
                 and group.get("foreach", False) is None
@@ -122,12 +124,12 @@ def _failures_explained(tracer: Tracer) -> Iterator[None]:
     except (CkconfError, Warning):
         raise
     except Exception as error:
-        module = tracer.whereabouts.failed_in
+        module = raised_in(error)
         place = {None: f"the step's {tracer.phase}", OUTSIDE: "the loss", ROOT: "the model's own forward"}
         cause = str(error) if isinstance(error, UnknownValueError) else f"{type(error).__name__}: {error}"
         raise CkconfError(
             f"No estimate is possible: {place.get(module, f'module {module!r}')} failed on tensors without "
-            f"data ({cause.strip()}). If the step runs on real tensors, use ckconf.measure."
+            f"data ({cause.strip().splitlines()[0]}). If the step runs on real tensors, use ckconf.measure."
         ) from error
 
 
@@ -153,8 +155,6 @@ def _swap_tensors(
 
     twins: dict[int, torch.Tensor] = {}
     for tensor in holdings.tensors:
-        if nn.parameter.is_lazy(tensor):
-            raise CkconfError("The model has lazy parameters, which have no size yet. Run one forward first.")
         twin = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
         twins[id(tensor)] = _like(tensor, twin)
     holdings.replace(lambda tensor: twins[id(tensor)])

@@ -1,5 +1,6 @@
 """Which module an op belongs to, in forward and in backward."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Mapping
 from functools import partial
@@ -14,10 +15,16 @@ from ckconf.runtime import replaying
 OUTSIDE = "(loss)"  # ops of the step that are in no module
 ROOT = "(model)"  # ops of the outermost module's own forward
 
+_RAISED_IN = "_ckconf_module"  # noted on the exception, since holding that would hold its frames' tensors
+
+
+def raised_in(error: BaseException) -> str | None:
+    """The innermost followed module that an exception has left."""
+    return vars(error).get(_RAISED_IN)
+
 
 class Whereabouts:
     def __init__(self) -> None:
-        self.failed_in: str | None = None  # the innermost module that the latest exception left
         self._stack: list[str] = []
         # Autograd nodes from each number on were made in the module at the same index.
         self._first_nodes = [0]
@@ -39,16 +46,13 @@ class Whereabouts:
         return OUTSIDE if node is None else self._makers[bisect_right(self._first_nodes, node) - 1]
 
     def _enter(self, path: str, module: nn.Module, args: Any) -> None:
-        self.failed_in = None
         self._stack.append(path)
         self._moved()
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         path = self._stack.pop()
-        if output is None:
-            self.failed_in = self.failed_in or path
-        else:
-            self.failed_in = None
+        if output is None and (error := sys.exception()) is not None:
+            vars(error).setdefault(_RAISED_IN, path)
         self._moved()
 
     def _moved(self) -> None:

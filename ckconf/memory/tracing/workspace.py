@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ckconf._torch_memory import OpOverload
 from ckconf.memory.tracing import convolution
+from ckconf.memory.tracing.corrections import row_pitch
 from ckconf.memory.tracing.layout import leaves
 
 aten = torch.ops.aten
@@ -58,7 +59,7 @@ def _made_dense(*positions: int) -> _Rule:
 
 
 def _promoted_operands(call: _Call) -> int:
-    """A CPU kernel takes one dtype, so each operand of another is converted first. CUDA's convert as they go."""
+    """A CPU kernel takes one dtype, so operands of another are converted first. CUDA's convert as they go."""
     operands = [each for each in call.args if isinstance(each, Tensor) and each.dim()]
     if not operands:
         return 0
@@ -149,14 +150,26 @@ def _cuda_softmax_backward(call: _Call) -> int:
 def _lstm_layer(call: _Call) -> int:
     """oneDNN reorders the weights, and its scratchpad holds the gates."""
     input, input_weight, hidden_weight = call.args[:3]
-    gates = input.shape[:2].numel() * len(hidden_weight) * _FLOAT32
-    return gates + input_weight.nbytes + hidden_weight.nbytes
+    rows = input.shape[:2].numel() + input_weight.shape[1] + hidden_weight.shape[1]
+    return rows * row_pitch(len(hidden_weight)) * _FLOAT32
+
+
+def _lstm_layer_backward(call: _Call) -> int:
+    """The weights' gradients are reordered, and the weights too if their rows need padding."""
+    padded = sum(each.nbytes for each in call.args[1:3] if row_pitch(each.shape[1]) != each.shape[1])
+    grad = call.args[10]
+    return _lstm_layer(call) + padded + (0 if grad is None or grad.is_contiguous() else grad.nbytes)
 
 
 def _nearest_upsampling(call: _Call) -> int:
     """Images of more than three channels are converted to channels last, and back."""
     image = call.args[0]
     return image.nbytes + call.output_bytes if image.shape[1] > 3 and image.is_contiguous() else 0
+
+
+def _bilinear_upsampling(call: _Call) -> int:
+    """Likewise, but only small ones."""
+    return _nearest_upsampling(call) if sum(call.outputs[0].shape[2:]) <= 128 else 0
 
 
 def _fourier_transform(call: _Call) -> int:
@@ -171,6 +184,7 @@ def _reduced_loss(call: _Call) -> int:
 
 
 _EVERYWHERE: dict[Any, _Rule] = {
+    aten._ctc_loss_backward: lambda call: call.args[6].nbytes,  # the table of alignments, from the other end
     aten._fft_c2c: _fourier_transform,
     aten._fft_c2r: _fourier_transform,
     aten._fft_r2c: _fourier_transform,
@@ -180,14 +194,19 @@ _EVERYWHERE: dict[Any, _Rule] = {
     aten._softmax: _made_contiguous(0),
     aten._softmax_backward_data: _made_contiguous(0, 1),
     aten.addmm: _matrices(1, 2),
+    aten.avg_pool2d: _made_dense(0),
     aten.baddbmm: _matrices(1, 2),
     aten.binary_cross_entropy_with_logits: lambda call: 2 * call.args[0].nbytes - call.output_bytes,
     aten.bmm: _matrices(0, 1),
+    aten.col2im: _made_contiguous(0),
     aten.embedding_dense_backward: _made_contiguous(0),
     aten.huber_loss: _reduced_loss,
+    aten.im2col: lambda call: call.args[0].nbytes,
     aten.logsumexp: lambda call: call.args[0].nbytes,
+    aten.max_pool2d_with_indices: _made_dense(0),
     aten.mm: _matrices(0, 1),
     aten.mse_loss: _reduced_loss,
+    aten.native_group_norm: _made_dense(0),
     aten.native_group_norm_backward: _made_dense(0, 1),
     aten.native_layer_norm: _made_contiguous(0),
     aten.native_layer_norm_backward: _made_contiguous(0, 1),
@@ -203,13 +222,15 @@ _RULES: dict[str, dict[Any, _Rule]] = {
         aten.convolution: lambda call: convolution.forward_peak(call.args, *call.outputs) - call.output_bytes,
         aten.convolution_backward: lambda call: convolution.backward_peak(call.args) - call.output_bytes,
         aten.cumsum: _converted_input,
+        aten.median: lambda call: call.args[0].nbytes,
         aten.masked_fill: lambda call: 0,
         aten.masked_fill_: lambda call: 0,
         aten.mean: _mean,
         aten.mkldnn_rnn_layer: _lstm_layer,
-        aten.mkldnn_rnn_layer_backward: _lstm_layer,
+        aten.mkldnn_rnn_layer_backward: _lstm_layer_backward,
         aten.native_batch_norm_backward: _batch_norm_backward,
         aten.sum: _sum,
+        aten.upsample_bilinear2d: _bilinear_upsampling,
         aten.upsample_nearest2d: _nearest_upsampling,
         aten.where: lambda call: _promoted_operands(_Call(call.args[1:], {}, call.outputs)),
     },

@@ -1,0 +1,176 @@
+"""`target="cuda"`: by formulas on any machine, and against the allocator where there is a GPU."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+
+import ckconf
+from tests import zoo
+from tests.memory.truth import BUILT_IN, case, mean_square, on_blocks, warmed_up
+
+on_cuda = partial(ckconf.estimate, target="cuda")
+BF16 = torch.bfloat16
+GRANULE = 512
+
+
+class MegatronLayer(nn.Module):
+    """The layer of Korthikanti et al. 2022, figure 2."""
+
+    def __init__(self, h, a):
+        super().__init__()
+        self.a = a
+        self.norm1, self.norm2 = nn.LayerNorm(h), nn.LayerNorm(h)
+        self.qkv, self.proj = nn.Linear(h, 3 * h), nn.Linear(h, h)
+        self.up, self.down = nn.Linear(h, 4 * h), nn.Linear(4 * h, h)
+        self.dropout = nn.Dropout(0.1)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, self.a, -1)).permute(2, 0, 3, 1, 4)
+        weights = self.dropout((q @ k.mT / q.shape[-1] ** 0.5).softmax(-1))
+        x = x + self.dropout(self.proj((weights @ v).transpose(1, 2).flatten(2)))
+        return x + self.dropout(self.down(F.gelu(self.up(self.norm2(x)))))
+
+
+@pytest.mark.parametrize(("s", "b", "h", "a"), [(2048, 4, 6144, 64), (2048, 1, 12288, 96), (128, 2, 256, 4)])
+def test_a_gpt_layer_holds_what_korthikanti_et_al_derive(s, b, h, a):
+    def held(layers, policy):
+        with torch.device("meta"):
+            model = nn.Sequential(*(MegatronLayer(h, a) for _ in range(layers))).to(BF16)
+            step = ckconf.Step((torch.empty(b, s, h, dtype=BF16),), mean_square)
+        return on_cuda(model, step, policy).activation_bytes
+
+    assert held(3, None) - held(2, None) == pytest.approx(s * b * h * (34 + 5 * a * s / h), rel=0.002)
+    assert held(3, "full") - held(2, "full") == 2 * s * b * h
+
+
+class Applied(nn.Module):
+    def __init__(self, function, shape, dtype):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"))
+
+    def forward(self, _):
+        return self.function(self.weight).sum()
+
+
+def saved_by(function, shape, dtype=BF16, autocast=None):
+    """What a function of a weight leaves held, less the loss."""
+    step = ckconf.Step(None, lambda model, batch: model(batch), autocast=autocast)
+    return on_cuda(Applied(function, shape, dtype), step).activation_bytes - GRANULE
+
+
+def test_dropout_saves_a_byte_an_element():
+    assert saved_by(F.dropout, (1024, 1024), torch.float32) == 1024 * 1024
+
+
+def test_rms_norm_saves_a_number_a_row():
+    assert saved_by(lambda x: F.rms_norm(x, (4096,)), (1024, 4096)) == 1024 * 4
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_attention_with_dropout_saves_its_output_and_a_number_a_row(dtype):
+    saved = saved_by(lambda x: F.scaled_dot_product_attention(x, x, x, None, 0.1), (2, 8, 4096, 64), dtype)
+    assert saved == pytest.approx(2 * 8 * 4096 * (64 * dtype.itemsize + 4), abs=2 * GRANULE)
+
+
+def test_attention_that_no_fused_kernel_takes_saves_its_scores():
+    assert saved_by(lambda x: F.scaled_dot_product_attention(x, x, x), (8, 4096, 64)) > 8 * 4096**2 * 4
+
+
+def test_autocast_follows_cudas_lists():
+    """There softmax runs in float32. On a CPU it stays in half precision."""
+    assert saved_by(lambda x: x.softmax(-1), (1024, 1024), autocast=BF16) == 1024 * 1024 * 4
+
+
+def test_the_steps_own_autocast_blocks_for_cuda_count():
+    def entered(x):
+        with torch.autocast("cuda", BF16):
+            return x.softmax(-1)
+
+    def left(x):
+        with torch.autocast("cuda", enabled=False):
+            return x.softmax(-1)
+
+    assert saved_by(entered, (1024, 1024)) == 1024 * 1024 * 4
+    assert saved_by(left, (1024, 1024), autocast=BF16) == 1024 * 1024 * 2
+
+
+def test_a_loss_may_move_its_batch_to_the_gpu():
+    model, step = case("chain", layers=2)
+    moving = replace(
+        step, loss=lambda m, b: step.loss(m, (b[0].cuda(), b[1].to("cuda:0", non_blocking=True)))
+    )
+    assert on_cuda(model, moving).peak_bytes == on_cuda(model, step).peak_bytes
+
+
+def test_the_allocator_rounds_up():
+    step = ckconf.Step((torch.ones(1, 3),), mean_square)
+    assert on_cuda(nn.Linear(3, 43), step).resident_bytes == (2 + 1 + 1) * GRANULE
+
+
+def test_adamw_works_on_all_weights_at_once_unless_it_is_fused():
+    model, step = case("chain", width=512, rows=1, optimizer=torch.optim.AdamW)
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    assert on_cuda(model, step).peak_bytes == pytest.approx(5 * weights, rel=0.005)
+    fused = replace(step, optimizer=partial(torch.optim.AdamW, fused=True))
+    assert on_cuda(model, fused).peak_bytes == pytest.approx(4 * weights, rel=0.005)
+
+
+def test_offloaded_inputs_show_as_host_bytes():
+    model, step = case(layers=6, seq_len=4096)
+    full, offload = (on_cuda(model, step, policy) for policy in ("full", "offload"))
+    one_input = 2 * 4096 * 32 * 4
+    assert full.host_bytes == 0
+    assert offload.host_bytes == 6 * one_input
+    assert 4 * one_input <= full.activation_bytes - offload.activation_bytes <= 5 * one_input  # the last stay
+
+
+def test_what_lies_outside_the_figure_is_said():
+    assert "CUDA context" in str(on_cuda(*case("chain", layers=2)))
+
+
+def gpu_peak(model, step, policy):
+    """By `max_memory_allocated`, less cuBLAS's workspaces, which the warm-up has allocated."""
+    batch = tree_map_only(torch.Tensor, torch.Tensor.cuda, step.batch)
+    run, resident = warmed_up(model.cuda(), replace(step, batch=batch), policy)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    return resident + torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("policy", [*BUILT_IN, on_blocks(mode="reentrant")], ids=str)
+@pytest.mark.parametrize("autocast", [None, BF16])
+@pytest.mark.parametrize("optimizer", [None, torch.optim.AdamW])
+def test_estimate_and_measure_against_a_gpus_allocator(policy, autocast, optimizer):
+    model, step = case(width=512, seq_len=2048, autocast=autocast, optimizer=optimizer)
+    from_the_cpu = on_cuda(model, step, policy).peak_bytes
+    truth = gpu_peak(model, step, policy)
+    step = replace(step, batch=step.batch.cuda())
+    assert from_the_cpu == pytest.approx(truth, rel=0.02)
+    assert ckconf.estimate(model, step, policy).peak_bytes == pytest.approx(truth, rel=0.02)
+    assert ckconf.measure(model, step, policy).peak_bytes == pytest.approx(truth, rel=0.01)
+
+
+LARGER = {
+    "llama": ({"seq_len": 2048, "hidden_size": 512, "intermediate_size": 1408}, 0.02),
+    "bert": ({"seq_len": 512}, 0.02),
+    "t5": ({"seq_len": 1024}, 0.02),
+    "vit": ({"size": 384}, 0.02),
+    "resnet50": ({"size": 512, "width": 64}, 0.05),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", LARGER)
+@pytest.mark.parametrize("policy", ["none", "full"])
+def test_real_architectures_against_a_gpus_allocator(name, policy):
+    options, limit = LARGER[name]
+    model, batch, loss = zoo.build(name, **options)
+    step = ckconf.Step(batch, loss, torch.optim.AdamW, BF16)
+    assert on_cuda(model, step, policy).peak_bytes == pytest.approx(gpu_peak(model, step, policy), rel=limit)
