@@ -68,8 +68,8 @@ def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
         sizes += [value.nbytes for value in held]
 
     stages = []
-    for member, recipes, values in reversed(list(zip(members, made, exported, strict=True))):
-        backward.hold([value for value in values if backward.is_needed(value)])
+    for member, recipes, outputs in reversed(list(zip(members, made, exported, strict=True))):
+        backward.hold([value for value in outputs if backward.is_needed(value)])
         stages.append(backward.run(member.outline, recipes.saved))
     seconds = backward.seconds + sum(recipes.seconds for recipes in made)
     return Footprint(forward, stages[::-1], shared, sizes, seconds, all(borrowers))

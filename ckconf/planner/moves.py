@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Literal
@@ -20,7 +20,7 @@ from ckconf.policy import FAMILIES
 from ckconf.runtime.offload.scheduler import WINDOW_MAX_BYTES, WINDOW_SHARE, WINDOW_TENSORS
 from ckconf.transform.tree import Node
 
-_KEEPS_ALONE, _KEEPS_IN_RUNS = 8, 4  # for each kind of block
+_KEEPS_ALONE, _KEEPS_IN_RUNS = 12, 4  # for each kind of block
 _RUN_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _RULE_PRICE = 0.001  # as a share of the step's time: a rule must gain this much to be worth reading
 _LEAST_GAIN = 0.0002  # as a share of all activations: a move that saves less is not listed
@@ -38,7 +38,7 @@ class Moves:
             self._calls[link.module].append(number)
         self._activation_bytes = sum(link.outline.saved_bytes for link in chain.links)
         self._footprint = cache(lambda members: footprint(members, COSTS[target]))
-        self._treatments = cache(self._best_treatments)
+        self._treatments: Callable[..., list[Treatment]] = cache(self._best_treatments)
         self._shared = {each: Shared(each.nbytes, start) for each, start in chain.free_from.items()}
         self._window = cache(lambda nbytes: Shared(nbytes, chain.links[0].forward))
         self._rule = cache(lambda *identity: Shared(seconds=_RULE_PRICE * chain.seconds))

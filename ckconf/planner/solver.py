@@ -12,8 +12,9 @@ import numpy as np
 
 from ckconf.planner.problem import Move, Plan, Problem, Shared, claims_of
 
-_MOST_PARTIAL_PLANS = 400  # at one place
-_BANDS = 200  # of bytes held, over which those are spread
+# How many partial plans go on from one place. On a long chain they are fewer, to bound the work.
+_MOST_PARTIAL_PLANS, _FEWEST_PARTIAL_PLANS = 400, 40
+_MOST_WORK = 500_000_000  # levels added up in one solve
 _RULES_OF_SLACK = 3  # a beaten partial plan may yet win, if it has paid for rules that it will use again
 
 
@@ -53,6 +54,8 @@ class Solver:
         for move, start in self._starts.items():
             columns = [self._columns[shared] for shared in move.claims]
             self._last_claimed[columns] = np.maximum(self._last_claimed[columns], start)
+        affordable = _MOST_WORK // max(len(problem.moves) * len(problem.floor), 1)
+        self._most = min(max(affordable, _FEWEST_PARTIAL_PLANS), _MOST_PARTIAL_PLANS)
         self._slack = _RULES_OF_SLACK * max((shared.seconds for shared in self._columns), default=0)
 
     def fastest(self, limit: float) -> Plan | None:
@@ -79,7 +82,8 @@ class Solver:
             ]
             if found := [each for each in found if len(each.rows)]:
                 is_last = end == len(self._ending_at)
-                chosen = _cheapest(found) if is_last else _promising(found, self._slack if limit else 0)
+                slack = 0 if limit is None else self._slack
+                chosen = _cheapest(found) if is_last else _promising(found, self._most, slack)
                 reached[end] = _joined(
                     [self._extended(reached[self._starts[move]], rows, move) for move, rows in chosen.items()]
                 )
@@ -134,18 +138,18 @@ def _cheapest(found: list[_Extensions]) -> dict[Move, np.ndarray]:
     return {best.move: best.rows[[best.cost.argmin()]]}
 
 
-def _promising(found: list[_Extensions], slack: float) -> dict[Move, np.ndarray]:
+def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Move, np.ndarray]:
     """The unbeaten, then the nearly so, spread evenly over the bytes that they hold."""
     rows, cost, held, prepaid = (np.concatenate(column) for column in list(zip(*found, strict=True))[1:])
     origins = np.repeat(np.arange(len(found)), [len(each.rows) for each in found])
     order = np.lexsort((cost, held))
-    if len(order) > _MOST_PARTIAL_PLANS:
+    if len(order) > most:
         # Only plans that have prepaid as much can be compared.
         classes = [order[prepaid[order] == each] for each in np.unique(prepaid)]
-        width = (held.max() - held.min()) / _BANDS or 1
+        width = (held.max() - held.min()) / (most / 2) or 1
         ranked = [_ranked(members, cost, held, width, slack) for members in classes]
         order, ranks = (np.concatenate(column) for column in zip(*ranked, strict=True))
-        order = order[np.argsort(ranks, kind="stable")[: max(_MOST_PARTIAL_PLANS, np.sum(ranks <= 0))]]
+        order = order[np.argsort(ranks, kind="stable")[: max(most, np.sum(ranks <= 0))]]
     chosen = defaultdict(list)
     for each in order:
         chosen[found[origins[each]].move].append(rows[each])

@@ -12,6 +12,8 @@ from ckconf.planner.problem import Plan
 from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
 from ckconf.policy import FAMILIES, Keep, Match, Rule, Select
 
+_LONGEST_LIST = 8
+
 
 def rules_for(plan: Plan, links: Sequence[Link], blocks: Sequence[str]) -> tuple[Rule, ...]:
     """`blocks` are the paths that `role: block` matches, in order."""
@@ -40,7 +42,29 @@ def rules_for(plan: Plan, links: Sequence[Link], blocks: Sequence[str]) -> tuple
             )
         )
     nested = [link for (treatment, _), chosen in taken.items() if treatment.nested for link in chosen]
-    return _numbered(rules + _part_rules(nested))
+    return _numbered(_layered(rules, len(blocks)) + _part_rules(nested))
+
+
+def _layered(rules: list[Rule], blocks: int) -> list[Rule]:
+    """In place of a long list of indices, the first so many, with the rules for earlier blocks on top."""
+
+    def places(rule: Rule) -> Sequence[int]:
+        select, everything = rule.select or Select(first=blocks), range(blocks)
+        if rule.match.role is None:
+            return ()
+        return select.indices or (everything[-select.last :] if select.last else everything[: select.first])
+
+    layered: list[Rule] = []
+    covered: set[int] = set()
+    for rule in sorted(rules, key=lambda rule: max(places(rule), default=-1)):
+        covered.update(places(rule))
+        indices = (rule.select and rule.select.indices) or ()
+        if len(indices) > _LONGEST_LIST and covered == set(range(indices[-1] + 1)):
+            select = None if len(covered) == blocks else Select(first=len(covered))
+            layered.insert(0, replace(rule, select=select))
+        else:
+            layered.append(rule)
+    return layered
 
 
 def _part_rules(links: Sequence[Link]) -> list[Rule]:

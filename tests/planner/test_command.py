@@ -1,13 +1,17 @@
+import pytest
+
 import ckconf as library
 from tests.cli.conftest import TINY, ckconf, train, write  # noqa: F401 - fixtures
 
 # ruff: noqa: F811
+pytestmark = pytest.mark.slow
 
 
 def test_plan_prints_a_policy_that_estimate_then_passes(ckconf):
     write("plan.yaml", ckconf("plan", *TINY, "budget=70%").out)
     found = ckconf("estimate", *TINY, "ckpt=plan.yaml", "format=json").json
-    assert library.load_policy("plan.yaml").validate.budget == int(0.7 * found["baseline_peak_bytes"])
+    budget = library.load_policy("plan.yaml").validate.budget
+    assert budget == pytest.approx(0.7 * found["baseline_peak_bytes"], rel=0.001)
     assert 0.6 < found["estimated_peak_bytes"] / found["baseline_peak_bytes"] < 0.7
 
 

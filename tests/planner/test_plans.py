@@ -15,6 +15,7 @@ from tests.planner.models import AWKWARD, WIDTH, Block, penalised_loss, stack
 from tests.transform.training import assert_same, runs_of, train
 
 pytestmark = pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+QUICK = ("unequal", "shared blocks")
 
 
 def step_of(case, **options):
@@ -52,7 +53,9 @@ def check_plans(case):
     return least.estimate.peak_bytes
 
 
-@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in AWKWARD]
+)
 def test_a_plan_fits_and_is_exact_whatever_the_data_flow(name):
     check_plans(AWKWARD[name]())
 
@@ -174,6 +177,7 @@ def test_a_meta_model_is_planned_for_gpus(parallel):
     assert 0.5 < planned.peak_bytes / plain.peak_bytes < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("offload", "target"), [("disk", "cpu"), ("cpu", "cuda")])
 def test_offload_is_used_only_where_allowed_and_then_reaches_lower(offload, target):
     case = stack([16] * 24)._replace(batch=tuple(torch.randn(2, 8192, WIDTH)))

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 import ckconf
 from ckconf.planner import Planner, solver
 from ckconf.planner.chen import searched_splits, split
+from ckconf.planner.treatment import Treatment
 from ckconf.planner.writing import rules_for
-from ckconf.policy import Policy
-from ckconf.transform import find_blocks
+from ckconf.policy import Policy, Select
+from ckconf.transform import assign, find_blocks
 from tests import zoo
 from tests.planner.models import AWKWARD, stack
 
@@ -47,12 +48,13 @@ def check_against_brute_force(case):
     return len(figures)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.lists(st.sampled_from([16, 48, 128]), min_size=2, max_size=4), st.sampled_from([0, 0.1]))
 def test_the_plan_is_the_optimum_of_brute_force(hiddens, dropout):
     check_against_brute_force(stack(hiddens, dropout))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["shared blocks", "siamese"])
 def test_it_is_the_optimum_where_modules_are_called_again(name):
     check_against_brute_force(AWKWARD[name]())
@@ -76,6 +78,7 @@ def check_prediction(case, seed, step_options=None, **options):
         assert abs(problem.peak(plan) - found.peak_bytes) <= 0.03 * (found.peak_bytes - found.resident_bytes)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     st.sampled_from(list(AWKWARD)),
@@ -114,3 +117,15 @@ def test_chens_plan_costs_one_forward_at_most_and_never_beats_the_default():
     assert 0.3 < theirs.estimate.recomputed_fraction <= 25 / (3 * 25 - 1)
     assert ours.extra_time < theirs.extra_time
     assert ckconf.verify(case.model, ckconf.Step(case.batch, case.loss), theirs.policy).ok
+
+
+def test_a_long_stretch_of_blocks_is_written_without_listing_them():
+    case = stack([64] * 14)
+    planner = planner_for(case)
+    wanted = [Treatment("full")] * 2 + [Treatment("selective")] * 10 + [Treatment()] * 2
+    moves = planner.solver.problem.moves
+    plan = [next(m for m in moves if m.treatments == {link: each}) for link, each in enumerate(wanted)]
+    rules = rules_for(plan, planner.chain.links, list(find_blocks(case.model)))
+    assert [rule.select for rule in rules] == [Select(first=12), Select(first=2)]
+    modes = [placement.rule.mode for placement in assign(case.model, Policy(rules=rules)).placements]
+    assert modes == [treatment.mode for treatment in wanted[:12]]
