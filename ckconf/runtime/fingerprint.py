@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch import hidden_from_modes
-from ckconf.runtime.tensors import is_imaginary, is_strided, span_of
+from ckconf.runtime.tensors import is_imaginary, is_strided, span_of, was_freed
 
 _SAMPLES = 127
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -37,7 +37,7 @@ class Fingerprint:
 
 def fingerprint(tensor: Tensor) -> Fingerprint | None:
     """Reads the tensor once and allocates next to nothing. None where there are no values to read."""
-    if not is_strided(tensor) or is_imaginary(tensor) or tensor.numel() == 0:
+    if not is_strided(tensor) or is_imaginary(tensor) or tensor.numel() == 0 or was_freed(tensor):
         return None
     with hidden_from_modes():
         values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()

@@ -89,7 +89,7 @@ class Frame(Packer):
 
     def first_run(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         snapshot = self.snapshot
-        self.rehearsing = keeper.rehearsing
+        self.rehearsing, self.records = keeper.rehearsing, keeper.records
         inputs = snapshot.input_tensors
         try:
             if self.rehearsing:

@@ -55,6 +55,10 @@ class KeepFilter:
     def used(self) -> list[KeptOps]:
         return [entry.kept for entry in self._entries if entry.calls]
 
+    @property
+    def in_kept_attention(self) -> bool:
+        return bool(self._attention_kept)
+
     def keeps(self, facts: OpFacts) -> bool:
         # Without a fused kernel, scaled_dot_product_attention arrives in pieces: query and key each
         # scaled by `mul.Scalar` (Python's `*` is `mul.Tensor`), then all from one `bmm` to the next.

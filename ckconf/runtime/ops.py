@@ -77,6 +77,7 @@ class OpFacts:
     is_factory: bool = False  # reads at most the shape of its first argument
     reduces: bool = False
     is_batch_norm: bool = False
+    draws_mask: bool = False  # fills a tensor with zeros and ones, as dropout does on a CPU
 
 
 def family_named(name: str) -> str | None:
@@ -142,6 +143,7 @@ def _study(op: object) -> OpFacts:
         uninitialised=is_aten and bare in _UNINITIALISED,
         overwrites=is_aten and bare in _OVERWRITES,
         is_factory=is_aten and (not takes_tensors or bare.endswith("_like") or bare.startswith("new_")),
+        draws_mask=name == "aten::bernoulli_",
         reduces=torch.Tag.reduction in op.tags,
         is_batch_norm=op is torch.ops.aten.native_batch_norm.default,
     )

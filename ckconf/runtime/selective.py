@@ -49,7 +49,7 @@ class _Saved(Layout):
         self._version = version_of(tensor)
 
     def watch(self) -> None:
-        """From now on, object as autograd would to a change in place. That takes time, so it waits for cause."""
+        """From now on, object as autograd would to a change in place. It takes time, so needs a cause."""
         if self._witness is None and (base := self._base()) is not None and version_of(base) == self._version:
             self._witness = version_witness(base)
 
@@ -199,10 +199,13 @@ class Recording(Packer):
 
     def note_backward(self) -> None:
         if self._awaits_backward:
-            self._awaits_backward = False
             self.region.report_idle_keep_entries()
-            if self._probation is not None:
-                self._probation.passed += 1
+            self._pass_probation()
+
+    def _pass_probation(self) -> None:
+        if self._awaits_backward and self._probation is not None:
+            self._probation.passed += 1
+        self._awaits_backward = False
 
     def _save(self, tensor: Tensor, track: Track) -> Held:
         value = self._tape.value_of(tensor, track)
@@ -252,7 +255,16 @@ class Recording(Packer):
             for tensor, value in offered:
                 dropping.offer(region, tensor, value, checking=checking)
         if not self._saved:
-            self.note_backward()
+            if checking and any(entry.label for entry in region.spec.keep):
+                self._report_in_backward(output)
+            self._pass_probation()
+
+    def _report_in_backward(self, output: Any) -> None:
+        """Nothing of this call will be unpacked, and the rule's other regions may have yet to run."""
+        region = self.region
+        node = next(filter(None, (tensor.grad_fn for tensor in tensors_in(output))), None)
+        if node is not None:
+            node.register_prehook(lambda _: region.report_idle_keep_entries())
 
     def _droppable(self, outputs: Iterable[Tensor]) -> list[tuple[Tensor, TapeValue]]:
         found = []

@@ -21,7 +21,7 @@ from ckconf.runtime.steps import Call, Step, TapeValue, Template, flat_results
 from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
 from ckconf.runtime.values import View
 
-_FEW_BYTES = 512  # no more than a GPU's smallest allocation
+FEW_BYTES = 512  # no more than a GPU's smallest allocation
 
 
 class Track:
@@ -53,7 +53,7 @@ class Tape(LeanDispatchMode):
         self.leaves: list[tuple[weakref.ref[TapeValue], Track]] = []
         self._call = call
         self._keep = keep
-        self._few_bytes = min(_FEW_BYTES, input_bytes // STATISTIC_RATIO)
+        self._few_bytes = min(FEW_BYTES, input_bytes // STATISTIC_RATIO)
         self._largest_statistic = 0
 
     @classmethod
@@ -73,6 +73,8 @@ class Tape(LeanDispatchMode):
         repeats = not self._keep.keeps(facts) and facts.repeatable
         if facts.is_batch_norm and repeats and batch_norm.has_shortcut(args):
             return self._run_batch_norm(facts, args)
+        if facts.draws_mask and not repeats and self._is_whole_blank(args[0]):
+            return self._run_mask(facts, args, kwargs)
         if facts.writes:
             return self._run_writing(facts, args, kwargs, repeats)
         # A custom Function's zeros may be an unseen kernel's accumulator.
@@ -145,6 +147,24 @@ class Tape(LeanDispatchMode):
         step.args = self._freeze((*args[:3], mean, inverse_spread), step)
         self._note_results(output, step)
         return result
+
+    def _is_whole_blank(self, tensor: Tensor) -> bool:
+        # Kept attention holds the mask as it is, since its next op is kept too.
+        if self._keep.in_kept_attention or not (is_strided(tensor) and tensor.is_floating_point()):
+            return False
+        return self.track_of(tensor).blank and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+    def _run_mask(self, facts: OpFacts, args: Any, kwargs: Any) -> Any:
+        """A kept mask is held at one byte an element. int8 converts many times faster than bool."""
+        mask = facts.run(*args, **kwargs)
+        packed = mask.to(torch.int8)
+        self.tracks.add(packed, Track(True)).is_statistic = True
+        step = Step(self._call, Tensor.to)
+        step.args = self._freeze((packed, mask.dtype), step)
+        track = self.track_of(mask)
+        track.value, track.blank = self._made_by(step), False
+        step.outputs.append((0, weakref.ref(track.value)))
+        return mask
 
     def _is_statistic(self, facts: OpFacts, args: Any, result: Any) -> bool:
         """Whether the result is a large tensor's reduction, follows from one, or is a few fresh bytes."""

@@ -99,6 +99,7 @@ def main(device, directory, name_part=""):
     chosen = [case for case in CASES[device] if name_part in str(case)]
     results = {}
     for case in dict.fromkeys([*(case.baseline for case in chosen), *chosen]):
+        print(case, file=sys.stderr)  # to tell which one took a process down
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ckconf.CkconfWarning)
             try:

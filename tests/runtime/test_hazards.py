@@ -19,7 +19,7 @@ RULES = {
     "reentrant-disk": {"mode": "reentrant", "offload": "disk"},
     "none-disk": {"mode": "none", "offload": "disk"},
     "full-dropped": {"drop_output": True, "group": 2},
-    "selective-dropped": {"mode": "selective", "keep": ["attention"], "drop_output": True, "group": 2},
+    "selective-dropped": {"mode": "selective", "keep": ["aten::bernoulli_"], "drop_output": True, "group": 2},
 }
 
 

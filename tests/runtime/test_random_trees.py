@@ -94,7 +94,9 @@ trees = st.recursive(
 )
 
 dropping = {"drop_output": st.booleans(), "group": st.sampled_from([2, 3, "sqrt"])}
-keeps = st.sampled_from([["attention"], ["matmul"], [{"ops": "matmul", "every": 2}], ["aten::gelu"]])
+keeps = st.sampled_from(
+    [["attention"], ["matmul"], [{"ops": "matmul", "every": 2}], ["aten::gelu", "aten::bernoulli_"]]
+)
 offloads = {"offload": st.sampled_from(["none", "cpu", "disk"])}
 rules = st.one_of(
     st.fixed_dictionaries({"mode": st.just("full")}, optional=dropping | offloads),

@@ -77,7 +77,7 @@ def test_a_write_that_goes_round_torch_is_caught_under_selective(x):
         x.detach().numpy()[:] *= 2
         return x
 
-    with pytest.raises(ckconf.RecomputeError, match="Triton.*`mode: full`"):
+    with pytest.raises(ckconf.RecomputeError, match=r"Triton.*`mode: full`"):
         train(wrapped(block_with(doubles_unseen), mode="selective"), x)
     train(wrapped(block_with(doubles_unseen)), x)
 
@@ -144,7 +144,7 @@ def test_reentrant_refuses_a_side_output_that_appears_late(x):
     model, collected = wrapped(mode="reentrant"), []
     train(model, x, 3)
     model.blocks[0].up.register_forward_hook(lambda module, args, output: collected.append(output))
-    with pytest.raises(ckconf.RecomputeError, match="hands out tensors.*`mode: full`"):
+    with pytest.raises(ckconf.RecomputeError, match=r"hands out tensors.*`mode: full`"):
         model(x)
 
 

@@ -1,5 +1,7 @@
 """Which ops run again, counted against the plain model's backward."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -145,3 +147,38 @@ def test_a_residual_network_can_hold_its_convolutions_results_alone():
     train(model, x, 2)
     assert held_by_forward(model, x) == pytest.approx((1 + 6 * 2) * x.nbytes, rel=0.01)
     assert "convolution" not in backward_ops(model(x))
+
+
+def test_an_entry_that_only_a_later_region_uses_is_not_reported():
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Identity(), nn.Linear(WIDTH, WIDTH))
+    ckconf.apply(model, policy("[12]", mode="selective", keep=["matmul"]))
+    with warnings.catch_warnings(action="error"):
+        model(torch.randn(ROWS, WIDTH)).sum().backward()
+
+
+def test_an_idle_entry_is_reported_even_if_nothing_is_recomputed():
+    model = selective(lambda width: nn.Linear(width, width), keep=["matmul", "conv"])
+    with pytest.warns(CkconfWarning, match="conv.* keeps nothing"):
+        train(model, torch.randn(ROWS, WIDTH))
+
+
+def test_a_kept_dropout_mask_is_held_at_a_byte_an_element():
+    def block(width):
+        return nn.Sequential(nn.Linear(width, width), nn.Dropout())
+
+    x, keep = torch.randn(ROWS, WIDTH), ["matmul", "aten::bernoulli_"]
+    assert held_by_forward(selective(block, keep=keep), x) == pytest.approx(DEPTH * 1.25 * INPUT, abs=64)
+    assert "bernoulli_" not in run_again(block, keep=keep)
+
+
+class RootMeanSquare(nn.Linear):
+    def __init__(self, width):
+        super().__init__(4 * width, width)
+
+    def forward(self, x):
+        x = x.repeat(1, 4)
+        return super().forward(x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt())
+
+
+def test_a_norms_statistics_are_held_and_not_recomputed():
+    assert run_again(RootMeanSquare) == {"repeat": 1, "mul": 1}
