@@ -228,6 +228,7 @@ class _Cutter:
                 reads=numbered(event.reads),
                 writes=numbered(event.writes),
                 makes=numbered(event.makes),
+                elements=event.elements,
                 workspace=event.workspace,
                 seconds=event.seconds,
                 shortcut_seconds=event.shortcut_seconds,

@@ -78,7 +78,7 @@ COSTS = {
         offload_drag=0.25,
         op=4e-6,
         per_element={
-            r"bernoulli|dropout|^rand|uniform|normal_": 10e-9,
+            r"bernoulli|dropout|^rand|uniform|normal_": 9e-9,
             r"max_pool": 40e-9,
             r"tanh|softmax|mish": 3.5e-9,
             r"batch_norm|avg_pool|upsample": 2.5e-9,

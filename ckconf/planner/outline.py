@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts
+from ckconf.runtime.tape import FEW_BYTES
 
 # A weight is held anyway, as buffers and the batch are. What is private dies within the call unless it is
 # saved, and what is exported outlives it.
@@ -32,6 +33,7 @@ class Op(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     makes: tuple[int, ...]
+    elements: int  # of its first result
     workspace: int
     seconds: float
     shortcut_seconds: float | None
@@ -98,7 +100,7 @@ class Outline:
             elif len(sizes) > 1:
                 found.update(n for n in op.makes if self.storages[n].nbytes * STATISTIC_RATIO <= sizes[0])
             elif sizes and op.facts.is_factory:
-                found.update(op.makes if sizes[0] <= min(512, first // STATISTIC_RATIO) else ())
+                found.update(op.makes if sizes[0] <= min(FEW_BYTES, first // STATISTIC_RATIO) else ())
             elif sizes and op.reads and (op.facts.reduces or op.reads[0] in found):
                 ratio = 1 if op.reads[0] in found else STATISTIC_RATIO
                 found.update(op.makes if sizes[0] * ratio <= self.storages[op.reads[0]].nbytes else ())

@@ -21,18 +21,20 @@ from ckconf.planner.costs import COSTS
 from ckconf.planner.description import describe
 from ckconf.planner.moves import Moves
 from ckconf.planner.problem import Plan
-from ckconf.planner.recording import record
+from ckconf.planner.recording import Ran, record
 from ckconf.planner.solver import Solver
 from ckconf.planner.writing import rules_for
-from ckconf.policy import Policy, Validate, format_size, load_policy
+from ckconf.policy import Policy, Rule, Validate, format_size, load_policy
 from ckconf.transform import find_blocks
 from ckconf.transform.own_checkpointing import find_own_checkpointing
 from ckconf.transform.tree import build_tree
 
 SOLVERS = ("optimal", "chen")
 
-# The estimate's error lies in what the step allocates, since what is resident is counted exactly.
-MARGIN = 0.02
+# For the estimate's error, as shares of what the step allocates: what is resident is counted exactly.
+_MARGIN = 0.01
+_MARGIN_WITH_CONVOLUTIONS = 0.02  # their workspace differs from one processor to the next
+_MARGIN_ON_A_GPU = 0.04
 
 _MOST_ROUNDS = 5
 _CLOSE = 0.02  # as a share of what the step allocates: a prediction this near its estimate needs no remedy
@@ -44,11 +46,7 @@ class Outcome:
     policy: Policy
     estimate: Estimate
     extra_time: float | None  # as a share of the plain forward and backward; unknown for a built-in policy
-
-    @property
-    def peak_with_margin(self) -> int:
-        peak, resident = self.estimate.peak_bytes, self.estimate.resident_bytes
-        return peak + int(MARGIN * (peak - resident))
+    peak_with_margin: int
 
 
 class Planner:
@@ -78,6 +76,9 @@ class Planner:
             if offload is not None and offload not in COSTS[target].offload_bytes:
                 raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
             recording = record(twin, COSTS[target])
+        convolves = any(isinstance(each, Ran) and each.facts.family == "conv" for each in recording.events)
+        on_a_cpu = _MARGIN_WITH_CONVOLUTIONS if convolves else _MARGIN
+        self._margin = on_a_cpu if target == "cpu" else _MARGIN_ON_A_GPU
         self.chain = find_chain(recording, set(self._blocks.values()))
         self._moves = Moves(self.chain, nodes, target)
 
@@ -101,7 +102,7 @@ class Planner:
         if outcome.policy.rules and outcome.peak_with_margin > room:
             warnings.warn(
                 f"the plan with the least peak fits the budget by only {format_size(room - peak)}, less than "
-                f"the margin of {MARGIN:.0%} for the estimate's error. Check it with ckconf.measure.",
+                f"the margin of {self._margin:.0%} for the estimate's error. Check it with ckconf.measure.",
                 CkconfWarning,
                 stacklevel=3,
             )
@@ -116,7 +117,7 @@ class Planner:
             return self._outcome([])
         plan = self._smallest_plan
         outcomes = [self._outcome(plan)]
-        if self._solver_name != "chen" and self._error(plan, outcomes[0]) > self._tolerance(outcomes[0]):
+        if self._solver_name != "chen" and self._error(plan, outcomes[0]) > 0:
             # The model does something that the planner does not follow, so the usual policies may do better.
             outcomes += [self._outcome([]), *self._built_in()]
         return min(outcomes, key=lambda outcome: outcome.estimate.peak_bytes)
@@ -145,7 +146,7 @@ class Planner:
     def _fastest_within(self, room: int) -> Outcome | None:
         """Where an estimate differs from the prediction, the next round aims off by the difference."""
         resident = self.chain.resident_bytes
-        limit = aim = resident + (room - resident) / (1 + MARGIN)
+        limit = aim = resident + (room - resident) / (1 + self._margin)
         fitting: list[Outcome] = []
         for misses in range(_MOST_ROUNDS if self.chain.links else 0):
             plan = self.solver.fastest(limit)
@@ -159,15 +160,20 @@ class Planner:
                 limit = min(aim - error * (1 + misses / 2), self.solver.problem.peak(plan) - 1)
             else:
                 fitting.append(outcome)
-                if misses or error >= -self._tolerance(outcome):
+                if misses or error >= -_CLOSE * (room - resident):
                     break
                 limit = aim - error
         return min(fitting, key=lambda outcome: outcome.extra_time or 0, default=None)
 
     def _outcome(self, plan: Plan) -> Outcome:
         plan = self._in_order(plan) if plan else plan
-        policy = Policy(rules=rules_for(plan, self.chain.links, list(self._blocks)), source="plan")
-        return Outcome(policy=policy, estimate=self._estimate(policy), extra_time=self._extra_time(plan))
+        return self._confirmed(rules_for(plan, self.chain.links, list(self._blocks)), self._extra_time(plan))
+
+    def _confirmed(self, rules: tuple[Rule, ...], extra_time: float | None) -> Outcome:
+        policy = Policy(rules=rules, source="plan")
+        found = self._estimate(policy)
+        with_margin = found.peak_bytes + int(self._margin * (found.peak_bytes - found.resident_bytes))
+        return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
 
     def _in_order(self, plan: Plan) -> Plan:
         """Like blocks trade places until the leanest come first, which reads best and seldom costs memory."""
@@ -192,8 +198,7 @@ class Planner:
 
     def _built_in(self) -> Iterator[Outcome]:
         for name in ("full", "sqrt", "nested") if self._blocks else ():
-            policy = Policy(rules=load_policy(f"builtin:{name}").rules, source="plan")
-            yield Outcome(policy=policy, estimate=self._estimate(policy), extra_time=None)
+            yield self._confirmed(load_policy(f"builtin:{name}").rules, None)
 
     def _new_estimate(self, policy: Policy) -> Estimate:
         with warnings.catch_warnings(action="ignore", category=CkconfWarning):
@@ -204,10 +209,6 @@ class Planner:
 
     def _error(self, plan: Plan, outcome: Outcome) -> int:
         return outcome.estimate.peak_bytes - self.solver.problem.peak(plan)
-
-    @staticmethod
-    def _tolerance(outcome: Outcome) -> float:
-        return _CLOSE * (outcome.estimate.peak_bytes - outcome.estimate.resident_bytes)
 
 
 def _check_options(offload: object, solver: object) -> None:

@@ -19,7 +19,7 @@ class Value:
     storage: int
     nbytes: int
     recipe: "Recipe | None" = None
-    is_copy: bool = False  # taken before a write, so it is the link's own whoever made the storage
+    is_copy: bool = False  # packed, or taken before a write: the link's own, whoever made the storage
     read: bool = False
     claimed: bool = False
     source: "Value | None" = None  # the kept result that it could be held in place of
@@ -76,7 +76,7 @@ def selective(outline: Outline, kept: Collection[int], costs: Costs, *, offers: 
     passing = [value for value in tape.leaves if value.read] + list(tape.stand_ins)
     tape.exchange([*saved.values()], [*offered.values()])
     seconds = (len(outline.ops) + outline.views / 2) * costs.recording + _overhead(outline, costs)
-    return Recipes(saved, offered, seconds, passing)
+    return Recipes(saved, offered, seconds + tape.seconds, passing)
 
 
 class _Tape:
@@ -84,6 +84,7 @@ class _Tape:
         self._storages, self._statistics, self._costs = outline.storages, outline.statistics, costs
         self._values: dict[int, Value] = {}
         self._blank: set[int] = set()
+        self.seconds = 0.0  # added to the forward
         self.leaves: list[Value] = []
         self.stand_ins: dict[Value, Value] = {}
 
@@ -98,6 +99,8 @@ class _Tape:
 
     def run(self, op: Op, *, is_kept: bool) -> None:
         facts, recipe = op.facts, None
+        if facts.draws_mask and is_kept and self._blank.intersection(op.writes):
+            return self._pack_mask(op.writes[0], op.elements)
         if facts.overwrites and not is_kept:
             self._blank.difference_update(op.writes)
         can_repeat = facts.allocates or facts.is_factory or all(map(self._has_recipe, op.writes))
@@ -146,6 +149,15 @@ class _Tape:
             assert value.recipe is not None
             value.recipe.outputs.remove(value)
             value.recipe = None
+
+    def _pack_mask(self, number: int, elements: int) -> None:
+        nbytes = self._storages[number].nbytes
+        packed = Value(number, elements, is_copy=True, read=True)
+        seconds = (nbytes + elements) / self._costs.memory_bytes + self._costs.recording
+        self.seconds += seconds
+        self.leaves.append(packed)
+        self._blank.remove(number)
+        self._make(number, Recipe([packed], seconds, nbytes))
 
     def _has_recipe(self, number: int) -> bool:
         value = self._values.get(number)

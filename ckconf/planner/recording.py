@@ -35,6 +35,7 @@ class Ran:
     reads: list[Allocation]
     writes: list[Allocation]
     makes: list[Allocation]
+    elements: int  # of its first result
     workspace: int
     seconds: float
     shortcut_seconds: float | None
@@ -157,6 +158,7 @@ class _Recorder:
                 reads=_allocations(call.inputs[1:]) if facts.is_factory else reads,
                 writes=[each for each in results if each in reads] if facts.writes else [],
                 makes=[each for each in results if each not in reads],
+                elements=call.outputs[0].numel() if call.outputs else 0,
                 workspace=call.kernel.workspace_bytes,
                 seconds=seconds,
                 shortcut_seconds=self._costs.shortcut_seconds(call),

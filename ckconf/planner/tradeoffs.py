@@ -96,7 +96,7 @@ class _Search:
         storages = {value.storage for value in held}
         roundabout = sum(storages.isdisjoint(self._results.get(entry, storages)) for entry in keep)
         price = (len(keep) + roundabout / 2) * _ENTRY_PRICE * outline.seconds
-        self._tried[kept] = _Trade(nbytes, seconds + price, keep)
+        self._tried[kept] = _Trade(nbytes, recipes.seconds + seconds + price, keep)
 
     def _banded(self) -> list[_Trade]:
         """From the smallest up. Each is faster than all before it."""
