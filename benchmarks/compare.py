@@ -35,6 +35,14 @@ POLICIES = {
     "drop_output": Candidate(
         "selective, drop_output", policy_on_blocks(mode="selective", drop_output=True), _CONVOLUTIONAL
     ),
+    "one_region": Candidate(
+        "selective, whole model",
+        recipes.policy({"rules": {"model": {"match": {"name": ""}, "mode": "selective"}}}),
+        ("resnet50",),
+    ),
+    "selective_disk": Candidate(
+        "selective, disk", policy_on_blocks(mode="selective", offload="disk"), ("resnet50",)
+    ),
     "full": Candidate("full", recipes.policy("full")),
     "sqrt": Candidate("sqrt", recipes.policy("sqrt")),
     "disk_only": Candidate("mode: none, disk", policy_on_blocks(mode="none", offload="disk"), ("llama",)),
@@ -68,10 +76,11 @@ def compare(model: str, names: Sequence[str] | None, repeats: int) -> dict[str, 
         except NotApplicable as reason:
             print(f"{model}: no {name}, as {reason}")
             continue
-        measuring.warm_up(workload)
-        memory[name] = measuring.step_memory(workload)
+        if name in POLICIES or not CANDIDATES[name].eager:
+            measuring.warm_up(workload)
         if CANDIDATES[name].eager:
             work[name] = measuring.step_work(workload)
+        memory[name] = measuring.step_memory(workload)
 
     timers = {name: partial(measuring.step_seconds, workload) for name, workload in workloads.items()}
     timers["floor"] = partial(measuring.light_op_seconds, original)

@@ -149,7 +149,7 @@ def draw(comparisons: Comparisons, picture: Path) -> None:
     if not timed:
         return
     figure = Figure(figsize=(12, 7.5), layout="constrained")
-    markers = dict(zip(CANDIDATES, "*1234osDvPX" + "o^sDvP", strict=True))
+    markers = dict(zip(CANDIDATES, "*1234osDvPX" + "o^<>sDvP", strict=True))
     handles = {}
     for index, (model, rows) in enumerate(timed.items(), start=1):
         panel = figure.add_subplot(2, 3, index, title=model, xlabel="step memory", ylabel="extra time")

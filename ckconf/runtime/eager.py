@@ -32,7 +32,7 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
             cause = (
                 "its forward resizes a buffer or an input in place, which torch cannot do to a watched tensor"
             )
-            raise region.refusal(cause, "Assign a new tensor instead") from error
+            raise region.refusal(cause, "Assign a new tensor instead, use `mode: selective`") from error
         raise
     finally:
         keeper.close()

@@ -159,3 +159,33 @@ def test_under_torch_func_the_model_runs_plain_and_says_so(x):
     expected = torch.autograd.grad(model(x.requires_grad_()), x)[0]
     with pytest.warns(CkconfWarning, match="torch.func"):
         assert torch.equal(torch.func.grad(model)(x), expected)
+
+
+def test_a_large_buffer_that_grows_in_place_is_refused_in_plain_words(x):
+    class Grows(Block):
+        def __init__(self, width):
+            super().__init__(width)
+            self.register_buffer("table", torch.ones(ROWS, width))
+
+        def forward(self, x):
+            self.table.resize_(len(self.table) + 1, WIDTH).fill_(2)
+            return super().forward(x * self.table[:ROWS])
+
+    with pytest.raises(ckconf.RecomputeError, match=r"resizes a buffer.*`mode: selective`"):
+        train(wrapped(Grows), x)
+    train(wrapped(Grows, mode="selective"), x, 3)
+
+
+def test_a_weight_first_overwritten_late_is_refused_once_and_then_copied(x):
+    def shrink(block, _):
+        with torch.no_grad():
+            block.weight.mul_(0.5)
+
+    model = wrapped()
+    train(model, x, 3)
+    model.blocks[0].up.register_forward_pre_hook(shrink)
+    with pytest.raises(ckconf.RecomputeError, match=r"up\.weight was changed in place"):
+        train(model, x)
+    before = model.blocks[0].up.weight.clone()
+    train(model, x)
+    assert torch.equal(model.blocks[0].up.weight, before / 2)
