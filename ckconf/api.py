@@ -15,17 +15,19 @@ from ckconf.transform.handle import NEVER_RAN
 
 def apply(
     model: nn.Module,
-    policy: PolicyLike,
+    policy: PolicyLike | None,
     *,
     step: Step | None = None,
     offload_dir: str | PathLike[str] | None = None,
 ) -> Handle:
     """Puts a policy on the model, in place of any earlier one. If it raises, the model is as it was.
 
-    `policy` is whatever `load_policy` takes. With a `step`, the policy's `budget` and `min_saving` are
-    enforced by estimate; without one they are unchecked, with a warning. `offload: disk` writes to a private
-    folder under `offload_dir`, by default under the system's temporary directory.
+    `policy` is whatever `load_policy` takes, or None to leave the model as it is. With a `step`, the policy's
+    `budget` and `min_saving` are enforced by estimate; without one they are unchecked, with a warning.
+    `offload: disk` writes to a private folder under `offload_dir`, by default the system's temporary one.
     """
+    if policy is None:
+        return Handle(model, assign(model, Policy()), regions=[])
     assignment = assign(model, load_policy(policy))
     # Warnings may be set to raise, so they all come before the model changes.
     announce(assignment)

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 
-from ckconf.integrations.supervisor import Supervisor, optimizer_like
+from ckconf.integrations.supervisor import SkippedBatch, Supervisor, optimizer_like
 from ckconf.memory import Step
 from ckconf.policy import PolicyLike
 from ckconf.transform import Handle
@@ -30,7 +30,11 @@ class PolicyCallback(Callback):
     """
 
     def __init__(
-        self, policy: PolicyLike, *, step: Step | None = None, offload_dir: str | PathLike[str] | None = None
+        self,
+        policy: PolicyLike | None,
+        *,
+        step: Step | None = None,
+        offload_dir: str | PathLike[str] | None = None,
     ) -> None:
         self._supervisor = Supervisor(policy, step, offload_dir)
         self._has_step = step is not None
@@ -49,10 +53,11 @@ class PolicyCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
         if self._supervisor.is_due(batch):
+            optimizer = trainer.optimizers[0]  # with no groups, Lightning's stand-in for none
             step = Step(
                 batch,
                 partial(_training_loss, batch_idx=batch_idx),
-                optimizer_like(trainer.optimizers[0], pl_module),
+                optimizer_like(optimizer, pl_module) if optimizer.param_groups else None,
                 autocast=_AUTOCAST.get(str(trainer.precision)),
                 accumulate=trainer.accumulate_grad_batches,
             )
@@ -75,6 +80,8 @@ def _training_loss(module: LightningModule, batch: Any, *, batch_idx: int) -> to
     takes_index = len(inspect.signature(module.training_step).parameters) > 1
     with patch.object(module, "log", _ignore), patch.object(module, "log_dict", _ignore):
         output: Any = module.training_step(batch, batch_idx) if takes_index else module.training_step(batch)
+    if output is None:
+        raise SkippedBatch
     return output["loss"] if isinstance(output, Mapping) else output
 
 

@@ -15,17 +15,22 @@ from ckconf.api import announce, enforce_limits, stated_limits
 from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.memory import Step, check_measurement, measure
 from ckconf.memory.state import Holdings
-from ckconf.policy import PolicyLike, load_policy
+from ckconf.policy import Policy, PolicyLike, load_policy
 from ckconf.transform import Handle, assign, idle_notes, install, is_compiled
+
+
+class SkippedBatch(CkconfError):
+    """Raised by a step's loss where the trainer would not train on the batch."""
 
 
 class Supervisor:
     def __init__(
-        self, policy: PolicyLike, step: Step | None, offload_dir: str | PathLike[str] | None
+        self, policy: PolicyLike | None, step: Step | None, offload_dir: str | PathLike[str] | None
     ) -> None:
         if step is not None and not isinstance(step, Step):
             raise CkconfError(f"step must be a ckconf.Step(batch, loss), not {type(step).__name__}.")
-        self.policy = load_policy(policy)
+        self._has_policy = policy is not None
+        self.policy = Policy() if policy is None else load_policy(policy)
         self.handle: Handle | None = None
         self._worst_case = step
         self._offload_dir = offload_dir
@@ -35,6 +40,8 @@ class Supervisor:
 
     def start(self, model: nn.Module, *, ddp_ranks: int = 1, obstacle: str | None = None) -> None:
         """`obstacle` is why the trainer's step cannot be estimated, if it cannot."""
+        if not self._has_policy:
+            return
         assignment = assign(model, self.policy)
         announce(assignment)
         self.handle = install(model, assignment, offload_dir=self._offload_dir)
@@ -55,7 +62,12 @@ class Supervisor:
     def validate_batch(self, model: nn.Module, step: Step) -> None:
         self.wants_batches = False  # the estimate calls the model too
         # A third forward peaks no higher than the second.
-        self._validate(model, replace(step, accumulate=min(step.accumulate, 2)), first=not self._largest)
+        step = replace(step, accumulate=min(step.accumulate, 2))
+        try:
+            self._validate(model, step, first=not self._largest)
+        except SkippedBatch:
+            self.wants_batches = True
+            return
         self._largest |= self._new_records(step.batch)
         self.wants_batches = bool(stated_limits(self.policy))
 
@@ -77,8 +89,8 @@ class Supervisor:
                 self._check_tolerance(
                     model, step, validation.estimate.peak_bytes, validation.estimate.world_size
                 )
-        except CkconfError:
-            if self.handle:
+        except CkconfError as error:
+            if self.handle and not isinstance(error, SkippedBatch):
                 self.handle.remove()
             raise
 

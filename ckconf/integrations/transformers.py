@@ -30,7 +30,11 @@ class PolicyCallback(TrainerCallback):
     """
 
     def __init__(
-        self, policy: PolicyLike, *, step: Step | None = None, offload_dir: str | PathLike[str] | None = None
+        self,
+        policy: PolicyLike | None,
+        *,
+        step: Step | None = None,
+        offload_dir: str | PathLike[str] | None = None,
     ) -> None:
         self._supervisor = Supervisor(policy, step, offload_dir)
         self._hook: torch.utils.hooks.RemovableHandle | None = None

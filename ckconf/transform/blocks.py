@@ -4,6 +4,7 @@ The outermost repeated module is often a stage, and the innermost a convolution 
 between: it is the outermost member of a sequence that holds no stack of units itself.
 """
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
@@ -179,7 +180,7 @@ def _stands_for_a_stack(node: Node, parent: Node) -> bool:
 
 
 def _is_plain_sequence(node: Node) -> bool:
-    return node.cls.forward is nn.Sequential.forward
+    return inspect.getattr_static(node.cls, "forward") is nn.Sequential.forward
 
 
 def _kind(node: Node) -> Hashable:

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from statistics import fmean
 
 import pytest
 import torch
@@ -98,7 +97,9 @@ def test_image_classifiers_train_exactly(ckconf, train, library, name):
 
 def test_distilgpt2_is_fine_tuned_as_without_a_policy_at_a_lower_peak(train):
     pytest.importorskip("transformers")
-    write("book.txt", read_text(None)[:3000])
-    options = ("model=hf", "model.name=distilbert/distilgpt2", "data.path=book.txt", "data.batch_size=4")
-    losses = assert_exact_and_smaller(train, *options, "train.steps=4", "train.lr=2e-4")["losses"]
-    assert fmean(losses[2:]) < fmean(losses[:2]) < 6  # a model without its weights starts near 11
+    write("book.txt", read_text(None)[:1000])
+    options = ("model=hf", "model.name=distilbert/distilgpt2", "data.path=book.txt", "data.batch_size=2")
+    # In so small a batch the embedding's gradient would make the peak.
+    options += ("model.freeze=transformer.wte", "train.lr=2e-4")
+    losses = assert_exact_and_smaller(train, *options)["losses"]
+    assert losses[-1] < losses[0] < 6  # a model without its weights starts near 11

@@ -87,6 +87,7 @@ def test_help_lists_the_policies_and_the_settings(ckconf):
     assert "  batch_size: 8" in lines
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_after_a_failed_job(ckconf):
     sweep = ("+ckpt=none,full", "--multirun", "hydra.sweep.dir=sweep")
     options = ("ckpt.validate.min_saving=10%", "train.steps=1", "format=json", "train.save=tuned.pt")

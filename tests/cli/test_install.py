@@ -4,6 +4,7 @@ import json
 import shutil
 import site
 import subprocess
+import sys
 import venv
 from pathlib import Path
 
@@ -30,10 +31,11 @@ def test_an_installed_ckconf_trains_with_the_users_own_policy(tmp_path, monkeypa
         if file.is_file() and not file.name.startswith("."):
             shutil.copy(file, clone)
 
-    venv.create(tmp_path / "env", with_pip=True)
+    venv.create(tmp_path / "env")
     interpreter = tmp_path / "env" / "bin" / "python"
+    pip = (sys.executable, "-m", "pip")
     if source == "wheel":
-        run(interpreter, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", clone, cwd=tmp_path)
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", clone, cwd=tmp_path)
         (requirement,) = tmp_path.glob("dist/*.whl")
     else:
         run("git", "init", cwd=clone)
@@ -42,7 +44,7 @@ def test_an_installed_ckconf_trains_with_the_users_own_policy(tmp_path, monkeypa
             "git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m.", cwd=clone
         )
         requirement = f"git+{clone.as_uri()}"
-    run(interpreter, "-m", "pip", "install", "--no-deps", requirement, cwd=tmp_path)
+    run(*pip, "--python", interpreter, "install", "--no-deps", requirement, cwd=tmp_path)
     shutil.rmtree(clone)
     # torch and the other dependencies are borrowed. The environment's own folder still comes first.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")

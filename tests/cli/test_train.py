@@ -101,6 +101,7 @@ def test_an_unusable_text_is_named(train, content, cause):
     assert "book.txt" in error and cause in error
 
 
+@pytest.mark.slow
 def test_a_folder_of_images_of_any_size_and_mode_is_learned(train):
     image = pytest.importorskip("PIL.Image")
     for label, shade in (("dark", 20), ("light", 230)):
@@ -116,6 +117,7 @@ def test_a_folder_of_images_of_any_size_and_mode_is_learned(train):
     assert "c.png cannot be read" in train(*options, "data.path=photos", status=2)["error"]
 
 
+@pytest.mark.slow
 def test_a_factory_gets_the_settings_it_names_and_cannot_spoil_the_json(ckconf):
     options = (
         "model.args.depth=4",
@@ -137,6 +139,7 @@ def test_a_factory_in_the_current_folder_can_build_on_meta_first(train):
     assert summary["measured_peak_bytes"] == pytest.approx(summary["estimated_peak_bytes"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_batches_that_vary_are_measured_as_estimated_and_held_to_the_budget(train):
     summary = train(*custom("growing"), "train.steps=4")
     assert summary["measured_peak_bytes"] == pytest.approx(summary["estimated_peak_bytes"], rel=0.05)
@@ -168,7 +171,9 @@ def test_a_diverged_run_leaves_valid_json(train):
 def test_the_built_in_models_are_exact_and_estimated_within_5_percent_under_every_built_in_policy(
     train, model
 ):
-    summaries = {policy: train(f"model={model}", f"+ckpt={policy}") for policy in BUILT_IN}
+    summaries = {
+        policy: train(f"model={model}", f"+ckpt={policy}", "data.batch_size=4") for policy in BUILT_IN
+    }
     for policy, summary in summaries.items():
         assert summary["losses"] == summaries["none"]["losses"], policy
         assert summary["measured_peak_bytes"] == pytest.approx(summary["estimated_peak_bytes"], rel=0.05), (

@@ -11,6 +11,7 @@ from ckconf.cli import main
 from tests.cli.conftest import FACTORIES, TINY, write
 
 
+@pytest.mark.slow
 def test_estimate_gates_on_the_budget_and_finds_the_largest_batch(ckconf):
     common = ("estimate", *TINY, "ckpt=full", "budget=8MiB", "reserve=1MiB", "format=json")
     found = ckconf(*common).json
@@ -22,6 +23,7 @@ def test_estimate_gates_on_the_budget_and_finds_the_largest_batch(ckconf):
     assert over.json["error"] in over.err
 
 
+@pytest.mark.slow
 def test_estimates_for_a_gpu_and_for_ranks_need_neither(ckconf):
     def estimate(*options):
         return ckconf("estimate", *TINY, "ckpt=offload", "format=json", *options).json["estimate"]
@@ -78,6 +80,7 @@ def test_a_batch_of_images_is_estimated_without_being_made(ckconf):
     assert estimate["by_kind"]["batch"] == 1024 * (3 * 8192**2 * 4 + 8)
 
 
+@pytest.mark.slow
 def test_verify_takes_a_smaller_batch_where_the_plain_step_would_not_fit(ckconf):
     result = ckconf("verify", *TINY, "ckpt=full", "ckpt.validate.budget=4MiB", "format=json").json
     assert result["ok"] and "bitwise" in result["message"]
@@ -89,6 +92,7 @@ def test_verify_fails_on_a_model_that_cannot_be_replayed(ckconf):
     assert not result.json["ok"] and result.json["message"] in result.err
 
 
+@pytest.mark.slow
 def test_compare_measures_what_it_estimates_and_names_a_policy_that_does_not_suit(ckconf):
     write("llama.yaml", "rules: {layers: {match: {type: LlamaDecoderLayer}}}")
     options = (*TINY, "model.args.layers=2", "measure=true", "format=json")

@@ -116,6 +116,30 @@ def test_a_worst_case_step_is_validated_before_training():
     assert task.losses == []
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_a_skipped_batch_and_a_missing_optimizer_are_no_obstacle():
+    class Choosy(Task):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx == 0 else super().training_step(batch, batch_idx)
+
+        def configure_optimizers(self):
+            return None
+
+    task = Choosy("gpt")
+    with pytest.raises(ckconf.BudgetError):
+        fit(task, tokens(256, 16, 256), PolicyCallback(budget_for(32)))
+    assert len(task.losses) == 1
+
+
+def test_no_policy_leaves_the_one_on_the_model():
+    task = Task("gpt")
+    handle = ckconf.apply(task, "full")
+    ckconf.apply(task, None).remove()
+    fit(task, tokens(16), PolicyCallback(None))
+    assert "no longer" not in str(handle) and "No region has run" not in str(handle)
+
+
 def test_manual_optimization_says_that_limits_need_a_step():
     with pytest.warns(ckconf.CkconfWarning, match=r"unchecked: validate\.budget.*step="):
         fit(Manual(), tokens(16), PolicyCallback(limited(budget="1KiB")))

@@ -2,6 +2,7 @@ import json
 import re
 import site
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -15,10 +16,13 @@ SHARING = Path(__file__).parents[2] / "docs/sharing.md"
 
 @pytest.mark.slow
 def test_a_pack_is_installed_listed_extended_and_trained_with(write, tmp_path):
-    def run(*argv):
-        done = subprocess.run(["env/bin/python", "-m", *argv], capture_output=True, text=True, timeout=300)
+    def run(*argv, python="env/bin/python"):
+        done = subprocess.run([python, "-m", *argv], capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
+
+    def pip(*argv):
+        run("pip", "--python", "env/bin/python", *argv, python=sys.executable)
 
     def train(policy, run_dir):
         run(
@@ -33,8 +37,8 @@ def test_a_pack_is_installed_listed_extended_and_trained_with(write, tmp_path):
     write("pack/pyproject.toml", re.search(r"```toml\n(.*?)```", SHARING.read_text("utf-8"), re.DOTALL)[1])
     write("pack/acme_policies/__init__.py", "raise SystemExit('the pack was imported')")
     write("pack/acme_policies/fast.yaml", "{defaults: selective, description: From Acme.}")
-    venv.create("env", with_pip=True, symlinks=True)
-    run("pip", "install", "--quiet", "./pack")
+    venv.create("env", symlinks=True)
+    pip("install", "--quiet", "./pack")
     # Borrow ckconf and torch, rather than install gigabytes again.
     packages = sysconfig.get_path("purelib", "venv", vars={"base": tmp_path / "env"})
     write(
@@ -55,7 +59,7 @@ def test_a_pack_is_installed_listed_extended_and_trained_with(write, tmp_path):
     (blocks,) = load_policy("first/policy.yaml").rules
     assert (blocks.mode, blocks.select.first) == ("selective", 3)
 
-    run("pip", "uninstall", "--yes", "acme-policies")
+    pip("uninstall", "--yes", "acme-policies")
     Path("conf/ckpt/fast.yaml").unlink()
     again = train("first/policy.yaml", "again")
     for key in ("losses", "estimated_peak_bytes"):

@@ -289,6 +289,12 @@ def test_adapters_change_no_role(name, targets):
     assert find_roles(peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets))) == before
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_does_not_hide_the_blocks():
+    model = nn.Sequential(torch.jit.script(head()), block(), block())
+    assert list(find_blocks(model)) == ["1", "2"]
+
+
 def test_parametrized_weights_change_no_role():
     model = zoo.build("unet").model
     before = find_roles(model)
