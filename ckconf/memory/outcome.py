@@ -90,8 +90,14 @@ def _random_states(model: nn.Module, step: Step) -> dict[str, torch.Tensor]:
     if (device := device_of(model, step.batch)).type != "cpu":
         states[f"torch on {device}"] = torch.get_device_module(device).get_rng_state(device)
     for index, generator in enumerate(Holdings(model, step.batch).generators):
-        states[f"the model's generator {index}"] = generator.get_state()
+        states[f"the model's generator {index}"] = _as_tensor(generator.get())
     return states
+
+
+def _as_tensor(state: object) -> torch.Tensor:
+    if isinstance(state, torch.Generator):
+        return state.get_state()
+    return state if isinstance(state, torch.Tensor) else _digest(pickle.dumps(state))
 
 
 def _digest(data: bytes | memoryview) -> torch.Tensor:

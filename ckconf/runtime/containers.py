@@ -90,8 +90,7 @@ def _is_ordinary(cls: type) -> bool:
     return bool(cls.__flags__ & _HEAP_TYPE) and (package not in _MACHINERY or package == "types")
 
 
-@lru_cache(maxsize=1024)
-def parts_of(cls: type) -> tuple[Part, ...]:
+def _parts_of(cls: type) -> tuple[Part, ...]:
     """How to read an instance. Empty for classes whose state is hidden, or is none of the model's."""
     if issubclass(cls, type | nn.Module) or not all(
         base in _BASES or _is_ordinary(base) for base in cls.__mro__
@@ -104,6 +103,9 @@ def parts_of(cls: type) -> tuple[Part, ...]:
     if slots:
         parts.append(_slots_part(slots))
     return tuple(parts)
+
+
+parts_of: Callable[[type], tuple[Part, ...]] = lru_cache(maxsize=1024)(_parts_of)
 
 
 def is_shared_between_threads(instance: object) -> bool:

@@ -31,7 +31,7 @@ _leases: ByStorage[weakref.ref[_Lease]] = ByStorage()
 
 def _lease_on(tensor: Tensor) -> _Lease:
     known = _leases.find(tensor)
-    lease = known and known()
+    lease = None if known is None else known()
     if lease is None:
         lease = _Lease(tensor)
         _leases.add(tensor, weakref.ref(lease))

@@ -131,8 +131,8 @@ def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple
 
     if _writes_input(frame.snapshot):
         _give_way(region, _WRITES_INPUT)
-    elif _hook_count(inputs) > hooks or region.touches_parameters:
-        _give_way(region, "its forward hangs something on an input or a parameter, such as a gradient hook")
+    elif _hook_count(inputs) > hooks:
+        _give_way(region, "its forward puts a gradient hook on an input")
     elif any(tensor.grad_fn is not None for tensor in survivors):
         _give_way(region, _SIDE_OUTPUT)
     elif _reads_outer_graph([leaf for leaf in leaves if isinstance(leaf, Tensor)], boundary, first_node):

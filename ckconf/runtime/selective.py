@@ -227,7 +227,7 @@ class Recording(Packer):
 
     def _consider_exchange(self, tensor: Tensor, value: TapeValue) -> None:
         """A rotated query, held in place of the projection it came from, is as large and saves work."""
-        source = value.source and value.source()
+        source = None if value.source is None else value.source()
         if source is None or source.claimed or value.tensor is not None:
             return
         if source.kept_bytes / 2 <= tensor.untyped_storage().nbytes() <= source.kept_bytes:

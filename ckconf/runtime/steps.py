@@ -116,7 +116,7 @@ class Step:
 def flat_results(result: Any) -> list[Any]:
     if not isinstance(result, (tuple, list)):
         return [result]
-    items = []
+    items: list[Any] = []
     for part in result:
         items += flat_results(part) if isinstance(part, (tuple, list)) else (part,)
     return items

@@ -294,7 +294,7 @@ class Tape(LeanDispatchMode):
     def _made_by(self, step: Step) -> TapeValue:
         value = TapeValue(step)
         for argument in step.inputs:
-            source = argument.source and argument.source()
+            source = None if argument.source is None else argument.source()
             if source is not None and not source.claimed:
                 value.source = argument.source
                 break

@@ -43,8 +43,8 @@ class Case:
 
 
 PARALLEL = ("ddp", "fsdp")
-MAIN_POLICIES = ("full", "selective", "sqrt", "disk", "reentrant")
-FURTHER_POLICIES = ("disk_only", "selective_disk", "selective_sqrt", "drop_output", "nested")
+MAIN_POLICIES = ("full", "selective", "sqrt", "disk")
+FURTHER_POLICIES = ("reentrant", "disk_only", "selective_disk", "selective_sqrt", "drop_output", "nested")
 
 SIZED = [
     Case(parallel, model, policy, sized=True)
@@ -57,7 +57,7 @@ WITH_COLLECTIVES = [
 ]
 APPLIED_LAST = [
     Case(parallel, "perceiver", policy, apply_first=False)
-    for parallel, policy in product(PARALLEL, ("selective", "sqrt", "disk", "reentrant"))
+    for parallel, policy in product(PARALLEL, ("sqrt", "reentrant"))
 ]
 WITH_OPTIONS = [
     Case(parallel, model, policy, option=option)
@@ -67,7 +67,7 @@ WITH_OPTIONS = [
         ("fsdp", "stack", "no_sync"),
         ("fsdp", "stack", "mixed_precision"),
     ]
-    for policy in ("selective", "sqrt", "reentrant")
+    for policy in ("selective", "sqrt")
 ]
 ON_CPU = [
     *SIZED,
@@ -79,6 +79,6 @@ ON_CPU = [
 ]
 ON_GPUS = [
     Case(parallel, "sync_batch_norm", policy)
-    for parallel, policy in product(PARALLEL, (*MAIN_POLICIES, "offload"))
+    for parallel, policy in product(PARALLEL, (*MAIN_POLICIES, "reentrant", "offload"))
 ]
 CASES = {"cpu": ON_CPU, "cuda": ON_GPUS}

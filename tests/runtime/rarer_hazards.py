@@ -259,6 +259,22 @@ def default_dtype_changed_inside():
 
 
 @case
+def matmul_precision_chosen():
+    matmul = torch.backends.cuda.matmul
+
+    def call(block, h):
+        earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+        h = block(h)
+        matmul.fp32_precision = earlier
+        return h
+
+    def rounds(self, x):  # as a GPU would
+        return x.bfloat16().float() if matmul.fp32_precision == "tf32" else x
+
+    return around(rounds, "TF32 is on around forward only", call)
+
+
+@case
 def failure_caught_inside():
     def careful(self, x):
         hidden = x.sin()

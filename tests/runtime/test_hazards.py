@@ -1,10 +1,13 @@
+import random
 from functools import cache
 
+import numpy as np
 import pytest
+import torch
 
 import ckconf
-from tests.runtime import rarer_hazards  # noqa: F401 (adds to CASES)
-from tests.runtime.hazards import CASES
+from tests.runtime import rarer_hazards  # it adds to CASES
+from tests.runtime.hazards import CASES, Net, data, mlp
 from tests.runtime.support import differences, observe, policy, seed
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
@@ -74,3 +77,13 @@ def test_with_every_layer_a_region_inside_another(name, inner, outer):
     blocks = {"match": {"name": case.target}, "nested": True, **RULES[outer]}
     ckconf.apply(case.model, {"rules": {"layers": layers, "main": blocks}})
     assert differences(expected, observe(case.model, case.step), 1e-5 * ("reentrant" in inner)) == []
+
+
+def test_verify_follows_every_kind_of_generator():
+    def draw(self, x):
+        tensors, numbers, arrays = self.sources
+        return x * torch.rand((), generator=tensors) * numbers.random() * arrays.random()
+
+    noise = rarer_hazards.Does(draw, sources=(torch.Generator(), random.Random(1), np.random.default_rng(2)))
+    verification = ckconf.verify(Net(mlp(noise)), ckconf.Step(data(), Net.__call__), policy("block"))
+    assert verification.ok, str(verification)

@@ -1,6 +1,5 @@
 """Random module trees under random policies train as they do with none."""
 
-import os
 import random
 import re
 
@@ -118,7 +117,7 @@ def model_of(forest):
 
 
 @pytest.mark.slow
-@settings(max_examples=int(os.environ.get("CKCONF_TEST_EXAMPLES", 100)))
+@settings(max_examples=100)
 @given(st.lists(trees, min_size=1, max_size=3), st.lists(rules, min_size=1, max_size=3), st.data())
 def test_no_policy_changes_training(forest, chosen, data):
     autocast, twice = data.draw(st.booleans()), data.draw(st.booleans())
