@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import version_of
+from ckconf._torch import next_node_number, version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime import dropping
 from ckconf.runtime.fingerprint import Fingerprint, fingerprint
@@ -228,6 +228,7 @@ class _Replay(Packer):
         self._count = 0
         self._found: dict[int, tuple[Tensor, int]] = {}
         self._at_last_save: list[Fingerprint | None] = []
+        self._may_be_filling = -1  # an op that has saved what it may yet fill, as RReLU does its noise
         self._stops = 0
         self.went_on = False  # forward caught what should have ended it, and took some other path
 
@@ -252,7 +253,9 @@ class _Replay(Packer):
                 cause = f"it saved {saved.outline} for backward, and {_outline(tensor)} when run again"
                 raise self._region.refusal(cause, _HIDDEN_STATE)
             self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
-        if place >= self._last and self._stop_early:
+            if held.version == 0 and not tensor.requires_grad and tensor.is_floating_point():
+                self._may_be_filling = next_node_number()
+        if place >= self._last and self._stop_early and self._may_be_filling != next_node_number():
             self._stops += 1
             raise _Enough
         if place == self._last and self.trail is not None:
@@ -263,7 +266,7 @@ class _Replay(Packer):
         self.pack(tensor)
 
     def changed_after_last_save(self) -> bool:
-        """Whether stopping at the last save would have missed a write, as RReLU's to its noise."""
+        """Whether stopping at the last save would have missed a write to a saved tensor."""
         pairs = zip(self._at_last_save, self._found.values(), strict=False)
         return any(
             before and (now := fingerprint(found)) and not before.equals(now) for before, (found, _) in pairs

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ckconf._torch import version_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.holding import Overwritten, Resident
-from ckconf.runtime.probe import SMALL_BYTES, Probe
+from ckconf.runtime.probe import SMALL_BYTES, Probe, is_cheap_to_probe
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import (
     alias,
@@ -112,7 +112,7 @@ class Guard:
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
-        elif (probe or (is_buffer and tensor.is_cpu)) and _can_probe(tensor):
+        elif (probe or is_buffer) and _can_probe(tensor) and (probe or is_cheap_to_probe(tensor)):
             self._probe = Probe(tensor)
 
     @property

@@ -13,6 +13,7 @@ from ckconf.runtime.tensors import ByStorage, duplicate, is_parameter_itself
 
 # Up to this size, a tensor costs less to copy than to watch.
 SMALL_BYTES = 4096
+_CHEAP_COPY_BYTES = 1 << 18
 
 
 class _Lease:
@@ -68,9 +69,18 @@ class Probe:
         return self._lease is not None and share_memory_still(tensor, self._copy)
 
 
+def is_cheap_to_probe(tensor: Tensor) -> bool:
+    return tensor.is_cpu and (tensor.nbytes <= _CHEAP_COPY_BYTES or _can_share(tensor))
+
+
+def _can_share(tensor: Tensor) -> bool:
+    # A write moves the tensor to new memory, which would cut it off from whoever shares the old.
+    storage = tensor.untyped_storage()
+    return tensor.is_cpu and storage.resizable() and not storage.is_shared()
+
+
 def _lazy_copy(tensor: Tensor) -> Tensor | None:
-    # A write moves the tensor to new memory, which would cut it off from a NumPy array on the old.
-    if not tensor.is_cpu or tensor.nbytes <= SMALL_BYTES or not tensor.untyped_storage().resizable():
+    if tensor.nbytes <= SMALL_BYTES or not _can_share(tensor):
         return None
     if (
         is_parameter_itself(tensor)

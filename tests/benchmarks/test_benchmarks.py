@@ -64,6 +64,7 @@ def test_timers_take_turns_and_each_keeps_its_best():
     assert measuring.best_seconds({"a": readings.__next__, "b": readings.__next__}, 3) == {"a": 3, "b": 1}
 
 
+@pytest.mark.slow
 def test_results_reach_the_page_and_leave_its_prose_alone(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.setitem(models.MODELS, "vit", tiny)

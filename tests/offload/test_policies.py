@@ -10,6 +10,7 @@ from tests.offload.harness import all_equal, files, gradients, watch
 from tests.offload.stand_ins import StandInLink
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
 
 MODES = ["none", "full", "selective", "reentrant"]
 

@@ -227,6 +227,18 @@ def reseeded_inside():
 
 
 @case
+def rrelu_first_reached_late():
+    def late(self, x):
+        self.calls += 1
+        return F.rrelu(x, training=True) if self.calls > 2 else x.tanh()
+
+    block = nn.Sequential(nn.Linear(D, D), Does(late, calls=0))
+    return Case(
+        Net(block), "block", large_step, "the first steps do not show the op that fills what it saved"
+    )
+
+
+@case
 def made_on_another_thread():
     def threaded(self, x):
         made = []

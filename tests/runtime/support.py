@@ -134,7 +134,6 @@ def peak_of(function):
 
 @contextmanager
 def collector_off():
-    gc.collect()
     gc.disable()
     try:
         yield

@@ -111,6 +111,16 @@ def test_a_large_constant_buffer_is_never_copied(x, mode):
     assert held_by_forward(model, x) < 20 * INPUT
 
 
+@pytest.mark.parametrize("mode", ["full", "selective"])
+def test_nor_is_one_in_numpys_memory_after_the_first_steps(x, mode):
+    models = [chain(2, WithTable, mode=mode) for _ in range(2)]
+    for block in models[1].blocks:
+        block.table = torch.from_numpy(block.table.numpy().copy())
+    for model in models:
+        train(model, x, 2)
+    assert peak_of(lambda: train(models[1], x)) < peak_of(lambda: train(models[0], x)) + INPUT
+
+
 @every_rule
 def test_memory_is_flat_without_the_cycle_collector(rule):
     model, x = chain(2, **rule), torch.randn(32, WIDTH)
@@ -220,8 +230,10 @@ def test_after_an_error_nothing_stays_held_and_the_next_step_is_right(
 def test_deleting_a_model_frees_it_at_once(x, rule):
     model = Chain(2, WIDTH)
     ckconf.apply(model, policy(**rule))
-    train(model, x, 3)
+    train(model, x)  # whose imports leave garbage that refers to their callers
+    gc.collect()
     weight = weakref.ref(model.blocks[0].up.weight)
     with collector_off():
+        train(model, x, 2)
         del model
         assert weight() is None
