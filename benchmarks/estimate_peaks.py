@@ -1,5 +1,6 @@
 """Three ways to a step's peak: the allocator's own count, ckconf's estimate, and torch's `MemTracker`."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -60,6 +61,7 @@ def measured(name: str, policy: str, precision: str, device: str) -> Peaks:
         _backward(small, precision if device == "cuda" else "fp32", device)
         optimizer.step()
         optimizer.zero_grad()
+    gc.collect()  # or an earlier model's gradients may be freed in this step, and count against it
     resident = _held([*model.parameters(), *model.buffers(), *workload.batch.values()], device)
     plain = resident + _rise(lambda: _backward(workload, precision, device), device)
     gradients = _held((parameter.grad for parameter in model.parameters()), device)

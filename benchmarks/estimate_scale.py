@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import sys
-import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,21 +24,19 @@ _SETTINGS = (
 
 
 def run_command(layers: int, *overrides: str) -> tuple[dict, float, int]:
-    """What the command prints, with its seconds from start to exit and its largest resident set."""
+    """What the command prints, with its processor time from start to exit and its largest resident set."""
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": layers}))
         output = Path(folder, "output.json")
         settings = [*_SETTINGS.split(), f"model.name={folder}", f"hydra.run.dir={folder}", "format=json"]
         command = [sys.executable, "-m", "ckconf", "estimate", "ckpt=full", *settings, *overrides]
         to_file = (os.POSIX_SPAWN_OPEN, 1, output, os.O_WRONLY | os.O_CREAT, 0o600)
-        start = time.perf_counter()
         _, status, usage = os.wait4(
             os.posix_spawn(sys.executable, command, os.environ, file_actions=[to_file]), 0
         )
-        seconds = time.perf_counter() - start
         if status:
             raise RuntimeError(f"{' '.join(command)} failed")
-        return json.loads(output.read_text()), seconds, usage.ru_maxrss * 1024
+        return json.loads(output.read_text()), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
 def main() -> None:
@@ -52,7 +49,7 @@ def main() -> None:
     rows = (
         [layers, f"{seconds:.1f} s", f"{rss / 2**30:.2f} GiB"] for layers, (_, seconds, rss) in runs.items()
     )
-    table = markdown(["layers", "time", "RAM"], rows)
+    table = markdown(["layers", "processor time", "RAM"], rows)
     print(table)
     rewrite(ROOT / "docs" / "memory.md", {"scale": table})
 

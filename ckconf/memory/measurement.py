@@ -38,11 +38,14 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
         optimizer = build_optimizer(model, step)
         # Ranks must all run as many steps, and DDP rebuilds its buckets in the second or third.
         in_lockstep = torch.distributed.is_available() and torch.distributed.is_initialized()
+        found = []
         for index in range(_MOST_STEPS):
             measurement, steady = _measure_once(model, step, optimizer, regions, is_first=index == 0)
             if steady and not in_lockstep:
-                break
-    return measurement
+                return measurement
+            found.append(measurement)
+    # A collective's thread may be slow to let go of a buffer, which only ever adds to a step's peak.
+    return min(found[-2:], key=lambda each: each.peak_bytes) if in_lockstep else found[-1]
 
 
 @contextmanager
@@ -85,7 +88,7 @@ def _measure_once(
     regions: list[runtime.Region],
     is_first: bool,
 ) -> tuple[Measurement, bool]:
-    learning = []
+    learning: list[runtime.Region] = []
 
     def mark(phase: Phase) -> None:
         meter.mark(phase)

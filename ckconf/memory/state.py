@@ -4,8 +4,9 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
-from types import ModuleType
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ class Holdings:
         self.generators: list[Stream] = []
         self._contents: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []  # most are, since every module has a dozen tables of hooks
-        self._scripted: list[tuple[nn.Module, str, torch.Tensor]] = []
+        self._attributes: list[tuple[Callable[[Any], None], Any]] = []  # in no dict, each with its setter
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         seen: set[int] = set()
         pending = deque([(roots, 0)])
         while pending:
@@ -55,7 +57,7 @@ class Holdings:
         """Notes the value, and gives those to visit next with their depth."""
         if isinstance(value, torch.jit.ScriptModule):  # its tensors are attributes of a C++ object
             own = dict(chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False)))
-            self._scripted += [(value, name, tensor) for name, tensor in own.items()]
+            self._attributes += [(partial(setattr, value, name), tensor) for name, tensor in own.items()]
             return [vars(value), *own.values()], 0
         if isinstance(value, nn.Module):
             return [vars(value)], 0
@@ -69,14 +71,20 @@ class Holdings:
                 if not isinstance(value, tuple):
                     self._contents.append((value, _items(value)))
                 return list(value.values() if isinstance(value, dict) else value), depth
+        elif type(value) is np.ndarray:
+            if value.size <= _LARGEST_CONTAINER and value.flags.writeable:
+                self._arrays.append((value, value.copy()))
         elif depth < _OBJECT_DEPTH and _is_plain_object(value):
-            return [vars(value)], depth + 1
+            slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+            self._attributes += [(partial(object.__setattr__, value, name), slots[name]) for name in slots]
+            return [getattr(value, "__dict__", None), *slots.values()], depth + 1
         return (), depth
 
     def replace(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Swaps every tensor that sits in a dict, a list or an attribute, or in a tuple there."""
-        for module, name, tensor in self._scripted:
-            setattr(module, name, substitute(tensor))
+        for assign, value in self._attributes:
+            if (new := _substituted(value, substitute)) is not value:
+                assign(new)
         for container, items in self._contents:
             if isinstance(container, dict | list):
                 keys = items[::2] if isinstance(container, dict) else range(len(items))
@@ -87,8 +95,10 @@ class Holdings:
 
     def put_back(self) -> None:
         """Gives each container and object the members that it had. Tensors' values are not touched."""
-        for module, name, tensor in self._scripted:
-            setattr(module, name, tensor)
+        for assign, value in self._attributes:
+            assign(value)
+        for array, values in self._arrays:
+            array[...] = values
         for container in self._empty:
             container.clear()
         for container, items in self._contents:
@@ -121,11 +131,16 @@ def _items(container: Any) -> list[Any]:
 
 
 def _is_plain_object(value: Any) -> bool:
-    return (
-        isinstance(getattr(value, "__dict__", None), dict)
-        and not isinstance(value, type | ModuleType)
-        and not type(value).__module__.startswith(_NOT_MODEL_STATE)
+    return not isinstance(value, type | ModuleType) and not type(value).__module__.startswith(
+        _NOT_MODEL_STATE
     )
+
+
+def _slots(kind: type) -> list[str]:
+    slotted = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [
+        name for members in slotted for name in members if isinstance(members[name], MemberDescriptorType)
+    ]
 
 
 def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -24,6 +24,12 @@ TRIALS = {
 each_trial = pytest.mark.parametrize("trial", TRIALS.values(), ids=TRIALS)
 
 
+@dataclass(slots=True)
+class Tally:
+    total: torch.Tensor
+    counts: np.ndarray
+
+
 class Restless(nn.Module):
     """Changes all that a forward can."""
 
@@ -32,9 +38,12 @@ class Restless(nn.Module):
         self.linear, self.norm = nn.Linear(16, 16), nn.BatchNorm1d(16)
         self.generator = torch.Generator().manual_seed(1)
         self.calls, self.history, self.table = 0, [], None
+        self.tally = Tally(torch.zeros(()), np.zeros(2))
 
     def forward(self, x):
         self.calls += 1
+        self.tally.counts += 1
+        self.tally.total = self.tally.total + x.detach().sum()
         self.history.append(self.calls)
         if self.table is None:
             self.table = torch.arange(16.0)
@@ -65,6 +74,7 @@ def everything(model, batch):
         ],
         "hooks": [len(getattr(module, table)) for module in model.modules() for table in hooks],
         "own state": [(list(block.history), block.generator.get_state().tolist()) for block in model],
+        "tallies": [(block.tally.total.item(), block.tally.counts.tolist()) for block in model],
         "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
         "numpy's position": np.random.get_state()[2],
     }

@@ -1,6 +1,6 @@
 """Where the bytes are, the advice, and the figure for one rank."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -135,6 +135,25 @@ def test_fsdp_divides_weights_and_state_among_the_ranks():
     weights = weight_bytes(model)
     assert estimate.resident_bytes == pytest.approx(3 * weights / 4, rel=0.001)
     assert weights < estimate.peak_bytes < weights + 5 * weights / 16  # a few layers are whole at a time
+
+
+@dataclass
+class Boxed:
+    x: torch.Tensor
+
+
+class Layer(nn.Sequential):
+    def forward(self, x):
+        return Boxed(super().forward(x.x)) if isinstance(x, Boxed) else super().forward(x)
+
+
+def test_fsdp_finds_tensors_in_dataclasses():
+    model = nn.Sequential(*(Layer(nn.LayerNorm(64), nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(4)))
+    bare, boxed = (
+        ckconf.estimate(model, ckconf.Step(torch.ones(2, 64), loss), "full", world_size=4, parallel="fsdp")
+        for loss in (lambda m, x: m(x).sum(), lambda m, x: m(Boxed(x)).x.sum())
+    )
+    assert boxed.by_kind == bare.by_kind
 
 
 @pytest.mark.parametrize(

@@ -56,10 +56,11 @@ class _Convolution:
         self.is_to_image = self.transposed and self.groups == 1 and outs <= 3  # a stem, run in reverse
         # Where it has no direct kernel, it unfolds an example at a time, or a slice of a volume.
         self.scratch = self.columns // (output.shape[2] if self.is_volume else 1) * torch.get_num_threads()
+        self.overhangs = any(size < width for size, width in zip(input.shape[2:], self.kernel, strict=True))
         self.lacks_weight_kernel = (
             not self.is_blocked
             or self.dilated
-            or any(size < width for size, width in zip(input.shape[2:], self.kernel, strict=True))
+            or self.overhangs
             or self.kernel[-1] > (3 if self.depthwise else 13)
             or (self.is_volume and padding[0] > 0 and block == 8)
         )
@@ -124,10 +125,8 @@ def _onednn_input_gradient(c: _Convolution) -> list[int]:
 
 
 def _onednn_weight_gradient(c: _Convolution) -> list[int]:
-    if c.channels_last and c.depthwise and c.lacks_weight_kernel:
-        return [2 * c.w + _ROWS_OF_PATCHES * c.w]
-    if c.channels_last and not c.dilated:
-        return [2 * c.w + c.blocked_w]
+    if c.channels_last and not c.dilated and not c.overhangs:
+        return [2 * c.w + (_ROWS_OF_PATCHES * c.w if c.depthwise and c.lacks_weight_kernel else c.blocked_w)]
     if c.lacks_weight_kernel:
         scratch = c.scratch + 4 * c.w * torch.get_num_threads()
         return [c.w + scratch, -scratch, c.w]

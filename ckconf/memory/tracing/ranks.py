@@ -1,8 +1,11 @@
 """Books the buffers of DDP and FSDP2 at the moments when the real ones come and go."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from math import prod
+from operator import is_
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation, Kind
 from ckconf.memory.tracing.parallel import Sharding
 from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.tracer import Call
 from ckconf.memory.tracing.twin import Twin
 from ckconf.memory.tracing.whereabouts import ROOT
 
@@ -88,6 +92,9 @@ class _Shard(Rank):
             module.register_forward_hook(partial(self._after_forward, unit))
             self._units.append(unit)
         self._show(gathered=False)
+        self._owners = {cell_of(weight): unit for unit in self._units for weight in unit.weights}
+        self._replayed: _Unit | None = None
+        twin.tracer.observers.append(self._after_op)
 
     def _shard(self, unit: _Unit, weight: Tensor) -> None:
         whole = Layout.of(weight)
@@ -121,15 +128,13 @@ class _Shard(Rank):
 
     def _before_forward(self, unit: _Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._gather(unit)
-        flat, structure = tree_flatten((args, kwargs))
+        inputs = args, kwargs
         if dtype := unit.sharding.param_dtype:
-            flat = [x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in flat]
-        needing = [index for index, x in enumerate(flat) if isinstance(x, Tensor) and x.requires_grad]
-        if needing and torch.is_grad_enabled() and not unit.in_backward:
-            watched = _OnBackward.apply(partial(self._after_backward, unit), *(flat[i] for i in needing))
-            for index, tensor in zip(needing, watched, strict=True):
-                flat[index] = tensor
-        return tree_unflatten(flat, structure)
+            inputs = _with_tensors(inputs, lambda x: x.to(dtype) if x.is_floating_point() else x)
+        if torch.is_grad_enabled() and not unit.in_backward and (needing := _needing_gradients(inputs)):
+            watched = iter(_OnBackward.apply(partial(self._after_backward, unit), *needing))
+            inputs = _with_tensors(inputs, lambda x: next(watched) if x.requires_grad else x)
+        return inputs
 
     def _after_forward(self, unit: _Unit, module: nn.Module, args: Any, output: Any) -> None:
         if unit.in_backward:
@@ -139,9 +144,25 @@ class _Shard(Rank):
                 unit.gathered = self._release(unit.gathered)
             unit.forward_turns.append(len(self._forward_order))
             self._forward_order.append(unit)
-        for tensor in tree_flatten(output)[0]:
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
-                tensor.register_hook(partial(self._before_backward, unit))
+        for tensor in _needing_gradients(output):
+            tensor.register_hook(partial(self._before_backward, unit))
+
+    def _after_op(self, call: Call) -> None:
+        """A group replays blocks whose backward has not begun, and gathers each for just that long."""
+        if self._replayed is not None and not (call.replaying or "").startswith(self._replayed.path):
+            self._end_replay()
+        if call.replaying is not None:
+            for tensor in call.inputs:
+                unit = self._owners.get(cell_of(tensor))
+                if unit is not None and unit.gathered is None:
+                    self._end_replay()
+                    self._gather(unit)
+                    self._replayed = unit
+
+    def _end_replay(self) -> None:
+        unit, self._replayed = self._replayed, None
+        if unit is not None and not unit.in_backward:
+            unit.gathered = self._release(unit.gathered)
 
     def _before_backward(self, unit: _Unit, grad: Tensor) -> None:
         if not unit.in_backward:
@@ -174,9 +195,9 @@ class _Shard(Rank):
             self._release(reduced)
 
     def _finish_backward(self) -> None:
+        self._end_replay()
         for unit in reversed(self._units):
-            if unit.gathered is not None:
-                self._after_backward(unit)
+            self._after_backward(unit)
             unit.gather_buffer = self._release(unit.gather_buffer)
             unit.forward_turns.clear()
         self._last_reduce = self._release(self._last_reduce)
@@ -212,6 +233,36 @@ class _Shard(Rank):
         if allocation is not None:
             self._ledger.release(allocation)
         return None
+
+
+def _with_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Maps the tensors that FSDP finds: those in a pytree, and in dataclasses."""
+
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            old = {each.name: getattr(leaf, each.name, None) for each in fields(leaf)}
+            if (new := _with_tensors(old, function)) is not old:
+                leaf = copy(leaf)
+                for name, value in new.items():
+                    object.__setattr__(leaf, name, value)
+        return leaf
+
+    leaves, structure = tree_flatten(tree)
+    results = list(map(changed, leaves))
+    return tree if all(map(is_, results, leaves)) else tree_unflatten(results, structure)
+
+
+def _needing_gradients(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    _with_tensors(tree, note)
+    return [tensor for tensor in found if tensor.requires_grad]
 
 
 class _OnBackward(torch.autograd.Function):

@@ -157,7 +157,7 @@ class Tracer(EagerDispatchMode):
         if self.phase == "optimizer" and inputs:
             module = cell_of(inputs[0]).allocation.module
         kind: Kind = "temporaries" if region is None else "recomputed activations"
-        recipe_arguments = None
+        recipe_arguments: Any = None
         if op.overloadpacket in values.TAKE_SHAPE_ONLY:
             recipe_arguments = mapped((args, kwargs), torch.Tensor, values.blank)
         elif all(cell_of(each).recipe is not None for each in inputs):
@@ -171,7 +171,7 @@ class Tracer(EagerDispatchMode):
                 return outputs[-1]
             if recipe_arguments:
                 recipe: values.Recipe | None = values.computed(
-                    op, *recipe_arguments, len(outputs), result.layout
+                    op, recipe_arguments, len(outputs), result.layout
                 )
             elif result.layout.dtype.is_floating_point:
                 recipe = None
@@ -214,7 +214,7 @@ class Tracer(EagerDispatchMode):
                 cell = cell_of(tensor)
                 if known:
                     index = next(index for index, each in enumerate(inputs) if each is tensor)
-                    cell.recipe = values.overwritten(op, *known, index, tensor.untyped_storage().nbytes())
+                    cell.recipe = values.overwritten(op, known, index, tensor.untyped_storage().nbytes())
                 else:
                     cell.recipe = None
 

@@ -74,22 +74,22 @@ def blank(tensor: torch.Tensor) -> Value:
     return Value(Recipe(lambda: torch.UntypedStorage(layout.dtype.itemsize)), layout)
 
 
-def computed(op: OpOverload, args: Any, kwargs: Any, index: int, layout: Layout) -> Recipe:
-    """The op's result number `index`, given arguments in which each tensor is a `Value`."""
+def computed(op: OpOverload, arguments: Any, index: int, layout: Layout) -> Recipe:
+    """The op's result number `index`, given (args, kwargs) in which each tensor is a `Value`."""
     if op.overloadpacket in (aten.rand, aten.rand_like) and layout.nbytes == layout.dtype.itemsize:
         return _filled(layout, 0.5, MEDIAN_DRAWS)
 
     def make(args: Any, kwargs: Any) -> torch.UntypedStorage:
         return _laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
 
-    return Recipe(make, (args, kwargs), layout.span_bytes, _drawn(op))
+    return Recipe(make, arguments, layout.span_bytes, _drawn(op))
 
 
 def copied(value: Value, layout: Layout) -> Recipe:
     return Recipe(lambda tensor: _laid_out(tensor, layout), (value,), layout.span_bytes)
 
 
-def overwritten(op: OpOverload, args: Any, kwargs: Any, index: int, nbytes: int) -> Recipe:
+def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Recipe:
     """The storage of the op's tensor argument number `index`, after the op has written to it."""
 
     def make(*arguments: Any) -> torch.UntypedStorage:
@@ -98,7 +98,7 @@ def overwritten(op: OpOverload, args: Any, kwargs: Any, index: int, nbytes: int)
         run_for_real(op, *arguments)
         return leaves(arguments, torch.Tensor)[index].untyped_storage()
 
-    return Recipe(make, (args, kwargs), nbytes, _drawn(op))
+    return Recipe(make, known, nbytes, _drawn(op))
 
 
 _CHOICES = {aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min, aten.multinomial}
