@@ -1,6 +1,8 @@
 """The `ckconf` command. Each verb imports only what it needs: `check` must not wait for torch."""
 
+import atexit
 import difflib
+import gc
 import io
 import os
 import sys
@@ -11,6 +13,7 @@ from ckconf.cli.status import Status
 __all__ = ["main"]
 
 _MODEL_VERBS = ("train", "explain", "estimate", "verify", "plan", "compare")
+_TRACING_VERBS = ("explain", "estimate", "plan")
 _POLICY_VERBS = ("check", "list", "import")
 
 _USAGE = """\
@@ -39,10 +42,14 @@ Exit status: 0 fine, 1 a validation failed, 2 bad input.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # the process is ours
+        argv = sys.argv[1:]
+        if argv and argv[0] in _TRACING_VERBS:
+            _spare_the_collector()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name or description may hold what it cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = _dispatch(list(argv))
         sys.stdout.flush()
         return int(status)
     except KeyboardInterrupt:
@@ -52,6 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # As in `ckconf explain | head`. Python flushes once more on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Status.PIPE_CLOSED
+
+
+def _spare_the_collector() -> None:
+    """Walking the libraries' objects takes seconds, and with no real step there is little to free."""
+    gc.set_threshold(50_000, 20, 100)
+    atexit.register(gc.freeze)
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -157,7 +157,7 @@ class Session:
     def _idle_settings(self) -> dict[str, str]:
         """The settings that this request will not read, each with the reason."""
         verb, has_budget = self.request.verb, self.settings.budget is not None
-        idle = {}
+        idle: dict[str, str] = {}
         if verb != "compare":
             idle |= dict.fromkeys(("policies", "measure"), "it is for `ckconf compare`")
         if verb == "estimate" or (verb != "plan" and not has_budget):

@@ -154,7 +154,8 @@ class _Run:
             self._write_page(trial, choice)
             raise
         self.terminal.notes(trial.estimate.assumptions, "Assumed")
-        self.terminal.notes(trial.estimate.advice, "Advice")
+        warned = " ".join(session.warnings)
+        self.terminal.notes((line for line in trial.estimate.advice if line not in warned), "Advice")
         if budget:
             self.terminal.budget(budget, trial.estimate.peak_bytes)
         return trial

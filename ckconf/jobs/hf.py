@@ -187,4 +187,6 @@ class TransformersWorkload(Workload):
             std=(processor.get("image_std") or IMAGENET_STD)[:channels],
         )
         self._config.num_labels = data.classes
+        if self._settings.data.image_size and not self._settings.model.pretrained:
+            config.image_size = data.size  # position embeddings follow it
         return data

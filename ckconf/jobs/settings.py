@@ -161,8 +161,8 @@ def number_outputs(settings: Settings, job: int) -> None:
         settings.train.save = numbered(settings.train.save)
 
 
-def setting_names(schema: type = Settings, prefix: str = "") -> list[str]:
-    names = []
+def setting_names(schema: Any = Settings, prefix: str = "") -> list[str]:
+    names: list[str] = []
     for name, kind in schema.__annotations__.items():
         names += setting_names(kind, f"{prefix}{name}.") if is_dataclass(kind) else [prefix + name]
     return names

@@ -57,6 +57,14 @@ class TorchvisionWorkload(ImageClassifier):
         self._weights = self._models.get_model_weights(self.name).DEFAULT
         preset = self._weights.transforms()
         self.data = ImageData(settings, size=preset.crop_size[0], mean=preset.mean, std=preset.std)
+        self._args = {"num_classes": self.data.classes, **self._settings.args}
+        if self.data.size != preset.crop_size[0] and hasattr(without_weights(self._create), "image_size"):
+            if self._settings.pretrained:
+                raise SettingsError(
+                    f"data.image_size: the weights of {self.name} are for {preset.crop_size[0]} pixels. "
+                    "Drop the setting, or add model.pretrained=false."
+                )
+            self._args.setdefault("image_size", self.data.size)
 
     def build(self, dtype: torch.dtype) -> nn.Module:
         model = self._create()
@@ -74,4 +82,4 @@ class TorchvisionWorkload(ImageClassifier):
         return without_weights(self._create).to(dtype)
 
     def _create(self) -> nn.Module:
-        return self._models.get_model(self.name, **{"num_classes": self.data.classes, **self._settings.args})
+        return self._models.get_model(self.name, **self._args)

@@ -7,7 +7,7 @@ between: it is the outermost member of a sequence that holds no stack of units i
 import inspect
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
@@ -112,7 +112,7 @@ class _Search:
             for parent in {node.parent for node in units if node.parent}
             for node in self._stack(parent, [node for node in self.members[parent] if node in units])
         ]
-        parameters: Counter[Hashable] = Counter()
+        parameters: Counter[object] = Counter()
         for node in stacked:
             parameters[_kind(node)] += self.parts.contents(node).parameters
         least = _MAJOR_SHARE * self.parts.contents(self.root).parameters
@@ -183,12 +183,12 @@ def _is_plain_sequence(node: Node) -> bool:
     return inspect.getattr_static(node.cls, "forward") is nn.Sequential.forward
 
 
-def _kind(node: Node) -> Hashable:
+def _kind(node: Node) -> object:
     """What like modules have in common. Every `Sequential` has the same class, so its contents decide."""
     if node.cls is nn.Sequential:
         return frozenset(map(_kind, node.children.values()))
     return node.cls
 
 
-def _repeated_kinds(nodes: Iterable[Node]) -> set[Hashable]:
+def _repeated_kinds(nodes: Iterable[Node]) -> set[object]:
     return {kind for kind, count in Counter(map(_kind, nodes)).items() if count > 1}

@@ -47,7 +47,7 @@ class _Decision:
         self.visible = set(root.walk(lambda node: not self._hides(node)))
 
     def assignment(self) -> Assignment:
-        placements = {}
+        placements: dict[Node, Placement] = {}
         for rule in self.policy.rules:
             taken = [n for n in self.selected[rule.name] if self.deciding[n] is rule and n in self.visible]
             if taken:

@@ -161,17 +161,22 @@ def _adapted_layer(node: Node) -> Node | None:
     return None
 
 
+def _lineage(node: Node) -> tuple[type, ...]:
+    cls: type = node.cls
+    return _module_bases(cls)
+
+
 @cache
-def _lineage(cls: type) -> tuple[type, ...]:
+def _module_bases(cls: type) -> tuple[type, ...]:
     return tuple(base for base in cls.__mro__ if issubclass(base, nn.Module) and base is not nn.Module)
 
 
 def _named(node: Node, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(cls.__name__) for cls in _lineage(node.cls))
+    return any(pattern.search(cls.__name__) for cls in _lineage(node))
 
 
 def _defined_in(node: Node, package: str) -> bool:
-    return any(cls.__module__.startswith(package) for cls in _lineage(node.cls))
+    return any(cls.__module__.startswith(package) for cls in _lineage(node))
 
 
 def _keyed(node: Node, pattern: re.Pattern[str]) -> bool:

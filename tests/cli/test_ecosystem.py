@@ -15,7 +15,7 @@ SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "nu
 CONFIGS = {
     "llama": {**SMALL, "vocab_size": 100},
     "bert": {**SMALL, "vocab_size": 300},
-    "deit": {**SMALL, "image_size": 32, "patch_size": 4},
+    "deit": {**SMALL, "patch_size": 4},
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 300},
 }
 
@@ -36,7 +36,8 @@ def assert_exact_and_smaller(train, *options):
 
 @pytest.mark.parametrize("model_type", CONFIGS)
 def test_a_config_alone_is_enough_to_train(train, model_type):
-    assert_exact_and_smaller(train, *config_folder(model_type, **CONFIGS[model_type]), "data.seq_len=64")
+    options = config_folder(model_type, **CONFIGS[model_type])
+    assert_exact_and_smaller(train, *options, "data.seq_len=64", "data.image_size=32")
 
 
 def test_lora_weights_are_merged_into_a_folder_that_the_plain_model_loads(train):
@@ -93,6 +94,13 @@ def test_image_classifiers_train_exactly(ckconf, train, library, name):
     options = (f"model={library}", "model.pretrained=false", "data.image_size=64", "train.optimizer=none")
     assert_exact_and_smaller(train, *options, f"model.name={name}", "data.batch_size=16")
     assert f"Did you mean {name}?" in ckconf("explain", *options, f"model.name={name}x", status=2).err
+
+
+def test_a_model_built_for_one_image_size_follows_the_setting_unless_it_has_weights(ckconf):
+    pytest.importorskip("torchvision")
+    options = ("estimate", "model=torchvision", "model.name=vit_b_32", "data.image_size=64", "ckpt=none")
+    assert "64 x 64" in ckconf(*options, "model.pretrained=false").out
+    assert "are for 224 pixels" in ckconf(*options, status=2).err
 
 
 def test_distilgpt2_is_fine_tuned_as_without_a_policy_at_a_lower_peak(train):

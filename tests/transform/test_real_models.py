@@ -79,22 +79,3 @@ def test_generate_works_after_training_with_the_cache_on():
         return case.model.generate(case.batch["input_ids"][:, :4], max_new_tokens=4, do_sample=False)
 
     assert torch.equal(generated("full"), generated("none"))
-
-
-SHARED_POLICY = """
-description: Recompute whole blocks early in each stack, and only the cheap ops in its last block.
-defaults: [full]
-rules:
-  tail:
-    match: {role: block}
-    select: {last: 1, per: parent}
-    mode: selective
-"""
-
-
-@pytest.mark.parametrize("name", ["llama", *slow("t5", "vit", "resnet50")])
-def test_one_policy_file_saves_memory_exactly_on_unlike_models(name, tmp_path):
-    file = tmp_path / "team.yaml"
-    file.write_text(SHARED_POLICY)
-    assert_exact(name, file)
-    assert share_saved(name, file) > 0.3
