@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,17 +40,36 @@ def run_command(layers: int, *overrides: str) -> tuple[dict, float, int]:
         return json.loads(output.read_text()), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
+def call_seconds(layers: int) -> float:
+    """The processor time of one `ckconf.estimate` of the same step."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    import ckconf
+    from benchmarks.models import language_loss, token_batch
+
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**LLAMA_70B | {"num_hidden_layers": layers}, use_cache=False))
+    step = ckconf.Step(token_batch(1, 8192), language_loss, torch.optim.AdamW)
+    model.to(torch.bfloat16)
+    start = time.process_time()
+    ckconf.estimate(model, step, "full", target="cuda")
+    return time.process_time() - start
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.estimate_scale", description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[8, 80, 800])
-    # All runs come before torch is imported here: a child's resident set starts from its parent's.
+    # The commands run before torch is imported here: a child's resident set starts from its parent's.
     runs = {layers: run_command(layers) for layers in parser.parse_args().layers}
     from benchmarks.publish import ROOT, markdown, rewrite
 
+    call_seconds(1)  # works out each op once, which would otherwise flatter the ratios
     rows = (
-        [layers, f"{seconds:.1f} s", f"{rss / 2**30:.2f} GiB"] for layers, (_, seconds, rss) in runs.items()
+        [layers, f"{seconds:.1f} s", f"{resident / 2**30:.2f} GiB", f"{call_seconds(layers):.2f} s"]
+        for layers, (_, seconds, resident) in runs.items()
     )
-    table = markdown(["layers", "processor time", "RAM"], rows)
+    table = markdown(["layers", "the command", "its RAM", "one `estimate` call"], rows)
     print(table)
     rewrite(ROOT / "docs" / "memory.md", {"scale": table})
 
