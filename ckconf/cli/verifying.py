@@ -13,6 +13,7 @@ from ckconf.memory import estimate, largest_batch
 from ckconf.memory.verify import verify as verify_steps
 from ckconf.policy import Policy
 from ckconf.report.documents import Document, assignment_document
+from ckconf.transform import applied
 
 
 def verify(session: Session) -> None:
@@ -38,7 +39,8 @@ def verification(session: Session, policy: Policy, batch: Batch) -> Document:
             [f"verifying on a batch of {size}, since {rows_of(batch)} would not fit with no policy"]
         )
     step = job.step(job.placed(resized(batch, size), job.device))
-    result = verify_steps(job.model, step, policy)
+    with applied(job.model, policy, offload_dir=session.settings.train.offload_dir):
+        result = verify_steps(job.model, step)
     if result.ok:
         session.terminal.line("Verified", str(result).removeprefix("ok: "), "green")
     return {"ok": result.ok, "message": str(result), "region": result.region, "batch_size": size}

@@ -117,6 +117,7 @@ def test_a_sweep_goes_on_after_a_failed_job(ckconf):
         ("train parallel=ddp", "torchrun"),
         ("train target=cuda train.device=cpu", "is for estimates"),
         ("train ckpt=full budget=1GiB", "ckpt.validate.budget=1GiB"),
+        ("verify model.args.layers=2 ckpt=disk train.offload_dir=/dev/null", "/dev/null"),
         ("plan", "needs a budget"),
         ("estimate budget=20", "budget: 20 has no unit"),
         ("estimate report=.", "report: cannot write"),
