@@ -1,3 +1,4 @@
+import gc
 from itertools import accumulate
 
 import torch
@@ -5,6 +6,7 @@ import torch
 
 def peak_of(run):
     """What `run()` returns, and the most that the allocator held meanwhile beyond what it held before."""
+    gc.collect()  # or the freeing of earlier tests' tensors would count against the peak
     with torch.profiler.profile(
         profile_memory=True, activities=[torch.profiler.ProfilerActivity.CPU]
     ) as profile:
