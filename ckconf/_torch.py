@@ -1,6 +1,6 @@
 """Every private torch API and version shim that ckconf uses, each with its reason."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -11,9 +11,24 @@ from torch._ops import OpOverload as OpOverload  # the type of what a dispatch m
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor  # tensors with no memory, for estimates
 from torch._subclasses.fake_tensor import in_kernel_invocation_manager
 from torch.nn.utils import parametrize
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # the way to see every op
 from torch.utils._pytree import tree_flatten as tree_flatten  # knows ModelOutput and other registered types
 from torch.utils._pytree import tree_unflatten as tree_unflatten
+
+
+# Unlike `tree_flatten`, these two leave nothing for the cycle collector.
+def tree_leaves(tree: Any) -> list[Any]:
+    return list(_pytree.tree_iter(tree))
+
+
+def tree_with_leaves(tree: Any, leaves: Iterator[Any]) -> Any:
+    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(tree))
+    if node is None:
+        return next(leaves)
+    children, context = node.flatten_fn(tree)
+    return node.unflatten_fn([tree_with_leaves(child, leaves) for child in children], context)
+
 
 # ------------------------------------------------------------------------------------------------ Tensors
 

@@ -22,8 +22,8 @@ from ckconf._torch import (
     inside_ddp_forward,
     next_node_number,
     node_number,
-    tree_flatten,
-    tree_unflatten,
+    tree_leaves,
+    tree_with_leaves,
 )
 from ckconf.runtime.fingerprint import Fingerprint, fingerprint
 from ckconf.runtime.full import Forward, Frame, refusing_failures
@@ -124,7 +124,7 @@ def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple
     hooks = _hook_count(inputs)
     with _Survivors() as watch:
         output = frame.first_run(keeper, args, kwargs)
-    leaves, _ = tree_flatten(output)
+    leaves = tree_leaves(output)
     survivors = watch.besides(leaves + inputs)
     differentiable = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
     trial = _Trial(weakref.ref(frame), differentiable, len(survivors))
@@ -209,7 +209,7 @@ class _Reentry:
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
         with torch.no_grad(), _autocast_cache_off(), _Survivors() as watch:
             output = self._forward(*args, **kwargs)
-        leaves, structure = tree_flatten(output)
+        leaves = tree_leaves(output)
         survivors = len(watch.besides(leaves + inputs))
         snapshot.hold_inputs(keeper)
         snapshot.settle()
@@ -225,7 +225,7 @@ class _Reentry:
         attached = ReentrantCheckpoint.apply(self, [leaves[place] for place in places], *inputs)
         for place, tensor in zip(places, attached, strict=True):
             leaves[place] = tensor
-        return tree_unflatten(leaves, structure)
+        return tree_with_leaves(output, iter(leaves))
 
     def backward(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         if torch.is_grad_enabled() or not backward_reaches_all_leaves():
@@ -236,7 +236,7 @@ class _Reentry:
             refusing_failures(self._region),
             torch.enable_grad(),
         ):
-            leaves, _ = tree_flatten(self._forward(*args, **kwargs))
+            leaves = tree_leaves(self._forward(*args, **kwargs))
             if self._snapshot.probation and not _is_same_state(
                 self._first_state, _state_of(self._region.module)
             ):

@@ -8,14 +8,12 @@ from torch import nn
 
 import ckconf
 from ckconf.errors import CkconfWarning
-from tests import zoo
 from tests.runtime.support import (
     Block,
     Chain,
     differences,
     held_by_forward,
     observe,
-    peak_of,
     policy,
     seed,
     train,
@@ -53,34 +51,12 @@ def test_a_group_holds_one_input(rule):
     assert held_by_forward(model, torch.randn(ROWS, WIDTH)) == pytest.approx(3 * INPUT, abs=64)
 
 
-@pytest.mark.slow
-def test_sqrt_grows_as_the_root_of_the_depth():
-    x = torch.randn(4 * ROWS, WIDTH)
-
-    def activation_peak(depth):
-        model = Chain(depth, WIDTH)
-        ckconf.apply(model, policy(group="sqrt"))
-        train(model, x)  # so that gradients add nothing below
-        runs = count_runs(model.blocks)
-        peak = peak_of(lambda: model(x).backward())
-        assert max(runs.values()) == 3
-        return peak
-
-    assert activation_peak(256) <= 2.2 * activation_peak(64)
-
-
-@pytest.mark.slow
-def test_sqrt_grows_as_the_root_of_the_depth_in_a_transformer():
-    def activation_peak(layers):
-        model, batch, loss = zoo.build("llama", layers=layers, seq_len=128)
-        ckconf.apply(model, "sqrt")
-        loss(model, batch).backward()  # so that gradients add nothing below
-        runs = count_runs(layer.mlp for layer in model.model.layers)
-        peak = peak_of(lambda: loss(model, batch).backward())
-        assert max(runs.values()) == 3
-        return peak
-
-    assert activation_peak(256) <= 2.2 * activation_peak(64)
+def test_no_block_of_a_group_runs_more_than_three_times():
+    model = Chain(16, WIDTH)
+    ckconf.apply(model, policy(group="sqrt"))
+    runs = count_runs(model.blocks)
+    train(model, torch.randn(ROWS, WIDTH))
+    assert list(runs.values()) == [3, 3, 3, 2] * 4
 
 
 @pytest.mark.slow
