@@ -125,11 +125,23 @@ class CustomWorkload(Workload):
             model, loss, batches = result
             one_batch = isinstance(batches, Tensor | Mapping)
             if isinstance(model, nn.Module) and callable(loss) and _is_iterable(batches) and not one_batch:
-                return Parts(model, loss, batches)
+                return self._usable(Parts(model, loss, batches))
         found = ", ".join(
             type(item).__name__ for item in (result if isinstance(result, tuple | list) else [result])
         )
         raise SettingsError(f"model.factory: {self.name} must return {_CONTRACT}. It returned ({found}).")
+
+    def _usable(self, parts: Parts) -> Parts:
+        if type(parts.loss).__module__ == nn.MSELoss.__module__:
+            raise SettingsError(
+                f"model.factory: the loss is called with (model, batch), and {type(parts.loss).__name__} is "
+                "not. Try: lambda model, batch: criterion(model(batch[0]), batch[1])"
+            )
+        if any(map(nn.parameter.is_lazy, parts.model.parameters())):
+            raise SettingsError(
+                "model.factory: the model has lazy parameters, which have no size yet. Run one forward first."
+            )
+        return parts
 
 
 def _is_iterable(value: object) -> bool:

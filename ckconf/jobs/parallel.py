@@ -1,6 +1,5 @@
 """Spreads a model over the ranks, with torch's own DDP or FSDP2."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
@@ -32,7 +31,6 @@ def distribute(job: Job) -> nn.Module:
         return _sharded(objective, job.device, job.ranks.world_size)
     objective.to(job.device)
     if job.parallel == "ddp":
-        warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified")
         return DistributedDataParallel(
             objective, find_unused_parameters=not job.workload.uses_every_parameter
         )

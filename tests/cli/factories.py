@@ -68,6 +68,14 @@ def model_alone():
     return Net()
 
 
+def bare_criterion():
+    return Net(), nn.MSELoss(), pairs([256])
+
+
+def unsized():
+    return nn.LazyLinear(16), loss, pairs([256])
+
+
 def broken():
     return {}["weights"]
 

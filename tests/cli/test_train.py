@@ -154,6 +154,8 @@ def test_batches_that_vary_are_measured_as_estimated_and_held_to_the_budget(trai
         ("regresion", "Did you mean regression?"),
         ("model_alone", "must return (model, loss, batches)"),
         ("two_batches", "ran out after 2"),
+        ("bare_criterion", "lambda model, batch: criterion("),
+        ("unsized", "Run one forward first"),
         ("broken", "factories.py:"),
     ],
 )
