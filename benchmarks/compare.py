@@ -1,7 +1,7 @@
 """ckconf beside its peers, on one model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks import measuring, models, recipes
@@ -50,6 +50,9 @@ POLICIES = {
 }
 CANDIDATES = {"plain": Candidate("plain", recipes.plain), **PEERS, **POLICIES}
 
+# These are compared to within a point or two, and so are timed twice as often. The plain step comes first.
+_CLOSE_CALLS = ("plain", "selective", "every_block", "full", "floor")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
@@ -76,15 +79,23 @@ def compare(model: str, names: Sequence[str] | None, repeats: int) -> dict[str, 
         except NotApplicable as reason:
             print(f"{model}: no {name}, as {reason}")
             continue
+        # One sample serves to count work, whose shares are the same for any number.
+        sample = replace(workload, batch={key: tensor[:1] for key, tensor in workload.batch.items()})
         if name in POLICIES or not CANDIDATES[name].eager:
-            measuring.warm_up(workload)
+            measuring.warm_up(sample if CANDIDATES[name].eager else workload)
         if CANDIDATES[name].eager:
-            work[name] = measuring.step_work(workload)
+            work[name] = measuring.step_work(sample)
         memory[name] = measuring.step_memory(workload)
 
     timers = {name: partial(measuring.step_seconds, workload) for name, workload in workloads.items()}
     timers["floor"] = partial(measuring.light_op_seconds, original)
     seconds = measuring.best_seconds(timers, repeats) if repeats else {}
+    # Each time is set against the plain step's best in the same rounds.
+    plain_seconds = dict.fromkeys(timers, seconds.get("plain", 0.0))
+    close = {name: timers[name] for name in _CLOSE_CALLS if name in timers}
+    for name, best in measuring.best_seconds(close, repeats).items() if repeats else ():
+        seconds[name] = min(seconds[name], best)
+        plain_seconds[name] = seconds["plain"]
 
     plain = work["plain"]
     return {
@@ -94,7 +105,7 @@ def compare(model: str, names: Sequence[str] | None, repeats: int) -> dict[str, 
             recomputed_flops=work[name].flops / plain.flops - 1 if name in work else None,
             recomputed_convolutions=work[name].convolutions - plain.convolutions if name in work else None,
             seconds=seconds.get(name),
-            extra_time=seconds[name] / seconds["plain"] - 1 if seconds else None,
+            extra_time=seconds[name] / plain_seconds[name] - 1 if seconds else None,
             floor=seconds["floor"] / seconds["plain"] if seconds else None,
         )
         for name in workloads
