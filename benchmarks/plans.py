@@ -7,7 +7,6 @@ import argparse
 import json
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,8 @@ from benchmarks.isolation import in_own_process
 from benchmarks.models import Workload
 from benchmarks.plans_page import SHARES, publish, summary, table
 from ckconf.planner import Planner
-from ckconf.policy import Validate
 
-_RESULTS = Path("outputs/benchmarks")
+_RESULTS = Path(__file__).with_name("results")
 _MEMORY_CAP_GIB = 6
 
 _RECIPES = {
@@ -41,6 +39,7 @@ class _Bench:
         self.step = ckconf.Step(self.original.batch, self.original.loss)
         self.workloads: dict[str, Workload] = {}
         self.memory: dict[str, int] = {}
+        self._policies: dict[object, str] = {}
         held = [
             *self.original.model.parameters(),
             *self.original.model.buffers(),
@@ -56,11 +55,15 @@ class _Bench:
         return name
 
     def add_policy(self, name: str, policy: ckconf.Policy) -> str:
-        return self.add(name, recipes.policy(replace(policy, validate=Validate())), learns=True)
+        """Returns the name of an earlier candidate, if that has the same rules."""
+        if policy.rules not in self._policies:
+            recipe = recipes.policy(ckconf.Policy(rules=policy.rules))
+            self._policies[policy.rules] = self.add(name, recipe, learns=True)
+        return self._policies[policy.rules]
 
-    def planned(self, name: str, budget: int, solver: str) -> str | None:
+    def chens_plan(self, name: str, budget: int) -> str | None:
         try:
-            policy = ckconf.plan(self.original.model, self.step, self.resident + budget, solver=solver)
+            policy = ckconf.plan(self.original.model, self.step, self.resident + budget, solver="chen")
         except ckconf.BudgetError:
             return None
         return self.add_policy(name, policy)
@@ -103,7 +106,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
         if policy is not None:
             name = bench.add_policy(f"plan {share}", policy)
             points[share] |= {"plan": name, "exact": bench.is_exact(name), "policy": policy.to_yaml()}
-        points[share]["chen"] = bench.planned(f"chen {share}", budget, "chen")
+        points[share]["chen"] = bench.chens_plan(f"chen {share}", budget)
 
     others = []
     for name, recipe in _RECIPES.items():
@@ -120,7 +123,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
         memory for name, memory in bench.memory.items() if not name.startswith(("plan", "chen"))
     )
     least = Planner(bench.original.model, bench.step).smallest().policy
-    bench.add_policy("least", least)
+    least_memory = bench.memory[bench.add_policy("least", least)]
 
     wanted = [name for point in points.values() for name in (point["plan"], point["chen"], *point["recipes"])]
     timed = [name for name in dict.fromkeys(["plain", *wanted]) if name]
@@ -137,7 +140,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
             }
             for name in timed
         },
-        "least": bench.memory["least"] / plain,
+        "least": least_memory / plain,
         "least_recipe": least_recipe / plain,
         "torch": torch.__version__,
         "repeats": repeats,
@@ -170,7 +173,7 @@ def main() -> None:
     everything = [*models.MODELS, "70b"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
-    parser.add_argument("--repeats", type=int, default=5, help="timed steps of each candidate")
+    parser.add_argument("--repeats", type=int, default=7, help="timed steps of each candidate")
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/planner.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(everything):
@@ -180,7 +183,7 @@ def main() -> None:
     files = {name: _RESULTS / f"plans-{name}.json" for name in everything}
     for name in arguments.models or everything:
         job = (plan_70b,) if name == "70b" else (compare, name, arguments.repeats)
-        files[name].write_text(json.dumps(in_own_process(_MEMORY_CAP_GIB, *job), indent=1))
+        files[name].write_text(json.dumps(in_own_process(_MEMORY_CAP_GIB, *job), indent=1) + "\n")
     # Models that were not asked for keep the figures of their last run.
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     print(table(results), summary(results), sep="\n\n")
