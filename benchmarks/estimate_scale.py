@@ -59,7 +59,7 @@ def call_seconds(layers: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.estimate_scale", description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[8, 80, 800])
+    parser.add_argument("--layers", type=int, nargs="+", default=[8, 80])
     # The commands run before torch is imported here: a child's resident set starts from its parent's.
     runs = {layers: run_command(layers) for layers in parser.parse_args().layers}
     from benchmarks.publish import ROOT, markdown, rewrite
