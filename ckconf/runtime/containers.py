@@ -108,6 +108,19 @@ def _parts_of(cls: type) -> tuple[Part, ...]:
 parts_of: Callable[[type], tuple[Part, ...]] = lru_cache(maxsize=1024)(_parts_of)
 
 
+def _assign_items(table: Any, contents: dict[str, Any]) -> None:
+    for key, value in contents.items():
+        table[key] = value
+
+
+_FIXED_ITEMS = Part(lambda table: dict(table.items()), _assign_items)
+
+
+def items_part(table: object) -> Part:
+    """For one of a module's tables. A TorchScript module's are not dicts, and their keys are fixed."""
+    return parts_of(type(table))[0] if isinstance(table, dict) else _FIXED_ITEMS
+
+
 def is_shared_between_threads(instance: object) -> bool:
     return any(isinstance(value, _LOCKS) for value in getattr(instance, "__dict__", {}).values())
 

@@ -83,6 +83,7 @@ class Guard:
         "_lost",
         "_probe",
         "_region",
+        "_spare",
         "_version",
         "itself",
         "needs_grad",
@@ -101,6 +102,7 @@ class Guard:
         self._attributes = None if is_wrapper(tensor) else vars(tensor).copy()
         self._held: Held | None = None
         self._probe: Probe | None = None
+        self._spare: Tensor | None = None  # during the first run, of a subclass, which no probe can read
         self._copied = self._lost = False
 
     def arm(self, *, probe: bool) -> None:
@@ -114,6 +116,8 @@ class Guard:
             self._live, self._copied = duplicate(tensor), True
         elif (probe or is_buffer) and _can_probe(tensor) and (probe or is_cheap_to_probe(tensor)):
             self._probe = Probe(tensor)
+        elif probe and self.itself is None and not (is_strided(tensor) or is_wrapper(tensor)):
+            self._spare = duplicate(tensor)
 
     @property
     def was_written(self) -> bool:
@@ -126,7 +130,7 @@ class Guard:
 
     def settle(self, hold: Callable[[Tensor], Held] = Resident) -> None:
         self._notice_write()
-        tensor, self._live = self._live, None
+        tensor, self._live, self._spare = self._live, None, None
         assert tensor is not None
         if self._probe is None:
             if self.itself is None or self._copied:
@@ -179,7 +183,9 @@ class Guard:
             tensor = nn.Parameter(tensor, self.needs_grad)
         elif self._copied and self.needs_grad:
             with torch.enable_grad():
-                tensor = _NoLeaf.apply(tensor.requires_grad_())
+                tensor.requires_grad_()
+                # A subclass's `detach` gives a view, which a Function may not return to be written to.
+                tensor = _NoLeaf.apply(tensor) if is_strided(tensor) else tensor.clone()
         if self._attributes:
             vars(tensor).update(self._attributes)
         return tensor
@@ -208,6 +214,8 @@ class Guard:
         self._region.touches_parameters |= is_parameter_itself(tensor)
         if probe is not None:
             self._live, self._copied, self._probe = probe.contents(), True, None
+        elif self._spare is not None:
+            self._live, self._copied = self._spare, True
         elif is_imaginary(tensor):
             self._live, self._copied = duplicate(tensor), True
         else:

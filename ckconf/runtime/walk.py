@@ -110,16 +110,18 @@ class Walk:
 
     def _module(self, module: nn.Module, way: Way, depth: int) -> None:
         contents = vars(module).copy()
-        self.situation.append(contents["training"])
+        self.situation.append(module.training)
+        if "training" not in contents:  # a TorchScript module keeps it in C++
+            self._stream(Stream(lambda: module.training, partial(setattr, module, "training")))
         hooks, tables = _hooks_of(contents), _tables_of(contents)
-        self.empty_tables += filterfalse(None, hooks + tables)
+        self.empty_tables += filterfalse(None, hooks + tables if "training" in contents else hooks)
         for table in filter(None, hooks):
-            self.cells.append((table, containers.parts_of(type(table))[0], dict(table), []))
+            self.cells.append((table, containers.items_part(table), dict(table), []))
         for table in filter(None, tables):
-            if isinstance(table, dict) and not any(map(_is_sharded, map(type, table.values()))):
-                items = dict(table)
+            items = dict(table.items())
+            if not any(map(_is_sharded, map(type, items.values()))):
                 frozen_keys = self._descend(items, items, way, True, depth)
-                self.cells.append((table, containers.parts_of(type(table))[0], items, frozen_keys))
+                self.cells.append((table, containers.items_part(table), items, frozen_keys))
         own = [
             name
             for name, value in contents.items()

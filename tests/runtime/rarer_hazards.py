@@ -1,6 +1,7 @@
 """More cases for `hazards.CASES`: what research code does, and stock layers with odd insides."""
 
 import threading
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -392,6 +393,38 @@ def checkpoint_outside():
         mlp(nn.Dropout()), lambda block, h: checkpoint(lambda h: block(h.sin()).cos(), h, use_reentrant=False)
     )
     return Case(model, "block", large_step, "the region is inside torch's checkpoint")
+
+
+@case
+def scripted_batch_norm():
+    def step(model):
+        loss = model.train()(data())
+        model.eval()
+        loss.backward()
+        return {"loss": loss}
+
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        scripted = torch.jit.script(nn.BatchNorm1d(D))
+    return Case(Net(mlp(scripted)), "block", step, "its buffers and its mode are kept in C++")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@case
+def tensor_subclass_input():
+    block = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), mlp(nn.LayerNorm(D)))
+    model = Net(block, lambda block, h: block(h.as_subclass(Tagged)).as_subclass(torch.Tensor))
+    return Case(model, "block", large_step, "a subclass, as images and medical volumes come in")
+
+
+@case
+def jagged_input():
+    def call(block, h):
+        return block(torch.nested.nested_tensor_from_jagged(h, torch.tensor([0, 100, ROWS]))).values()
+
+    return Case(Net(mlp(nn.GELU()), call), "block", large_step, "a nested tensor goes in and comes out")
 
 
 @case

@@ -116,7 +116,8 @@ def backward_ops(loss):
 
 def allocations(function):
     """The allocator's running total after each of its events, and what `function` returned."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    # The collector could free what an earlier test left.
+    with collector_off(), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = function()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return np.cumsum([0] + [event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]), result
@@ -134,8 +135,10 @@ def peak_of(function):
 
 @contextmanager
 def collector_off():
+    was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.enable()
+        if was_on:
+            gc.enable()
