@@ -165,7 +165,7 @@ def draw(comparisons: Comparisons, picture: Path) -> None:
     shown = [name for name in CANDIDATES if name in handles]
     labels = [("ckconf " if name in POLICIES else "") + CANDIDATES[name].label for name in shown]
     figure.legend(
-        [*map(handles.__getitem__, shown), floor], [*labels, "floor"], loc="outside lower center", ncols=5
+        [*map(handles.__getitem__, shown), floor], [*labels, "floor"], loc="outside lower center", ncols=4
     )
     picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=90)

@@ -8,7 +8,8 @@ import itertools
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -46,13 +47,14 @@ class Offloader:
         self._shipments = itertools.count()
         self._positions = itertools.count()
         self._op = -1
-        # The graph alone keeps anything alive: every reference from here is weak.
-        self._parked: weakref.WeakValueDictionary[int, _Away] = weakref.WeakValueDictionary()
+        # The graph alone keeps anything alive: every reference from here is weak. The dicts are plain
+        # ones, as each tensor that is put or got has them read through.
+        self._parked: dict[int, weakref.ref[_Away]] = {}
         self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Cargo]]
         self._by_storage = weakref.WeakKeyDictionary()
         self._unsent: list[weakref.ref[Cargo]] = []
         # What takes device memory, least recently needed first, with the shipment that needed it.
-        self._on_device: weakref.WeakKeyDictionary[Cargo, int] = weakref.WeakKeyDictionary()
+        self._on_device: dict[weakref.ref[Cargo], int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Offloader, (self._kind, self._directory)
@@ -85,7 +87,7 @@ class Offloader:
             elif cargo.join(tensor, layout):
                 self._queue(cargo, shipment)
             parked = _Away(self, cargo, layout, scattered, shipment, next(self._positions))
-            self._parked[parked.position] = parked
+            self._parked[parked.position] = weakref.ref(parked, partial(self._parked.pop, parked.position))
             return parked
 
     def _close(self, shipment: int) -> None:
@@ -97,8 +99,9 @@ class Offloader:
     def _get(self, parked: "_Away") -> Tensor:
         with self._lock:
             self._send()
-            upcoming = dict(self._upcoming(parked))
-            ahead = self._window(cargo for cargo in upcoming if cargo is not parked.cargo)
+            upcoming = self._upcoming(parked)
+            upcoming.pop(parked.cargo, None)
+            ahead = self._window(upcoming)
             wanted = [parked.cargo, *ahead]
             # A region's tensors are not always read in reverse, nor only once.
             behind = self._window(cargo for cargo in self._recent(parked.shipment) if cargo not in wanted)
@@ -147,43 +150,54 @@ class Offloader:
                 cargo.send()
 
     def _note_needed(self, cargo: Cargo, shipment: int) -> None:
-        self._on_device.pop(cargo, None)
-        self._on_device[cargo] = shipment
+        reference = weakref.ref(cargo)
+        self._on_device.pop(reference, None)
+        self._on_device[reference] = shipment
 
     def _recent(self, shipment: int | None = None) -> list[Cargo]:
         """What is on the device, for one shipment or for all, most recently needed first."""
-        return [cargo for cargo, needer in self._on_device.items() if shipment in (None, needer)][::-1]
+        return [
+            cargo
+            for reference, needer in reversed(self._on_device.items())
+            if (shipment is None or needer == shipment) and (cargo := reference()) is not None
+        ]
 
-    def _upcoming(self, parked: "_Away") -> Iterator[tuple[Cargo, int]]:
+    def _upcoming(self, parked: "_Away") -> dict[Cargo, int]:
         """What backward will want next: the earlier puts of this region, then of the region before."""
-        shipments = {parked.shipment}
-        for position in range(parked.position - 1, parked.position - 1 - _LOOKAHEAD, -1):
-            earlier = self._parked.get(position)
-            if earlier is not None:
-                shipments.add(earlier.shipment)
-                if len(shipments) > 2:
-                    return
-                yield earlier.cargo, earlier.shipment
+        upcoming: dict[Cargo, int] = {}
+        own = before = parked.shipment
+        positions = range(parked.position - 1, parked.position - 1 - _LOOKAHEAD, -1)
+        for reference in filter(None, map(self._parked.get, positions)):
+            if (earlier := reference()) is not None:
+                shipment = earlier.shipment
+                if shipment != own and shipment != before:
+                    if before != own:
+                        break
+                    before = shipment
+                upcoming[earlier.cargo] = shipment
+        return upcoming
 
     def _window(self, cargoes: Iterable[Cargo]) -> list[Cargo]:
         """The first of these, up to and including the one that fills the window."""
         taken: list[Cargo] = []
         nbytes = largest = 0
+        share = WINDOW_SHARE * self._stored_bytes
         for cargo in cargoes:
             taken.append(cargo)
             nbytes += cargo.nbytes
-            largest = max(largest, cargo.nbytes)
-            size = max(WINDOW_TENSORS * largest, WINDOW_SHARE * self._stored_bytes)
-            if nbytes >= min(size, WINDOW_MAX_BYTES):
+            if cargo.nbytes > largest:
+                largest = cargo.nbytes
+            if (nbytes >= share and nbytes >= WINDOW_TENSORS * largest) or nbytes >= WINDOW_MAX_BYTES:
                 break
         return taken
 
     def _release_all_but(self, kept: list[Cargo]) -> None:
+        staying = set(map(weakref.ref, kept))
         try:
-            for cargo in list(self._on_device):
-                if cargo not in kept:
+            for reference in [each for each in self._on_device if each not in staying]:
+                if (cargo := reference()) is not None:
                     cargo.release()
-                    del self._on_device[cargo]
+                del self._on_device[reference]
         except CkconfError:
             # The writes behind a failed one fail too. Those tensors stay, and trouble no later step.
             self._on_device.clear()
