@@ -25,7 +25,7 @@ ENTRY_POINTS = {"__init__", "__main__", "train"}
 
 
 def layer_of(name):
-    return "_torch" if name.startswith("_torch") else name.removesuffix(".py")
+    return name.removesuffix(".py")
 
 
 @cache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch_memory import OpOverload, written_arguments
+from ckconf._torch import OpOverload, written_arguments
 from ckconf.memory.tracing.convolution import memory_format_of
 
 aten = torch.ops.aten

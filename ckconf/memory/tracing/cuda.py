@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ckconf._torch_memory import (
+from ckconf._torch import (
     OpOverload,
     autocast_overloads,
     temporary_kernels,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckconf._torch_memory import FakeTensor, FakeTensorMode, OpOverload
+from ckconf._torch import FakeTensor, FakeTensorMode, OpOverload
 from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
 from ckconf.memory.tracing.layout import Layout, leaves, mapped

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ckconf._torch_memory import (
+from ckconf._torch import (
     OpOverload,
     forbid_data_access,
     make_wrapper_subclass,

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckconf._torch_memory import (
+from ckconf._torch import (
     NEEDS_VALUES,
-    EagerDispatchMode,
+    LeanDispatchMode,
     OpOverload,
     has_own_dispatch,
     running_node_name,
@@ -68,7 +68,7 @@ def _is_other_wrapper(kind: type[torch.Tensor]) -> bool:
     return has_own_dispatch(kind) and not issubclass(kind, Phantom)
 
 
-class Tracer(EagerDispatchMode):
+class Tracer(LeanDispatchMode):
     def __init__(self, device: torch.device, target: str) -> None:
         super().__init__()
         self.device = device  # where the phantoms say that they are

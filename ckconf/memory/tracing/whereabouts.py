@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch_memory import next_node_number, running_node_number
+from ckconf._torch import next_node_number, running_node_number
 from ckconf.runtime import replaying
 
 OUTSIDE = "(loss)"  # ops of the step that are in no module
