@@ -205,7 +205,7 @@ def sharing_versions() -> AbstractContextManager[Any]:
 
 
 class LeanDispatchMode(TorchDispatchMode):
-    """Without the wrapper that hides each op from the compiler. Mark the method `never_traced` if it matters."""
+    """Without the wrapper that hides each op from the compiler. Where that may run, use `never_traced`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
