@@ -26,7 +26,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument(
         "--candidates", nargs="+", choices=compare.CANDIDATES, help="measure these and keep the other rows"
     )
-    parser.add_argument("--repeats", type=int, default=3, help="timed steps for each; 0 measures no time")
+    parser.add_argument("--repeats", type=int, default=5, help="timed steps for each; 0 measures no time")
     parser.add_argument("--memory-cap", type=int, default=8, metavar="GIB", help="for each model's process")
     parser.add_argument("--output", type=Path, help="put results and picture here, and leave docs/ alone")
     arguments = parser.parse_args()

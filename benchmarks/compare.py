@@ -1,11 +1,13 @@
 """ckconf beside its peers, on one model."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from benchmarks import measuring, models, recipes
 from benchmarks.recipes import NotApplicable, Recipe, policy_on_blocks
+from benchmarks.turns import seconds_in_turns
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,8 @@ POLICIES = {
 }
 CANDIDATES = {"plain": Candidate("plain", recipes.plain), **PEERS, **POLICIES}
 
-# These are compared to within a point or two, and so are timed twice as often. The plain step comes first.
-_CLOSE_CALLS = ("plain", "selective", "every_block", "full", "floor")
+# These are timed by whole steps. A disk thread would work through the others' turns, and a graph has no turns.
+_TIMED_WHOLE = ("compile", "synchronous_disk", "selective_disk", "disk_only", "full_disk")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,15 +89,8 @@ def compare(model: str, names: Sequence[str] | None, repeats: int) -> dict[str, 
             work[name] = measuring.step_work(sample)
         memory[name] = measuring.step_memory(workload)
 
-    timers = {name: partial(measuring.step_seconds, workload) for name, workload in workloads.items()}
-    timers["floor"] = partial(measuring.light_op_seconds, original)
-    seconds = measuring.best_seconds(timers, repeats) if repeats else {}
-    # Each time is set against the plain step's best in the same rounds.
-    plain_seconds = dict.fromkeys(timers, seconds.get("plain", 0.0))
-    close = {name: timers[name] for name in _CLOSE_CALLS if name in timers}
-    for name, best in measuring.best_seconds(close, repeats).items() if repeats else ():
-        seconds[name] = min(seconds[name], best)
-        plain_seconds[name] = seconds["plain"]
+    seconds = _seconds(workloads, repeats) if repeats else {}
+    floor = statistics.median(measuring.floor_share(original) for _ in range(repeats)) if repeats else None
 
     plain = work["plain"]
     return {
@@ -105,8 +100,19 @@ def compare(model: str, names: Sequence[str] | None, repeats: int) -> dict[str, 
             recomputed_flops=work[name].flops / plain.flops - 1 if name in work else None,
             recomputed_convolutions=work[name].convolutions - plain.convolutions if name in work else None,
             seconds=seconds.get(name),
-            extra_time=seconds[name] / plain_seconds[name] - 1 if seconds else None,
-            floor=seconds["floor"] / seconds["plain"] if seconds else None,
+            extra_time=seconds[name] / seconds["plain"] - 1 if seconds else None,
+            floor=floor,
         )
         for name in workloads
     }
+
+
+def _seconds(workloads: dict[str, models.Workload], repeats: int) -> dict[str, float]:
+    seconds = seconds_in_turns(
+        {name: w for name, w in workloads.items() if name not in _TIMED_WHOLE}, repeats
+    )
+    if whole := [name for name in workloads if name in _TIMED_WHOLE]:
+        timers = {name: partial(measuring.step_seconds, workloads[name]) for name in ("plain", *whole)}
+        best = measuring.best_seconds(timers, repeats)
+        seconds |= {name: best[name] / best["plain"] * seconds["plain"] for name in whole}
+    return seconds

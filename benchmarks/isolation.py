@@ -19,6 +19,6 @@ def _confine(gib: int) -> None:
 
 def in_own_process(gib: int, function: Callable[..., Any], *arguments: Any) -> Any:
     # Otherwise glibc hands memory back between steps, and whoever runs next is timed with its page faults.
-    os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(gib << 30))
+    os.environ.update(MALLOC_ARENA_MAX="1", MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(gib << 30))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _confine, (gib,)) as pool:
         return pool.submit(function, *arguments).result()

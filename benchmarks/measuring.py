@@ -92,14 +92,15 @@ def step_seconds(workload: Workload) -> float:
     return time.perf_counter() - start
 
 
-def light_op_seconds(workload: Workload) -> float:
-    """The forward time of all ops but matmuls, convolutions and attention: the least that a redo costs."""
+def floor_share(workload: Workload) -> float:
+    """The forward time of all ops but matmuls, convolutions and attention, as a share of the same step's."""
+    events = _events(lambda: step(workload), memory=False)
     total = end = 0
-    for event in _events(lambda: workload.loss(workload.model, workload.batch), memory=False):
+    for event in itertools.takewhile(lambda event: not event.name().startswith("autograd::"), events):
         if event.name().startswith("aten::") and event.start_ns() >= end:  # not called by another op
             end = event.end_ns()
             total += 0 if event.name() in _HEAVY_OPS else event.duration_ns()
-    return total / 1e9
+    return total / (max(event.end_ns() for event in events) - events[0].start_ns())
 
 
 def best_seconds(timers: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:

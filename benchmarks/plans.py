@@ -7,7 +7,7 @@ import argparse
 import json
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,11 @@ from benchmarks import measuring, models, recipes
 from benchmarks.isolation import in_own_process
 from benchmarks.models import Workload
 from benchmarks.plans_page import SHARES, publish, summary, table
+from benchmarks.turns import seconds_in_turns
 from ckconf.planner import Planner
 
 _RESULTS = Path(__file__).with_name("results")
-_MEMORY_CAP_GIB = 6
+_MEMORY_CAP_GIB = 10
 
 _RECIPES = {
     "torch selective": recipes.keep_matmuls,
@@ -128,8 +129,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
     wanted = [name for point in points.values() for name in (point["plan"], point["chen"], *point["recipes"])]
     timed = [name for name in dict.fromkeys(["plain", *wanted]) if name]
     flops = {name: measuring.step_work(bench.workloads[name]).flops for name in timed}
-    timers = {name: partial(measuring.step_seconds, bench.workloads[name]) for name in timed}
-    seconds = measuring.best_seconds(timers, repeats)
+    seconds = seconds_in_turns({name: bench.workloads[name] for name in timed}, repeats)
     return {
         "points": [{"share": share, **point} for share, point in points.items()],
         "candidates": {
@@ -173,7 +173,7 @@ def main() -> None:
     everything = [*models.MODELS, "70b"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
-    parser.add_argument("--repeats", type=int, default=7, help="timed steps of each candidate")
+    parser.add_argument("--repeats", type=int, default=5, help="timed steps of each candidate")
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/planner.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(everything):

@@ -66,7 +66,7 @@ def summary(results: Results) -> str:
             f"Over the {len(both)} budgets that a recipe fits too, the plans take {time:.2f} of the recipes' "
             f"extra time and {flops:.2f} of their recomputed FLOPs. Of {len(planned)} plans, {within} were "
             f"measured within budget, and {sum(point['exact'] for point in planned)} gave bitwise the plain "
-            f"loss and gradients. Times are the best of {first['repeats']}, on torch {first['torch']}.",
+            f"loss and gradients. Times are from {first['repeats']} steps, on torch {first['torch']}.",
             markdown(
                 ["model", "least step memory", "least of any recipe", "longest time to plan"],
                 (

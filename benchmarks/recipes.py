@@ -34,8 +34,8 @@ class NotApplicable(Exception):
 
 
 def twin(workload: Workload) -> Workload:
-    """Modules of its own over the same parameters and batch, so that many candidates fit in one process."""
-    shared = {id(parameter): parameter for parameter in workload.model.parameters()}
+    """Modules and gradients of its own over the same weights and batch, so that many candidates fit in one process."""
+    shared = {id(each): nn.Parameter(each, each.requires_grad) for each in workload.model.parameters()}
     model, blocks = copy.deepcopy((workload.model, workload.blocks), shared)
     return replace(workload, model=model, blocks=blocks)
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks import compare, depth, measuring, models, publish, recipes
+from benchmarks.turns import seconds_in_turns
 
 ROWS, WIDTH, BLOCKS = 256, 16, 4
 MATMUL_FLOPS = 2 * ROWS * WIDTH * WIDTH
@@ -89,3 +90,19 @@ def test_sqrt_needs_about_twice_the_memory_for_four_times_the_depth(stack):
     shallow, deep = (depth.point(stack, "sqrt", blocks) for blocks in (64, 256))
     assert deep.peak_bytes <= 2.2 * shallow.peak_bytes
     assert max(shallow.most_runs, deep.most_runs) <= 3
+
+
+def test_candidates_take_turns_at_every_block_in_forward_and_backward():
+    order = []
+
+    def workload(name):
+        blocks = [torch.nn.Linear(2, 2) for _ in range(2)]
+        for place, block in enumerate(blocks):
+            block.register_forward_pre_hook(lambda *_, place=place: order.append((name, place)))
+            block.bias.register_hook(lambda _, place=place: order.append((name, place)))
+        model = torch.nn.Sequential(*blocks)
+        return models.Workload(model, torch.ones(2), lambda model, batch: model(batch).sum(), blocks)
+
+    assert seconds_in_turns({name: workload(name) for name in "ab"}, 1).keys() == {"a", "b"}
+    assert [place for _, place in order] == [0, 0, 1, 1, 1, 1, 0, 0]
+    assert "".join(name for name, _ in order) in ("ab" * 4, "ba" * 4)
