@@ -69,11 +69,11 @@ def _per_element(costs: Costs, name: str) -> float:
 
 
 COSTS = {
-    # One core of a server CPU, from op timings on the benchmark's models.
+    # One core of a server CPU, from timings on the benchmark's models. A replay finds the caches cold.
     "cpu": Costs(
         flops_16_bit=64e9,
         flops_32_bit=64e9,
-        memory_bytes=16e9,
+        memory_bytes=10e9,
         offload_bytes={"disk": 1.5e9},
         offload_drag=0.25,
         op=4e-6,
@@ -86,9 +86,9 @@ COSTS = {
             r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.5e-9,
         },
         repeats_norms_quickly=True,
-        recording=55e-6,
-        packing=15e-6,
-        region=200e-6,
+        recording=90e-6,
+        packing=25e-6,
+        region=350e-6,
     ),
     # What an H100 sustains of its published rates. The host runs ahead, which hides most of its work.
     "cuda": Costs(
