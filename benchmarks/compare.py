@@ -52,7 +52,7 @@ POLICIES = {
 }
 CANDIDATES = {"plain": Candidate("plain", recipes.plain), **PEERS, **POLICIES}
 
-# These are timed by whole steps. A disk thread would work through the others' turns, and a graph has no turns.
+# Timed by whole steps: a disk thread would work through the others' turns, and a graph has no turns.
 _TIMED_WHOLE = ("compile", "synchronous_disk", "selective_disk", "disk_only", "full_disk")
 
 

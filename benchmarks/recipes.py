@@ -34,7 +34,7 @@ class NotApplicable(Exception):
 
 
 def twin(workload: Workload) -> Workload:
-    """Modules and gradients of its own over the same weights and batch, so that many candidates fit in one process."""
+    """Modules and gradients of its own over the same weights and batch, so that many fit in one process."""
     shared = {id(each): nn.Parameter(each, each.requires_grad) for each in workload.model.parameters()}
     model, blocks = copy.deepcopy((workload.model, workload.blocks), shared)
     return replace(workload, model=model, blocks=blocks)
