@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -40,8 +41,8 @@ def run_command(layers: int, *overrides: str) -> tuple[dict, float, int]:
         return json.loads(output.read_text()), usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def call_seconds(layers: int) -> float:
-    """The processor time of one `ckconf.estimate` of the same step."""
+def model_and_step(layers: int = 80) -> tuple[Any, Any]:
+    """The command's, on the meta device."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -50,8 +51,14 @@ def call_seconds(layers: int) -> float:
 
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(**LLAMA_70B | {"num_hidden_layers": layers}, use_cache=False))
-    step = ckconf.Step(token_batch(1, 8192), language_loss, torch.optim.AdamW)
-    model.to(torch.bfloat16)
+    return model.to(torch.bfloat16), ckconf.Step(token_batch(1, 8192), language_loss, torch.optim.AdamW)
+
+
+def call_seconds(layers: int) -> float:
+    """The processor time of one `ckconf.estimate` of the same step."""
+    import ckconf
+
+    model, step = model_and_step(layers)
     start = time.process_time()
     ckconf.estimate(model, step, "full", target="cuda")
     return time.process_time() - start

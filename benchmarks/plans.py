@@ -15,6 +15,8 @@ import torch
 
 import ckconf
 from benchmarks import measuring, models, recipes
+from benchmarks.compare import PEERS
+from benchmarks.estimate_scale import model_and_step
 from benchmarks.isolation import in_own_process
 from benchmarks.models import Workload
 from benchmarks.plans_page import SHARES, publish, summary, table
@@ -24,12 +26,7 @@ from ckconf.planner import Planner
 _RESULTS = Path(__file__).with_name("results")
 _MEMORY_CAP_GIB = 10
 
-_RECIPES = {
-    "torch selective": recipes.keep_matmuls,
-    "torchtitan per-op": recipes.per_op,
-    "fairscale": recipes.fairscale,
-    "checkpoint_sequential": recipes.sequential,
-}
+_RECIPES = [PEERS[name] for name in ("keep_matmuls", "per_op", "fairscale", "sequential")]
 
 
 class _Bench:
@@ -110,9 +107,9 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
         points[share]["chen"] = bench.chens_plan(f"chen {share}", budget)
 
     others = []
-    for name, recipe in _RECIPES.items():
+    for peer in _RECIPES:
         try:
-            others.append(bench.add(name, recipe))
+            others.append(bench.add(peer.label, peer.recipe))
         except recipes.NotApplicable:
             continue
     first = cache(lambda count: bench.add(f"first {count} blocks", recipes.first_blocks(count)))
@@ -149,21 +146,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
 
 def plan_70b() -> dict[str, Any]:
     """Llama 3 70B in bfloat16 with AdamW, sharded over 64 GPUs of 80 GB, at 8,192 tokens on each."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
-        num_hidden_layers=80,
-        hidden_size=8192,
-        intermediate_size=28672,
-        num_attention_heads=64,
-        num_key_value_heads=8,
-        vocab_size=128256,
-        max_position_embeddings=8192,
-        use_cache=False,
-    )
-    with torch.device("meta"):
-        model = LlamaForCausalLM(config).to(torch.bfloat16)
-    step = ckconf.Step(models.token_batch(1, 8192), models.language_loss, optimizer=torch.optim.AdamW)
+    model, step = model_and_step()
     start = time.perf_counter()
     policy = ckconf.plan(model, step, "80GB", reserve="4GiB", target="cuda", world_size=64, parallel="fsdp")
     return {"planning_seconds": time.perf_counter() - start, "policy": policy.to_yaml()}

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from ckconf.cli.session import Session
 from ckconf.jobs.settings import SettingsError
-from ckconf.planner import Planner
 from ckconf.policy import Policy
 from ckconf.report.documents import assignment_document, estimate_document, peaks_document
 from ckconf.report.results import CurvePoint
@@ -56,6 +55,8 @@ def chosen_policy(session: Session) -> Choice:
 
 
 def planned(session: Session) -> Choice:
+    from ckconf.planner import Planner
+
     job, settings, budget = session.job, session.settings, session.budget(Policy())
     assert budget is not None
     options = {"offload": settings.offload, **job.placement}

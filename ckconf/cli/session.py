@@ -15,7 +15,8 @@ from ckconf.jobs.job import Job
 from ckconf.jobs.ranks import Ranks
 from ckconf.jobs.settings import Settings, SettingsError, import_extra, require_writable
 from ckconf.memory import Estimate
-from ckconf.policy import Policy, load_layers, parse_percent, parse_size
+from ckconf.policy import Policy, load_layers
+from ckconf.policy.units import parse_size_or_share
 from ckconf.report.documents import Document, subject_document, to_json
 from ckconf.report.results import Budget, CurvePoint, Trial
 from ckconf.report.terminal import Terminal
@@ -140,7 +141,7 @@ class Session:
         if typed is None:
             return None
         try:
-            return parse_percent(str(typed)) if "%" in str(typed) else parse_size(str(typed))
+            return parse_size_or_share(str(typed))
         except PolicyError as error:
             raise SettingsError(f"{key}: {error}") from error
 

@@ -8,7 +8,8 @@ from torch import nn
 from ckconf.errors import PolicyError
 from ckconf.memory import Step
 from ckconf.planner.planning import Planner
-from ckconf.policy import Policy, parse_percent, parse_size
+from ckconf.policy import Policy, parse_size
+from ckconf.policy.units import parse_size_or_share
 
 
 def plan(
@@ -45,6 +46,6 @@ def _parsed(key: str, amount: object) -> int | float:
     try:
         if isinstance(amount, Integral) and not isinstance(amount, bool):
             return parse_size(int(amount))
-        return parse_percent(str(amount)) if "%" in str(amount) else parse_size(str(amount))
+        return parse_size_or_share(str(amount))
     except PolicyError as error:
         raise PolicyError(f"{key}: {error}") from None

@@ -56,7 +56,7 @@ class _Cutter:
         self._outlines: dict[tuple[object, ...], Outline] = {}
         self._all_saved = self._saved_bytes(range(len(recording.events)))
         self._spans = self._linked_visits()
-        self._deaths = self._natural_deaths()
+        self._deaths = self._deaths_if_held(but={place for visit in self._spans for place in visit.events})
         self._cuts = self._segment_starts()
         self._levels, self._between = self._levels_without_links()
 
@@ -74,24 +74,16 @@ class _Cutter:
             users=dict(users),
             seconds=self._recording.seconds,
             resident_bytes=self._recording.resident_bytes,
-            plain_peak_bytes=self._plain_peak(),
+            plain_peak_bytes=int(self._levels_until(self._deaths_if_held(but=())).max()),
         )
-
-    def _plain_peak(self) -> int:
-        deaths: dict[Allocation, int] = {}
-        for event in self._recording.events:
-            if isinstance(event, Saved):
-                deaths[event.allocation] = max(deaths.get(event.allocation, 0), event.stand_in.died)
-        return int(self._levels_until(deaths).max())
 
     # Which calls are links
 
     def _linked_visits(self) -> dict[Visit, range]:
         """Each with the ticks of its backward."""
         visits = list(self._outermost(self._recording.visits))
-        inner = {below.module for visit in visits for below in _descendants(visit)}
+        unfit = {below.module for visit in visits for below in _descendants(visit)}
         spans: dict[Visit, range] = {}
-        unfit = set()
         ceiling = self._stop
         for visit in visits:
             backward = self._backward_of(visit)
@@ -99,7 +91,7 @@ class _Cutter:
                 spans[visit], ceiling = backward, backward.start
             elif backward:  # out of turn, as in a second-order backward
                 unfit.add(visit.module)
-        return {visit: span for visit, span in spans.items() if visit.module not in inner | unfit}
+        return {visit: span for visit, span in spans.items() if visit.module not in unfit}
 
     def _outermost(self, visits: list[Visit]) -> Iterator[Visit]:
         for visit in visits:
@@ -127,12 +119,11 @@ class _Cutter:
 
     # What is held whatever the policy
 
-    def _natural_deaths(self) -> dict[Allocation, int]:
-        """For the storages that are saved outside every link."""
-        linked = {place for visit in self._spans for place in visit.events}
+    def _deaths_if_held(self, *, but: Collection[int]) -> dict[Allocation, int]:
+        """For the storages that are saved, leaving out the saves at those places among the events."""
         deaths: dict[Allocation, int] = {}
         for place, event in enumerate(self._recording.events):
-            if isinstance(event, Saved) and place not in linked:
+            if isinstance(event, Saved) and place not in but:
                 allocation = event.allocation
                 deaths[allocation] = max(deaths.get(allocation, allocation.died), event.stand_in.died)
         return deaths

@@ -17,7 +17,7 @@ from ckconf._torch import next_node_number, running_node_number
 from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.phantom import Phantom, cell_of
-from ckconf.memory.tracing.trace import trace_step
+from ckconf.memory.tracing.trace import observed, trace_step
 from ckconf.memory.tracing.tracer import Call
 from ckconf.memory.tracing.twin import Twin
 from ckconf.planner.costs import Costs
@@ -101,9 +101,7 @@ class _Recorder:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            self._tracer.observers.append(self._observe)
-            undo.callback(self._tracer.observers.remove, self._observe)
+        with observed(self._twin, self._observe), ExitStack() as undo:
             for module in self._twin.paths:
                 if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and no policy
                     # A region lies inside the module's own hooks.

@@ -11,6 +11,7 @@ from ckconf.planner.outline import Outline
 from ckconf.planner.problem import Plan
 from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
 from ckconf.policy import FAMILIES, Keep, Match, Rule, Select
+from ckconf.transform.matching import selected_places
 
 _LONGEST_LIST = 8
 
@@ -49,10 +50,7 @@ def _layered(rules: list[Rule], blocks: int) -> list[Rule]:
     """In place of a long list of indices, the first so many, with the rules for earlier blocks on top."""
 
     def places(rule: Rule) -> Sequence[int]:
-        select, everything = rule.select or Select(first=blocks), range(blocks)
-        if rule.match.role is None:
-            return ()
-        return select.indices or (everything[-select.last :] if select.last else everything[: select.first])
+        return selected_places(rule.select or Select(first=blocks), blocks) if rule.match.role else ()
 
     layered: list[Rule] = []
     covered: set[int] = set()

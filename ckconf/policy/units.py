@@ -49,6 +49,11 @@ def parse_percent(text: str) -> float:
     return float(number / 100)
 
 
+def parse_size_or_share(text: str) -> int | float:
+    """Bytes for a size, and a fraction for a percentage."""
+    return parse_percent(text) if "%" in text else parse_size(text)
+
+
 def format_size(size: int) -> str:
     """A size rounded for reading: `1.50 GiB`."""
     for unit, unit_size in _BINARY.items():

@@ -86,10 +86,6 @@ class Region:
         """Whether the next call, if like the last, still differs in time and memory from later ones."""
         return self._latest is not None and not self._latest.is_over
 
-    def has_passed(self, situation: Hashable) -> bool:
-        probation = self._probations.get(situation)
-        return probation is not None and probation.is_over
-
     def probation(self, situation: Hashable) -> Probation | None:
         """Count a call. Each situation (train or eval, frozen or not) has first steps of its own."""
         self._latest = probation = self._probations.get(situation) or self._probations.setdefault(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import any_mode_is_on, base_of, detach_unseen, hidden_from_modes, is_fake
+from ckconf._torch import any_mode_is_on, base_of, detach_unseen, has_own_dispatch, hidden_from_modes, is_fake
 
 _REAL_TYPES = (Tensor, nn.Parameter)
 _NOTHING = nullcontext()
@@ -41,7 +41,7 @@ def is_strided(tensor: Tensor) -> bool:
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor's class handles every op itself, as DTensor does."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return has_own_dispatch(type(tensor))
 
 
 def is_imaginary(tensor: Tensor) -> bool:

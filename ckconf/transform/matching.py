@@ -35,7 +35,7 @@ class Matcher:
         stacks = self._stacks(matches) if select.per == "parent" else {None: matches}
         chosen: set[Node] = set()
         for parent, stack in stacks.items():
-            for place in _places(select, len(stack)):
+            for place in selected_places(select, len(stack)):
                 if -len(stack) <= place < len(stack):
                     chosen.add(stack[place])
                 elif not lenient:
@@ -87,7 +87,7 @@ def _is_trainable(node: Node) -> bool:
     return any(parameter.requires_grad for parameter in node.module.parameters())
 
 
-def _places(select: Select, count: int) -> range | tuple[int, ...]:
+def selected_places(select: Select, count: int) -> range | tuple[int, ...]:
     everything = range(count)
     if select.first is not None:
         return everything[: select.first]

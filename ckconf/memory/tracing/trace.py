@@ -86,7 +86,7 @@ class _Recording:
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
         twin, trace, ledger = self._twin, self._trace, self._ledger
-        with _observed(twin, self._count), offloaded_bytes() as trace.offloaded:
+        with observed(twin, self._count), offloaded_bytes() as trace.offloaded:
             run_step(twin.model, twin.step, optimizer, self._mark)
         self._label_gradients()
         self._rank.enter(None)
@@ -149,7 +149,7 @@ def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor)
 
 
 @contextmanager
-def _observed(twin: Twin, observer: Callable[[Call], None]) -> Iterator[None]:
+def observed(twin: Twin, observer: Callable[[Call], None]) -> Iterator[None]:
     twin.tracer.observers.append(observer)
     try:
         yield
