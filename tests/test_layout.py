@@ -9,8 +9,10 @@ import torch
 PACKAGE = Path(__file__).parents[1] / "ckconf"
 LAYERS = [
     "errors",
+    "cards",
     "policy",
     "_torch",
+    "devices",
     "runtime",
     "transform",
     "memory",

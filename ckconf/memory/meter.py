@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckconf._torch import AllocatorEvent, cpu_allocator_events, profiler_is_running
+from ckconf._torch.profiler import AllocatorEvent, cpu_allocator_events, profiler_is_running
 from ckconf.errors import CkconfError
 from ckconf.memory.results import Measurement, Phase, thin_timeline
 from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use

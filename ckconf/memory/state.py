@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckconf._torch import inner_tensors, versions_kept
+from ckconf._torch.estimating import inner_tensors, versions_kept
 from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and

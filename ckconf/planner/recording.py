@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import next_node_number, running_node_number
+from ckconf._torch.autograd import next_node_number
+from ckconf._torch.estimating import running_node_number
 from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.phantom import Phantom, cell_of

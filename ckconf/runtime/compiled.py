@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ckconf._torch import allow_side_effects_under_checkpoint, runs_while_tracing
+from ckconf._torch.compiler import allow_side_effects_under_checkpoint, runs_while_tracing
 from ckconf.errors import CkconfWarning
 from ckconf.runtime.keeping import KeepFilter
 from ckconf.runtime.ops import facts_of

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import version_of
+from ckconf._torch.tensors import version_of
 from ckconf.runtime.fingerprint import Fingerprint, fingerprint
 from ckconf.runtime.region import Region
 from ckconf.runtime.spec import GroupPlace

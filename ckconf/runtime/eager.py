@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch import inside_function_transform, never_compiled
+from ckconf._torch.autograd import inside_function_transform
+from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.full import Forward, Frame
 from ckconf.runtime.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.reentrant import call_reentrant

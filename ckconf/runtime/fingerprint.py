@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ckconf._torch import hidden_from_modes
+from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.tensors import is_imaginary, is_strided, span_of, was_freed
 
 _SAMPLES = 127

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import next_node_number, version_of
+from ckconf._torch.autograd import next_node_number
+from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime import dropping
 from ckconf.runtime.fingerprint import Fingerprint, fingerprint

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import version_of
+from ckconf._torch.tensors import version_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.holding import Overwritten, Resident
 from ckconf.runtime.probe import SMALL_BYTES, Probe, is_cheap_to_probe

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ckconf._torch import OpOverload, entry_point_of, schema_of
+from ckconf._torch.ops import OpOverload, entry_point_of, schema_of
 
 _COLLECTIVE_NAMESPACES = frozenset(
     {

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ckconf._torch import copy_on_write, end_copy_on_write, hidden_from_modes, share_memory_still
+from ckconf._torch.tensors import copy_on_write, end_copy_on_write, hidden_from_modes, share_memory_still
 from ckconf.runtime.fingerprint import fingerprint
 from ckconf.runtime.tensors import ByStorage, duplicate, is_parameter_itself
 

@@ -14,17 +14,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ckconf._torch import (
+from ckconf._torch.autograd import (
     backward_reaches_all_leaves,
-    base_of,
     gradient_hooks_of,
     graph_is_retained,
-    inside_ddp_forward,
     next_node_number,
     node_number,
-    tree_leaves,
-    tree_with_leaves,
 )
+from ckconf._torch.modules import inside_ddp_forward
+from ckconf._torch.ops import tree_leaves, tree_with_leaves
+from ckconf._torch.tensors import base_of
 from ckconf.runtime.fingerprint import Fingerprint, fingerprint
 from ckconf.runtime.full import Forward, Frame, refusing_failures
 from ckconf.runtime.holding import Keeper

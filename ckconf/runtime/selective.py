@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckconf._torch import base_of, version_of
+from ckconf._torch.tensors import base_of, version_of
 from ckconf.runtime import dropping
 from ckconf.runtime.fingerprint import Fingerprint, agree, fingerprint
 from ckconf.runtime.guard import Guard, freed, overwritten

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckconf._torch import OP_SETTINGS
+from ckconf._torch.settings import OP_SETTINGS
 
 _GETTERS = [get for get, _ in OP_SETTINGS]
 _accelerator = torch.accelerator.current_accelerator()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ckconf._torch import parametrization_cache, set_parametrization_cache
+from ckconf._torch.settings import parametrization_cache, set_parametrization_cache
 from ckconf.runtime import containers
 from ckconf.runtime.containers import Contents, Part
 from ckconf.runtime.guard import Guard

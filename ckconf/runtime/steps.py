@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import without_autocast, without_function_modes
+from ckconf._torch.ops import without_autocast, without_function_modes
 from ckconf.runtime.dropping import withdraw_offers
 from ckconf.runtime.randomness import Stream
 from ckconf.runtime.region import Region, ReplayOf

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import LeanDispatchMode, is_fake, never_traced, sharing_versions
+from ckconf._torch.compiler import never_traced
+from ckconf._torch.ops import LeanDispatchMode, sharing_versions
+from ckconf._torch.tensors import is_fake
 from ckconf.runtime import batch_norm
 from ckconf.runtime.keeping import KeepFilter
 from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts, facts_of

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import any_mode_is_on, base_of, detach_unseen, has_own_dispatch, hidden_from_modes, is_fake
+from ckconf._torch.estimating import has_own_dispatch
+from ckconf._torch.tensors import any_mode_is_on, base_of, detach_unseen, hidden_from_modes, is_fake
 
 _REAL_TYPES = (Tensor, nn.Parameter)
 _NOTHING = nullcontext()

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ckconf._torch import next_node_number
+from ckconf._torch.autograd import next_node_number
 from ckconf.runtime.fingerprint import Fingerprint, agree, fingerprint
 from ckconf.runtime.tensors import alias, tensors_in
 

@@ -13,7 +13,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ckconf._torch import after_backward, graph_is_retained, in_backward, outside_batched_backward, version_of
+from ckconf._torch.autograd import after_backward, graph_is_retained, in_backward, outside_batched_backward
+from ckconf._torch.tensors import version_of
 from ckconf.runtime.region import replaying
 from ckconf.runtime.tensors import version_witness
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
+from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
 from ckconf.runtime import containers
 from ckconf.runtime.containers import Contents, Part
 from ckconf.runtime.guard import Guard, Way

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ckconf._torch import gradient_hooks_of, version_of
+from ckconf._torch.autograd import gradient_hooks_of
+from ckconf._torch.tensors import version_of
 from ckconf.runtime.guard import Way, describe, freed, overwritten
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import was_freed

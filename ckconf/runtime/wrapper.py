@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch import REPLICATE_METHOD
+from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.compiled import compiled_spec, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
 from ckconf.runtime.region import Region

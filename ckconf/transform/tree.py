@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import nn
 
-from ckconf._torch import is_compiled_in_place, registered_children
+from ckconf._torch.modules import is_compiled_in_place, registered_children
 
 # Classes that hold the user's model in one attribute. They go by name, since PEFT may not be installed.
 _WRAPPERS = {

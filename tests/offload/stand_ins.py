@@ -9,7 +9,7 @@ import weakref
 
 import torch
 
-from ckconf.runtime.offload.host import Link
+from ckconf.devices.link import Link
 
 POISON = 0xFF  # NaN, as a float
 _lock = threading.RLock()

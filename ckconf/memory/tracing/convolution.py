@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import convolution_backend
+from ckconf._torch.estimating import convolution_backend
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _ROWS_OF_PATCHES = 64  # that oneDNN unfolds at a time for a depthwise kernel, channels last

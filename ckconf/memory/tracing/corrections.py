@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import OpOverload, written_arguments
+from ckconf._torch.estimating import written_arguments
+from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.convolution import memory_format_of
 
 aten = torch.ops.aten

@@ -16,13 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ckconf._torch import (
-    OpOverload,
-    autocast_overloads,
-    temporary_kernels,
-    without_autocast,
-    without_onednn,
-)
+from ckconf._torch.estimating import autocast_overloads, temporary_kernels, without_onednn
+from ckconf._torch.ops import OpOverload, without_autocast
 from ckconf.memory.tracing.layout import leaves, mapped
 from ckconf.memory.tracing.phantom import Phantom
 

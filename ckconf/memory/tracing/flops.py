@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from ckconf._torch import OpOverload
+from ckconf._torch.ops import OpOverload
 
 aten = torch.ops.aten
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ckconf._torch import FakeTensor, FakeTensorMode, OpOverload
+from ckconf._torch.estimating import FakeTensor, FakeTensorMode
+from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
 from ckconf.memory.tracing.layout import Layout, leaves, mapped

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch import fsdp_hooks, fsdp_settings
+from ckconf._torch.estimating import fsdp_hooks, fsdp_settings
 from ckconf.errors import CkconfError
 from ckconf.transform import find_blocks
 

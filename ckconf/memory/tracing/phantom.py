@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ckconf._torch import (
-    OpOverload,
+from ckconf._torch.estimating import (
     forbid_data_access,
     make_wrapper_subclass,
     no_torch_function,
     share_storage,
     without_dispatch,
 )
+from ckconf._torch.ops import OpOverload
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch import tree_flatten, tree_unflatten
+from ckconf._torch.ops import tree_flatten, tree_unflatten
 from ckconf.memory.results import Phase
 from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.layout import Layout

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import OpOverload, finished_collective, without_dispatch
+from ckconf._torch.estimating import finished_collective, without_dispatch
+from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.layout import Layout, mapped
 from ckconf.memory.tracing.phantom import Phantom
 from ckconf.memory.tracing.values import UnknownValueError, given

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ckconf._torch import (
+from ckconf._torch.estimating import (
     NEEDS_VALUES,
-    LeanDispatchMode,
-    OpOverload,
     has_own_dispatch,
     running_node_name,
     without_dispatch,
     written_arguments,
 )
+from ckconf._torch.ops import LeanDispatchMode, OpOverload
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import values
 from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for

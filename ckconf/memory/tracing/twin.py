@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from ckconf._torch import inner_tensors, mark_as_parameter, with_inner_tensors
+from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
 from ckconf.errors import CkconfError
 from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ckconf._torch import OpOverload
+from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 
 aten = torch.ops.aten

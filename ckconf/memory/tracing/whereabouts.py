@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch import next_node_number, running_node_number
+from ckconf._torch.autograd import next_node_number
+from ckconf._torch.estimating import running_node_number
 from ckconf.runtime import replaying
 
 OUTSIDE = "(loss)"  # ops of the step that are in no module

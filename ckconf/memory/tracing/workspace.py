@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch import OpOverload
+from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing import convolution
 from ckconf.memory.tracing.corrections import row_pitch
 from ckconf.memory.tracing.layout import leaves

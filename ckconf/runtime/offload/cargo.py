@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from ckconf._torch import address_of, is_fake, version_of
+from ckconf._torch.tensors import address_of, is_fake, version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload.layout import Layout
 from ckconf.runtime.offload.stores import Replica, Store

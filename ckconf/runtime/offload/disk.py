@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ckconf._torch import address_of
+from ckconf._torch.tensors import address_of
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.directory import PrivateDirectory, default_parent

@@ -1,48 +1,20 @@
 """The `cpu` store: pinned host memory, reached over two side streams."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from ckconf.devices import backend_of
+from ckconf.devices.link import Event, Link, Stream
 
 # torch pools pinned memory in powers of two. Pieces of one such size waste little, and any
 # tensor can reuse them, whatever the next batch's shape.
 _PIECE_BYTES = 16 << 20
 
-# torch.cuda's, or anything with the same methods.
-Stream = Any
-Event = Any
 
-
-class Link:
-    """One GPU's way to host memory and back. Each direction has a stream, as each has a copy engine."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.outbound: Stream = torch.cuda.Stream(device)
-        self.inbound: Stream = torch.cuda.Stream(device)
-
-    def compute_stream(self) -> Stream:
-        return torch.cuda.current_stream(self._device)
-
-    def pinned(self, nbytes: int) -> Tensor:
-        """A buffer from torch's pool, which lends it out again only once the copies on it have run."""
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-
-    def copy(self, stream: Stream, target: Tensor, source: Tensor) -> None:
-        with torch.cuda.stream(stream):
-            target.copy_(source, non_blocking=True)
-
-    def share(self, data: Tensor, stream: Stream) -> None:
-        """Tell the allocator that a stream other than the allocating one uses `data`."""
-        data.record_stream(stream)
-
-
-@functools.cache
 def link_for(device: torch.device) -> Link | None:
-    return Link(device) if device.type == "cuda" else None
+    return backend_of(device).link
 
 
 class HostCopy:

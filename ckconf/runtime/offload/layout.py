@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ckconf._torch import has_storage, past_fake_tensor_cache
+from ckconf._torch.tensors import has_storage, past_fake_tensor_cache
 from ckconf.runtime.tensors import bookkeeping, is_strided
 
 MIN_BYTES = 1024  # a smaller storage costs more to track than it holds

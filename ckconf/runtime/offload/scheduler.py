@@ -16,7 +16,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from ckconf._torch import is_fake, next_node_number
+from ckconf._torch.autograd import next_node_number
+from ckconf._torch.tensors import is_fake
 from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.cargo import Cargo

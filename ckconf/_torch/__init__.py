@@ -1,0 +1,1 @@
+"""Every private torch API and version shim that ckconf uses, each with its reason."""

@@ -1,0 +1,57 @@
+"""Autograd's hooks, nodes and running backward."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
+    """The innermost pack and unpack hooks, so that a region's inputs can be handed to them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def inside_function_transform() -> bool:
+    """Whether torch.func is tracing, which rules out saved-tensor hooks, or tensors may carry tangents."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+_BATCHED_BACKWARD = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+
+
+def outside_batched_backward() -> AbstractContextManager[Any]:
+    """`is_grads_batched` forbids random ops, though a recomputation has nothing batched in it."""
+    return torch._C._ExcludeDispatchKeyGuard(_BATCHED_BACKWARD)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def graph_is_retained() -> bool:
+    """Whether what this backward unpacks may be asked for again. True outside backward."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_reaches_all_leaves() -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def gradient_hooks_of(tensor: Tensor) -> list[dict[Any, Any]]:
+    return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes as it makes them, which tells one op from the next."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()

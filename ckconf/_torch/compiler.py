@@ -1,0 +1,39 @@
+"""Keeping code in and out of `torch.compile`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+# `torch.compiler.disable`, without the second that importing the compiler adds to `import ckconf`.
+never_compiled: Callable[[Any], Any] = torch._disable_dynamo
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_traced(function: _Function) -> _Function:
+    """Keeps the compiler out of a callback, and of all that it calls, at no cost to each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def runs_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+_side_effects_were_allowed: list[bool] = []
+
+
+@runs_while_tracing
+def allow_side_effects_under_checkpoint(allow: bool) -> None:
+    """Let the next `checkpoint` that is traced have side effects, which then happen once; or undo that."""
+    config: Any = torch._dynamo.config
+    if allow:
+        _side_effects_were_allowed.append(config.skip_fwd_side_effects_in_bwd_under_checkpoint)
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    while not allow and _side_effects_were_allowed:
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = _side_effects_were_allowed.pop()

@@ -1,0 +1,149 @@
+"""What running a step on tensors without data needs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor  # tensors with no memory, for estimates
+from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+# How torch says that shapes alone don't give an op's result.
+NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+
+# The pieces of a tensor subclass that has no data: there is no public way to build one.
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+# A kernel that is called past the dispatcher then raises, where it would follow a null pointer.
+forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
+
+
+@contextmanager
+def without_dispatch() -> Iterator[None]:
+    """For real work in the middle of a trace, which no mode may see and autocast may not alter."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
+
+
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def running_node_name() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else node.name()
+
+
+@contextmanager
+def versions_kept(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """For tensors whose values are put back: a graph that has saved them stays valid."""
+    tensors = [tensor for tensor in tensors if not tensor.is_inference()]
+    versions = [tensor._version for tensor in tensors]
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
+
+
+@cache
+def written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument whose data an op changes. Only its schema says."""
+    if torch.Tag.inplace_view in op.tags:  # such as `t_`, which leaves the data alone
+        return ()
+    return tuple(
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    )
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What a wrapper subclass (a DTensor, a torchao weight) is made of; empty for any other tensor."""
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) or not is_traceable_wrapper_subclass(tensor):
+        return {}
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def with_inner_tensors(tensor: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """A wrapper subclass like `tensor`, around other inner tensors."""
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    parts.update((name, substitute(part)) for name, part in inner_tensors(tensor).items())
+    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+
+
+def mark_as_parameter(tensor: Any) -> None:
+    """How `nn.Parameter` makes `isinstance` hold for a tensor subclass, without the op that it runs."""
+    tensor._is_param = True
+
+
+@contextmanager
+def temporary_kernels() -> Iterator[torch.library.Library]:
+    """A library whose kernels are gone on exit. A plain one keeps them until it is collected."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        yield library
+
+
+@cache
+def autocast_overloads(device_type: str) -> frozenset[OpOverload]:
+    """The ops that autocast acts on for "CPU" or "CUDA". Only the dispatcher has the list."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type}")
+    parts = [name.removeprefix("aten::").partition(".") for name in names if name.startswith("aten::")]
+    return frozenset(getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts)
+
+
+@contextmanager
+def without_onednn() -> Iterator[None]:
+    """The public `mkldnn.flags` resets three other settings as well."""
+    enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(enabled)
+
+
+def convolution_backend(input: torch.Tensor, weight: torch.Tensor, *settings: Any) -> tuple[str, bool]:
+    """The name of the backend that a convolution takes, and whether it works channels last."""
+    backend = torch._C._select_conv_backend(input, weight, None, *settings)
+    layout = torch._C._conv_determine_backend_memory_format(input, weight, backend)
+    # The enumeration has no name for oneDNN's transposed convolution.
+    return backend.name.replace("???", "MkldnnTranspose"), layout != torch.contiguous_format
+
+
+def finished_collective(op: OpOverload, args: Any) -> Any:
+    """What a c10d op returns: some of its leading arguments, then a handle to wait on."""
+    work = torch._C._distributed_c10d.FakeWork().boxed()
+    results = (*args[: len(op._schema.returns) - 1], work)
+    return results if len(results) > 1 else work
+
+
+def fsdp_hooks(module: Any) -> list[Any]:
+    """The handles of the hooks through which `fully_shard` acts on a module."""
+    state = module._get_fsdp_state()
+    return [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+
+
+def fsdp_settings(module: Any, *, is_root: bool) -> tuple[bool, torch.dtype | None, torch.dtype | None]:
+    """What `fully_shard` was told: whether forward reshards, and the dtypes to gather and to reduce in."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    reshards = any(group is not None and group.post_forward_mesh_info is not None for group in groups)
+    if is_root and state._auto_reshard_after_forward:
+        reshards = False
+    return reshards, state._mp_policy.param_dtype, state._mp_policy.reduce_dtype

@@ -1,0 +1,31 @@
+"""`nn.Module`'s internals."""
+
+from torch import nn
+
+# The entries of a module's `__dict__` that nn.Module itself puts there, by what forward does with them.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = (
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+# DataParallel calls this method to make a shallow copy of a module for each device.
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+
+def registered_children(module: nn.Module) -> dict[str, nn.Module]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return {name: child for name, child in module._modules.items() if child is not None}
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return vars(module).get("_compiled_call_impl") is not None
+
+
+def inside_ddp_forward() -> bool:
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None

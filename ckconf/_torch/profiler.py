@@ -1,0 +1,46 @@
+"""The CPU allocator's events."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._profiler import RecordScope, _EventType
+
+
+class AllocatorEvent(NamedTuple):
+    time: int
+    address: int
+    nbytes: int  # negative for a release
+    label: str | None = None  # set for a `record_function` instead
+
+
+def profiler_is_running() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
+    """Fills the list, on exit, with this thread's allocations and labels in order.
+
+    The public profiler records every op too, which slows the step, and hides the addresses.
+    """
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop
+    config = torch.autograd.profiler.profile(profile_memory=True).config()
+    activities = {torch.profiler.ProfilerActivity.CPU}
+    events: list[AllocatorEvent] = []
+    torch.autograd._prepare_profiler(config, activities)
+    torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    try:
+        yield events
+    finally:
+        pending: list[Any] = list(torch.autograd._disable_profiler().experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if event.tag != _EventType.Allocation:
+            events.append(AllocatorEvent(event.start_time_ns, 0, 0, event.name))
+        elif (fields := event.extra_fields).device.type == "cpu":
+            events.append(AllocatorEvent(event.start_time_ns, fields.ptr, fields.alloc_size))
+    events.sort(key=lambda event: event.time)

@@ -1,0 +1,51 @@
+"""The global settings that ops obey."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.utils import parametrize
+
+
+def _get_function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack() if _function_modes() else []
+
+
+def _set_function_modes(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+# Getter and setter of each setting that a `with` block around forward can change, and ops then obey.
+# The public forms are context managers that cost a hundred times as much, or have no getter.
+OP_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (_get_function_modes, _set_function_modes),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
+    (torch._C._get_mem_efficient_sdp_enabled, torch._C._set_sdp_use_mem_efficient),
+    (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
+    (torch._C._get_cudnn_sdp_enabled, torch._C._set_sdp_use_cudnn),
+    (torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch._C._get_cudnn_deterministic, torch._C._set_cudnn_deterministic),
+    (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled),
+    *(
+        (
+            partial(torch._C._get_fp32_precision_getter, *kind),
+            partial(torch._C._set_fp32_precision_setter, *kind),
+        )
+        for kind in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+    ),
+)
+
+
+def parametrization_cache() -> tuple[int, dict[Any, Any]]:
+    """The state of `parametrize.cached()`, which lives in two globals."""
+    return parametrize._cache_enabled, parametrize._cache
+
+
+def set_parametrization_cache(state: tuple[int, dict[Any, Any]]) -> None:
+    parametrize._cache_enabled, parametrize._cache = state

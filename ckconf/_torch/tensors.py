@@ -1,0 +1,98 @@
+"""Versions, storages, copy-on-write, and hiding work from modes."""
+
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    in_kernel_invocation_manager,
+)
+
+
+def is_fake(tensor: Tensor | type) -> bool:
+    """Whether a tensor, or a tensor class, stands in for a real one: torch's kind, or the estimator's."""
+    kind = tensor if isinstance(tensor, type) else type(tensor)
+    return issubclass(kind, FakeTensor) or getattr(kind, "is_phantom", False)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor, or a view of it, was changed in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor
+        return 0
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, else itself."""
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """False for `vmap`'s wrappers and autograd's symbolic zeros, whose type is plain `Tensor`."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
+
+
+def address_of(tensor: Tensor) -> int:
+    """`data_ptr`, without asking to write: that would duplicate a copy-on-write tensor."""
+    storage_address = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return storage_address + tensor.storage_offset() * tensor.element_size()
+
+
+def past_fake_tensor_cache(tensor: Tensor) -> AbstractContextManager[Any]:
+    """For `set_`: FakeTensorMode would keep the storage alive for good, as part of a cache key."""
+    return in_kernel_invocation_manager(tensor.fake_mode) if isinstance(tensor, FakeTensor) else nullcontext()
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until either side is written to."""
+    return torch._lazy_clone(tensor)
+
+
+def end_copy_on_write(storage: torch.UntypedStorage) -> None:
+    """Call once the copies are gone. A storage that is resized while still marked is broken for good."""
+    with suppress(RuntimeError):  # as this one is, then
+        storage.data_ptr()
+
+
+def share_memory_still(tensor: Tensor, lazy_copy: Tensor) -> bool:
+    """Whether nothing has asked to write to `tensor` since `copy_on_write`; `data_ptr` would ask."""
+    address = torch._C._data_address  # type: ignore[attr-defined]
+    return bool(address(tensor) == address(lazy_copy))
+
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+
+
+def any_mode_is_on() -> bool:
+    return bool(_dispatch_modes() or _function_modes())
+
+
+def detach_unseen(tensor: Tensor) -> Tensor:
+    """`detach` under `hidden_from_modes`, which takes longer than the op and is seldom needed."""
+    if _function_modes():
+        with hidden_from_modes():
+            return tensor.detach()
+    if _dispatch_modes():
+        with torch._C._DisableTorchDispatch():
+            return tensor.detach()
+    return tensor.detach()
+
+
+class hidden_from_modes:
+    """Keeps ckconf's own bookkeeping on real tensors out of op counters and tapes."""
+
+    __slots__ = ("_dispatch", "_function")
+
+    def __enter__(self) -> None:
+        self._dispatch, self._function = torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction()
+        self._dispatch.__enter__()
+        self._function.__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._function.__exit__(*exception)
+        self._dispatch.__exit__(*exception)
