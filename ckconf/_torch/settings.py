@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 
 def _get_function_modes() -> list[Any]:
-    return torch.overrides._get_current_function_mode_stack() if _function_modes() else []
+    return torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else []
 
 
 def _set_function_modes(modes: Sequence[Any]) -> None:
