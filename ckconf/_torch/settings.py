@@ -42,6 +42,13 @@ OP_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 )
 
 
+# Places in `OP_SETTINGS` of what torch sets by itself, once, in the first op that reads it. On an H100 the
+# first attention call puts cuDNN first in the order of kernels.
+LAZY_SETTINGS = [
+    place for place, (get, _) in enumerate(OP_SETTINGS) if get is torch._C._get_sdp_priority_order
+]
+
+
 def parametrization_cache() -> tuple[int, dict[Any, Any]]:
     """The state of `parametrize.cached()`, which lives in two globals."""
     return parametrize._cache_enabled, parametrize._cache

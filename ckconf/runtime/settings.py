@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.settings import OP_SETTINGS
+from ckconf._torch.settings import LAZY_SETTINGS, OP_SETTINGS
 
 _GETTERS = [get for get, _ in OP_SETTINGS]
 _accelerator = torch.accelerator.current_accelerator()
@@ -29,6 +29,11 @@ class Settings:
     def __init__(self) -> None:
         self._autocast = _autocast_state()
         self._values = list(map(operator.call, _GETTERS))
+
+    def read_lazy_ones(self) -> None:
+        """Call after the first run, which may have made torch set them. It will not do so again."""
+        for place in LAZY_SETTINGS:
+            self._values[place] = _GETTERS[place]()
 
     def restore(self, undo: ExitStack) -> None:
         """Put them back until `undo`, which also mends what a replay that stops early leaves changed."""

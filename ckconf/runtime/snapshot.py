@@ -91,6 +91,7 @@ class Snapshot:
             guard.settle()
         self._streams, self._shared_draws = self._all_streams(), None
         self.state_storages = set()
+        self._settings.read_lazy_ones()
         self._weights.settle()
 
     @contextmanager
@@ -111,6 +112,8 @@ class Snapshot:
             set_parametrization_cache((depth, {key: _thaw(value, thawed) for key, value in cache.items()}))
             args = [_thaw(value, thawed) for value in self._args]
             kwargs = {name: _thaw(value, thawed) for name, value in self._kwargs.items()}
+            if self._shared_draws is not None:  # the first run is still going on
+                self._settings.read_lazy_ones()
             self._settings.restore(undo)
             yield (args, kwargs), [thawed[guard] for guard in self.inputs]
 
