@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import cuda_stub
+from tests.cuda_stub.reads import forbidden_reads
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
@@ -12,8 +15,42 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+    markers = [*item.iter_markers("gpu"), *item.iter_markers("cuda")]
+    if not markers:
+        return
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+    if markers[0].name == "gpu" and (cuda_stub.is_active() or not torch.cuda.is_available()):
+        pytest.skip("needs a real GPU")
+    devices = max(marker.kwargs.get("devices", 1) for marker in markers)
+    if torch.cuda.device_count() < devices:
+        pytest.skip(f"needs {devices} CUDA device{'s' * (devices > 1)}, real or from tests/cuda_stub/run")
+
+
+@pytest.fixture
+def stub():
+    """The stub's counters and controls. A `cuda` test that takes them is skipped on a real GPU."""
+    if not cuda_stub.is_active():
+        pytest.skip("needs tests/cuda_stub/run")
+    return cuda_stub
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stub_reads():
+    """The forbidden reads that no test has answered for. It spans the session, so as to see every fixture."""
+    if not cuda_stub.is_active():
+        yield []
+        return
+    with forbidden_reads() as stacks:
+        yield stacks
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    stacks = item.funcargs["stub_reads"]
+    try:
+        return (yield)
+    finally:
+        if stacks:
+            first, stacks[:] = stacks[0], []
+            pytest.fail(f"The stub has no values to read. Mark this test `gpu`.\n{first}", pytrace=False)
