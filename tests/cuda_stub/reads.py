@@ -20,11 +20,11 @@ TORCHS_READERS = ("torch.nn", "torch.optim", "torch.amp")
 STEPS = (
     *TORCHS_READERS,
     "torch.autograd",
-    "ckconf.devices.link",
+    "ckconf.devices",
     "ckconf.jobs",
     "ckconf.memory",
     "ckconf.planner",
-    "ckconf.runtime.offload",
+    "ckconf.runtime",
     "transformers",
 )
 REPORTS_LOSSES = ("ckconf.jobs", "ckconf.cli")
