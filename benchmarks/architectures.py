@@ -2,7 +2,7 @@
 
     model, batch, loss = build("LlamaForCausalLM")    # or build("timm/convnext"); then loss(model, batch)
 
-Nothing here is particular to a model: sizes are found by name, and inputs by trying the usual ones.
+Sizes are found by name, and inputs by trying the usual ones. A few configs need `_SETTINGS` besides.
 """
 
 import importlib
@@ -19,14 +19,62 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.shrinking import HEAD, IMAGE, SPECIAL_TOKENS, Shrinker
+from benchmarks.shrinking import EXPERTS, HEAD, HEADS, IMAGE, SPECIAL_TOKENS, WIDTH, Shrinker
 
 ROWS, TOKENS, VOCAB = 2, 48, 101
-MOST_PARAMETERS = 12_000_000
+MOST_PARAMETERS, LARGEST_IMAGE = 30_000_000, 512
 
 # For each model type, the first of these that has a class for it.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM", "")
 _SMALL_VARIANTS = r"test_ zepto atto femto pico nano xxs xxt micro tiny _t_ _ti xs b0 18 small _s".split()  # noqa: SIM905
+
+# For settings that the defaults leave as None, for a checkpoint to give.
+_IF_MISSING = {
+    "head_dim": HEAD,
+    "num_key_value_heads": HEADS,
+    "num_experts_per_tok": 2,
+    "top_k_experts": 2,
+    "num_experts": EXPERTS,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": WIDTH,
+    "vocab_size": VOCAB,
+}
+_HYBRID = ["linear_attention", "full_attention", "linear_attention"]
+_SHARED_BLOCKS = ["linear_attention", "hybrid", "hybrid"]
+# By model type: what the rules cannot know.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "chameleon": {"vocabulary_map": {"<image>": 1}},
+    "cvt": {"depth": (1, 2, 3)},
+    "dbrx": {"rope_theta": 1e4, "clip_qkv": 8.0},
+    "efficientnet": {"hidden_dim": 256, "width_coefficient": 0.2, "depth_coefficient": 1.0},
+    "emu3": {"vocabulary_map": {"<image>": 1}},
+    "falcon_h1": {"mamba_d_head": HEAD},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
+    "mamba2": {"num_heads": 2 * HEADS},
+    "mistral4": {"head_dim": HEAD, "qk_head_dim": HEAD},
+    "reformer": {
+        "axial_pos_embds_dim": (HEAD, HEAD),
+        "axial_pos_embds": False,
+        "local_attn_chunk_length": 16,
+        "lsh_attn_chunk_length": 16,
+        "num_buckets": 4,
+    },
+    "sam_prompt_encoder": {"image_embedding_size": IMAGE // 8},
+    "sam_vision_model": {"num_pos_feats": WIDTH // 2},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": _SHARED_BLOCKS, "attention_hidden_size": 2 * WIDTH},
+    "zamba2": {
+        "layers_block_type": _SHARED_BLOCKS,
+        "hybrid_layer_ids": [1, 2],
+        "attention_hidden_size": 2 * WIDTH,
+        "mamba_headdim": WIDTH,
+    },
+}
 
 Batch = dict[str, Tensor]
 
@@ -96,6 +144,7 @@ def _first_that_runs(model: nn.Module, batches: Iterator[Batch]) -> Batch:
     failure: Exception = NotTiny("it takes none of the usual inputs")
     for attempt, batch in enumerate(batches):
         try:
+            batch = _with_placeholders(model, batch)
             loss_of(model, batch).backward()
             if not all(each.grad.isfinite().all() for each in model.parameters() if each.grad is not None):
                 raise NotTiny("its gradients are not finite")
@@ -105,6 +154,25 @@ def _first_that_runs(model: nn.Module, batches: Iterator[Batch]) -> Batch:
         finally:
             model.zero_grad()
     raise failure
+
+
+def _with_placeholders(model: Any, batch: Batch) -> Batch:
+    """Text beside an image or a sound needs a token for each of its features. The model says how many."""
+    if "input_ids" not in batch or not batch.keys() & {"pixel_values", "input_features"}:
+        return batch
+    try:
+        with torch.no_grad():
+            model(**batch)
+    except ValueError as error:
+        found = re.search(r"(Image|Audio) features and .* tokens: 0, features:? (\d+)", str(error))
+        if found is None:
+            raise
+        ids, count = batch["input_ids"].clone(), int(found[2]) // ROWS
+        is_placeholder = (torch.arange(ids.shape[1]) - 1).remainder(ids.shape[1]).lt(count).expand_as(ids)
+        ids[is_placeholder] = getattr(model.config, f"{found[1].lower()}_token_id")
+        has_types = "mm_token_type_ids" in inspect.signature(model.forward).parameters
+        return batch | {"input_ids": ids} | ({"mm_token_type_ids": is_placeholder.int()} if has_types else {})
+    return batch
 
 
 def _classes_for(task: str) -> dict[str, str]:
@@ -117,17 +185,20 @@ def _classes_for(task: str) -> dict[str, str]:
 def _transformers(name: str, tokens: int, vocab: int) -> Iterator[tuple[Any, Any]]:
     import transformers
 
-    def make(widths: bool) -> nn.Module:
+    def make(widths: bool, fill: bool) -> nn.Module:
         cls = getattr(transformers, name)
         with torch.device("cpu"):
             config = cls.config_class()
         vars(config).update(Shrinker(vocab, widths=widths).settings(vars(config)))
         for each in _configs(config):
+            if fill:
+                vars(each).update((k, v) for k, v in _IF_MISSING.items() if vars(each).get(k, v) is None)
             _fit_together(each, is_causal=name in causal_classes())
+            vars(each).update(_SETTINGS.get(each.model_type or config.model_type, {}))
         return cls(config)
 
-    for widths in (True, False):
-        yield partial(make, widths), partial(_batches, tokens=tokens, vocab=vocab)
+    for widths, fill in ((True, False), (True, True), (False, True)):
+        yield partial(make, widths, fill), partial(_batches, tokens=tokens, vocab=vocab)
 
 
 def _configs(config: Any) -> Iterator[Any]:
@@ -166,21 +237,35 @@ def _batches(model: Any, tokens: int, vocab: int) -> Iterator[Batch]:
         return next((value for value in found if value), default)
 
     size = setting("image_size", default=IMAGE)
+    if isinstance(size, int) and size > LARGEST_IMAGE:
+        raise NotTiny(f"it takes images of {size} pixels a side")
     image = (setting("num_channels", default=3), *(size if isinstance(size, (list, tuple)) else (size, size)))
     video = (setting("num_frames", default=4), *image)
     bins = setting("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", default=80)
     frames = min(2 * setting("max_source_positions", default=64), 3000)
-    ids = torch.randint(SPECIAL_TOKENS, vocab, (ROWS, tokens))
+    names = inspect.signature(model.forward).parameters
+    longest = setting("max_position_embeddings", default=tokens)
+    ids = torch.randint(SPECIAL_TOKENS, vocab, (ROWS, min(tokens, longest)))
     shapes = {
-        "pixel_values": [image, video, (2, *image)],
+        "pixel_values": [image, video, (2, *image), (1, *image)],
         "pixel_values_videos": [video],
         "input_features": [(128, bins), (bins, frames)],
-        "input_values": [(8000,), (1, 4000), (setting("max_length", default=128), bins)],
+        "input_values": [(1, 4000), (8000,), (setting("max_length", default=128), bins)],
         "past_values": [(length := setting("context_length", default=64), 1), (length,)],
     }
-    names = inspect.signature(model.forward).parameters
-    choices = [[{key: ids}, {}] for key in ("input_ids", "decoder_input_ids") if key in names]
+    texts = [key for key in ("input_ids", "decoder_input_ids", "qformer_input_ids") if key in names]
+    choices = [[{key: ids}, {}] for key in texts]
     choices += [[*({key: torch.randn(ROWS, *s)} for s in shapes[key]), {}] for key in shapes if key in names]
+    if "bbox" in names:
+        choices.append([{}, {"bbox": torch.randint(WIDTH, (*ids.shape, 4)).sort().values}])
+    if grid := next((key for key in ("image_grid_thw", "grid_thw") if key in names), None):
+        # Images as one row for each patch, 4 by 4 of them.
+        patch = setting("temporal_patch_size", default=1) * 3 * setting("patch_size", default=8) ** 2
+        patches = {
+            "pixel_values" if "pixel_values" in names else "hidden_states": torch.randn(ROWS * 16, patch)
+        }
+        patches[grid] = torch.tensor([[1, 4, 4]] * ROWS)
+        choices = [*choices[: len(texts)], [patches, {}]]
     predicts_tokens = "labels" in names and model.get_output_embeddings() is not None
     for labels in ({"labels": ids}, {}) if predicts_tokens else ({},):
         for parts in itertools.product(*choices):

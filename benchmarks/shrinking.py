@@ -15,7 +15,7 @@ _DEPTH = (
     r"(\w+_)?(n|num)_(\w+_)?(layers?|blocks)|(\w*(encoder|decoder)_)?layers|(\w+_)?depths?|blocks_per_stage"
     r"|num_block_repeats|stage_num\w+"
 )
-_NO_DEPTH = r".*(feat_extract|kv_shared|nextn|mtp|min_depth|max_depth|dense_layers).*"
+_NO_DEPTH = r".*(feat_extract|kv_shared|nextn|mtp|min_depth|max_depth|dense_layers|per_layer).*"
 _WIDTH = (
     r".*(size|dim|dimension|width|channel|chs|units|rank|feature|filter|feat)s?(_per_\w+|_global|_mlp|_list)?"
     r"|d_\w+|n_embd|dim_\w+"
@@ -23,13 +23,16 @@ _WIDTH = (
 _NO_WIDTH = r".*(patch_size|im(a?g)e?_size|kernel|window|chunk|block_size|batch|mel|pos\w*_emb\w*_size).*"
 # The first pattern that matches a whole name gives the most that the setting may be.
 _LIMITS = [
-    (r".*(per_tok(en)?|top_?k|selected_experts)", 2),
+    (r".*(per_tok(en)?|top_?k|selected_experts)|moe_k", 2),
+    (r"attn_layer_period|num_groups", 2),
+    (r"attn_layer_offset", 1),
+    (r"upsample_groups", WIDTH),
     (r"n_groups?|topk_group|\w+_n_groups|num_kv_shared_layers|first_k_dense_replace|num_dense_layers", 1),
     (r"(\w+_)?(n|num)_(\w+_)?experts|zero_expert_num", EXPERTS),
     (r"qk_(rope|nope)_head_dim|rotary_dim", HEAD // 2),
     (r".*(head_?dim|head_size|d_head|dim_head)|d_kv|kv_channels|.*(d_state|state_size)", HEAD),
     (r"(mamba_(n|num)_heads)", 2 * HEADS),
-    (r".*heads?(_per_stage)?", HEADS),
+    (r".*heads?(_per_stage|_per_layer)?", HEADS),
     (
         r".*(intermediate|ffn|mlp|feed_?forward|inner|_ff|dff|d_ssm).*(?<!layers)(?<!indices)(?<!ratios)",
         2 * WIDTH,
@@ -50,7 +53,10 @@ class Shrinker:
 
     def settings(self, settings: dict[str, Any]) -> dict[str, Any]:
         depths = {value for key, value in settings.items() if type(value) is int and _is_depth(key)}
-        shrunk = {key: self._setting(key, value, depths) for key, value in settings.items()}
+        stages = len(settings["depths"]) if isinstance(settings.get("depths"), (list, tuple)) else None
+        shrunk = {key: self._setting(key, value, depths - {stages}) for key, value in settings.items()}
+        if stages and settings.get("num_layers") == stages:
+            shrunk["num_layers"] = stages
         if settings.get("num_key_value_heads") not in (None, settings.get("num_attention_heads")):
             shrunk["num_key_value_heads"] = 1
         return shrunk
