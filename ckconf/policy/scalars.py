@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from ckconf.cards import CARDS, find_card, nearest_cards
 from ckconf.errors import PolicyError
 from ckconf.policy import units
 from ckconf.policy.document import Node
@@ -198,6 +199,31 @@ class Size(Scalar):
     def json_schema(self) -> JsonSchema:
         with_unit = {"type": "string", "pattern": rf"^{units.NUMBER} *([kKmMgGtT][iI]?)?[bB]$"}
         return {"anyOf": [with_unit, {"const": 0}, {"type": "integer", "minimum": units.LEAST_BARE_BYTES}]}
+
+
+class Capacity(Scalar):
+    """A card's name, or a size in bytes."""
+
+    expected = "a card, like h100, or a size, like 24GiB"
+
+    def parse(self, text: str) -> str | int:
+        if card := find_card(text):
+            return card.name
+        # No capacity is as small as a card's number, as in 4090.
+        if text.strip()[:1].isalpha() or re.fullmatch(r"\s*[0-9]{4}\s*", text):
+            raise PolicyError(
+                f"unknown card {quote(text)}. {nearest_cards(text[:100])} A size is like 24GiB."
+            )
+        if not (size := units.parse_size(text)):
+            raise self.mismatch(text)
+        return size
+
+    def write(self, value: str | int) -> str:
+        return value if isinstance(value, str) else units.exact_size(value)
+
+    def json_schema(self) -> JsonSchema:
+        sizes = [each for each in Size().json_schema()["anyOf"] if "const" not in each]
+        return {"anyOf": [{"enum": [*CARDS, *map(str.upper, CARDS)]}, *sizes]}
 
 
 @dataclass

@@ -10,17 +10,18 @@ import yaml
 from ckconf.errors import PolicyError
 from ckconf.policy.faults import Place
 from ckconf.policy.records import Key, Record, Several
-from ckconf.policy.scalars import Choice, Flag, Integer, OpName, Pattern, Percent, Share, Size
+from ckconf.policy.scalars import Capacity, Choice, Flag, Integer, OpName, Pattern, Percent, Share, Size
 
 VERSION = 1
 FAMILIES = ("matmul", "conv", "attention", "collective")
 
-Role = Literal["block", "attention", "mlp", "experts", "norm", "activation"]
-Mode = Literal["none", "full", "reentrant", "selective"]
+Role = Literal["block", "attention", "mlp", "experts", "norm", "activation", "head"]
+Mode = Literal["none", "full", "reentrant", "selective", "tiled", "chunked_loss"]
 Offload = Literal["none", "cpu", "disk"]
 
 _SELECTORS = ("first", "last", "every", "indices", "fraction")
 _REPLAYABLE = ("full", "selective")
+TILING_MODES = ("tiled", "chunked_loss")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Match:
         str | None, Key(Pattern(), "A regex for its class or a base class, bare or module-qualified.")
     ] = None
     role: Annotated[
-        Role | None, Key(Choice(get_args(Role)), "The model's repeated block, or a part of one.")
+        Role | None, Key(Choice(get_args(Role)), "The model's repeated block, a part of one, or its head.")
     ] = None
     trainable: Annotated[bool | None, Key(Flag(), "Whether it holds a parameter that needs a gradient.")] = (
         None
@@ -102,6 +103,10 @@ class Rule:
             modes=("selective",),
         ),
     ] = None
+    rows: Annotated[
+        int | None,
+        Key(Integer(1), "Tokens in a tile. By default, chosen from the widths.", modes=TILING_MODES),
+    ] = None
     offload: Annotated[
         Offload, Key(Choice(get_args(Offload)), "Where the tensors held for backward wait.")
     ] = "none"
@@ -121,6 +126,9 @@ class Validate:
     """Sizes are in bytes, and percentages are fractions."""
 
     budget: Annotated[int | None, Key(Size(), "The estimated peak plus 'reserve' may not exceed it.")] = None
+    fits: Annotated[
+        str | int | None, Key(Capacity(), "The step must fit this card or capacity, less 'reserve'.")
+    ] = None
     reserve: Annotated[int, Key(Size(), "Room for what is not a tensor, such as the CUDA context.")] = 0
     min_saving: Annotated[
         float | None, Key(Percent(at_most_all=True), "At least this comes off the peak without a policy.")

@@ -27,8 +27,11 @@ class GroupPlace:
 class RegionSpec:
     path: str
     rule: str
-    mode: Literal["none", "full", "reentrant", "selective"] = "full"
+    mode: Literal["none", "full", "reentrant", "selective", "tiled", "chunked_loss"] = "full"
     keep: tuple[KeptOps, ...] = ()
     offload: Literal["none", "cpu", "disk"] = "none"
     group: GroupPlace | None = None
     drop_output: bool = False
+    # A spec that was pickled without these two finds their defaults on the class.
+    rows: int | None = None  # in a tile; None leaves it to the mode
+    optional: bool = False  # a module that cannot be tiled runs whole, and is not refused

@@ -83,6 +83,8 @@ def _treatment(rule: Rule, placements: list[Placement]) -> str:
     words: list[str] = [rule.mode]
     if rule.mode == "selective" and rule.keep is not None:
         words.append(f"keep [{', '.join(map(keep_label, rule.keep))}]")
+    if rule.rows is not None:
+        words.append(counted(rule.rows, "row"))
     if rule.offload != "none":
         words.append(f"offload {rule.offload}")
     if sizes := sorted({p.spec.group.size for p in placements if p.spec and p.spec.group}, reverse=True):

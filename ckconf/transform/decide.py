@@ -132,6 +132,8 @@ class _Decision:
                 offload=rule.offload,
                 group=groups.get(node),
                 drop_output=rule.drop_output,
+                rows=rule.rows,
+                optional=rule.optional,
             )
 
         return [

@@ -92,6 +92,11 @@ def _glob_remark(pattern: str, texts: Iterable[str]) -> str:
 
 def _why_no_role(role: str, matcher: Matcher, nodes: list[Node]) -> str:
     blocks = matcher.roles.blocks
+    if role == "head":
+        fault = (
+            "role: head needs a module that projects to the vocabulary or the classes, and none was found."
+        )
+        return f"{fault} If the model has one, match it by name."
     if not blocks:
         fault = f"role: {role} needs a repeated unit, and the model has none."
         return f"{fault} Match by name or type: it holds {_describe(nodes[1:] or nodes)}."

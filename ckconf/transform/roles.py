@@ -8,6 +8,7 @@ from torch import nn
 
 from ckconf.policy.schema import Role
 from ckconf.transform.blocks import infer_blocks
+from ckconf.transform.heads import find_heads
 from ckconf.transform.parts import Parts, named_half
 from ckconf.transform.tree import Node, build_tree, has_forward
 
@@ -28,9 +29,13 @@ class Roles:
 
     def players(self, role: str) -> set[Node]:
         if role not in self._players:
-            inside = {node for block in self.blocks for node in self._in_block(block, role)}
-            self._players[role] = inside | self._halves(role)
+            self._players[role] = self._find(role)
         return self._players[role]
+
+    def _find(self, role: str) -> set[Node]:
+        if role == "head":
+            return set(find_heads(self._root, self.blocks))
+        return {node for block in self.blocks for node in self._in_block(block, role)} | self._halves(role)
 
     def _halves(self, role: str) -> set[Node]:
         """Where attention and MLPs alternate with no module around each pair, they are blocks themselves."""

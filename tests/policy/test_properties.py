@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckconf import PolicyError, load_policy
+from ckconf.cards import CARDS
 from ckconf.policy import (
     FAMILIES,
     Keep,
@@ -66,6 +67,7 @@ any_mode = {
 replayed = any_mode | {"group": st.none() | counts | st.just("sqrt"), "drop_output": st.booleans()}
 rules = st.one_of(
     st.builds(Rule, mode=st.sampled_from(["none", "reentrant"]), **any_mode),
+    st.builds(Rule, mode=st.sampled_from(["tiled", "chunked_loss"]), rows=st.none() | counts, **any_mode),
     st.builds(Rule, **replayed),
     st.builds(Rule, mode=st.just("selective"), keep=st.none() | keeps.map(tuple), **replayed),
 )
@@ -76,7 +78,12 @@ policies = st.builds(
     rules=st.lists(rules, max_size=3, unique_by=lambda rule: rule.name).map(tuple),
     description=texts,
     validate=st.builds(
-        Validate, budget=st.none() | sizes, reserve=sizes, min_saving=shares, tolerance=shares
+        Validate,
+        fits=st.none() | st.sampled_from(list(CARDS)) | sizes.filter(bool),
+        budget=st.none() | sizes,
+        reserve=sizes,
+        min_saving=shares,
+        tolerance=shares,
     ),
 )
 

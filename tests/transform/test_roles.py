@@ -260,6 +260,7 @@ def test_parts_are_recognized_by_what_they_hold():
         "experts": [],
         "norm": ["stack.0.a"],
         "activation": ["stack.0.c.1"],
+        "head": [],
     }
 
 
