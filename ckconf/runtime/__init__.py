@@ -1,6 +1,7 @@
 """What runs in every step: recomputation, the replay of state, and offloading."""
 
 from ckconf.runtime.install import install, installed, regions, remove, uninstall
+from ckconf.runtime.modes.tiling.rows import repeats
 from ckconf.runtime.region import Region, replaying
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
 
@@ -13,6 +14,7 @@ __all__ = [
     "installed",
     "regions",
     "remove",
+    "repeats",
     "replaying",
     "uninstall",
 ]

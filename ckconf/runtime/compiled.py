@@ -36,6 +36,8 @@ def compiled_spec(spec: RegionSpec) -> CompiledSpec:
         "`drop_output`": spec.drop_output,
         "`keep` entries with `in`": len(anywhere) < len(spec.keep),
         "`reentrant` (it runs as `full`)": spec.mode == "reentrant",
+        "`tiled` (it runs as `full`)": spec.mode == "tiled",
+        "`chunked_loss`": spec.mode == "chunked_loss",
     }
     listed = ", ".join(feature for feature, used in ignored.items() if used)
     caveat = listed and (
@@ -43,7 +45,7 @@ def compiled_spec(spec: RegionSpec) -> CompiledSpec:
         "itself what it saves. To keep the whole rule, compile the submodules of the wrapped modules instead."
     )
     keep = tuple((tuple(sorted(entry.ops)), entry.every) for entry in anywhere)
-    return CompiledSpec(spec.mode != "none", keep, caveat)
+    return CompiledSpec(spec.mode not in ("none", "chunked_loss"), keep, caveat)
 
 
 def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -9,6 +9,8 @@ from ckconf._torch.autograd import inside_function_transform
 from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.full import Forward, Frame
 from ckconf.runtime.holding import Keeper, needs_drop_hooks
+from ckconf.runtime.modes.chunked_loss import call_chunked
+from ckconf.runtime.modes.tiled import call_tiled
 from ckconf.runtime.reentrant import call_reentrant
 from ckconf.runtime.region import Region
 from ckconf.runtime.selective import call_selective
@@ -58,6 +60,10 @@ def _call_in_mode(
             return forward(*args, **kwargs)
     if mode == "selective":
         return call_selective(region, module, forward, keeper, args, kwargs)
+    if mode == "tiled":
+        return call_tiled(region, module, forward, keeper, args, kwargs)
+    if mode == "chunked_loss":
+        return call_chunked(region, module, forward, args, kwargs)
     try:
         frame = Frame(region, forward, Snapshot(region, module, args, kwargs, rehearsing=keeper.rehearsing))
     except LazyParameters:

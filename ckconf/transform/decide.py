@@ -116,6 +116,8 @@ class _Decision:
 
     def _place(self, rule: Rule, nodes: list[Node]) -> list[Placement]:
         groups, keeps = self._groups(rule, nodes), self._keeps(rule, nodes)
+        if rule.mode == "tiled" and not rule.optional:
+            self._refuse_attention(rule, nodes)
         if self._recomputes_bare_blocks(rule, nodes):
             self._report(
                 rule,
@@ -146,6 +148,16 @@ class _Decision:
             )
             for node in nodes
         ]
+
+    def _refuse_attention(self, rule: Rule, nodes: list[Node]) -> None:
+        # Whatever else mixes its rows is refused when it first runs.
+        if rule.match.role == "attention":
+            raise self._error(
+                rule,
+                "mode",
+                f"cannot tile {_names(nodes)}: attention mixes its tokens, so it needs them all at once. "
+                "Use `mode: full` for it, or tile the projections inside it.",
+            )
 
     @staticmethod
     def _recomputes_bare_blocks(rule: Rule, nodes: list[Node]) -> bool:

@@ -99,7 +99,7 @@ class _Recording:
         return trace
 
     def _count(self, call: Call) -> None:
-        if flops := call.kernel.flops:
+        if flops := call.kernel.flops * runtime.repeats():
             self._trace.flops += flops
             if call.replaying is None:
                 self._trace.products.append((call.tick, call.phase))

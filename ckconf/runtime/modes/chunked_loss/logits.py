@@ -1,0 +1,235 @@
+"""The tensor that stands for a head's whole output, or for something made from it row by row.
+
+Each is a node of the autograd graph like any other, but as a rule no gradient flows through it: reductions
+hand theirs straight to the head, whose node runs after them all.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ckconf._torch.autograd import graph_is_retained
+from ckconf._torch.compiler import never_compiled
+from ckconf._torch.estimating import forbid_data_access, make_wrapper_subclass
+from ckconf._torch.tiling import DDP_OUTPUT_NODE, without_subclass_functions
+from ckconf.runtime.modes.chunked_loss import history
+from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, RowIds
+from ckconf.runtime.modes.chunked_loss.head import Head
+from ckconf.runtime.modes.chunked_loss.history import Call, History, Origin
+from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
+from ckconf.runtime.modes.tiling.row_tracker import names
+
+SECOND_BACKWARD = (
+    "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
+)
+
+_FACTS = names("""
+    shape size ndim dim ndimension numel nelement __len__ dtype device get_device layout stride storage_offset
+    is_contiguous element_size itemsize nbytes is_floating_point is_complex is_signed is_conj is_neg is_cuda
+    is_cpu is_xpu is_mps is_xla is_meta is_mkldnn is_sparse is_sparse_csr is_nested is_quantized is_inference
+    names has_names requires_grad retains_grad grad grad_fn is_leaf output_nr _version _base _is_view
+    _backward_hooks __hash__ __dir__
+""")
+_WATCHING = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
+# Their hooks only want to know that backward has come this far.
+_SIGNALS = ("torch.distributed.fsdp.", "ckconf.")
+
+
+class NotByRows(Exception):
+    """A use of the output needs all of it at once."""
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """What a `Logits` stands for."""
+
+    head: Head
+    node: Node | None  # None once something other than an op has given it a gradient function
+    rows: RowIds
+    axis: int  # of the columns
+    history: History
+    anchor: Tensor  # the head's place in the graph
+    heads: frozenset[Head]  # all that it is made from
+    aliases: "weakref.WeakValueDictionary[int, Logits]" = field(default_factory=weakref.WeakValueDictionary)
+
+
+class Logits(Tensor):
+    """Has the shape, dtype and values of the real tensor, and no memory until a use needs it whole."""
+
+    # Set by the package, whose ops import this module. It raises `NotByRows` for what it cannot do.
+    by_rows: ClassVar[Callable[[str, Any, Any, Any], Any]]
+
+    meaning: Meaning
+    link: Any  # the gradient function that ckconf gave it
+    whole: Tensor | None
+
+    @classmethod
+    @never_compiled
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            name = func.__self__.__name__ + " =" * (name == "__set__")
+        operands: list[Logits] = list(history.find((args, kwargs), Logits))
+        # Autograd sets a tensor's hooks itself, once a Function has changed it in place.
+        if (name in _FACTS and func not in _WATCHING) or name == "_backward_hooks =":
+            with without_subclass_functions():
+                if operands[0].whole is not None and name != "__hash__" and _is_settled(operands[0]):
+                    args = (operands[0].whole, *args[1:])
+                return func(*args, **kwargs)
+        for each in operands:
+            _settle(each)
+        if all(each.whole is None for each in operands):
+            if func is Tensor.register_hook and _is_signal(args[1]):
+                anchor = args[0].meaning.anchor
+                return (anchor if anchor.requires_grad else _Relay.apply(args[0])).register_hook(args[1])
+            heads = frozenset().union(*(each.meaning.heads for each in operands))
+            if func in _WATCHING and any(head.reductions for head in heads):
+                for head in heads:  # too late to put the whole tensor in the graph, but not its gradient
+                    head.is_watched = True
+                with without_subclass_functions():
+                    return func(*args, **kwargs)
+            try:
+                if all(each.meaning.node is not None for each in operands):
+                    return cls.by_rows(name, func, args, kwargs)
+            except NotByRows:
+                pass
+        args, kwargs = history.replace((args, kwargs), Logits, lambda each: _whole(each, name))
+        return func(*args, **kwargs)
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached from C++, below autograd, which has already seen to this op's gradient."""
+
+        def values(logits: Logits) -> Tensor:
+            with torch.overrides.enable_reentrant_dispatch():
+                return _whole(logits, str(func)).detach()
+
+        args, kwargs = history.replace((args, kwargs or {}), Logits, values)
+        return func(*args, **kwargs)
+
+
+def make_logits(
+    meaning: Meaning,
+    like: Tensor,
+    device: torch.device,
+    operands: Sequence[Tensor],
+    into: Logits | None = None,
+) -> Logits:
+    """A stand-in with the shape, strides and dtype of `like`. With `into`, that one is changed in place."""
+
+    def blank() -> Logits:
+        logits = make_wrapper_subclass(Logits, like.shape, like.stride(), dtype=like.dtype, device=device)
+        forbid_data_access(logits)
+        logits.whole = None
+        return logits
+
+    logits = _Link.apply(meaning.history, blank if into is None else None, *operands)
+    logits.meaning, logits.link = meaning, logits.grad_fn
+    meaning.aliases[id(logits)] = logits
+    for head in meaning.heads:
+        head.stand_ins[id(logits)] = logits
+    return logits
+
+
+def note_whole(head: Head, cause: str) -> None:
+    head.region.notify(
+        f"{cause} cannot go by rows, so the whole output is computed, and nothing is saved there"
+    )
+
+
+def _whole(logits: Logits, user: str) -> Tensor:
+    """The real tensor. All that are made from the same head follow, before any of them can be written to."""
+    if logits.whole is None:
+        note_whole(logits.meaning.head, f"`{user}`")
+        family: dict[int, Any] = {id(logits): logits}
+        heads: set[Head] = set()
+        while fresh := {head for each in family.values() for head in each.meaning.heads} - heads:
+            heads |= fresh
+            family.update(item for head in fresh for item in head.stand_ins.items())
+        known: dict[History, Any] = {}
+        with torch.inference_mode(False), torch.enable_grad():
+            for each in family.values():
+                _settle(each)
+            values = [each.meaning.history.replay(known) for each in family.values()]
+        for each, value in zip(family.values(), values, strict=True):
+            each.whole = value
+        for head in heads:
+            head.stand_ins.clear()
+    assert logits.whole is not None
+    return logits.whole
+
+
+def _is_settled(logits: Logits) -> bool:
+    with without_subclass_functions():
+        return logits.grad_fn is logits.link
+
+
+def _settle(logits: Logits) -> None:
+    """If a custom Function has returned the stand-in, gradients must from now on go through that."""
+    if _is_settled(logits):
+        return
+    with without_subclass_functions(), torch.enable_grad():
+        logits.link, place = logits.grad_fn, _Relay.apply(logits)
+        if (whole := logits.whole) is not None:
+            logits.whole = Fill.apply(place, whole.detach)
+    node, earlier = logits.meaning.node, logits.meaning.history
+    # DDP returns a detached clone, and lets the absence of a gradient pass.
+    is_transparent = (
+        isinstance(node, Apply) and logits.link is not None and logits.link.name() == DDP_OUTPUT_NODE
+    )
+    logits.meaning = replace(
+        logits.meaning,
+        node=node.operands[0] if node is not None and is_transparent else None,
+        history=Origin(place, lambda: earlier.replay({}).detach()),
+    )
+
+
+def _is_signal(hook: Any) -> bool:
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_SIGNALS)
+
+
+class _Relay(torch.autograd.Function):
+    """A placeholder whose gradient goes to a stand-in, without keeping that alive."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Logits) -> Tensor:
+        ctx.set_materialize_grads(False)
+        with without_subclass_functions():
+            return placeholder(logits.shape, logits.dtype, logits.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
+        return gradient
+
+
+class _Link(torch.autograd.Function):
+    """The node of one op on a stand-in. It computes only if a whole gradient arrives."""
+
+    @staticmethod
+    def forward(ctx: Any, made_by: History, blank: Callable[[], Logits] | None, *operands: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.made_by = made_by
+        if blank is not None:
+            return blank()
+        ctx.mark_dirty(operands[0])
+        return operands[0]
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        made_by = ctx.made_by
+        if not graph_is_retained():
+            ctx.made_by = None
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if made_by is None:
+            raise RuntimeError(SECOND_BACKWARD)
+        if isinstance(made_by, Call):
+            return None, None, *made_by.gradients(gradient, ctx.needs_input_grad[2:])
+        return None, None, gradient

@@ -1,0 +1,63 @@
+"""torch's loss functions on a stand-in."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ckconf.runtime.modes.chunked_loss.expression import Apply
+from ckconf.runtime.modes.chunked_loss.logits import Logits
+from ckconf.runtime.modes.chunked_loss.use import Use, require
+from ckconf.runtime.modes.tiling.gradients import wide
+
+
+def _by_class(tile: Tensor, target: Tensor, loss: Any, **options: Any) -> Tensor:
+    return loss(tile, target[:, 0], reduction="none", **options)
+
+
+def _takes_plain_reduction(options: dict[str, Any]) -> None:
+    require(options.pop("size_average", None) is None and options.pop("reduce", None) is None)
+
+
+def classification(
+    use: Use,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    **options: Any,
+) -> Tensor:
+    """`cross_entropy` and `nll_loss`."""
+    _takes_plain_reduction(options)
+    require(input is use.first and use.source.axis == 1 and reduction in ("none", "sum", "mean"))
+    tile, weights = use.node_of(input), use.shared(weight)
+    count = torch.full((), len(use.source.rows), dtype=wide(input.dtype), device=input.device)
+    if target.is_floating_point():
+        require(use.function is F.cross_entropy and target.shape == input.shape)
+        node = Apply(F.cross_entropy, tile, use.node_of(target), weight=weights, reduction="none", **options)
+    else:
+        require(not isinstance(target, Logits) and target.shape == use.source.rows.ids.shape)
+        classes = use.node_of(target.unsqueeze(1), columns=1)
+        node = Apply(_by_class, tile, classes, use.function, weight=weights, **options)
+        counted = target != options.get("ignore_index", -100)
+        count = (counted if weight is None else weight[target * counted] * counted).sum(dtype=count.dtype)
+    scale = {"none": None, "sum": torch.ones_like(count), "mean": count.reciprocal()}[reduction]
+    return use.reduced(node, scale=scale)[0]
+
+
+def elementwise(use: Use, input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
+    """A loss that is the sum or the mean of a term for each element, as `kl_div` and `mse_loss` are."""
+    _takes_plain_reduction(options)
+    require(input.shape == target.shape)
+    if reduction == "none":
+        nodes = {name: use.node_of(value) for name, value in options.items()}
+        return use.mapped(
+            Apply(use.function, use.node_of(input), use.node_of(target), reduction="none", **nodes)
+        )
+    require(reduction in ("sum", "mean") or (reduction == "batchmean" and use.function is F.kl_div))
+    require(use.function is F.binary_cross_entropy_with_logits or options.get("weight") is None)
+    terms = use.function(input, target, reduction="none", **options)
+    if reduction == "mean":
+        return terms.mean()
+    return terms.sum() / len(input) if reduction == "batchmean" else terms.sum()

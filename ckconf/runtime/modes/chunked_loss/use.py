@@ -1,0 +1,143 @@
+"""One call of a torch function on stand-ins, and the pieces from which its result is built."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ckconf._torch.tensors import hidden_from_modes
+from ckconf.runtime.modes.chunked_loss import history
+from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, Operand, Paired, RowIds
+from ckconf.runtime.modes.chunked_loss.history import Call
+from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, make_logits
+from ckconf.runtime.modes.chunked_loss.reduction import Reduction
+from ckconf.runtime.tensors import is_strided
+
+_COPIED_COLUMNS = 16
+
+
+class Use:
+    def __init__(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.name, self.function = name, function
+        self.first: Logits = next(history.find((args, kwargs), Logits))
+        self.source = self.first.meaning
+        self.args, self.kwargs = history.replace((args, kwargs), Tensor, self._protected)
+        self.tensors: list[Tensor] = list(history.find((self.args, self.kwargs), Tensor))
+        self._blanks: dict[Node, Tensor] = {}  # each operand on one row of zeros
+
+    def node_of(self, value: Any, *, columns: int | None = None) -> Any:
+        """An argument as a node. A tensor must broadcast to the first stand-in, with `columns` if given."""
+        if not isinstance(value, Tensor):
+            return value
+        axis, rows = self.source.axis, self.source.rows
+        shape = list(self.first.shape)
+        shape[axis] = shape[axis] if columns is None else columns
+        if isinstance(value, Logits):
+            other = value.meaning
+            require(list(value.shape) == shape and other.axis == axis and other.node is not None)
+            assert other.node is not None
+            is_aligned = other.head is self.source.head and np.array_equal(other.rows.ids, rows.ids)
+            node = other.node if is_aligned else Paired(other.node, other.head, other.rows, rows)
+            return self._noted(node, torch.zeros(1, shape[axis], dtype=value.dtype, device=value.device))
+        require(value.ndim <= len(shape))
+        require(all(size in (1, full) for size, full in zip(value.shape[::-1], shape[::-1], strict=False)))
+        if value.ndim == 0:
+            return self.shared(value)
+        value = value[(None,) * (len(shape) - value.ndim)].movedim(axis, -1)
+        if columns is None and value.numel() == value.shape[-1]:
+            return self.shared(value.reshape(-1))
+        value = value.expand(*rows.ids.shape, -1)
+        return self._noted(Operand(value, rows), value.new_zeros(1, value.shape[-1]))
+
+    def shared(self, value: Tensor | None) -> Node | None:
+        require(not isinstance(value, Logits))
+        return None if value is None else self._noted(Operand(value, None), value)
+
+    def sample(self, node: Apply) -> list[Tensor]:
+        """The node's results on one row, which have the right dtype and width."""
+        args, kwargs = history.replace((node.args, node.kwargs), Node, self._blanks.__getitem__)
+        try:
+            with torch.no_grad():
+                return list(history.find(node.function(*args, **kwargs), Tensor))
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            raise NotByRows from error  # on the whole tensor, torch says what is wrong
+
+    def mapped(self, node: Apply) -> Logits:
+        """A new stand-in with the same rows."""
+        (sample,) = self.sample(node)
+        require(sample.ndim == 2)
+        shape = list(self.first.shape)
+        shape[self.source.axis] = sample.shape[1]
+        with hidden_from_modes():
+            if shape == list(self.first.shape):
+                layout = self.kwargs.get("memory_format", torch.preserve_format)
+                layout = torch.contiguous_format if self.name == "contiguous" else layout
+                like = torch.empty_like(self.layout(), dtype=sample.dtype, memory_format=layout)
+            else:
+                like = torch.empty(shape, dtype=sample.dtype, device="meta")
+        require(sample.device == self.first.device)
+        return self.result(node, like, self.source.rows, self.source.axis, is_view=False)
+
+    def layout(self) -> Tensor:
+        """A meta tensor with the first stand-in's shape and strides. Use it hidden from modes."""
+        return torch.empty_strided(
+            self.first.shape, self.first.stride(), dtype=self.first.dtype, device="meta"
+        )
+
+    def result(self, node: Any, like: Tensor, rows: RowIds, axis: int, *, is_view: bool) -> Logits:
+        require(rows is self.source.rows or rows.are_distinct)
+        is_inexact = like.is_floating_point() or like.is_complex()
+        if not (torch.is_grad_enabled() and is_inexact):
+            node = Apply(Tensor.detach, node)
+        aliases = self.source.aliases if is_view else weakref.WeakValueDictionary()
+        meaning = replace(self._meaning(self.function), node=node, rows=rows, axis=axis, aliases=aliases)
+        has_graph = node.reaches_head or node.trained
+        return make_logits(meaning, like, self.first.device, self.tensors if has_graph else ())
+
+    def overwrite(self, node: Apply, function: Callable[..., Any]) -> Logits:
+        """Make the first stand-in mean `node`, which is `function` of the arguments."""
+        first = self.first
+        require(self.args[0] is first and len(self.source.aliases) == 1)  # a view would have to change too
+        require(torch.is_grad_enabled() or not first.requires_grad)
+        self.sample(node)
+        meaning = replace(
+            self._meaning(function), node=node if torch.is_grad_enabled() else Apply(Tensor.detach, node)
+        )
+        return make_logits(meaning, first, first.device, self.tensors, into=first)
+
+    def reduced(self, node: Apply, **options: Any) -> tuple[Tensor, ...]:
+        """The real results of a node that reduces the columns. `options` are those of `Reduction`."""
+        source = self._meaning(self.function)
+        assert isinstance(source.history, Call)
+        samples: Sequence[Tensor] = self.sample(node)
+        if options.get("scale") is not None:
+            options.setdefault("dtype", samples[0].dtype)
+        return Reduction(source, node, source.history, samples, **options).run(self.tensors)
+
+    def _meaning(self, function: Callable[..., Any]) -> Any:
+        args, kwargs = history.replace((self.args, self.kwargs), Logits, lambda each: each.meaning.history)
+        heads = frozenset().union(*(each.meaning.heads for each in self.tensors if isinstance(each, Logits)))
+        return replace(self.source, history=Call(self.source.head, function, args, kwargs), heads=heads)
+
+    def _noted(self, node: Node, blank: Tensor) -> Node:
+        self._blanks[node] = blank
+        return node
+
+    def _protected(self, tensor: Tensor) -> Tensor:
+        """A small operand is copied, as the user is free to change it once the call has returned."""
+        if isinstance(tensor, Logits):
+            return tensor
+        require(is_strided(tensor))
+        is_small = tensor.numel() <= _COPIED_COLUMNS * len(self.source.rows) or tensor.ndim < 2
+        if is_small or tensor.numel() == tensor.shape[-1]:
+            return tensor.clone()
+        return tensor if torch.is_grad_enabled() else tensor.detach()
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise NotByRows

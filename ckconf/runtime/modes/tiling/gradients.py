@@ -1,0 +1,98 @@
+"""Gradients that are gathered tile by tile, and reach autograd once."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch.autograd import saved_tensor_hooks
+from ckconf.runtime.modes.tiling.rows import Places, as_index
+from ckconf.runtime.tensors import alias
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which sums of `dtype` are kept."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+class GradientSums(dict[int, Tensor]):
+    """The gradients so far of some tensors, by their place in a list."""
+
+    def add(self, place: int, gradient: Tensor) -> None:
+        if place in self:
+            self[place].add_(gradient)
+        else:
+            self[place] = gradient.to(wide(gradient.dtype), copy=True)
+
+    def add_product(self, place: int, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right`, if possible with no temporary of its size."""
+        if place not in self:
+            self[place] = torch.mm(left, right).to(wide(left.dtype))
+        elif self[place].dtype == left.dtype:
+            torch.addmm(self[place], left, right, out=self[place])
+        else:
+            self[place].add_(torch.mm(left, right))
+
+    def add_rows(self, place: int, like: Tensor, places: Places, gradient: Tensor) -> None:
+        if place not in self:
+            self[place] = like.new_zeros(like.shape)
+        matrix, index = self[place].view(-1, like.shape[-1]), as_index(places, like.device)
+        if isinstance(index, slice):
+            matrix[index].add_(gradient.view(-1, like.shape[-1]))
+        else:
+            matrix.index_add_(0, index, gradient.view(-1, like.shape[-1]).to(like.dtype))
+
+    def absorb(self, other: "GradientSums") -> None:
+        """Add the other's sums to these, and empty it."""
+        while other:
+            place, gradient = other.popitem()
+            self[place] = self[place].add_(gradient) if place in self else gradient
+
+    def hand_over(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """The gradient of each tensor in its own dtype. Each sum is let go as it is cast."""
+        return [self.pop(place).to(t.dtype) if place in self else None for place, t in enumerate(tensors)]
+
+
+def private_graph() -> AbstractContextManager[Any]:
+    """For a tile's graph, which is used at once: the saved-tensor hooks around it must not see it."""
+    if saved_tensor_hooks() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(alias, lambda tensor: tensor)
+
+
+def gradients_with_graph(
+    function: Callable[[list[Tensor]], Tensor], tensors: Sequence[Tensor], cotangent: Tensor
+) -> list[Tensor | None]:
+    """The gradients of `function(tensors)`, run whole. They can be differentiated if gradients are on."""
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that the tensors' own hooks do not fire.
+        aliases = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in tensors]
+        output = function(aliases)
+    wanted = [tensor for tensor in aliases if tensor.requires_grad]
+    if not (wanted and output.requires_grad):
+        return [None] * len(tensors)
+    found = iter(
+        torch.autograd.grad(output, wanted, cotangent, create_graph=differentiable, allow_unused=True)
+    )
+    return [next(found) if tensor.requires_grad else None for tensor in aliases]
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor of one element that has a result's place in the graph, before the result is computed."""
+    return torch.empty_strided(shape, [0] * len(shape), dtype=dtype, device=device)
+
+
+class Fill(torch.autograd.Function):
+    """Gives `compute()` the place of a placeholder."""
+
+    @staticmethod
+    def forward(ctx: Any, place: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None

@@ -1,0 +1,23 @@
+# python -m ckconf.train +ckpt=long_context
+# A module that cannot be tiled, such as a mixture of experts, runs whole and says so.
+description: The least memory for each token. Chunks the loss, offloads blocks' inputs, and tiles what it can.
+rules:
+  blocks:
+    match: {role: block}
+    nested: true
+    offload: cpu
+  adapters:                     # a bare projection holds only its input as it is
+    match: {type: '(?i).*(peft|lora).*linear\w*'}
+    mode: tiled
+    optional: true
+  norms:
+    match: {role: norm}
+    mode: tiled
+    optional: true
+  mlp:
+    match: {role: mlp}
+    mode: tiled
+    optional: true
+  head:
+    match: {role: head}
+    mode: chunked_loss

@@ -1,0 +1,239 @@
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import ckconf
+from tests.tiles import losses
+from tests.tiles.support import VOCAB, WIDTH, Tiny, Watch, assert_same, chunked, outcome, tokens, with_policy
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
+
+ROWS = tokens().numel()
+
+
+def tiny(frozen=False, **options):
+    torch.manual_seed(0)
+    model = Tiny(**options).double()
+    model.head.requires_grad_(not frozen)
+    return model
+
+
+def step(loss):
+    return lambda model: loss(model(tokens()), tokens(seed=2), model)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+@pytest.mark.parametrize("name", losses.BY_ROWS)
+def test_a_loss_runs_unchanged_and_the_logits_never_exist(name, frozen):
+    plain = tiny(frozen)
+    model, handle = with_policy(plain, chunked())
+    expected = outcome(plain, step(losses.BY_ROWS[name]))
+    for _ in range(2):  # the second step follows the first one's habits
+        with Watch(weights=[model.head.weight]) as watch:
+            assert_same(outcome(model, step(losses.BY_ROWS[name])), expected)
+    assert not handle.notes
+    has_whole_target = name in ("soft targets", "distillation", "reverse distillation", "multi-label")
+    assert watch.most_rows <= (ROWS if has_whole_target else 5)
+
+
+@pytest.mark.parametrize("op", losses.WHOLE)
+def test_any_other_use_gets_the_whole_tensor_and_a_note(op):
+    plain = tiny()
+    model, handle = with_policy(plain, chunked())
+    assert_same(outcome(model, step(losses.WHOLE[op])), outcome(plain, step(losses.WHOLE[op])))
+    assert any(op in note and "cannot go by rows" in note for note in handle.notes)
+
+
+OPS = {
+    "scale": lambda x: x * 1.5,
+    "scale in place": lambda x: x.mul_(0.5),
+    "add the first": lambda x: x + x[:1],
+    "cut": lambda x: x[1:] if len(x) > 1 else x,
+    "every other": lambda x: x[::2],
+    "reverse": lambda x: x[list(range(len(x)))[::-1]],
+    "swap": lambda x: x.transpose(0, -1),
+    "rotate": lambda x: x.movedim(0, -1),
+    "merge": lambda x: x.flatten(0, 1) if x.ndim > 2 else x,
+    "add an axis": lambda x: x.unsqueeze(0),
+    "copy": lambda x: x.contiguous(),
+    "normalize": lambda x: x.log_softmax(-1).clone(),
+    "normalize the first": lambda x: x.log_softmax(0).clone(),
+    "narrow": lambda x: x[..., 1:] if x.shape[-1] > 1 else x,
+    "centre": lambda x: x - x.mean(-1, keepdim=True),
+    "half detached": lambda x: x + x.detach().clone(),
+}
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(list(OPS)), max_size=5), st.integers(1, 50), st.integers(0, 1))
+def test_any_chain_of_ops_gives_the_plain_gradients(chain, rows, axis):
+    def loss(x, y, model):
+        first = x
+        for name in chain:
+            x = OPS[name](x)
+        reduced = (x + 0).logsumexp(-axis)
+        return (reduced * losses.noise(reduced)).sum() + losses.plain(first, y)
+
+    plain = tiny()
+    assert_same(outcome(with_policy(plain, chunked(rows))[0], step(loss)), outcome(plain, step(loss)), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "frozen", "first", "later"),
+    [
+        ("cross-entropy", False, 3, 3),
+        ("cross-entropy", True, 2, 2),
+        ("for each token", True, 2, 2),
+        ("soft cap", False, 3, 3),
+        ("learnt scale and bias", False, 3, 3),
+        ("distillation", False, 3, 3),
+        ("with accuracy", False, 6, 3),
+        ("preference", False, 4, 4),
+        ("z-loss", False, 7, 4),
+        ("entropy bonus", False, 5, 4),
+    ],
+)
+def test_reductions_share_their_passes(name, frozen, first, later):
+    model, _ = with_policy(tiny(frozen), chunked())
+    rows = ROWS - 3 * (name == "entropy bonus")
+    for matmuls in (first, later):
+        with Watch() as watch:
+            outcome(model, step(losses.BY_ROWS[name]))
+        assert watch.flops == matmuls * rows * WIDTH * VOCAB
+
+
+class Adapted(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.base = nn.Linear(WIDTH, VOCAB).requires_grad_(False)
+        self.drop, self.down, self.up = nn.Dropout(dropout), nn.Linear(WIDTH, 2), nn.Linear(2, VOCAB)
+        self.scale = 2.0
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(self.drop(x))) * self.scale
+
+
+@pytest.mark.parametrize("name", ["cross-entropy", "entropy bonus", "two forwards"])
+@pytest.mark.parametrize("head", ["tied", "adapted", "with dropout"])
+def test_other_heads(head, name):
+    plain = tiny(tied=True, bias=False)
+    if head != "tied":
+        plain.head = Adapted(0.3 * (head == "with dropout")).double()
+    model, handle = with_policy(plain, chunked(name="head"))
+    assert_same(outcome(model, step(losses.BY_ROWS[name])), outcome(plain, step(losses.BY_ROWS[name])))
+    assert not handle.notes
+
+
+def test_a_head_that_mixes_its_rows_runs_whole():
+    plain = tiny()
+    plain.head = nn.Sequential(plain.head, nn.Softmax(1))
+    model, handle = with_policy(plain, chunked(name="head"))
+    assert_same(outcome(model, step(losses.plain)), outcome(plain, step(losses.plain)), 0)
+    assert "aten::_softmax works along the tokens" in handle.notes[0]
+
+
+def test_the_output_is_that_of_the_module_as_it_was_called():
+    plain = tiny()
+    plain.head = Adapted(0).double()
+    model, _ = with_policy(plain, chunked(name="head"))
+    logits = model(tokens())
+    model.head.scale = 0.0
+    assert_same(logits.mean(0), plain(tokens()).mean(0))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_output_can_be_read_after_an_optimizer_step(fused):
+    model, _ = with_policy(plain := tiny(), chunked())
+    logits, expected = model(tokens()), plain(tokens())
+    losses.plain(logits, tokens()).backward()
+    torch.optim.AdamW(model.parameters(), lr=1.0, fused=fused).step()
+    assert torch.equal(logits.argmax(-1), expected.argmax(-1))
+    assert_same(torch.tensor(logits[1, -1].tolist(), dtype=torch.double), expected[1, -1])
+    assert_same(torch.from_numpy(logits.detach().numpy()), expected)
+
+
+@pytest.mark.parametrize("write", [lambda w: w.detach().mul_(2), lambda w: w.data.mul_(2)])
+@pytest.mark.parametrize("read", [lambda x: x.argmax(-1), repr, lambda x: x.mean(0)])
+def test_the_output_is_never_silently_stale(write, read):
+    model, _ = with_policy(tiny(), chunked())
+    logits = model(tokens())
+    write(model.head.weight)
+    with pytest.raises(ckconf.RecomputeError, match=r"head \(rule 'head'\).*weights has been changed"):
+        read(logits)
+
+
+def test_the_output_can_be_saved_copied_and_printed():
+    model, _ = with_policy(plain := tiny(), chunked())
+    expected = plain(tokens()).detach()
+    torch.save(model(tokens()).detach(), file := io.BytesIO())
+    assert_same(torch.load(io.BytesIO(file.getvalue())), expected)
+    assert_same(copy.deepcopy(model(tokens()).detach()), expected)
+    assert_same(torch.tensor(0.0).double() + torch.as_tensor(model(tokens())), expected)
+    assert repr(model(tokens())[0, 0, :3]) == repr(expected[0, 0, :3])
+    with torch.no_grad():
+        assert type(model(tokens())) is torch.Tensor
+
+
+def test_the_gradient_of_the_logits_can_be_had_after_the_loss():
+    def gradients(model):
+        logits = model(tokens())
+        loss = losses.plain(logits.tanh(), tokens())
+        logits.retain_grad()
+        asked = torch.autograd.grad(loss, logits, retain_graph=True)
+        loss.backward()
+        return asked, logits.grad, model.head.weight.grad
+
+    model, _ = with_policy(plain := tiny(), chunked())
+    assert_same(gradients(model), gradients(plain))
+
+
+@pytest.mark.parametrize("name", ["cross-entropy", "z-loss", "learnt scale and bias"])
+def test_hooks_fire_once_and_a_graph_can_be_retained(name):
+    def fired(model):
+        seen = {}
+        for key, parameter in model.named_parameters():
+            parameter.register_hook(
+                lambda gradient, key=key: seen.setdefault(key, []).append(gradient.clone())
+            )
+        loss = step(losses.BY_ROWS[name])(model)
+        torch.autograd.grad(loss, model.embed.weight, retain_graph=True)
+        (loss * 3).backward(retain_graph=True)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+        return seen
+
+    model, _ = with_policy(plain := tiny(), chunked())
+    assert_same(fired(model), fired(plain))
+
+
+def test_a_kept_loss_holds_nothing_after_backward():
+    model, _ = with_policy(tiny(), chunked())
+    inputs = []
+    model.head.register_forward_pre_hook(
+        lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage()))
+    )
+    gc.disable()
+    try:
+        kept = [step(losses.BY_ROWS[name])(model) for name in ("z-loss", "cross-entropy", "two forwards")]
+        for loss in kept:
+            loss.backward()
+        assert [storage() for storage in inputs] == [None] * 4
+    finally:
+        gc.enable()
+
+
+def test_bad_arguments_get_torchs_own_error():
+    model, _ = with_policy(tiny(), chunked())
+    with pytest.raises(ValueError, match="batch_size"):
+        F.cross_entropy(model(tokens()).flatten(0, 1), tokens()[0])
+    with pytest.raises(RuntimeError, match="view size is not compatible"):
+        model(tokens())[:, 1:].view(-1, VOCAB)

@@ -1,0 +1,227 @@
+import itertools
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import ckconf
+from tests import zoo
+from tests.tiles import losses
+from tests.tiles.support import WIDTH, Tiny, Watch, assert_same, outcome, tiled, tokens, with_policy
+
+HIDDEN = 37
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+        self.up, self.gate, self.down = (
+            nn.Linear(WIDTH, HIDDEN),
+            nn.Linear(WIDTH, HIDDEN),
+            nn.Linear(HIDDEN, WIDTH),
+        )
+        self.norm, self.table = nn.LayerNorm(WIDTH), nn.Parameter(torch.randn(20, WIDTH))
+        self.register_buffer("seen", torch.zeros(()))
+        self.calls = 0
+
+    def forward(self, x):
+        return self.formula(self, x)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+def mlp(m, x):
+    return m.down(F.silu(m.gate(x)) * m.up(x))
+
+
+def counting(m, x):
+    m.calls += 1
+    return mlp(m, x)
+
+
+def remembering(m, x):
+    m.last = m.up(x)
+    return m.down(m.last)
+
+
+def initialising(m, x):
+    m.calls = 1
+    return mlp(m, x)
+
+
+def scaling_the_start(m, x):
+    x = x.clone()
+    x[:, :10] *= 2
+    return x
+
+
+COUNTER, KEPT = itertools.count(1), []
+OUTSIDER = nn.Parameter(torch.ones(WIDTH))
+
+INDEPENDENT = {
+    "gated": mlp,
+    "with a residual": lambda m, x: x + mlp(m, m.norm(x)),
+    "rms": lambda m, x: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * m.table[0],
+    "flattened": lambda m, x: mlp(m, x.view(-1, WIDTH)).view(x.shape),
+    "halves": lambda m, x: torch.cat(x.chunk(2, -1)[::-1], -1) * m.table[1],
+    "by head": lambda m, x: F.rms_norm(x.unflatten(-1, (2, 4)), [4]).flatten(-2),
+    "in place": lambda m, x: m.down(m.up(x).relu_()).add_(1),
+    "saving its result": lambda m, x: m.down(m.up(x)).sigmoid(),
+    "einsum": lambda m, x: torch.einsum("bth,hd->btd", m.up(x), m.down.weight.t()),
+    "the identity": lambda m, x: x,
+    "dropouts": lambda m, x: F.dropout(m.down(F.dropout(m.up(F.dropout(x, 0.2)), 0.3, inplace=True)), 0.4),
+    "setting a flag": initialising,
+}
+MIXING = {
+    "aten::mean works along": lambda m, x: x - x.mean(1, keepdim=True),
+    "aten::sum works along": lambda m, x: x - x.sum(0),
+    "aten::cumsum works along": lambda m, x: x.cumsum(-2),
+    "aten::max works along": lambda m, x: x / x.abs().max(),
+    "aten::roll works along": lambda m, x: x.roll(1, 1),
+    "ops depend on the number": scaling_the_start,
+    "across the tokens": lambda m, x: x.transpose(0, 1).reshape(x.shape),
+    "aten::bmm": lambda m, x: (x @ x.transpose(1, 2)).softmax(-1) @ x,
+    "is not known": lambda m, x: torch.fft.fft(x, dim=1).real,
+    "according to its position": lambda m, x: x + m.table[: x.shape[1]],
+    "aten::native_layer_norm works along": lambda m, x: F.layer_norm(x, x.shape[1:]),
+    "the number of tokens, or": lambda m, x: x / x.shape[1],
+    "depend on the number of tokens": lambda m, x: x.tanh() if x.shape[1] > 12 else x.sigmoid(),
+    "how often it was called": lambda m, x: x * next(COUNTER),
+    "the attribute `calls`": counting,
+    "an attribute or a hook keeps": remembering,
+    "keeps one of its activations": lambda m, x: (KEPT.append(x.detach() * 2), mlp(m, x))[1],
+    "writes to its input": lambda m, x: x.mul_(2),
+    "or to its state": lambda m, x: x + 0 * m.seen.add_(1),
+    "neither its input nor": lambda m, x: x * OUTSIDER,
+    "other gradients": lambda m, x: Clipped.apply(x),
+}
+RANDOM = {
+    "aten::rand would draw": lambda m, x: x * torch.rand(len(x), 1, 1),
+    "aten::randn_like would draw": lambda m, x: x + torch.randn_like(x),
+    "Python's or NumPy's": lambda m, x: x * (random.random() < 2),
+}
+
+
+def around(formula):
+    torch.manual_seed(0)
+    return Tiny(mlp=Formula(formula)).double()
+
+
+def loss(model):
+    return losses.plain(model(tokens()), tokens(seed=2))
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_tiles_give_the_whole_modules_gradients_and_random_state(name):
+    plain = around(INDEPENDENT[name])
+    model, handle = with_policy(plain, tiled())
+    for _ in range(3):
+        with Watch(HIDDEN, [model.mlp.up.weight]) as watch:
+            found = outcome(model, loss)
+        assert_same(found, outcome(plain, loss))
+    assert not handle.notes
+    assert name == "dropouts" or watch.most_rows <= 5
+    assert model.mlp.calls == plain.mlp.calls
+
+
+@pytest.mark.parametrize("cause", MIXING)
+def test_a_module_whose_rows_may_affect_each_other_is_refused(cause):
+    model, _ = with_policy(around(MIXING[cause]), tiled())
+    with pytest.raises(ckconf.RecomputeError, match=rf"mlp \(rule 'mlp'\) cannot be tiled: .*{cause}"):
+        loss(model)
+    assert (model.mlp.calls, model.mlp.seen) == (0, 0)
+
+
+@pytest.mark.parametrize("cause", [*RANDOM, "aten::mean works along", "the attribute `calls`"])
+def test_other_random_ops_and_optional_rules_leave_a_module_untiled(cause):
+    plain = around((RANDOM | MIXING)[cause])
+    model, handle = with_policy(plain, tiled(optional=cause not in RANDOM))
+    assert_same(outcome(model, loss), outcome(plain, loss), 0)
+    assert model.mlp.calls == plain.mlp.calls
+    assert "runs untiled" in handle.notes[0] and cause in handle.notes[0]
+
+
+def test_a_branch_that_only_a_later_longer_batch_takes_is_seen():
+    model, _ = with_policy(around(lambda m, x: x.tanh() if x.shape[1] > 100 else x.sigmoid()), tiled())
+    for _ in range(3):
+        loss(model).backward()
+    with pytest.raises(ckconf.RecomputeError, match="depend on the number of tokens"):
+        model(tokens((1, 101)))
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, scale, *, residual):
+        return self.inner(x).tanh() * scale + residual
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.integers(1, 9), st.booleans(), st.booleans())
+def test_any_shape_layout_and_number_of_rows(leading, rows, transposed, needs_gradient):
+    plain = nn.ModuleDict({"mlp": TwoInputs()}).double()
+    model, _ = with_policy(plain, tiled(rows))
+
+    def run(model):
+        x = losses.noise(torch.empty(*leading, WIDTH).double()).requires_grad_(needs_gradient)
+        given = x.transpose(0, -2) if transposed else x
+        output = model.mlp(given, 0.5, residual=given.cos())
+        output.transpose(0, -1).mul_(2).square().sum().backward()
+        return output, x.grad, model.mlp.inner.weight.grad
+
+    assert_same(run(model), run(plain))
+
+
+def test_hooks_fire_once_and_second_derivatives_are_right():
+    def run(model):
+        seen = []
+        model.mlp.up.weight.register_hook(lambda gradient: seen.append(gradient.clone()))
+        model.mlp.table.register_hook(seen.append)  # unused, so never
+        (gradient,) = torch.autograd.grad(loss(model), model.embed.weight, create_graph=True)
+        gradient.square().sum().backward()
+        loss(model).backward()
+        return seen
+
+    model, _ = with_policy(plain := around(mlp), tiled())
+    with pytest.warns(ckconf.CkconfWarning, match="create_graph"):
+        assert_same(run(model), run(plain))
+
+
+def test_a_weight_that_changes_before_backward_is_refused():
+    model, _ = with_policy(around(mlp), tiled())
+    value = loss(model)
+    model.mlp.up.bias.detach().add_(1)
+    with pytest.raises(ckconf.RecomputeError, match="changed in place"):
+        value.backward()
+
+
+def test_backward_repeats_no_matmul_whose_result_it_does_not_read():
+    model, _ = with_policy(around(mlp), tiled())
+    with Watch(HIDDEN) as watch:
+        outcome(model, loss)
+    assert watch.flops == (3 + 2 + 6) * tokens().numel() * WIDTH * HIDDEN
+
+
+def test_attention_and_no_rows_are_refused_at_once():
+    model = zoo.build("llama").model
+    with pytest.raises(ckconf.PolicyError, match=r"rule 'a' cannot tile .*self_attn: attention mixes"):
+        ckconf.apply(model, {"rules": {"a": {"match": {"role": "attention"}, "mode": "tiled"}}})
+    with pytest.raises(ckconf.PolicyError, match=r"rules\.mlp\.rows: found '0'"):
+        ckconf.apply(model, tiled(0))
+    with pytest.raises(ckconf.PolicyError, match="'rows' does not apply to mode full"):
+        ckconf.apply(model, tiled(mode="full"))
