@@ -24,6 +24,7 @@ from ckconf.memory.outcome import (
 from ckconf.memory.state import preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
 from ckconf.policy import PolicyLike, load_policy
+from ckconf.policy.schema import TILING_MODES
 from ckconf.transform import applied, is_compiled, run_notes
 
 _STEPS = 3  # a region checks itself for two steps, and takes a leaner path from the third
@@ -84,7 +85,8 @@ def verify(model: nn.Module, step: Step, policy: PolicyLike | None = None) -> Ve
 
     `policy` is whatever `load_policy` takes; `None` is the one on the model. Loss, gradients, buffers and
     random state must be bitwise equal, but for the plain model's own run-to-run noise, and rounding under
-    `reentrant` or `torch.compile`. The plain step must fit in memory. The model is left as it was.
+    `reentrant`, `tiled`, `chunked_loss` or `torch.compile`. The plain step must fit in memory. The model is
+    left as it was.
     """
     check_arguments(model, step)
     if device_of(model, step.batch).type == "meta":
@@ -107,6 +109,7 @@ class _Trials:
         self.regions = regions
         self.compiled = is_compiled(model)
         self.reentrant = any(region.spec.mode == "reentrant" for region in regions)
+        self.tiled = any(region.spec.mode in TILING_MODES for region in regions)
         self.allowed: dict[str, None] = {}
 
     def run(self) -> Verification:
@@ -183,11 +186,11 @@ class _Trials:
         return [difference for difference in remaining if not is_noise(difference)]
 
     def _may_round(self, difference: Difference) -> bool:
-        return self.compiled or (self.reentrant and difference.kind == "gradient")
+        return self.compiled or self.tiled or (self.reentrant and difference.kind == "gradient")
 
     def _locate(self, differences: list[Difference], rounding: Rounding) -> str | None:
         """Runs the step once more each way, with hooks that the compared runs are better without."""
-        exact = not (self.compiled or self.reentrant or self.allowed)
+        exact = not (self.compiled or self.tiled or self.reentrant or self.allowed)
 
         def differ(expected: torch.Tensor, found: torch.Tensor) -> bool:
             allowance = 0 if exact else rounding.relative(expected) * magnitude(expected)
