@@ -16,6 +16,25 @@ def _by_class(tile: Tensor, target: Tensor, loss: Any, **options: Any) -> Tensor
     return loss(tile, target[:, 0], reduction="none", **options)
 
 
+class _CrossEntropy(torch.autograd.Function):
+    """Turns its log-probabilities into the gradient in place, where torch's makes two more such tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, tile: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+        ctx.log_probabilities, ctx.target, ctx.is_counted = (
+            tile.log_softmax(1),
+            target,
+            target != ignore_index,
+        )
+        return F.nll_loss(ctx.log_probabilities, target[:, 0], ignore_index=ignore_index, reduction="none")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        factors = torch.where(ctx.is_counted, gradient[:, None], 0)
+        gradient = vars(ctx).pop("log_probabilities").exp_().mul_(factors)
+        return gradient.scatter_add_(1, ctx.target * ctx.is_counted, -factors), None, None
+
+
 def _takes_plain_reduction(options: dict[str, Any]) -> None:
     require(options.pop("size_average", None) is None and options.pop("reduce", None) is None)
 
@@ -39,8 +58,14 @@ def classification(
     else:
         require(not isinstance(target, Logits) and target.shape == use.source.rows.ids.shape)
         classes = use.node_of(target.unsqueeze(1), columns=1)
-        node = Apply(_by_class, tile, classes, use.function, weight=weights, **options)
-        counted = target != options.get("ignore_index", -100)
+        ignored = options.get("ignore_index", -100)
+        is_plain = use.function is F.cross_entropy and weight is None and not options.get("label_smoothing")
+        # In half precision, each step in place would round.
+        if is_plain and input.dtype == count.dtype and target.dtype == torch.int64:
+            node = Apply(_CrossEntropy.apply, tile, classes, ignored)
+        else:
+            node = Apply(_by_class, tile, classes, use.function, weight=weights, **options)
+        counted = target != ignored
         count = (counted if weight is None else weight[target * counted] * counted).sum(dtype=count.dtype)
     scale = {"none": None, "sum": torch.ones_like(count), "mean": count.reciprocal()}[reduction]
     return use.reduced(node, scale=scale)[0]
