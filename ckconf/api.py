@@ -23,7 +23,7 @@ def apply(
     """Puts a policy on the model, in place of any earlier one. If it raises, the model is as it was.
 
     `policy` is whatever `load_policy` takes, or None to leave the model as it is. With a `step`, the policy's
-    `budget` and `min_saving` are enforced by estimate; without one they are unchecked, with a warning.
+    `budget`, `fits` and `min_saving` are enforced by estimate; without one a warning calls them unchecked.
     `offload: disk` writes to a private folder under `offload_dir`, by default the system's temporary one.
     """
     if policy is None:
@@ -54,7 +54,7 @@ def announce(assignment: Assignment) -> None:
 
 def stated_limits(policy: Policy) -> str:
     """The `validate` keys that an estimate must meet, as a phrase; empty if there are none."""
-    keys = [key for key in ("budget", "min_saving") if getattr(policy.validate, key) is not None]
+    keys = [key for key in ("budget", "fits", "min_saving") if getattr(policy.validate, key) is not None]
     return " and ".join(f"validate.{key}" for key in keys)
 
 

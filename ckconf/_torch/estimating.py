@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format as suggest_memory_format  # as kernels read strides
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -32,6 +33,20 @@ def without_dispatch() -> Iterator[None]:
     """For real work in the middle of a trace, which no mode may see and autocast may not alter."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
         yield
+
+
+def below_autograd() -> Any:
+    """Lets an op reach the dispatch mode whole, where the CPU's autograd kernel would take it apart."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def current_stream_id(device: torch.device) -> int:
+    """A tenth of the time of `torch.cuda.current_stream`. The default stream is 0."""
+    return torch._C._cuda_getCurrentStream(device.index or 0)[0]
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
 
 
 def has_own_dispatch(kind: type[torch.Tensor]) -> bool:

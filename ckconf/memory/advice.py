@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ckconf import runtime
+from ckconf.cards import CONTEXT_BYTES
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.trace import Trace
 from ckconf.memory.tracing.twin import Twin
@@ -21,13 +22,16 @@ _LARGE_OUTSIDERS = 0.01
 def assumptions_of(twin: Twin) -> tuple[str, ...]:
     tracer = twin.tracer
     lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
-    if tracer.target != tracer.device.type:
-        lines.append("an Ampere or later GPU, with torch's own kernels and default settings.")
-    if tracer.target == "cuda":
+    target = tracer.target
+    if target.is_any_gpu:
+        lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
+    if target.kind == "cuda":
         lines.append(
-            "the CUDA context, cuBLAS, cuDNN and NCCL workspaces and fragmentation lie outside this figure: "
-            "leave `reserve` for them."
+            "the CUDA context, NCCL's buffers and other processes lie outside these figures. A card's "
+            f"capacity leaves {format_size(CONTEXT_BYTES)} for them: add `reserve` if they need more."
         )
+    if target.allocator.not_modelled:
+        lines.append(f"the allocator behaves as it does without {', '.join(target.allocator.not_modelled)}.")
     outside = sum(tensor.nbytes for tensor, _ in tracer.strangers.values() if tensor.device == tracer.device)
     if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in twin.model.parameters()):
         lines.append(
@@ -40,7 +44,7 @@ def assumptions_of(twin: Twin) -> tuple[str, ...]:
 def advise(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
     lines = [_about_the_peak(twin, trace), *idle_notes(regions)]
     lines += dict.fromkeys(notice for region in regions for notice in region.notices)
-    if twin.tracer.target == "cpu" and any(region.spec.offload == "cpu" for region in regions):
+    if twin.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
         lines.append("On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves.")
     return tuple(line for line in lines if line)
 

@@ -11,12 +11,13 @@ from torch import nn
 from ckconf.errors import BudgetError, CkconfError
 from ckconf.memory.estimation import estimate_twin
 from ckconf.memory.results import Estimate
+from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.phantom import cell_of
 from ckconf.memory.tracing.twin import BATCH, Twin, twin_of
 from ckconf.memory.trial import Trial
-from ckconf.policy import format_size, parse_size
+from ckconf.policy import format_size
 
 _LARGEST_BATCH = 2**30
 
@@ -41,29 +42,37 @@ def largest_batch(
     target: str | None = None,
     world_size: int = 1,
     parallel: str | None = None,
+    capacity: int | str | None = None,
+    allocator: str | None = None,
 ) -> LargestBatch:
-    """The most examples for which the estimated peak plus `reserve` is within `budget`.
+    """The most examples for which the estimated peak plus `reserve` is within `budget`, a size or a card.
 
     The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
     even one example fits. The search ends at 2**30 examples.
     """
     check_arguments(model, step)
-    room = parse_size(budget) - parse_size(reserve)
+    room = Room.of(budget, reserve, capacity)
+    where: dict[str, Any] = {
+        "world_size": world_size,
+        "parallel": parallel,
+        "capacity": capacity,
+        "allocator": allocator,
+    }
+    target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
     given = _batch_size(step.batch)
     estimates: dict[int, Estimate] = {}
 
     def peak_at(size: int) -> int:
-        with twin_of(model, step, target=target, world_size=world_size, parallel=parallel) as twin:
+        with twin_of(model, step, target=target, **where) as twin:
             estimates[size] = estimate_twin(_rebatched(twin, given, size), trial)
-        return estimates[size].peak_bytes
+        return room.taken_by(estimates[size])
 
-    size = _search(peak_at, room, given)
+    size = _search(peak_at, room.nbytes, given)
     if not size:
         smallest = estimates[1]
         raise BudgetError(
-            f"Not even a batch of 1 fits: its estimated peak of {format_size(smallest.peak_bytes)} is "
-            f"{format_size(smallest.peak_bytes - room)} too much, held by {smallest.holders()}."
+            f"Not even a batch of 1 fits {room}. {room.refusal(smallest)} It is held by {smallest.holders()}."
         )
     return LargestBatch(size=size, estimate=estimates[size])
 

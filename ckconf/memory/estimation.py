@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
 from ckconf.memory.advice import advise, assumptions_of
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.results import Estimate, thin_timeline
@@ -22,16 +23,28 @@ def estimate(
     target: str | None = None,
     world_size: int = 1,
     parallel: str | None = None,
+    capacity: int | str | None = None,
+    allocator: str | None = None,
 ) -> Estimate:
     """What one rank's device would hold during a steady-state step. The model may be on the meta device.
 
-    `policy` is whatever `load_policy` takes; `None` is the model as it is. `target` is "cpu" or "cuda",
-    by default the model's device, and needs no GPU. `parallel` is "ddp" or "fsdp" over `world_size`
-    ranks, each with the step's batch. The model and the random state are left as they were.
+    `policy` is whatever `load_policy` takes; `None` is the model as it is. `target` is "cpu", "cuda" or a
+    card, by default the model's device, and needs no GPU. `parallel` is "ddp" or "fsdp" over `world_size`
+    ranks, each with the step's batch. `capacity` is what torch's allocator may take, by default the card's.
+    `allocator` is a `PYTORCH_CUDA_ALLOC_CONF` string, by default this process's. The model and the random
+    state are left as they were.
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
-    with twin_of(model, step, target=target, world_size=world_size, parallel=parallel) as twin:
+    with twin_of(
+        model,
+        step,
+        target=target,
+        world_size=world_size,
+        parallel=parallel,
+        capacity=capacity,
+        allocator=allocator,
+    ) as twin:
         return estimate_twin(twin, trial)
 
 
@@ -42,8 +55,17 @@ def estimate_twin(twin: Twin, trial: Trial) -> Estimate:
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:
         kinds[allocation.kind] += allocation.nbytes
+    target, reservation = twin.tracer.target, None
+    if trace.histories:
+        headroom = CUDNN_WORKSPACE_BYTES if twin.tracer.convolved else 0
+        reservation = Reservation(trace.histories, target.allocator, headroom)
     return Estimate(
-        device=twin.tracer.target,
+        device=target.kind,
+        target=target.name,
+        capacity_bytes=target.capacity,
+        reservation=reservation,
+        reserved_bytes=reservation.reserved_bytes if reservation else None,
+        by_device={f"cuda:{index}" if reservation else "cpu": peak for index, peak in trace.peaks.items()},
         peak_bytes=int(trace.levels.max()),
         peak_phase=trace.peak_phase,
         resident_bytes=trace.resident_bytes,

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ckconf.devices.cuda.reservation import Reservation
 from ckconf.policy import format_size
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -34,11 +35,15 @@ class Usage:
     host_bytes: int  # the most that `offload: cpu` has moved out at one time
     disk_bytes: int  # likewise for `offload: disk`
     timeline: tuple[Sample, ...] = field(repr=False)
+    reserved_bytes: int | None = None  # the most that a GPU's allocator takes, its cache included
+    by_device: Mapping[str, int] = field(default_factory=dict)  # each one's peak; the rest is of the highest
 
-    def _lines(self, verb: str) -> list[str]:
+    def _lines(self, verb: str, place: str) -> list[str]:
         offloaded = {"host": self.host_bytes, "disk": self.disk_bytes}
         return [
-            f"{verb} peak on {self.device}: {format_size(self.peak_bytes)}, in {self.peak_phase}",
+            f"{verb} peak on {place}: {format_size(self.peak_bytes)}, in {self.peak_phase}",
+            *([f"by device: {_listed(self.by_device)}"] if len(self.by_device) > 1 else []),
+            *([f"reserved: {format_size(self.reserved_bytes)}"] if self.reserved_bytes is not None else []),
             f"held before the step: {format_size(self.resident_bytes)}",
             f"held for backward: {format_size(self.activation_bytes)}",
             *(f"offloaded to {place}: {format_size(size)}" for place, size in offloaded.items() if size),
@@ -50,7 +55,7 @@ class Measurement(Usage):
     """A real step, as the allocator saw it."""
 
     def __str__(self) -> str:
-        return "\n".join(self._lines("measured"))
+        return "\n".join(self._lines("measured", self.device))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +70,40 @@ class Estimate(Usage):
     parallel: str | None
     assumptions: tuple[str, ...]  # what the figure takes for granted or leaves out
     advice: tuple[str, ...]  # what a policy cannot help with, and parts of this one that do nothing
+    target: str | None = None  # "cpu", "cuda" or a card
+    capacity_bytes: int | None = None  # what torch's allocator may take
+    reservation: Reservation | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether training stays within the capacity from the first step on. None if there is no capacity."""
+        return None if self.capacity_bytes is None else self.fits_in(self.capacity_bytes)
+
+    def fits_in(self, capacity: int) -> bool:
+        """Whether it would with this many bytes on each device."""
+        return self.peak_bytes <= capacity and (self.reservation is None or self.reservation.fits(capacity))
+
+    def least_capacity(self, tried: int) -> int:
+        """About the least that it fits in. That is at most `tried` exactly if it fits in `tried`."""
+        return max(self.peak_bytes, self.reservation.least_capacity(tried) if self.reservation else 0)
+
+    def shortfall(self, capacity: int) -> str:
+        """Why it does not fit in `capacity`, and whether the allocator's settings can help, in sentences."""
+        reservation, peak = self.reservation, format_size(self.peak_bytes)
+        if reservation is None or self.peak_bytes > capacity:
+            return f"Its estimated peak of {peak} is {format_size(self.peak_bytes - capacity)} too much."
+        needed = format_size(self.least_capacity(capacity))
+        if reservation.is_full(capacity):
+            return f"With the libraries' workspaces and a margin, its peak of {peak} needs {needed}."
+        if reservation.settings.expandable:
+            remedy = "expandable_segments:True is already set"
+        elif reservation.with_expandable_segments().fits(capacity):
+            remedy = "With PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True it fits"
+        else:
+            remedy = "expandable_segments:True would not cure it"
+        return (
+            f"Its peak of {peak} is less, but through fragmentation the allocator needs {needed}. {remedy}."
+        )
 
     @property
     def recomputed_fraction(self) -> float:
@@ -76,7 +115,10 @@ class Estimate(Usage):
         return f"{_listed(self.by_kind, count)}; by module, {_listed(self.by_module, count)}"
 
     def __str__(self) -> str:
-        lines = self._lines("estimated")
+        lines = self._lines("estimated", self.target or self.device)
+        if self.capacity_bytes is not None:
+            verdict = "yes" if self.fits else f"no. {self.shortfall(self.capacity_bytes)}"
+            lines.append(f"fits in {format_size(self.capacity_bytes)}: {verdict}")
         if self.parallel:
             lines[0] += f", on each of {self.world_size} ranks ({self.parallel})"
         if self.recomputed_flops:
@@ -92,7 +134,7 @@ class Estimate(Usage):
         return "\n".join(lines)
 
 
-def _listed(parts: Mapping[str, int], count: int) -> str:
+def _listed(parts: Mapping[str, int], count: int | None = None) -> str:
     return ", ".join(f"{name} {format_size(size)}" for name, size in list(parts.items())[:count])
 
 

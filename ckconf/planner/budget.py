@@ -5,8 +5,10 @@ from typing import Literal
 
 from torch import nn
 
+from ckconf.cards import find_card
 from ckconf.errors import PolicyError
 from ckconf.memory import Step
+from ckconf.memory.room import refuse_unknown_card, target_of_budget
 from ckconf.planner.planning import Planner
 from ckconf.policy import Policy, parse_size
 from ckconf.policy.units import parse_size_or_share
@@ -23,20 +25,35 @@ def plan(
     parallel: str | None = None,
     offload: Literal["cpu", "disk"] | None = None,
     solver: str = "optimal",
+    capacity: int | str | None = None,
+    allocator: str | None = None,
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
 
     `budget` and `reserve` are bytes, a size such as "12GiB", or a percentage of the peak with no policy.
-    `target`, `world_size` and `parallel` are as for `estimate`. `offload` names a store that the plan may
-    use. `solver="chen"` is the baseline of Chen et al. 2016. The model is left as it was. Raises
-    `BudgetError`, with the least peak that can be reached, if nothing fits.
+    `budget` may also be a card, which the plan must fit. `target`, `world_size`, `parallel`, `capacity` and
+    `allocator` are as for `estimate`. `offload` names a store that the plan may use. `solver="chen"` is the
+    baseline of Chen et al. 2016. The model is left as it was. Raises `BudgetError`, with the least peak that
+    can be reached, if nothing fits.
     """
-    amounts = _parsed("budget", budget), _parsed("reserve", reserve)
+    card = find_card(str(budget))
+    if card is None:
+        refuse_unknown_card(budget)
+    limit, spare = card.name if card else _parsed("budget", budget), _parsed("reserve", reserve)
     planner = Planner(
-        model, step, target=target, world_size=world_size, parallel=parallel, offload=offload, solver=solver
+        model,
+        step,
+        target=target_of_budget(budget, target),
+        world_size=world_size,
+        parallel=parallel,
+        offload=offload,
+        solver=solver,
+        capacity=capacity,
+        allocator=allocator,
     )
-    sizes = (int(each * planner.plain_peak_bytes) if isinstance(each, float) else each for each in amounts)
-    return planner.plan(*sizes).policy
+    limit = int(limit * planner.plain_peak_bytes) if isinstance(limit, float) else limit
+    spare = int(spare * planner.plain_peak_bytes) if isinstance(spare, float) else spare
+    return planner.plan(limit, spare).policy
 
 
 def _parsed(key: str, amount: object) -> int | float:

@@ -1,16 +1,17 @@
 """How long things take on a target: a model of compute and memory traffic.
 
-Only ratios matter to a plan, so one typical device stands for each kind, and a plan is the same wherever
-it is made.
+Only ratios matter to a plan, so one typical core stands for every CPU and a card's row for the card. A plan
+for either is the same wherever it is made.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
+from ckconf.cards import Card
 from ckconf.memory.tracing.tracer import Call
 from ckconf.runtime.ops import facts_of
 
@@ -33,6 +34,17 @@ class Costs:
     recording: float  # a selective region's own work for each op, and again to replay it
     packing: float  # any region's for each saved tensor
     region: float  # and for each call
+    host_runs_ahead: bool = False  # of the device, so that its work can hide behind the kernels
+
+    def for_forward(self, ops: int, seconds: float) -> "Costs":
+        """With ckconf's own work cut to the part that is felt in a forward of so many ops and so long."""
+        if not self.host_runs_ahead or not ops:
+            return self
+        idle = max(seconds / ops - _HOST_OP, 0)
+        felt = max(1 - idle / self.recording, _LEAST_EXPOSED)
+        return replace(
+            self, recording=felt * self.recording, packing=felt * self.packing, region=felt * self.region
+        )
 
     def shortcut_seconds(self, call: Call) -> float | None:
         """For an op that a selective region repeats in a quicker way."""
@@ -68,40 +80,49 @@ def _per_element(costs: Costs, name: str) -> float:
     return next((seconds for pattern, seconds in costs.per_element.items() if re.search(pattern, name)), 0.0)
 
 
-COSTS = {
-    # One core of a server CPU, from timings on the benchmark's models. A replay finds the caches cold.
-    "cpu": Costs(
-        flops_16_bit=64e9,
-        flops_32_bit=64e9,
-        memory_bytes=10e9,
-        offload_bytes={"disk": 1.5e9},
-        offload_drag=0.25,
-        op=4e-6,
-        per_element={
-            r"bernoulli|dropout|^rand|uniform|normal_": 9e-9,
-            r"max_pool": 40e-9,
-            r"tanh|softmax|mish": 3.5e-9,
-            r"batch_norm|avg_pool|upsample": 2.5e-9,
-            r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 1e-9,
-            r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.5e-9,
-        },
-        repeats_norms_quickly=True,
-        recording=90e-6,
-        packing=25e-6,
-        region=350e-6,
-    ),
-    # What an H100 sustains of its published rates. The host runs ahead, which hides most of its work.
-    "cuda": Costs(
-        flops_16_bit=600e12,
-        flops_32_bit=50e12,
-        memory_bytes=2.5e12,
-        offload_bytes={"cpu": 40e9, "disk": 3e9},
+# One core of a server CPU, from timings on the benchmark's models. A replay finds the caches cold.
+_CPU = Costs(
+    flops_16_bit=64e9,
+    flops_32_bit=64e9,
+    memory_bytes=10e9,
+    offload_bytes={"disk": 1.5e9},
+    offload_drag=0.25,
+    op=4e-6,
+    per_element={
+        r"bernoulli|dropout|^rand|uniform|normal_": 9e-9,
+        r"max_pool": 40e-9,
+        r"tanh|softmax|mish": 3.5e-9,
+        r"batch_norm|avg_pool|upsample": 2.5e-9,
+        r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 1e-9,
+        r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.5e-9,
+    },
+    repeats_norms_quickly=True,
+    recording=90e-6,
+    packing=25e-6,
+    region=350e-6,
+)
+
+
+# The shares of a card's published rates that a training step sustains.
+_OF_HALF_FLOPS, _OF_FLOAT_FLOPS, _OF_BANDWIDTH, _OF_HOST_LINK = 0.6, 0.75, 0.75, 0.65
+_HOST_OP = 10e-6  # Python and torch's dispatch, for an op that ckconf does not touch
+_LEAST_EXPOSED = 0.04  # a step waits for its loss, and the host then starts with no lead
+
+
+@cache
+def costs_for(card: Card | None) -> Costs:
+    """A CPU's, or a card's. ckconf's own Python takes as long beside a GPU as it does with none."""
+    if card is None:
+        return _CPU
+    return replace(
+        _CPU,
+        flops_16_bit=_OF_HALF_FLOPS * card.half_flops,
+        flops_32_bit=_OF_FLOAT_FLOPS * card.float_flops,
+        memory_bytes=_OF_BANDWIDTH * card.bandwidth,
+        offload_bytes={"cpu": _OF_HOST_LINK * card.host_link, "disk": 3e9},
         offload_drag=0.02,
         op=3e-6,
         per_element={},
         repeats_norms_quickly=False,
-        recording=4e-6,
-        packing=3e-6,
-        region=40e-6,
-    ),
-}
+        host_runs_ahead=True,
+    )

@@ -3,30 +3,28 @@
 from torch import nn
 
 from ckconf.memory import Estimate, Step
+from ckconf.memory.room import Room
 from ckconf.memory.state import Holdings
-from ckconf.policy import Validate, format_size
+from ckconf.policy import format_size
 from ckconf.transform.tree import build_tree
 
 _SHAPES_SHOWN = 3
 
 
-def describe(
-    model: nn.Module, step: Step, found: Estimate, limits: Validate, extra_time: float | None
-) -> str:
-    assert limits.budget is not None
+def describe(model: nn.Module, step: Step, found: Estimate, room: Room, extra_time: float | None) -> str:
     shapes = dict.fromkeys(
         "x".join(map(str, each.shape)) for each in Holdings(step.batch).tensors if each.dim()
     )
     optimizer = getattr(step.optimizer, "func", step.optimizer)  # of a partial
     setting = [
-        f"{build_tree(model).cls.__name__} on {found.device}",
+        f"{build_tree(model).cls.__name__} on {found.target}",
         shapes and f"a batch of {' and '.join(list(shapes)[:_SHAPES_SHOWN])}",
         step.accumulate > 1 and f"{step.accumulate} batches a step",
         step.autocast and f"{str(step.autocast).removeprefix('torch.')} autocast",
         optimizer and (optimizer.__name__ if isinstance(optimizer, type) else "an optimizer"),
         found.parallel and f"{found.world_size} ranks ({found.parallel})",
     ]
-    margin = limits.budget - limits.reserve - found.peak_bytes
+    margin = room.nbytes - room.taken_by(found)
     sentences = [
         f"Planned for {', '.join(part for part in setting if part)}.",
         f"The estimated peak of {format_size(found.peak_bytes)} leaves a margin of {format_size(margin)}.",

@@ -11,7 +11,7 @@ import numpy as np
 from torch import nn
 
 from ckconf.planner.chain import Chain, Link
-from ckconf.planner.costs import COSTS
+from ckconf.planner.costs import Costs
 from ckconf.planner.footprint import Footprint, Member, footprint
 from ckconf.planner.problem import Move, Problem, Shared, claims_of
 from ckconf.planner.tradeoffs import best_keeps, routing_entries
@@ -27,17 +27,16 @@ _LEAST_GAIN = 0.0002  # as a share of all activations: a move that saves less is
 
 
 class Moves:
-    def __init__(self, chain: Chain, nodes: Sequence[Node], target: str) -> None:
+    def __init__(self, chain: Chain, nodes: Sequence[Node], costs: Costs) -> None:
         """`nodes` are the model's, in the order of `named_modules()`."""
-        self._chain, self._links, self._target = chain, chain.links, target
-        self._costs = COSTS[target]
+        self._chain, self._links, self._costs = chain, chain.links, costs
         self._nodes = {node.module: node for node in nodes}
         self._order = {node.module: place for place, node in enumerate(nodes)}
         self._calls: dict[nn.Module, list[int]] = defaultdict(list)
         for number, link in enumerate(chain.links):
             self._calls[link.module].append(number)
         self._activation_bytes = sum(link.outline.saved_bytes for link in chain.links)
-        self._footprint = cache(lambda members: footprint(members, COSTS[target]))
+        self._footprint = cache(lambda members: footprint(members, costs))
         self._treatments: Callable[..., list[Treatment]] = cache(self._best_treatments)
         self._shared = {each: Shared(each.nbytes, start) for each, start in chain.free_from.items()}
         self._window = cache(lambda nbytes: Shared(nbytes, chain.links[0].forward))
@@ -159,7 +158,7 @@ class Moves:
         if treatment.mode == "selective":
             return routing <= kept_ops(link.outline, treatment.keep)
         has_parts = bool(link.outline.parts)
-        return (has_parts or not treatment.nested) and (self._target == "cpu" or not routing)
+        return (has_parts or not treatment.nested) and (not (routing and self._costs.host_runs_ahead))
 
     def _is_group(self, numbers: range) -> bool:
         """`group` counts siblings in the order of `named_modules()`."""

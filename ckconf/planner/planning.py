@@ -12,19 +12,20 @@ from torch import nn
 
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.memory import Estimate, Step, estimate
+from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
 from ckconf.memory.tracing.twin import twin_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
-from ckconf.planner.costs import COSTS
+from ckconf.planner.costs import costs_for
 from ckconf.planner.description import describe
 from ckconf.planner.moves import Moves
 from ckconf.planner.problem import Plan
 from ckconf.planner.recording import Ran, record
 from ckconf.planner.solver import Solver
 from ckconf.planner.writing import rules_for
-from ckconf.policy import Policy, Rule, Validate, format_size, load_policy
+from ckconf.policy import Policy, Rule, format_size, load_policy
 from ckconf.transform import find_blocks
 from ckconf.transform.own_checkpointing import find_own_checkpointing
 from ckconf.transform.tree import build_tree
@@ -34,10 +35,11 @@ SOLVERS = ("optimal", "chen")
 # For the estimate's error, as shares of what the step allocates: what is resident is counted exactly.
 _MARGIN = 0.01
 _MARGIN_WITH_CONVOLUTIONS = 0.02  # their workspace differs from one processor to the next
-_MARGIN_ON_A_GPU = 0.04
+_MARGIN_ON_A_GPU = 0.02
 
 _MOST_ROUNDS = 5
 _CLOSE = 0.02  # as a share of what the step allocates: a prediction this near its estimate needs no remedy
+_LEAST_CUT = 0.015  # of the room, after a plan that did not fit the card
 _CURVE_POINTS = 16
 
 
@@ -62,25 +64,31 @@ class Planner:
         parallel: str | None = None,
         offload: Literal["cpu", "disk"] | None = None,
         solver: str = "optimal",
+        capacity: int | str | None = None,
+        allocator: str | None = None,
     ) -> None:
         check_arguments(model, step)
         _check_options(offload, solver)
         self._model, self._step, self._offload, self._solver_name = model, step, offload, solver
         self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
+        self._placement |= {"capacity": capacity, "allocator": allocator}
+        self._capacity = capacity
         self._estimate = cache(self._new_estimate)
         root = build_tree(model)
         nodes, self._blocks = list(root.walk()), find_blocks(model)
         bare = Trial({}, find_own_checkpointing(root, set(nodes)))
         with twin_of(model, step, **self._placement) as twin, bare.on(model):
-            target = twin.tracer.target
-            if offload is not None and offload not in COSTS[target].offload_bytes:
+            self._target = twin.tracer.target
+            costs = costs_for(self._target.card)
+            if offload is not None and offload not in costs.offload_bytes:
                 raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
-            recording = record(twin, COSTS[target])
-        convolves = any(isinstance(each, Ran) and each.facts.family == "conv" for each in recording.events)
+            recording = record(twin, costs)
+        ops = [each for each in recording.events if isinstance(each, Ran) and not each.facts.ignorable]
+        convolves = any(each.facts.family == "conv" for each in ops)
         on_a_cpu = _MARGIN_WITH_CONVOLUTIONS if convolves else _MARGIN
-        self._margin = on_a_cpu if target == "cpu" else _MARGIN_ON_A_GPU
+        self._margin = on_a_cpu if self._target.kind == "cpu" else _MARGIN_ON_A_GPU
         self.chain = find_chain(recording, set(self._blocks.values()))
-        self._moves = Moves(self.chain, nodes, target)
+        self._moves = Moves(self.chain, nodes, costs.for_forward(len(ops), sum(op.seconds for op in ops)))
 
     @cached_property
     def solver(self) -> Solver | ChenSolver:
@@ -92,22 +100,28 @@ class Planner:
     def plain_peak_bytes(self) -> int:
         return self._estimate(Policy()).peak_bytes
 
-    def plan(self, budget: int, reserve: int = 0) -> Outcome:
-        """Raises `BudgetError` if nothing fits."""
-        room = budget - reserve
-        outcome = self._plain_within(room) or self._fastest_within(room) or self.smallest()
-        peak = outcome.estimate.peak_bytes
-        if peak > room:
-            raise BudgetError(_out_of_reach(outcome, budget, reserve, self._offload))
-        if outcome.policy.rules and outcome.peak_with_margin > room:
+    def plan(self, budget: int | str, reserve: int = 0) -> Outcome:
+        """`budget` is a size, or the card that is the target. Raises `BudgetError` if nothing fits."""
+        room = Room.of(budget, reserve, self._capacity)
+        if room.card not in (None, self._target.name):
+            raise CkconfError(f"budget is the card {room.card}, but the target is {self._target.name}.")
+        outcome = self._fastest_in(room) or self.smallest()
+        if not room.holds(outcome.estimate):
+            raise BudgetError(_out_of_reach(outcome, room, self._offload))
+        if (
+            outcome.policy.rules
+            and room.budget is not None
+            and outcome.peak_with_margin > room.budget - reserve
+        ):
+            spare = format_size(room.budget - reserve - outcome.estimate.peak_bytes)
             warnings.warn(
-                f"the plan with the least peak fits the budget by only {format_size(room - peak)}, less than "
+                f"the plan with the least peak fits the budget by only {spare}, less than "
                 f"the margin of {self._margin:.0%} for the estimate's error. Check it with ckconf.measure.",
                 CkconfWarning,
                 stacklevel=3,
             )
-        limits = Validate(budget=budget, reserve=reserve)
-        description = describe(self._model, self._step, outcome.estimate, limits, outcome.extra_time)
+        limits = room.limits
+        description = describe(self._model, self._step, outcome.estimate, room, outcome.extra_time)
         policy = Policy(rules=outcome.policy.rules, description=description, validate=limits, source="plan")
         return replace(outcome, policy=policy)
 
@@ -136,6 +150,20 @@ class Planner:
     def _smallest_plan(self) -> Plan:
         plan = self.solver.smallest()
         return self.solver.fastest(self.solver.problem.peak(plan) + 1) or plan
+
+    def _fastest_in(self, room: Room) -> Outcome | None:
+        """The solver knows allocated bytes alone, so while a plan does not fit the card it is allowed fewer.
+
+        Another plan's cache is cut up otherwise, so each round gives up only half of what was lacking.
+        """
+        allowed = room.nbytes
+        for _ in range(2 * _MOST_ROUNDS):
+            outcome = self._plain_within(allowed) or self._fastest_within(allowed)
+            if outcome is None or room.holds(outcome.estimate):
+                return outcome
+            lacking = room.taken_by(outcome.estimate) - room.nbytes
+            allowed = outcome.estimate.peak_bytes - int(max(lacking / 2, _LEAST_CUT * room.nbytes))
+        return None
 
     def _plain_within(self, room: int) -> Outcome | None:
         if self.chain.plain_peak_bytes > room * (1 + _CLOSE):
@@ -220,16 +248,16 @@ def _check_options(offload: object, solver: object) -> None:
         raise CkconfError("solver: 'chen' only recomputes. Leave out offload, or use the default solver.")
 
 
-def _out_of_reach(least: Outcome, budget: int, reserve: int, offload: str | None) -> str:
+def _out_of_reach(least: Outcome, room: Room, offload: str | None) -> str:
     found = least.estimate
-    less = f", less the reserve of {format_size(reserve)}" if reserve else ""
     store = "cpu" if found.device == "cuda" else "disk"
     offloading = [] if offload else [f"With offload={store} the planner may offload too."]
     return " ".join(
         [
-            f"No policy fits the budget of {format_size(budget)}{less}. The least peak that can be reached "
+            f"No policy fits {room}. The least peak that can be reached "
             f"is {format_size(found.peak_bytes)} ({found.peak_bytes} bytes), in {found.peak_phase}, held by "
             f"{found.holders()}.",
+            *([room.refusal(found)] if found.peak_bytes <= room.nbytes else []),
             *(found.advice or offloading),
         ]
     )

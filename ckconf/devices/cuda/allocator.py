@@ -1,8 +1,8 @@
 """A model of torch's caching allocator for one CUDA device.
 
 The allocator takes segments from the driver and cuts them into blocks. A freed block merges with its free
-neighbours and stays cached, for its own stream and size class alone. Only when the driver has no more does the
-allocator hand back the segments that are wholly free, and try again.
+neighbours and stays cached, for its own stream and size class alone. Only when the driver has no more does
+the allocator hand back the segments that are wholly free, and try again.
 """
 
 from bisect import bisect_left, insort
@@ -77,14 +77,13 @@ class _Pool:
 
 
 class CachingAllocator:
-    """`capacity` is the most that the driver gives. Blocks that fit equally well go by the age of their segment,
-    as in torch 2.14. Earlier versions go by addresses, which the driver chooses: `newest_first` tries the reverse."""
+    """`capacity` is the most that the driver gives.
 
-    def __init__(
-        self, settings: AllocatorSettings, capacity: float = float("inf"), newest_first: bool = False
-    ) -> None:
+    Of two blocks that fit equally well, that of the older segment is taken, as in torch 2.14.
+    """
+
+    def __init__(self, settings: AllocatorSettings, capacity: float = float("inf")) -> None:
         self._settings, self._capacity = settings, capacity
-        self._address_step = -_ADDRESS_SPACE if newest_first else _ADDRESS_SPACE
         self._last_address = 0
         self._pools: dict[tuple[int, bool], _Pool] = defaultdict(_Pool)
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
@@ -159,7 +158,7 @@ class CachingAllocator:
         return _SMALL_SEGMENT if small else self._settings.large_segment
 
     def _segment(self, pool: _Pool, size: int, mapped: bool = True) -> Block:
-        self._last_address += self._address_step
+        self._last_address += _ADDRESS_SPACE
         return Block(pool, self._last_address, size, mapped)
 
     def _reserve(self, size: int) -> bool:

@@ -53,7 +53,7 @@ class AllocatorSettings:
 
 
 def allocator_settings(text: str | None) -> AllocatorSettings:
-    """With no text, this process's settings. Those are torch's to judge, so an unknown key only gets a word."""
+    """With no text, this process's settings. Those are torch's to judge, so an unknown key is no error."""
     if text is not None and not isinstance(text, str):
         raise CkconfError(f"allocator must be a string such as 'expandable_segments:True', not {text!r}.")
     origin = "allocator" if text is not None else next((v for v in _VARIABLES if v in os.environ), "")

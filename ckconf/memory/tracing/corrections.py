@@ -34,6 +34,20 @@ def _norm(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
     return output, *statistics
 
 
+def _rms_norm(target: str, op: OpOverload, input: Tensor, shape: list[int], *args: Any) -> Any:
+    rows = (*input.shape[: -len(shape)], *[1] * len(shape))
+    return input.new_empty(input.shape), input.new_empty(
+        rows, dtype=torch.promote_types(input.dtype, torch.float32)
+    )
+
+
+def _rms_norm_backward(
+    target: str, op: OpOverload, grad: Tensor, input: Tensor, shape: Any, *args: Any
+) -> Any:
+    of_input, of_weight = args[-1]
+    return input.new_empty(input.shape) if of_input else None, input.new_empty(shape) if of_weight else None
+
+
 def _batch_norm(target: str, op: OpOverload, input: Tensor, weight: Tensor | None, *args: Any) -> Any:
     """Spelt out, since the meta kernel takes a hundredth of a second and has the statistics' dtype wrong."""
     training = args[3]
@@ -120,6 +134,8 @@ def _rounded_up(number: int, multiple: int) -> int:
 
 _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten._ctc_loss_backward.Tensor: lambda target, op, grad, scores, *args: scores.new_empty(scores.shape),
+    aten._fused_rms_norm.default: _rms_norm,
+    aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten._grouped_mm.default: _grouped_mm,
     aten._log_softmax_backward_data.default: _contiguous_result,
     aten._softmax_backward_data.default: _contiguous_result,

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ckconf._torch.estimating import autocast_overloads, temporary_kernels, without_onednn
+from ckconf._torch.estimating import autocast_overloads, below_autograd, temporary_kernels, without_onednn
 from ckconf._torch.ops import OpOverload, without_autocast
+from ckconf.cards import Card
+from ckconf.devices.cuda.attention import choose_attention
 from ckconf.memory.tracing.layout import leaves, mapped
 from ckconf.memory.tracing.phantom import Phantom
 
 aten = torch.ops.aten
-
-_HALF = (torch.float16, torch.bfloat16)
 
 # Of the ops that CUDA's autocast knows, those that don't run in float32.
 _IN_HALF = {
@@ -38,15 +38,16 @@ _IN_WIDEST = {
     *("tensordot", "vdot"),
 }
 _RESULT_IN_FLOAT32 = {"cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "prod", "sum"}
+_ATTENTION = aten.scaled_dot_product_attention.default
 _SOFTMAXES = {"softmax": aten._softmax.default, "log_softmax": aten._log_softmax.default}
 
 
 @contextmanager
-def cuda_dispatch() -> Iterator[None]:
+def cuda_dispatch(card: Card) -> Iterator[None]:
     with temporary_kernels() as library, without_onednn(), _cuda_taken_for_cpu():
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
-            for op, kernel in _CHOSEN_BY_DEVICE.items():
+            for op, kernel in (_CHOSEN_BY_DEVICE | {_ATTENTION: partial(_attention, card)}).items():
                 library.impl(op, partial(_for_phantoms, kernel, op.decompose), "AutogradCPU")
             on_cpu, on_cuda = autocast_overloads("CPU"), autocast_overloads("CUDA")
             for op in on_cuda:
@@ -56,6 +57,16 @@ def cuda_dispatch() -> Iterator[None]:
                     library.impl(op, partial(_autocast, op), "AutocastCPU")
             for op in on_cpu - on_cuda:
                 library.impl(op, torch.library.fallthrough_kernel, "AutocastCPU")
+        yield
+
+
+@contextmanager
+def attention_of(card: Card) -> Iterator[None]:
+    """For phantoms on a real GPU that is not the card asked about."""
+    with temporary_kernels() as library:
+        with warnings.catch_warnings(action="ignore"):
+            kernel = partial(_for_phantoms, partial(_attention, card), _ATTENTION.decompose)
+            library.impl(_ATTENTION, kernel, "AutogradCUDA")
         yield
 
 
@@ -112,9 +123,13 @@ def _with_float32_result(op: OpOverload, name: str, args: Any, kwargs: dict[str,
     dtype_given = kwargs.get("dtype") is not None or isinstance(args[-1], torch.dtype)
     if dtype_given or not _is_eligible(args[0]):
         return op(*args, **kwargs)
-    if name in _SOFTMAXES and args[0].dtype == torch.float16:
-        return _SOFTMAXES[name](args[0], args[1], True)  # converts as it goes, though not from bfloat16
     return op(*args, **kwargs, dtype=torch.float32)
+
+
+def _softmax(name: str, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The kernel widens float16 as it goes, though not bfloat16."""
+    widens = input.dtype == torch.float16 and dtype == torch.float32
+    return _SOFTMAXES[name](input if widens or dtype is None else input.to(dtype), dim, widens)
 
 
 def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
@@ -125,6 +140,7 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
 
 
 def _attention(
+    card: Card,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -135,40 +151,28 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Flash attention, else the memory-efficient kernel, else plain ops: the order on Ampere and later."""
     tensors = (query, key, value)
-    fusable = all(each.dim() == 4 and each.stride(-1) == 1 and len(each) == len(query) for each in tensors)
-    same_heads = fusable and query.shape[1] == key.shape[1] == value.shape[1]
-    width = query.shape[-1]
-    if (
-        fusable
-        and torch.backends.cuda.flash_sdp_enabled()
-        and query.dtype in _HALF
-        and attn_mask is None
-        and (same_heads or enable_gqa)
-        and width == value.shape[-1] <= 256
-        and (not is_causal or query.shape[2] == key.shape[2])
-    ):
+    backend = choose_attention(card, tensors, attn_mask, dropout_p, is_causal, enable_gqa)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -math.inf))
+    trains = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if backend == "cudnn":
+        return aten._scaled_dot_product_cudnn_attention(
+            *tensors, attn_mask, trains, dropout_p, is_causal, scale=scale
+        )[0]
+    if backend == "flash":
+        width = query.shape[-1]
         padded = [functional.pad(each, (0, -width % 8)) if width % 8 else each for each in tensors]
         output = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
         return output[..., :width] if width % 8 else output
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, query.new_full((), -math.inf))
-    alignment = 8 if query.dtype in _HALF else 4
-    if (
-        same_heads
-        and torch.backends.cuda.mem_efficient_sdp_enabled()
-        and query.dtype in (*_HALF, torch.float32)
-        and width % alignment == value.shape[-1] % alignment == 0
-    ):
+    if backend == "efficient":
         if attn_mask is not None:
             if any(stride % 8 for stride in attn_mask.stride()[:-1]):
                 length = attn_mask.shape[-1]
                 attn_mask = functional.pad(attn_mask, (0, 8 - length % 8))[..., :length]
             attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
-        for_backward = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         return aten._scaled_dot_product_efficient_attention(
-            *tensors, attn_mask, for_backward, dropout_p, is_causal, scale=scale
+            *tensors, attn_mask, trains, dropout_p, is_causal, scale=scale
         )[0]
     return aten._scaled_dot_product_attention_math(
         *tensors, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -179,29 +183,32 @@ class _FusedRmsNorm(torch.autograd.Function):
     """Saves its input and one number a row, where the CPU saves several full-size intermediates."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor | None, row_dims: int) -> Tensor:
-        ctx.save_for_backward(input, weight, input.new_empty(input.shape[:-row_dims], dtype=torch.float32))
-        return input.new_empty(input.shape)
+    def forward(
+        ctx: Any, input: Tensor, shape: list[int], weight: Tensor | None, eps: float | None
+    ) -> Tensor:
+        with below_autograd():
+            output, scales = aten._fused_rms_norm(input, shape, weight, eps)
+        ctx.save_for_backward(input, weight, scales)
+        ctx.shape = shape
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, _ = ctx.saved_tensors
-        needed = ctx.needs_input_grad
-        return (
-            input.new_empty(input.shape) if needed[0] else None,
-            torch.empty_like(weight) if needed[1] else None,
-            None,
-        )
+        input, weight, scales = ctx.saved_tensors
+        needed = [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
+        of_input, of_weight = aten._fused_rms_norm_backward(grad, input, ctx.shape, scales, weight, needed)
+        return of_input, None, of_weight, None
 
 
 def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Any:
     if weight is not None and weight.dtype != input.dtype:
         return aten.rms_norm.default.decompose(input, shape, weight, eps)
-    return _FusedRmsNorm.apply(input, weight, len(shape))
+    return _FusedRmsNorm.apply(input, shape, weight, eps)
 
 
 _CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.rms_norm.default: _rms_norm,
-    aten.scaled_dot_product_attention.default: _attention,
+    aten.log_softmax.int: partial(_softmax, "log_softmax"),
+    aten.softmax.int: partial(_softmax, "softmax"),
 }

@@ -8,6 +8,10 @@ import torch
 
 from ckconf._torch.estimating import FakeTensor, FakeTensorMode
 from ckconf._torch.ops import OpOverload
+from ckconf.cards import Card
+from ckconf.devices.cuda.layers import blas_workspace_setting
+from ckconf.devices.cuda.scratch import requests_of
+from ckconf.devices.requests import OpCall, Request, excess_bytes
 from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
@@ -38,13 +42,14 @@ class Kernel:
     reshaped: tuple[tuple[int, Layout], ...] = ()  # tensor arguments whose own layout it changes
     flops: int = 0
     workspace_bytes: int = 0  # the most that it holds inside, beyond its arguments and results
+    requests: tuple[Request, ...] = ()  # to a caching allocator, if they are not just the results in order
 
 
 class Kernels:
-    """The kernels of one kind of device."""
+    """The kernels of a card, or with none of this machine's CPU."""
 
-    def __init__(self, target: str) -> None:
-        self._target = target
+    def __init__(self, card: Card | None) -> None:
+        self._card = card
         self._known: dict[Any, Kernel] = {}
 
     def find(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
@@ -64,14 +69,21 @@ class Kernels:
         tensors = leaves((args, kwargs), torch.Tensor)
         before = [Layout.of(tensor) for tensor in tensors]
         with _fake_mode():
-            returned = results_of(op, args, kwargs, self._target)
+            returned = results_of(op, args, kwargs, "cpu" if self._card is None else "cuda")
         after = enumerate(map(Layout.of, tensors))
-        return Kernel(
+        kernel = Kernel(
             describe(returned, tensors),
             tuple((index, layout) for index, layout in after if layout != before[index]),
             count_flops(op, args, kwargs, returned),
-            workspace_bytes(op, args, kwargs, returned, self._target),
         )
+        if self._card is None:
+            return replace(kernel, workspace_bytes=workspace_bytes(op, args, kwargs, returned, "cpu"))
+        results = returned if isinstance(returned, _SEQUENCES) else [returned]
+        call = OpCall(args, kwargs, [each if isinstance(each, torch.Tensor) else None for each in results])
+        with _fake_mode():
+            requests = requests_of(op, call, self._card)
+        sizes = [result.storage_bytes for result in leaves(kernel.results, Result)]
+        return replace(kernel, workspace_bytes=excess_bytes(requests, sizes), requests=requests)
 
 
 def _view_kernel(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
@@ -83,13 +95,13 @@ def _view_kernel(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
 
 
 @lru_cache(maxsize=8)
-def _kernels(target: str, *settings: object) -> Kernels:
-    return Kernels(target)
+def _kernels(card: Card | None, *settings: object) -> Kernels:
+    return Kernels(card)
 
 
-def kernels_for(target: str) -> Kernels:
+def kernels_for(card: Card | None) -> Kernels:
     """Shared by all traces under the same settings, which makes every estimate after the first faster."""
-    return _kernels(target, torch.get_num_threads(), torch.backends.mkldnn.enabled)
+    return _kernels(card, torch.get_num_threads(), torch.backends.mkldnn.enabled, blas_workspace_setting())
 
 
 def describe(returned: Any, arguments: list[torch.Tensor]) -> Any:

@@ -1,9 +1,13 @@
 """The record of a trace: when each storage came and went, and what it was for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+
+from ckconf.devices.cuda.history import Event, History
+from ckconf.devices.requests import Request
 
 Kind = Literal[
     "parameters",
@@ -23,43 +27,124 @@ NEVER = 2**62
 
 @dataclass(slots=True, eq=False)
 class Allocation:
-    """Bytes on the device from the op numbered `born` up to, but not during, the op numbered `died`."""
+    """Bytes on a device from the op numbered `born` up to, but not during, the op numbered `died`."""
 
     nbytes: int
     kind: Kind
     module: str  # where it was made, or whose it is
     born: int
     died: int = NEVER
+    device: int = 0  # the index
+    stream: int = 0
 
 
 class Ledger:
+    """Keeps two accounts: `allocations` by the clock of ops, and `order` as the allocator would be asked."""
+
     def __init__(self, granule: int = 1) -> None:
         self.granule = granule  # the allocator rounds each request up to a multiple of this
         self.clock = 0  # the number of the running op, or of the next one
         self.allocations: list[Allocation] = []
+        self.order: list[Allocation] = []  # each appears when it is allocated, and again when it is freed
+        self._reused: dict[Allocation, Allocation] = {}  # results, with the operand that each overwrote
+        self._libraries: set[tuple[int, int, str]] = set()
 
-    def allocate(self, nbytes: int, kind: Kind, module: str) -> Allocation:
-        allocation = Allocation(-(-nbytes // self.granule) * self.granule, kind, module, self.clock)
+    def allocate(self, nbytes: int, kind: Kind, module: str, device: int = 0, stream: int = 0) -> Allocation:
+        allocation = self._new(nbytes, kind, module, device, stream)
         self.allocations.append(allocation)
+        self.order.append(allocation)
         return allocation
 
+    def _new(self, nbytes: int, kind: Kind, module: str, device: int, stream: int) -> Allocation:
+        nbytes = -(-nbytes // self.granule) * self.granule
+        return Allocation(nbytes, kind, module, self.clock, NEVER, device, stream)
+
     def release(self, allocation: Allocation) -> None:
-        allocation.died = min(allocation.died, self.clock)
+        if allocation.died == NEVER:
+            allocation.died = self.clock
+            self.order.append(allocation)
 
-    def flash(self, nbytes: int, kind: Kind, module: str) -> None:
-        """Bytes that are held for one tick of the clock."""
-        allocation = self.allocate(nbytes, kind, module)
+    def flash(self, nbytes: int, kind: Kind, module: str, device: int = 0) -> None:
+        """Bytes that are held for one tick of the clock. They are not put in `order`."""
+        allocation = self._new(nbytes, kind, module, device, 0)
+        self.allocations.append(allocation)
         self.clock += 1
-        self.release(allocation)
+        allocation.died = self.clock
 
-    def live_at(self, tick: int) -> list[Allocation]:
-        return [each for each in self.allocations if each.born <= tick < each.died]
+    def reorder(
+        self,
+        since: int,
+        requests: Sequence[Request],
+        results: list[Allocation | None],
+        place: tuple[int, int, str],
+    ) -> None:
+        """Puts an op's own requests into `order`, where its results stand from `since` on.
 
-    def levels(self, start: int, stop: int) -> np.ndarray:
-        """The bytes held during each op from `start` to `stop`."""
-        table = np.array([(a.born, a.died, a.nbytes) for a in self.allocations], np.int64).reshape(-1, 3)
-        born, died = (table[:, column].clip(start, stop) - start for column in (0, 1))
-        changes = np.zeros(stop - start + 1, np.int64)
-        np.add.at(changes, born, table[:, 2])
-        np.subtract.at(changes, died, table[:, 2])
-        return changes.cumsum()[:-1]
+        `place` is the device, the stream and the thread.
+        """
+        others = [each for each in self.order[since:] if each not in results]
+        del self.order[since:]
+        taken: dict[int, Allocation] = {}
+        for position, (action, value) in enumerate(requests):
+            if action == "take" or (action == "library" and place not in self._libraries):
+                taken[position] = self._new(value, "workspace", "", *place[:2])
+            if action == "library":
+                self._libraries.add(place)
+            entry = (
+                results[value] if action == "result" else taken.get(value if action == "free" else position)
+            )
+            if entry is not None:
+                self.order.append(entry)
+        self.order += others
+
+    def overwrite(self, operand: Allocation, result: Allocation) -> None:
+        """Says that the last op worked in place, though it was seen to make a result and drop its operand."""
+        operand.died -= 1
+        self._reused[result] = operand
+
+    def live_at(self, tick: int, device: int) -> list[Allocation]:
+        return [each for each in self.allocations if each.born <= tick < each.died and each.device == device]
+
+    def levels(self, start: int, stop: int) -> dict[int, np.ndarray]:
+        """For each device, the bytes held during each op from `start` to `stop`."""
+        rows = [(a.born, a.died, a.nbytes, a.device) for a in self.allocations if a.nbytes]
+        table = np.array(rows, np.int64).reshape(-1, 4)
+        levels = {}
+        for device in np.unique(table[:, 3]).tolist() or [0]:
+            own = table[table[:, 3] == device]
+            born, died = (own[:, column].clip(start, stop) - start for column in (0, 1))
+            changes = np.zeros(stop - start + 1, np.int64)
+            np.add.at(changes, born, own[:, 2])
+            np.subtract.at(changes, died, own[:, 2])
+            levels[device] = changes.cumsum()[:-1]
+        return levels
+
+    def history(self, device: int, first_step: int, last_step: int, end: int) -> History:
+        """A device's requests up to `end`. All three bounds are positions in `order`.
+
+        What was freed before the first step is left out: it stood in for a weight's shard or another batch.
+        """
+        loaded: dict[Allocation, None] = {}
+        for allocation in self.order[:first_step]:
+            if loaded.pop(allocation, True):
+                loaded[allocation] = None
+        keys: dict[Allocation, int] = {}
+        overwritten = set(self._reused.values())
+
+        def events(entries: list[Allocation]) -> list[Event]:
+            found = []
+            for each in entries:
+                if not each.nbytes or each.device != device:
+                    continue
+                if each in keys:
+                    found += [] if each in overwritten else [Event(keys[each], 0)]
+                elif each in self._reused:
+                    keys[each] = keys[self._reused[each]]
+                else:
+                    keys[each] = len(keys)
+                    found.append(Event(keys[each], each.nbytes, each.stream))
+            return found
+
+        return History(
+            events([*loaded, *self.order[first_step:last_step]]), events(self.order[last_step:end])
+        )

@@ -22,6 +22,8 @@ from ckconf.memory.tracing.tracer import Call
 from ckconf.memory.tracing.twin import Twin
 from ckconf.memory.tracing.whereabouts import ROOT
 
+_GATHERING, _REDUCING = -1, -2  # FSDP's side streams, each of which has a cache of its own
+
 
 class Rank:
     """A process that trains alone. `enter` is told of each phase, and of None between steps."""
@@ -42,8 +44,8 @@ class _Replica(Rank):
     def __init__(self, twin: Twin) -> None:
         for parameter in twin.model.parameters():
             if parameter.requires_grad:
-                owner = cell_of(next(dense_parts([parameter]))).allocation.module
-                twin.tracer.ledger.allocate(parameter.nbytes, "communication", owner)
+                weight = cell_of(next(dense_parts([parameter]))).allocation
+                twin.tracer.ledger.allocate(parameter.nbytes, "communication", weight.module, weight.device)
                 if twin.parallelism.gradients_in_buckets:
                     parameter.register_post_accumulate_grad_hook(partial(_move_to_bucket, twin))
 
@@ -74,8 +76,9 @@ class _Shard(Rank):
 
     def __init__(self, twin: Twin) -> None:
         self._ledger = twin.tracer.ledger
+        self._device = twin.tracer.device.index or 0
         self._ranks = twin.parallelism.world_size
-        self._through_gloo = twin.tracer.target == "cpu"
+        self._through_gloo = twin.tracer.target.kind == "cpu"
         self._phase: Phase | None = None
         self._forward_order: list[_Unit] = []
         self._last_gather: Allocation | None = None
@@ -104,7 +107,9 @@ class _Shard(Rank):
         unit.weights[weight] = shard, whole
         cell = cell_of(weight)
         self._ledger.release(cell.allocation)
-        cell.allocation = self._ledger.allocate(shard.nbytes, "parameters", cell.allocation.module)
+        cell.allocation = self._ledger.allocate(
+            shard.nbytes, "parameters", cell.allocation.module, self._device
+        )
 
     def _show(self, *, gathered: bool) -> None:
         for unit in self._units:
@@ -185,7 +190,9 @@ class _Shard(Rank):
         self._last_reduce = self._allocate(nbytes * self._ranks, "communication", unit)
         for weight in ready:
             weight.grad = None
-        reduced = self._allocate(sum(shard.nbytes for shard, _ in ready.values()), "gradients", unit)
+        reduced = self._allocate(
+            sum(shard.nbytes for shard, _ in ready.values()), "gradients", unit, _REDUCING
+        )
         if self._through_gloo and self._ranks > 1:  # which all-reduces a copy of the whole
             self._ledger.flash(nbytes * self._ranks, "communication", unit.path)
         unit.with_gradient.update(ready)
@@ -208,7 +215,7 @@ class _Shard(Rank):
 
     def _begin_gather(self, unit: _Unit) -> None:
         if unit.gathered is None and unit.gather_buffer is None and self._ranks > 1:
-            unit.gather_buffer = self._allocate(self._gathered_bytes(unit), "communication", unit)
+            unit.gather_buffer = self._allocate(self._gathered_bytes(unit), "communication", unit, _GATHERING)
             if self._through_gloo:  # which gathers into a buffer of its own
                 self._ledger.flash(self._gathered_bytes(unit), "communication", unit.path)
 
@@ -224,8 +231,8 @@ class _Shard(Rank):
         )
         unit.gather_buffer = None
 
-    def _allocate(self, nbytes: int, kind: Kind, unit: _Unit) -> Allocation:
-        allocation = self._ledger.allocate(nbytes, kind, unit.path)
+    def _allocate(self, nbytes: int, kind: Kind, unit: _Unit, stream: int = 0) -> Allocation:
+        allocation = self._ledger.allocate(nbytes, kind, unit.path, self._device, stream)
         self._ledger.clock += 1
         return allocation
 

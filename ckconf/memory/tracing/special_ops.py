@@ -61,7 +61,7 @@ def _constant(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
     layout = layout._replace(device=tracer.place(layout.device))
     # A GPU's program would keep a bare number, such as Adam's step count, on the host.
-    booked = 0 if tracer.target != tracer.device.type and tensor.dim() == 0 else nbytes
+    booked = 0 if tracer.stands_in and tensor.dim() == 0 else nbytes
     cell = tracer.new_cell(booked, layout, "temporaries", tracer.whereabouts.current(), given(tensor))
     return Phantom.owning(layout, nbytes, cell)
 

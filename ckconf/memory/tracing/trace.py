@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ckconf import runtime
+from ckconf.devices.cuda.history import History
 from ckconf.errors import CkconfWarning
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
@@ -26,7 +27,10 @@ _MOST_STEPS = 3
 
 @dataclass
 class Trace:
-    """Ticks count from the ledger's start; `levels` has the bytes held at each, from `start` on."""
+    """Ticks count from the ledger's start; `levels` has the bytes held at each, from `start` on.
+
+    All but `peaks` and `histories` is of the device with the highest peak.
+    """
 
     start: int
     levels: np.ndarray = field(init=False)
@@ -38,6 +42,8 @@ class Trace:
     resident_bytes: int = 0
     offloaded: OffloadedBytes = field(default_factory=OffloadedBytes)
     at_peak: list[Allocation] = field(default_factory=list)
+    peaks: dict[int, int] = field(default_factory=dict)  # by the device's index
+    histories: list[History] = field(default_factory=list)  # of each GPU
     steady: bool = True
 
     @property
@@ -53,13 +59,19 @@ def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
     """Runs the twin's step until one is like all later ones, which is usually the first."""
     rank = rank_for(twin)
     optimizer = twin.build_optimizer()
+    ledger = twin.tracer.ledger
+    first_step = len(ledger.order)
     with warnings.catch_warnings(), _cycle_collector_off():
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
         for index in range(_MOST_STEPS):
+            last_step = len(ledger.order)
             trace = _Recording(twin, rank, regions, is_first=index == 0).run(optimizer)
+            end = len(ledger.order)
             if trace.steady:
                 break
             gc.collect(0)
+    if twin.tracer.target.kind == "cuda":
+        trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
     return trace
 
 
@@ -82,6 +94,7 @@ class _Recording:
         self._ledger = twin.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
         self._trace = Trace(self._ledger.clock)
+        self._activations: list[Allocation] = []
         self._first_of_step = self._first_of_phase = len(self._ledger.allocations)
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
@@ -93,9 +106,13 @@ class _Recording:
         stop = ledger.clock
         clear_gradients(twin.model, twin.step.batch)
         self._label_survivors(optimizer)
-        trace.levels = ledger.levels(trace.start, stop)
-        trace.resident_bytes = sum(each.nbytes for each in ledger.live_at(trace.start - 1))
-        trace.at_peak = ledger.live_at(trace.peak_tick)
+        levels = ledger.levels(trace.start, stop)
+        trace.peaks = {device: int(each.max()) for device, each in levels.items()}
+        device = max(trace.peaks, key=trace.peaks.__getitem__)
+        trace.levels = levels[device]
+        trace.resident_bytes = sum(each.nbytes for each in ledger.live_at(trace.start - 1, device))
+        trace.activation_bytes = sum(each.nbytes for each in self._activations if each.device == device)
+        trace.at_peak = ledger.live_at(trace.peak_tick, device)
         return trace
 
     def _count(self, call: Call) -> None:
@@ -115,7 +132,7 @@ class _Recording:
             held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
             for allocation in held:
                 allocation.kind = "activations"
-            self._trace.activation_bytes = sum(each.nbytes for each in held)
+            self._activations = held
             self._trace.steady &= not any(region.learning for region in self._regions)
         self._first_of_phase = len(self._ledger.allocations)
         self._twin.tracer.phase = phase

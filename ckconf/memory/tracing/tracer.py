@@ -9,12 +9,15 @@ import torch
 
 from ckconf._torch.estimating import (
     NEEDS_VALUES,
+    current_stream_id,
     has_own_dispatch,
+    is_view,
     running_node_name,
     without_dispatch,
     written_arguments,
 )
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
+from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import values
 from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
@@ -28,7 +31,6 @@ from ckconf.runtime import replaying
 
 aten = torch.ops.aten
 
-_CUDA_GRANULE = 512
 _MOST_GUESSES = 2_000  # by one module, before we take it for a loop that waits on real values
 
 # Autograd does these in place, but not while any dispatch mode is watching.
@@ -43,10 +45,17 @@ _IN_PLACE_IN_BACKWARD = {
 _NODES_THAT_MASK_IN_PLACE = ("MaximumBackward", "MinimumBackward", "ClampMinBackward", "ClampMaxBackward")
 
 
-def _is_really_in_place(op: OpOverload) -> bool:
+def _is_really_in_place(op: OpOverload, operand: Any) -> bool:
+    if op is aten.add.Tensor and is_view(operand):  # gradients are summed into one that is nobody's view
+        return False
     if op is aten.masked_fill.Scalar:
         return running_node_name().startswith(_NODES_THAT_MASK_IN_PLACE)
     return op in _IN_PLACE_IN_BACKWARD
+
+
+def _place(device: torch.device) -> tuple[int, int]:
+    """The device's index, and the stream whose cache an allocation would come from."""
+    return (device.index or 0, current_stream_id(device)) if device.type == "cuda" else (0, 0)
 
 
 class Call(NamedTuple):
@@ -68,11 +77,13 @@ def _is_other_wrapper(kind: type[torch.Tensor]) -> bool:
 
 
 class Tracer(LeanDispatchMode):
-    def __init__(self, device: torch.device, target: str) -> None:
+    def __init__(self, device: torch.device, target: Target) -> None:
         super().__init__()
         self.device = device  # where the phantoms say that they are
-        self.target = target  # the kind of device that they stand for
-        self.ledger = Ledger(_CUDA_GRANULE if target == "cuda" else 1)
+        self.target = target  # what they stand for
+        self.stands_in = target.kind != device.type  # CPU phantoms for CUDA ones
+        self.ledger = Ledger(target.granule)
+        self.convolved = False
         self.whereabouts = Whereabouts()
         self.observers: list[Callable[[Call], None]] = []
         self.phase: Phase = "forward"
@@ -80,10 +91,10 @@ class Tracer(LeanDispatchMode):
         self.meta_is_device = False
         self.assumptions: dict[str, dict[str, None]] = {}  # each with the modules that needed it
         self.strangers: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # each with its gradient
-        self._kernels = kernels_for(target)
+        self._kernels = kernels_for(target.card)
         self._adopted: dict[torch.UntypedStorage, Phantom] = {}
         self._guesses: Counter[str] = Counter()
-        self._maybe_in_place: Allocation | None = None
+        self._maybe_in_place: tuple[Allocation, Allocation] | None = None
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(_is_other_wrapper, types)):
@@ -113,8 +124,8 @@ class Tracer(LeanDispatchMode):
     def new_cell(
         self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
     ) -> Cell:
-        on_device = layout.device == self.device
-        return Cell(self, self.ledger.allocate(nbytes if on_device else 0, kind, module), recipe)
+        booked = nbytes if layout.device.type == self.device.type else 0
+        return Cell(self, self.ledger.allocate(booked, kind, module, *_place(layout.device)), recipe)
 
     def own(self, tensor: torch.Tensor) -> Phantom:
         """Real tensors from outside the model and the batch can be read, but never changed."""
@@ -182,23 +193,35 @@ class Tracer(LeanDispatchMode):
 
         for index, layout in kernel.reshaped:
             self._reshape(inputs[index], layout, kind, module)
+        since = len(self.ledger.order)
         returned = mapped(kernel.results, Result, make)
+        device, stream = _place(outputs[0].device) if outputs else (0, 0)
+        if kernel.requests:
+            made = [cell_of(each).allocation for each in outputs]
+            made = [each if each in self.ledger.order[since:] else None for each in made]  # type: ignore[misc]
+            thread = "backward" if self.phase == "backward" else "main"  # autograd has one for each GPU
+            self.ledger.reorder(since, kernel.requests, made, (device, stream, thread))  # type: ignore[arg-type]
+        self.convolved |= op is aten.convolution.default
         self._note_writes(op, args, kwargs, inputs, recipe_arguments)
-        if self.phase == "backward" and region is None and _is_really_in_place(op):
-            self._maybe_in_place = cell_of(inputs[0]).allocation
+        if (
+            self.phase == "backward"
+            and region is None
+            and _is_really_in_place(op, inputs[0] if inputs else None)
+        ):
+            self._maybe_in_place = cell_of(inputs[0]).allocation, cell_of(outputs[0]).allocation
         for observer in self.observers:
             observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
         if kernel.workspace_bytes:
-            self.ledger.flash(kernel.workspace_bytes, "workspace", module)
+            self.ledger.flash(kernel.workspace_bytes, "workspace", module, device)
         else:
             self.ledger.clock += 1
         return returned
 
     def _settle_in_place(self) -> None:
         """An operand that died straight after such an op would have been its result."""
-        operand, self._maybe_in_place = self._maybe_in_place, None
-        if operand is not None and operand.died == self.ledger.clock:
-            operand.died -= 1
+        pair, self._maybe_in_place = self._maybe_in_place, None
+        if pair is not None and pair[0].died == self.ledger.clock and pair[0].nbytes == pair[1].nbytes:
+            self.ledger.overwrite(*pair)
 
     def _reshape(self, tensor: Phantom, layout: Layout, kind: Kind, module: str) -> None:
         if layout.span_bytes <= tensor.untyped_storage().nbytes():

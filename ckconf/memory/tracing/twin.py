@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
+from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
 from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
-from ckconf.memory.tracing.cuda import cuda_dispatch
+from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.parallel import (
     Parallelism,
@@ -49,10 +50,10 @@ class Twin:
                 "or from the model's as they are when it is called."
             )
         for group in groups:
-            if group.get("capturable") and self.tracer.target != self.tracer.device.type:
+            if group.get("capturable") and self.tracer.stands_in:
                 group["capturable"] = False  # it checks the device, and moves only the step counts there
             if (
-                self.tracer.target == "cuda"
+                self.tracer.target.kind == "cuda"
                 and group.get("foreach", False) is None
                 and not group.get("fused")
             ):
@@ -68,6 +69,8 @@ def twin_of(
     target: str | None = None,
     world_size: int = 1,
     parallel: str | None = None,
+    capacity: int | str | None = None,
+    allocator: str | None = None,
 ) -> Iterator[Twin]:
     """Inside the block, ops allocate nothing and are booked with `twin.tracer`.
 
@@ -76,7 +79,10 @@ def twin_of(
     """
     parallelism = parallelism_of(model, parallel, world_size)
     real_device = device_of(model, step.batch)
-    tracer = Tracer(*_devices(real_device, target))
+    # Only a real GPU runs backward on CUDA phantoms.
+    device = real_device if real_device.type == "cuda" else torch.device("cpu")
+    tracer = Tracer(device, target_for(target, real_device, capacity, allocator))
+    card = tracer.target.card
     batch = [step.batch]
     holdings = Holdings(model, batch)
     tracer.meta_is_device = any(each.is_meta or is_fsdp_shard(each) for each in holdings.tensors)
@@ -87,26 +93,18 @@ def twin_of(
         stack.callback(_retire, tracer)
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
-        _swap_tensors(tracer, holdings, paths, batch)
+        _swap_tensors(tracer, model, holdings, paths, batch)
         take_parallel_wrappers_off(model)
-        if tracer.target != tracer.device.type:
-            stack.enter_context(cuda_dispatch())
+        if card is not None and tracer.stands_in:
+            stack.enter_context(cuda_dispatch(card))
             stack.enter_context(standing_in_for_cuda())
+        elif card is not None and card.capability != torch.cuda.get_device_capability(device):
+            stack.enter_context(attention_of(card))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         tracer.disown()
         tracer.whereabouts.follow(paths)
         stack.enter_context(tracer)
         yield Twin(model, replace(step, batch=batch[0]), tracer, paths, parallelism)
-
-
-def _devices(real: torch.device, target: str | None) -> tuple[torch.device, str]:
-    """Where the phantoms will be, and what that stands for. Only a real GPU runs backward on CUDA ones."""
-    kind = str(target or ("cpu" if real.type == "meta" else real.type)).strip().lower().partition(":")[0]
-    if kind not in ("cpu", "cuda"):
-        raise CkconfError(f"target: '{target or real.type}' is not one of cpu, cuda.")
-    if real.type == "cuda" and kind == "cpu":
-        raise CkconfError("target: the model is on a GPU. For a CPU's figure, pass it on the CPU or on meta.")
-    return (real if real.type == "cuda" else torch.device("cpu")), kind
 
 
 def _retire(tracer: Tracer) -> None:
@@ -134,7 +132,7 @@ def _failures_explained(tracer: Tracer) -> Iterator[None]:
 
 
 def _swap_tensors(
-    tracer: Tracer, holdings: Holdings, paths: dict[nn.Module, str], batch: list[object]
+    tracer: Tracer, model: nn.Module, holdings: Holdings, paths: dict[nn.Module, str], batch: list[object]
 ) -> None:
     owners: dict[int, tuple[Kind, str]] = {id(each): ("batch", BATCH) for each in Holdings(batch).tensors}
     for module, path in reversed(paths.items()):  # a tied weight goes to its first owner
@@ -154,10 +152,25 @@ def _swap_tensors(
         return tracer.adopt(tensor, kind, path, nbytes, known)
 
     twins: dict[int, torch.Tensor] = {}
-    for tensor in holdings.tensors:
+    turns = _loading_order(model)
+    for tensor in sorted(holdings.tensors, key=lambda each: turns.get(id(each), len(turns))):
         twin = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
         twins[id(tensor)] = _like(tensor, twin)
     holdings.replace(lambda tensor: twins[id(tensor)])
+
+
+def _loading_order(model: nn.Module) -> dict[int, int]:
+    """The turn of each weight and buffer in `model.to(device)`, which decides how they share segments."""
+    turns: dict[int, int] = {}
+
+    def visit(module: nn.Module) -> None:
+        for child in module.children():
+            visit(child)
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            turns.setdefault(id(tensor), len(turns))
+
+    visit(model)
+    return turns
 
 
 def _like(tensor: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:

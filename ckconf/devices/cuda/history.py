@@ -1,0 +1,72 @@
+"""A run's requests to one device's allocator, from loading the model on, and their replay."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ckconf.devices.cuda.allocator import Block, CachingAllocator
+from ckconf.devices.cuda.allocator_settings import AllocatorSettings
+
+_MOST_REPEATS = 6  # of the last step. The cache has settled long before in every run that was tried.
+
+
+class Event(NamedTuple):
+    key: int  # shared by an allocation and its free
+    nbytes: int  # 0 for a free
+    stream: int = 0
+
+
+class Replay(NamedTuple):
+    """The allocator's peaks, up to the end or to where it ran out of memory."""
+
+    completed: bool
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+class History:
+    """`start` has the events before the last step that was traced. Every later step repeats that `step`."""
+
+    def __init__(self, start: Sequence[Event], step: Sequence[Event]) -> None:
+        self._first = _packed([*start, *step])
+        sizes = {key: nbytes for key, nbytes, _ in start if nbytes}
+        freed = {key for key, nbytes, _ in step if not nbytes}
+        # What outlives the step either replaces something of its size from the step before, or is made once.
+        replaced: dict[int, deque[int]] = defaultdict(deque)
+        for key, nbytes, _ in step:
+            if not nbytes and key in sizes:
+                replaced[sizes[key]].append(key)
+        survivors = [(key, nbytes) for key, nbytes, _ in step if nbytes and key not in freed]
+        self._successors = {key: replaced[nbytes].popleft() for key, nbytes in survivors if replaced[nbytes]}
+        once = {key for key, _ in survivors if key not in self._successors}.union(*replaced.values())
+        self._later = _packed(event for event in step if event.key not in once)
+
+    def replay(self, settings: AllocatorSettings, capacity: float = float("inf")) -> Replay:
+        allocator = CachingAllocator(settings, capacity)
+        live: dict[int, Block] = {}
+        completed = _play(self._first.tolist(), allocator, live)
+        later = self._later.tolist()
+        seen: list[list[list[int]]] = []
+        while completed and len(seen) < _MOST_REPEATS and (cache := allocator.free_sizes()) not in seen:
+            seen.append(cache)
+            live.update({old: live.pop(new) for new, old in self._successors.items()})
+            completed = _play(later, allocator, live)
+        return Replay(completed, allocator.peak_allocated, allocator.peak_reserved)
+
+
+def _packed(events: Iterable[Event]) -> np.ndarray:
+    """An estimate keeps its history, which as tuples would take several times the memory."""
+    return np.array(list(events), np.int64).reshape(-1, 3)
+
+
+def _play(events: list[list[int]], allocator: CachingAllocator, live: dict[int, Block]) -> bool:
+    for key, nbytes, stream in events:
+        if not nbytes:
+            allocator.free(live.pop(key))
+        elif (block := allocator.allocate(nbytes, stream)) is not None:
+            live[key] = block
+        else:
+            return False
+    return True

@@ -1,0 +1,56 @@
+"""What torch's CUDA allocator says of a plain training loop, on a GPU or under the stub."""
+
+import gc
+from typing import NamedTuple
+
+import torch
+
+import ckconf
+
+STEPS = 4
+
+
+class Peaks(NamedTuple):
+    allocated: int  # in the last step, less cuBLAS's workspaces
+    reserved: int  # from loading the model on
+
+
+def empty_device():
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    for device in range(torch.cuda.device_count()):
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def train(build, policy, steps=STEPS):
+    """`build()` gives a model and a step on the GPU."""
+    empty_device()
+    model, step = build()
+    ckconf.apply(model, policy)
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = step.optimizer and step.optimizer(trainable)
+    reserved = 0
+    for _ in range(steps):
+        reserved = max(reserved, torch.cuda.max_memory_reserved())
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(step.accumulate):
+            with torch.autocast("cuda", step.autocast, enabled=step.autocast is not None):
+                loss = step.loss(model, step.batch)
+            loss.backward()
+            del loss
+        if optimizer:
+            optimizer.step()
+        model.zero_grad()
+    peak, held = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    reserved = max(reserved, torch.cuda.max_memory_reserved())
+    torch._C._cuda_clearCublasWorkspaces()
+    return Peaks(peak - (held - torch.cuda.memory_allocated()), reserved)
+
+
+def trains(build, policy, steps=STEPS):
+    try:
+        train(build, policy, steps)
+    except torch.OutOfMemoryError:
+        return False
+    return True
