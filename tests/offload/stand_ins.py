@@ -73,7 +73,14 @@ class StandInLink(Link):
     def pinned_bytes(self):
         return sum(storage.nbytes() for storage in self._host)
 
-    def copy(self, stream, target, source):
+    def select_device(self):
+        pass
+
+    def copy(self, stream, targets, sources):
+        for target, source in zip(targets, sources, strict=True):
+            self._copy(stream, target, source)
+
+    def _copy(self, stream, target, source):
         """Like a GPU, it holds the device's memory by address alone, and pinned memory until it is done."""
         pinned, device = (target, source) if stream is self.outbound else (source, target)
         memory = weakref.ref(device.untyped_storage())

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import shutil
 import signal
 import stat
 import subprocess
@@ -39,6 +40,24 @@ def test_an_unusable_directory_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CkconfError, match=r"could not make a directory in .*file/scratch: Not a directory"):
         ship(Offloader("disk", tmp_path / "file" / "scratch"), torch.ones(1024))
+
+
+@pytest.mark.parametrize("removed", ["scratch/ckconf-*", "scratch"])
+def test_a_directory_that_is_removed_between_steps_is_made_again(tmp_path, removed):
+    model, x, offloader = chain(), torch.randn(64, 32), Offloader("disk", tmp_path / "scratch")
+    expected = gradients(model, forward(model, x, offloader))
+    shutil.rmtree(*tmp_path.glob(removed))
+    assert all_equal(gradients(model, forward(model, x, offloader)), expected)
+    (private,) = tmp_path.glob("scratch/*")
+    assert stat.S_IMODE(private.stat().st_mode) == 0o700
+
+
+def test_nothing_is_written_to_a_directory_that_another_user_has_taken(disk, tmp_path):
+    ship(disk, torch.ones(1024))
+    disk._disk.directory._owner += 1
+    with pytest.raises(CkconfError, match="belongs to another user"):
+        ship(disk, torch.ones(1024))
+    assert files(tmp_path) == []
 
 
 @contextlib.contextmanager

@@ -135,3 +135,23 @@ def test_disk_alone_takes_sixty_percent_off_the_benchmark_s_llama_and_recomputes
     offloaded = recipes.policy({"rules": {"main": rule}})(recipes.twin(plain))
     assert measuring.step_work(offloaded) == measuring.step_work(plain)
     assert measuring.step_memory(offloaded) <= 0.4 * measuring.step_memory(plain)
+
+
+class MaskedBlock(torch.nn.Linear):
+    def forward(self, x, mask):
+        return x + torch.tanh(super().forward(x[mask])).mean(0)
+
+
+def test_the_estimate_knows_the_values_of_a_mask_that_comes_back_from_disk():
+    def loss(blocks, batch):
+        x, lengths = batch
+        for depth, block in enumerate(blocks, 1):
+            x = block(x, torch.arange(x.shape[1]) < lengths[:, None] // depth)
+        return x.square().mean()
+
+    torch.manual_seed(0)
+    blocks = torch.nn.ModuleList(MaskedBlock(8, 8) for _ in range(4))
+    step = ckconf.Step((torch.randn(16, 1024, 8), torch.randint(256, 1024, (16,))), loss)
+    policy = {"rules": {"blocks": {"match": {"type": "MaskedBlock"}, "offload": "disk"}}}
+    measured = ckconf.measure(blocks, step, policy).peak_bytes
+    assert ckconf.estimate(blocks, step, policy).peak_bytes == pytest.approx(measured, rel=0.01)

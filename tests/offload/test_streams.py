@@ -5,6 +5,8 @@ from functools import partial
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ckconf.runtime.offload import Offloader, host
 from tests.offload.harness import all_equal, chain, forward, gradients, ship
@@ -41,7 +43,7 @@ def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(offloader, 
 
 def test_the_stand_ins_expose_a_missing_wait(connect, monkeypatch):
     link = connect("copies")
-    monkeypatch.setattr(host.HostCopy, "release", lambda self: None)
+    monkeypatch.setattr(link.compute, "wait_event", lambda event: None)
     model, x = chain(), torch.randn(64, 32)
     result = gradients(model, forward(model, x, Offloader("cpu")))
     link.drain()
@@ -108,3 +110,11 @@ def test_the_disk_store_holds_pinned_memory_only_for_what_is_in_flight(disk, con
     loss = forward(chain(), torch.randn(64, 32), disk)
     assert link.pinned_bytes == 2 * 64 * 32 * 4
     loss.backward()
+
+
+@given(st.integers(1, 2**32) | st.integers(1, 2**25))
+def test_pinned_pieces_waste_little_of_a_pool_of_powers_of_two(nbytes):
+    sizes = host.piece_sizes(nbytes)
+    assert sum(sizes) == nbytes
+    assert sum(1 << (size - 1).bit_length() for size in sizes) <= nbytes + max(nbytes / 16, 4096)
+    assert len(sizes) <= nbytes // 2**24 + 4

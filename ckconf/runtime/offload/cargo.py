@@ -1,14 +1,16 @@
 """The unit that moves: a run of bytes in one storage, shared by every tensor that lies within it."""
 
-import sys
 import weakref
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import address_of, is_fake, version_of
 from ckconf.errors import CkconfError
+from ckconf.runtime.offload.finalizer import finalizer
 from ckconf.runtime.offload.layout import Layout
+from ckconf.runtime.offload.ledger import Entry
 from ckconf.runtime.offload.stores import Replica, Store
 from ckconf.runtime.tensors import bookkeeping, version_witness
 
@@ -16,13 +18,13 @@ from ckconf.runtime.tensors import bookkeeping, version_witness
 class Cargo:
     """Goes through `send`, then `release` and `fetch` in turn. Its replica goes when it does."""
 
-    _replica: Replica | None = None
-
-    def __init__(self, tensor: Tensor, layout: Layout, store: Store) -> None:
+    def __init__(self, tensor: Tensor, layout: Layout, store: Store, entry: Entry) -> None:
+        self._replica: Replica | None = None
+        self._replicas: list[Replica] = []  # for the finalizer, which must not refer to the cargo
+        self._finalizer = finalizer(partial(_clean_up, self._replicas, entry))
         storage = tensor.untyped_storage()
         self.extent = layout.extent(storage.nbytes())
         self.nbytes = len(self.extent)
-        self.receipt: object = None  # whatever should live as long as the stored copy
         self._store = store
         self._version = version_of(tensor)
         witness = None if is_fake(tensor) else version_witness(tensor)
@@ -34,10 +36,7 @@ class Cargo:
         self._fetched = False  # `_data` is a copy, and not the original storage
         self._stays = False
         self._sent_from = 0
-
-    def __del__(self) -> None:
-        if self._replica is not None and not sys.is_finalizing():
-            self._replica.discard()
+        entry.open(self.nbytes)
 
     def can_carry(self, tensor: Tensor, layout: Layout) -> bool:
         """Whether another tensor in the same storage lies within these bytes, unchanged since."""
@@ -57,8 +56,9 @@ class Cargo:
         if any(member.covers(layout) for member in self._members):
             return False
         self._members.append(layout)
-        if self._replica is not None:
-            self._replica.discard()
+        while self._replicas:
+            self._replicas[-1].discard()
+            self._replicas.pop()
         self._replica, self._fetched = None, False
         self._data = self._bytes_in(tensor.untyped_storage())
         return True
@@ -67,7 +67,10 @@ class Cargo:
         if self._replica is None and self._data is not None:
             self._sent_from = _address(self._data)
             with bookkeeping(self._data):
-                self._replica = self._store.write(self._data)
+                replica = self._store.new_replica(self._data.device)
+                self._replicas.append(replica)
+                replica.write(self._data)
+            self._replica = replica
 
     def release(self) -> None:
         """Give up the device memory, once the store has the bytes."""
@@ -118,6 +121,12 @@ class Cargo:
 
     def _bytes_in(self, storage: torch.UntypedStorage) -> Tensor:
         return Layout(torch.uint8, (self.nbytes,), (1,), self.extent.start).view(self._witness, storage)
+
+
+def _clean_up(replicas: list[Replica], entry: Entry) -> None:
+    for replica in replicas:
+        replica.discard()
+    entry.close()
 
 
 def _address(data: Tensor) -> int:

@@ -1,5 +1,6 @@
 """A private directory that goes when its process does, however that ends."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -29,6 +30,7 @@ class PrivateDirectory:
                 stacklevel=2,
             )
         self.path = Path(tempfile.mkdtemp(prefix=f"ckconf-{os.getpid()}-", dir=parent)).absolute()
+        self._owner = self.path.stat().st_uid
         self._janitor = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _JANITOR, self.path],
             stdin=subprocess.PIPE,
@@ -36,6 +38,15 @@ class PrivateDirectory:
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # out of reach of Ctrl-C and of signals to the process group
         )
+
+    def make_again(self) -> None:
+        """The directory is empty between steps, so a cleaner of temporary files may have removed it."""
+        self.path.mkdir(mode=0o700, parents=True)
+
+    def check_owner(self) -> None:
+        """Once it has been removed, anyone may make a directory of its name."""
+        if self.path.lstat().st_uid != self._owner:
+            raise PermissionError(errno.EACCES, f"{self.path.name} now belongs to another user")
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -39,19 +39,24 @@ def offloaded_bytes() -> Iterator[OffloadedBytes]:
 
 
 class Entry:
-    """One stored copy, as booked in the accounts that were open when it was sent and in `own`."""
+    """One stored copy, as booked in `own` and in the accounts that are open when it is sent."""
 
-    def __init__(self, kind: Kind, nbytes: int, own: OffloadedBytes) -> None:
+    def __init__(self, kind: Kind, own: OffloadedBytes) -> None:
         self._kind = kind
-        self._nbytes = nbytes
-        self._accounts = (own, *_watching)
-        with _lock:
-            for account in self._accounts:
-                account.sent[kind] += nbytes
-                account.held[kind] += nbytes
-                account.peak[kind] = max(account.peak[kind], account.held[kind])
+        self._own = own
+        self._booked: list[tuple[OffloadedBytes, int]] = []
 
-    def __del__(self) -> None:
+    def open(self, nbytes: int) -> None:
         with _lock:
-            for account in self._accounts:
-                account.held[self._kind] -= self._nbytes
+            for account in (self._own, *_watching):
+                account.sent[self._kind] += nbytes
+                account.held[self._kind] += nbytes
+                self._booked.append((account, nbytes))
+                account.peak[self._kind] = max(account.peak[self._kind], account.held[self._kind])
+
+    def close(self) -> None:
+        with _lock:
+            while self._booked:
+                account, nbytes = self._booked[-1]
+                account.held[self._kind] -= nbytes
+                del self._booked[-1]

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
 from ckconf._torch.autograd import next_node_number
@@ -22,9 +21,11 @@ from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.cargo import Cargo
 from ckconf.runtime.offload.disk import DiskStore
+from ckconf.runtime.offload.finalizer import raise_interrupt
 from ckconf.runtime.offload.layout import Layout, is_movable
 from ckconf.runtime.offload.ledger import Entry, Kind, OffloadedBytes
 from ckconf.runtime.offload.stores import Nowhere, Store, fakes_are_cuda
+from ckconf.runtime.tensors import ByStorage
 
 # The window of bytes in flight scales with the model, so that it hides the store's latency on a large
 # one and still saves memory on a small one: a few tensors, or a share of all that is stored if that is more.
@@ -49,10 +50,9 @@ class Offloader:
         self._positions = itertools.count()
         self._op = -1
         # The graph alone keeps anything alive: every reference from here is weak. The dicts are plain
-        # ones, as each tensor that is put or got has them read through.
+        # ones, as `weakref`'s are slower, and clean up in Python code, which could swallow a Ctrl-C.
         self._parked: dict[int, weakref.ref[_Away]] = {}
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Cargo]]
-        self._by_storage = weakref.WeakKeyDictionary()
+        self._by_storage: ByStorage[dict[weakref.ref[Cargo], None]] = ByStorage()
         self._unsent: list[weakref.ref[Cargo]] = []
         # What takes device memory, least recently needed first, with the shipment that needed it.
         self._on_device: dict[weakref.ref[Cargo], int] = {}
@@ -62,6 +62,7 @@ class Offloader:
 
     def open(self) -> "Shipment":
         """Begin one call of a region."""
+        raise_interrupt()
         return Shipment(self, next(self._shipments))
 
     def _put(self, tensor: Tensor, shipment: int) -> "Parked":
@@ -82,8 +83,10 @@ class Offloader:
                 scattered, tensor = layout, layout.pack(tensor)
                 layout = Layout.of(tensor)
             if cargo is None:
-                cargo = Cargo(tensor, layout, store)
-                self._by_storage.setdefault(tensor.untyped_storage(), weakref.WeakSet()).add(cargo)
+                cargo = Cargo(tensor, layout, store, Entry(self._kind, self._account))
+                if (cargoes := self._by_storage.find(tensor)) is None:
+                    cargoes = self._by_storage.add(tensor, {})
+                cargoes[weakref.ref(cargo, cargoes.pop)] = None
                 self._queue(cargo, shipment)
             elif cargo.join(tensor, layout):
                 self._queue(cargo, shipment)
@@ -98,6 +101,7 @@ class Offloader:
             self._release_all_but(self._window(self._recent(shipment)))
 
     def _get(self, parked: "_Away") -> Tensor:
+        raise_interrupt()
         with self._lock:
             self._send()
             upcoming = self._upcoming(parked)
@@ -105,7 +109,7 @@ class Offloader:
             ahead = self._window(upcoming)
             wanted = [parked.cargo, *ahead]
             # A region's tensors are not always read in reverse, nor only once.
-            behind = self._window(cargo for cargo in self._recent(parked.shipment) if cargo not in wanted)
+            behind = self._window([cargo for cargo in self._recent(parked.shipment) if cargo not in wanted])
             self._release_all_but([*wanted, *behind])
             for cargo in wanted:
                 cargo.fetch()
@@ -116,10 +120,10 @@ class Offloader:
 
     def _store_for(self, tensor: Tensor) -> Store | None:
         device = tensor.device
-        if is_fake(tensor):
-            moves = self._kind == "disk" or device.type == "cuda" or fakes_are_cuda.get()
-            return Nowhere() if moves else None
         link = host.link_for(device)
+        if is_fake(tensor):
+            moves = self._kind == "disk" or link is not None or fakes_are_cuda.get()
+            return Nowhere() if moves else None
         if link is None and device.type != "cpu":
             if device.type != "meta":
                 message = f"offload: {self._kind} moves CUDA and CPU tensors only; those on {device} stay."
@@ -133,13 +137,11 @@ class Offloader:
             return self._disk
 
     def _carrier(self, tensor: Tensor, layout: Layout) -> Cargo | None:
-        cargoes = self._by_storage.get(tensor.untyped_storage(), ())
-        fitting = (cargo for cargo in cargoes if cargo.can_carry(tensor, layout))
+        cargoes = [reference() for reference in list(self._by_storage.find(tensor) or ())]
+        fitting = [cargo for cargo in cargoes if cargo and cargo.can_carry(tensor, layout)]
         return min(fitting, key=lambda cargo: (cargo.nbytes, cargo.extent.start), default=None)
 
     def _queue(self, cargo: Cargo, shipment: int) -> None:
-        if cargo.receipt is None:
-            cargo.receipt = Entry(self._kind, cargo.nbytes, self._account)
         self._stored_bytes = self._account.held[self._kind]
         self._unsent.append(weakref.ref(cargo))
         self._note_needed(cargo, shipment)

@@ -1,19 +1,23 @@
 """What the scheduler asks of a store, and the store for tensors that have no bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
 class Replica(Protocol):
     """A copy of some bytes in a store, with at most one transfer under way.
 
-    `data` is a flat uint8 tensor. The caller keeps it alive until `wait` or `discard` has returned,
-    so that device memory is never allocated or freed in the background.
+    `data` is a flat uint8 tensor. The replica holds it until `wait` or `discard`, so device memory is
+    never freed under a transfer, or in the background.
     """
+
+    def write(self, data: Tensor) -> None:
+        """Start to copy the bytes out."""
 
     def read(self, data: Tensor) -> None:
         """Start to copy the bytes back."""
@@ -22,22 +26,28 @@ class Replica(Protocol):
         """Make it safe to use or free `data`. Raises `CkconfError` if the last transfer failed."""
 
     def discard(self) -> None:
-        """Give up the copy, and make it safe to free what the last transfer used. Never raises."""
+        """Give up the copy, and what the last transfer used. It may be called twice, and never fails."""
 
 
 class Store(Protocol):
-    def write(self, data: Tensor) -> Replica:
-        """Start to copy the bytes out."""
+    def new_replica(self, device: torch.device) -> Replica: ...
 
 
 class Nowhere:
-    """The store, and every replica, of fake tensors."""
+    """The store, and each replica, of fake tensors. What the estimator knows of their values comes back."""
 
-    def write(self, data: Tensor) -> Replica:
-        return self
+    _give_values: Callable[[Tensor], None] | None = None
+
+    def new_replica(self, device: torch.device) -> Replica:
+        return Nowhere()
+
+    def write(self, data: Tensor) -> None:
+        if hasattr(data, "remembered"):
+            self._give_values = data.remembered()
 
     def read(self, data: Tensor) -> None:
-        pass
+        if self._give_values is not None:
+            self._give_values(data)
 
     def wait(self, data: Tensor) -> None:
         pass

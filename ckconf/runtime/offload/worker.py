@@ -6,34 +6,34 @@ from collections.abc import Callable
 
 
 class Job:
+    """It uses bare locks: an interrupt can leave a `threading.Event` locked for good."""
+
     def __init__(self, work: Callable[[], object]) -> None:
         self.error: Exception | None = None
         self._work: Callable[[], object] | None = work
-        self._claim = threading.Lock()
-        self._done = threading.Event()
+        self._running = threading.RLock()
+        self._pending = threading.Lock()
+        self._pending.acquire()
 
     def run(self) -> None:
-        if not self._claim.acquire(blocking=False):
-            return
-        try:
-            if self._work is not None:
-                self._work()
-        except Exception as error:
-            self.error = error.with_traceback(None)  # its frames hold tensors
-        self._finish()
+        with self._running:
+            try:
+                if self._work is not None:
+                    self._work()
+            except Exception as error:
+                self.error = error.with_traceback(None)  # its frames hold tensors
+            # Now, so that whoever waits drops the last reference to the tensors, not this thread.
+            self._work = None
+        self._pending.release()
 
     def cancel(self) -> None:
-        """Skip the job, unless it has begun."""
-        if self._claim.acquire(blocking=False):
-            self._finish()
+        """Skip the job, or wait for its end if it has begun."""
+        with self._running:
+            self._work = None
 
     def wait(self) -> None:
-        self._done.wait()
-
-    def _finish(self) -> None:
-        # First, so that whoever waits drops the last reference to the tensors, not this thread.
-        self._work = None
-        self._done.set()
+        with self._pending:
+            pass
 
 
 class Worker:
@@ -44,10 +44,8 @@ class Worker:
         self._thread = threading.Thread(target=self._serve, name="ckconf-disk", daemon=True)
         self._thread.start()
 
-    def submit(self, work: Callable[[], object]) -> Job:
-        job = Job(work)
+    def submit(self, job: Job) -> None:
         self._jobs.put(job)
-        return job
 
     def wait(self, job: Job) -> None:
         if self._is_elsewhere():
