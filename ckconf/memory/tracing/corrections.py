@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ckconf._torch.estimating import written_arguments
 from ckconf._torch.ops import OpOverload
-from ckconf.memory.tracing.convolution import memory_format_of
+from ckconf.devices.cpu.convolution import memory_format_of
 
 aten = torch.ops.aten
 

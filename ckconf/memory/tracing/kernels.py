@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 from ckconf._torch.estimating import FakeTensor, FakeTensorMode
+from ckconf._torch.onednn import onednn_settings
 from ckconf._torch.ops import OpOverload
 from ckconf.cards import Card
+from ckconf.devices.cpu import scratch_bytes
 from ckconf.devices.cuda.layers import blas_workspace_setting
 from ckconf.devices.cuda.scratch import requests_of
 from ckconf.devices.requests import OpCall, Request, excess_bytes
 from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
-from ckconf.memory.tracing.workspace import workspace_bytes
 
 _SEQUENCES = (list, tuple)
 _MOST_REMEMBERED = 50_000
@@ -77,7 +78,7 @@ class Kernels:
             count_flops(op, args, kwargs, returned),
         )
         if self._card is None:
-            return replace(kernel, workspace_bytes=workspace_bytes(op, args, kwargs, returned, "cpu"))
+            return replace(kernel, workspace_bytes=scratch_bytes(op, args, kwargs, returned))
         results = returned if isinstance(returned, _SEQUENCES) else [returned]
         call = OpCall(args, kwargs, [each if isinstance(each, torch.Tensor) else None for each in results])
         with _fake_mode():
@@ -101,7 +102,7 @@ def _kernels(card: Card | None, *settings: object) -> Kernels:
 
 def kernels_for(card: Card | None) -> Kernels:
     """Shared by all traces under the same settings, which makes every estimate after the first faster."""
-    return _kernels(card, torch.get_num_threads(), torch.backends.mkldnn.enabled, blas_workspace_setting())
+    return _kernels(card, *onednn_settings(), blas_workspace_setting())
 
 
 def describe(returned: Any, arguments: list[torch.Tensor]) -> Any:

@@ -1,7 +1,4 @@
-"""What an op holds inside itself, beyond its arguments and results. No dispatch mode can see that.
-
-The CPU's rules are tested against its allocator. CUDA's follow torch's sources.
-"""
+"""The scratch memory of torch's own CPU kernels. Each rule is tested against the allocator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +9,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.ops import OpOverload
-from ckconf.memory.tracing import convolution
-from ckconf.memory.tracing.corrections import row_pitch
-from ckconf.memory.tracing.layout import leaves
+from ckconf.devices.cpu import convolution
 
 aten = torch.ops.aten
 
@@ -22,7 +17,7 @@ _FLOAT32 = 4
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     args: Any
     kwargs: dict[str, Any]
     outputs: list[Tensor]
@@ -32,15 +27,12 @@ class _Call:
         return sum(each.nbytes for each in self.outputs)
 
 
-_Rule = Callable[[_Call], int]
+_Rule = Callable[[Call], int]
 
 
-def workspace_bytes(op: OpOverload, args: Any, kwargs: dict[str, Any], returned: Any, target: str) -> int:
-    call = _Call(args, kwargs, leaves(returned, Tensor))
-    rule = _RULES[target].get(op.overloadpacket)
-    if rule is None and target == "cpu" and torch.Tag.pointwise in op.tags:
-        rule = _promoted_operands
-    return max(rule(call), 0) if rule and call.outputs else 0
+def scratch_bytes(op: OpOverload, call: Call) -> int:
+    rule = _RULES.get(op.overloadpacket, _promoted_operands if torch.Tag.pointwise in op.tags else None)
+    return max(rule(call), 0) if rule else 0
 
 
 def _made_contiguous(*positions: int) -> _Rule:
@@ -50,7 +42,7 @@ def _made_contiguous(*positions: int) -> _Rule:
 def _made_dense(*positions: int) -> _Rule:
     """For ops that also work channels last, if the last of these arguments is."""
 
-    def rule(call: _Call) -> int:
+    def rule(call: Call) -> int:
         wanted = convolution.memory_format_of(call.args[positions[-1]])
         tensors = [call.args[position] for position in positions]
         return sum(each.nbytes for each in tensors if not each.is_contiguous(memory_format=wanted))
@@ -58,8 +50,8 @@ def _made_dense(*positions: int) -> _Rule:
     return rule
 
 
-def _promoted_operands(call: _Call) -> int:
-    """A CPU kernel takes one dtype, so operands of another are converted first. CUDA's convert as they go."""
+def _promoted_operands(call: Call) -> int:
+    """A CPU kernel takes one dtype, so operands of another are converted first."""
     operands = [each for each in call.args if isinstance(each, Tensor) and each.dim()]
     if not operands:
         return 0
@@ -78,19 +70,19 @@ def _matrices(*positions: int) -> _Rule:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
         return (across == 1 and down >= columns) or (down == 1 and across >= rows) or 1 in (rows, columns)
 
-    def rule(call: _Call) -> int:
+    def rule(call: Call) -> int:
         unsuited = [call.args[position] for position in positions if not suits_blas(call.args[position])]
         return sum(each.shape[-2:].numel() * each.element_size() for each in unsuited)
 
     return rule
 
 
-def _converted_input(call: _Call) -> int:
+def _converted_input(call: Call) -> int:
     source, result = call.args[0], call.outputs[0]
     return 0 if source.dtype == result.dtype else source.numel() * result.element_size()
 
 
-def _sum(call: _Call) -> int:
+def _sum(call: Call) -> int:
     source = call.args[0]
     dims = (
         {dim % source.dim() for dim in call.args[1] or ()} if len(call.args) > 1 and source.dim() else set()
@@ -104,86 +96,58 @@ def _sum(call: _Call) -> int:
     return _converted_input(call)
 
 
-def _mean(call: _Call) -> int:
+def _mean(call: Call) -> int:
     return call.args[0].numel() * _FLOAT32 if call.outputs[0].element_size() == 2 else _converted_input(call)
 
 
-def _batch_norm_backward(call: _Call) -> int:
+def _batch_norm_backward(call: Call) -> int:
     """The result is allocated twice over."""
     return call.args[1].nbytes if call.args[9][0] else 0
 
 
 def _attention_tiles(query: Tensor, key: Tensor) -> tuple[int, int]:
-    """The CPU's flash attention gives each thread a tile of this many queries by this many keys."""
+    """Flash attention gives each thread a tile of this many queries by this many keys."""
     length = query.shape[2]
     return min(256 if length >= 768 else 64 if length >= 192 else 32, length), min(512, key.shape[2])
 
 
-def _cpu_attention(call: _Call) -> int:
+def _attention(call: Call) -> int:
     query = call.args[0]
     rows, columns = _attention_tiles(query, call.args[1])
     in_half = rows * columns * 2 if query.element_size() == 2 else 0
     return torch.get_num_threads() * (rows * (columns + 2 + query.shape[3]) * _FLOAT32 + in_half)
 
 
-def _cpu_attention_backward(call: _Call) -> int:
+def _attention_backward(call: Call) -> int:
     grad, query, key = call.args[:3]
     rows, columns = _attention_tiles(query, key)
     tiles = 2 * rows * columns * (_FLOAT32 + 2 * (query.element_size() == 2))
     return torch.get_num_threads() * tiles + (0 if grad.transpose(1, 2).is_contiguous() else grad.nbytes)
 
 
-def _cuda_attention_backward(call: _Call) -> int:
-    """The queries' gradient is summed in float32, and shared keys and values get one for each query head."""
-    grad, query, key, value = call.args[:4]
-    sharing = query.shape[1] // key.shape[1]
-    per_head = sharing * (key.nbytes + value.nbytes) if sharing > 1 else 0
-    summed = (query.numel() + query.shape[:3].numel()) * _FLOAT32
-    return summed + per_head + (0 if grad.transpose(1, 2).is_contiguous() else grad.nbytes)
-
-
-def _cuda_softmax_backward(call: _Call) -> int:
-    """It multiplies the gradient by the output before its kernel runs."""
-    return call.args[0].nbytes
-
-
-def _lstm_layer(call: _Call) -> int:
-    """oneDNN reorders the weights, and its scratchpad holds the gates."""
-    input, input_weight, hidden_weight = call.args[:3]
-    rows = input.shape[:2].numel() + input_weight.shape[1] + hidden_weight.shape[1]
-    return rows * row_pitch(len(hidden_weight)) * _FLOAT32
-
-
-def _lstm_layer_backward(call: _Call) -> int:
-    """The weights' gradients are reordered, and the weights too if their rows need padding."""
-    padded = sum(each.nbytes for each in call.args[1:3] if row_pitch(each.shape[1]) != each.shape[1])
-    grad = call.args[10]
-    return _lstm_layer(call) + padded + (0 if grad is None or grad.is_contiguous() else grad.nbytes)
-
-
-def _nearest_upsampling(call: _Call) -> int:
+def _nearest_upsampling(call: Call) -> int:
     """Images of more than three channels are converted to channels last, and back."""
     image = call.args[0]
     return image.nbytes + call.output_bytes if image.shape[1] > 3 and image.is_contiguous() else 0
 
 
-def _bilinear_upsampling(call: _Call) -> int:
+def _bilinear_upsampling(call: Call) -> int:
     """Likewise, but only small ones."""
     return _nearest_upsampling(call) if sum(call.outputs[0].shape[2:]) <= 128 else 0
 
 
-def _fourier_transform(call: _Call) -> int:
+def _fourier_transform(call: Call) -> int:
     """The transformed dimensions are first moved to the end."""
     signal, dims = call.args[:2]
     return 0 if min(dims) == signal.dim() - len(dims) and signal.is_contiguous() else signal.nbytes
 
 
-def _reduced_loss(call: _Call) -> int:
+def _reduced_loss(call: Call) -> int:
     """These compute the loss of every element, then reduce it."""
     return call.args[0].nbytes if call.outputs[0].dim() == 0 else 0
 
 
-_EVERYWHERE: dict[Any, _Rule] = {
+_RULES: dict[Any, _Rule] = {
     aten._ctc_loss_backward: lambda call: call.args[6].nbytes,  # the table of alignments, from the other end
     aten._fft_c2c: _fourier_transform,
     aten._fft_c2r: _fourier_transform,
@@ -191,6 +155,8 @@ _EVERYWHERE: dict[Any, _Rule] = {
     aten._log_softmax: _made_contiguous(0),
     aten._log_softmax_backward_data: _made_contiguous(0, 1),
     aten._safe_softmax: lambda call: call.args[0].numel(),  # a mask of the elements at minus infinity
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     aten._softmax: _made_contiguous(0),
     aten._softmax_backward_data: _made_contiguous(0, 1),
     aten.addmm: _matrices(1, 2),
@@ -199,47 +165,29 @@ _EVERYWHERE: dict[Any, _Rule] = {
     aten.binary_cross_entropy_with_logits: lambda call: 2 * call.args[0].nbytes - call.output_bytes,
     aten.bmm: _matrices(0, 1),
     aten.col2im: _made_contiguous(0),
+    aten.convolution: lambda call: convolution.forward_peak(call.args, *call.outputs) - call.output_bytes,
+    aten.convolution_backward: lambda call: convolution.backward_peak(call.args) - call.output_bytes,
+    aten.cumsum: _converted_input,
     aten.embedding_dense_backward: _made_contiguous(0),
     aten.huber_loss: _reduced_loss,
     aten.im2col: lambda call: call.args[0].nbytes,
     aten.logsumexp: lambda call: call.args[0].nbytes,
+    aten.masked_fill: lambda call: 0,
+    aten.masked_fill_: lambda call: 0,
     aten.max_pool2d_with_indices: _made_dense(0),
+    aten.mean: _mean,
+    aten.median: lambda call: call.args[0].nbytes,
     aten.mm: _matrices(0, 1),
     aten.mse_loss: _reduced_loss,
+    aten.native_batch_norm_backward: _batch_norm_backward,
     aten.native_group_norm: _made_dense(0),
     aten.native_group_norm_backward: _made_dense(0, 1),
     aten.native_layer_norm: _made_contiguous(0),
     aten.native_layer_norm_backward: _made_contiguous(0, 1),
     aten.roll: lambda call: call.output_bytes * (len(call.args[1]) > 1),  # one dimension at a time
     aten.smooth_l1_loss: _reduced_loss,
-}
-
-_RULES: dict[str, dict[Any, _Rule]] = {
-    "cpu": {
-        **_EVERYWHERE,
-        aten._scaled_dot_product_flash_attention_for_cpu: _cpu_attention,
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: _cpu_attention_backward,
-        aten.convolution: lambda call: convolution.forward_peak(call.args, *call.outputs) - call.output_bytes,
-        aten.convolution_backward: lambda call: convolution.backward_peak(call.args) - call.output_bytes,
-        aten.cumsum: _converted_input,
-        aten.median: lambda call: call.args[0].nbytes,
-        aten.masked_fill: lambda call: 0,
-        aten.masked_fill_: lambda call: 0,
-        aten.mean: _mean,
-        aten.mkldnn_rnn_layer: _lstm_layer,
-        aten.mkldnn_rnn_layer_backward: _lstm_layer_backward,
-        aten.native_batch_norm_backward: _batch_norm_backward,
-        aten.sum: _sum,
-        aten.upsample_bilinear2d: _bilinear_upsampling,
-        aten.upsample_nearest2d: _nearest_upsampling,
-        aten.where: lambda call: _promoted_operands(_Call(call.args[1:], {}, call.outputs)),
-    },
-    "cuda": {
-        **_EVERYWHERE,
-        aten._scaled_dot_product_efficient_attention_backward: _cuda_attention_backward,
-        aten._scaled_dot_product_flash_attention_backward: _cuda_attention_backward,
-        aten._softmax_backward_data: _cuda_softmax_backward,
-        aten.convolution: _made_dense(0),
-        aten.convolution_backward: _made_dense(0, 1),
-    },
+    aten.sum: _sum,
+    aten.upsample_bilinear2d: _bilinear_upsampling,
+    aten.upsample_nearest2d: _nearest_upsampling,
+    aten.where: lambda call: _promoted_operands(Call(call.args[1:], {}, call.outputs)),
 }
