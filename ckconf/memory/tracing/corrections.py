@@ -101,17 +101,18 @@ def _lstm_layer(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
     output, *states, saved = op(input, *args)
     if not saved.numel():
         steps, batch, hidden = output.shape
-        of_gates = [steps * row_pitch(width) for width in (4 * hidden, hidden)]
-        pitches = [row_pitch(max(hidden, input.shape[2]))] * 3 + [hidden] * 2
-        sizes = [*of_gates, *(2 * (steps + 1) * pitch for pitch in pitches)]
-        saved = saved.new_empty(sum(_rounded_up(4 * batch * size, _PAGE) for size in sizes))
+        own, widest = input.element_size(), max(hidden, input.shape[2])
+        of_gates = [steps * _row_bytes(width, own) for width in (4 * hidden, hidden)]
+        states_rows = [*(_row_bytes(widest, size) for size in (own, 4, 4)), hidden * own, hidden * 4]
+        sizes = [*of_gates, *(2 * (steps + 1) * row for row in states_rows)]
+        saved = saved.new_empty(sum(_rounded_up(batch * size, _PAGE) for size in sizes))
     return output, *states, saved
 
 
-def row_pitch(width: int) -> int:
-    """oneDNN pads a row of floats to whole cache lines, and then away from multiples of a kibibyte."""
-    pitch = _rounded_up(width, 16)
-    return pitch if pitch % 256 else pitch + 16
+def _row_bytes(width: int, itemsize: int) -> int:
+    """oneDNN pads a row to whole cache lines, and then away from multiples of 256 elements."""
+    nbytes = _rounded_up(width * itemsize, 64)
+    return nbytes if nbytes % (256 * itemsize) else nbytes + 64
 
 
 def _contiguous_result(target: str, op: OpOverload, *args: Any) -> Any:
