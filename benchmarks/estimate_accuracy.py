@@ -4,8 +4,6 @@ Each figure is saved as it comes, and a run works out only those that are missin
 """
 
 import argparse
-import json
-import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -19,6 +17,7 @@ import torch
 from benchmarks.estimate_models import ARCHITECTURES, CONVOLUTIONAL
 from benchmarks.estimate_peaks import COLUMNS, PRECISIONS, Peaks
 from benchmarks.publish import ROOT, markdown, rewrite
+from benchmarks.saved import load, save
 
 # The built-in `policy` has the very rules of `full`.
 POLICIES = ("none", "full", "selective", "every_other", "sqrt", "nested", "offload", "disk")
@@ -54,20 +53,8 @@ def _machine(device: str) -> str:
     return f"{name}, torch {torch.__version__.partition('+')[0]}"
 
 
-def _load(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text()) if path.exists() else {}
-
-
-def _save(path: Path, saved: dict[str, Any]) -> None:
-    """A line for each configuration, and never half a file."""
-    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in saved.items())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.with_suffix(".tmp").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    os.replace(path.with_suffix(".tmp"), path)
-
-
 def _fill(path: Path, model: str, arguments: argparse.Namespace) -> None:
-    saved, machine = _load(path), _machine(arguments.device)
+    saved, machine = load(path), _machine(arguments.device)
     if saved.get("machine") != machine:
         saved = {"machine": machine}
     for precision, policy in product(arguments.precisions, arguments.policies):
@@ -75,7 +62,7 @@ def _fill(path: Path, model: str, arguments: argparse.Namespace) -> None:
         for column in arguments.columns:
             if column not in row or arguments.redo:
                 row[column] = COLUMNS[column](model, policy, precision, arguments.device)
-                _save(path, saved)
+                save(path, saved)
                 print(model, policy, precision, column, row[column], file=sys.stderr, flush=True)
 
 
@@ -107,7 +94,7 @@ def _table(title: str, groups: dict[str, list[Cell]]) -> str:
 
 
 def tables(directory: Path) -> str:
-    saved = {model: _load(directory / f"{model}.json") for model in ARCHITECTURES}
+    saved = {model: load(directory / f"{model}.json") for model in ARCHITECTURES}
     cells = [cell for model in saved for cell in _cells(model, saved[model])]
     by_model = {model: [cell for cell in cells if cell.model == model] for model in saved}
     by_model["**transformers**"] = [cell for cell in cells if cell.model not in CONVOLUTIONAL]

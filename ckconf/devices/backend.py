@@ -60,3 +60,11 @@ class Cuda(Backend):
 @cache
 def backend_of(device: torch.device) -> Backend:
     return {"cpu": Cpu, "meta": Cpu, "cuda": Cuda}.get(device.type, Backend)(device)
+
+
+def devices_in_use() -> list[torch.device]:
+    """The current accelerator, unless this process has yet to start it."""
+    kind = torch.accelerator.current_accelerator()  # what torch was built for, which is quick to ask
+    if kind is None or not getattr(torch.get_device_module(kind), "is_initialized", lambda: True)():
+        return []
+    return [torch.device(kind.type, torch.accelerator.current_device_index())]

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ckconf import runtime
-from ckconf.memory.meter import PeakMeter, check_measurable
+from ckconf.devices.gauges import check_measurable, empty_cache
+from ckconf.memory.meter import PeakMeter
 from ckconf.memory.results import Measurement, Phase
 from ckconf.memory.state import clear_gradients, preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
@@ -28,7 +29,9 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
-    check_measurable(device_of(model, step.batch))
+    device = device_of(model, step.batch)
+    check_measurable(device)
+    empty_cache(device)
     with (
         torch.inference_mode(False),
         preserved(model, step.batch),

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, versions_kept
+from ckconf.devices.backend import backend_of, devices_in_use
 from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
@@ -172,16 +173,15 @@ def random_state_kept(holdings: Holdings) -> Iterator[None]:
     """Puts back torch's, Python's and NumPy's random state, and that of the held generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     states = [(generator, generator.get()) for generator in holdings.generators]
-    gpus = {tensor.device.index for tensor in holdings.tensors if tensor.is_cuda}
-    if torch.cuda.is_initialized():
-        gpus.add(torch.cuda.current_device())
+    devices = {tensor.device for tensor in holdings.tensors} | {torch.device("cpu"), *devices_in_use()}
+    defaults = [backend_of(device).random_state() for device in devices if device.type != "meta"]
+    default_states = [(generator, generator.get()) for generator in defaults]
     try:
-        with torch.random.fork_rng(gpus):
-            yield
+        yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for generator, state in states:
+        for generator, state in (*default_states, *states):
             generator.set(state)
 
 

@@ -23,6 +23,12 @@ def empty_device():
         torch.cuda.reset_peak_memory_stats(device)
 
 
+def set_allocator(settings):
+    """Whatever `settings` leaves out goes back to its default, but for `expandable_segments`."""
+    empty_device()
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def train(build, policy, steps=STEPS):
     """`build()` gives a model and a step on the GPU."""
     empty_device()
