@@ -16,6 +16,7 @@ class Peaks(NamedTuple):
 
 
 def empty_device():
+    torch.cuda.init()
     gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
