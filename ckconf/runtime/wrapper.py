@@ -3,7 +3,9 @@
 It is an instance attribute, so the module keeps its class, its parameter names and its state dict.
 """
 
+import copy
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -13,12 +15,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.compiled import compiled_spec, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
 from ckconf.runtime.region import Region
 
 Forward = Callable[..., Any]
+
+_REDUCE_METHOD = "__reduce_ex__"
 
 
 class Wrapper:
@@ -42,10 +47,12 @@ class Wrapper:
         if not self.active or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
+            if is_recording():
+                return forward(*args, **kwargs)
             if self.region is None:
                 return call_dropping(forward, args, kwargs)
             return call_region(self.region, module, forward, args, kwargs)
-        if self._compiled is None:
+        if self._compiled is None or is_exporting():
             return forward(*args, **kwargs)
         # After a graph break, torch's checkpoint would run uncompiled, with no replay of state. A break
         # inside a loop makes the compiler give up on this whole method, which then takes the path above.
@@ -69,7 +76,14 @@ class Wrapper:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To `torch.jit.script`, which compiles source code, this is the module's own method."""
+        return type(self.__wrapped__) if is_scripting() else Wrapper
+
     def __getattr__(self, name: str) -> Any:
+        if is_scripting():
+            return getattr(self.__wrapped__, name)
         # Not __func__: whoever finds that takes it for the whole method, and goes round the wrapper.
         if name in ("__name__", "__qualname__", "__annotations__", "__code__", "__defaults__", "__globals__"):
             return getattr(self.__wrapped__, name)
@@ -86,6 +100,8 @@ class Wrapper:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Wrapper.__init__(self, state["module"], state["region"], state["shadowed"])
         self.active = state["active"]
+        if self.active:
+            vars(self.module)[_REDUCE_METHOD] = _Reducer(self)  # older files lack it
 
     def put_on(self) -> None:
         attributes = vars(self.module)
@@ -93,11 +109,15 @@ class Wrapper:
             self.shadowed = attributes.get("forward")
             attributes["forward"] = self
         self.active = True  # if it was not, it is still in place under someone else's wrapper
-        attributes[REPLICATE_METHOD] = _Replicator(self)
+        self.intercept_copies()
+
+    def intercept_copies(self) -> None:
+        """A shallow copy of the module would share this wrapper, and so run the original."""
+        vars(self.module).update({REPLICATE_METHOD: _Replicator(self), _REDUCE_METHOD: _Reducer(self)})
 
     def take_off(self) -> None:
         attributes = vars(self.module)
-        del attributes[REPLICATE_METHOD]
+        del attributes[REPLICATE_METHOD], attributes[_REDUCE_METHOD]
         if attributes.get("forward") is not self:
             self.active = False  # someone has wrapped it since, and goes on calling it
         elif self.shadowed is None:
@@ -116,8 +136,46 @@ class _Replicator:
         module = self.wrapper.module
         replica: nn.Module = getattr(type(module), REPLICATE_METHOD)(module)
         vars(replica)["forward"] = wrapper = Wrapper(replica, self.wrapper.region, self.wrapper.shadowed)
-        vars(replica)[REPLICATE_METHOD] = _Replicator(wrapper)
+        wrapper.intercept_copies()
         return replica
+
+
+class _Reducer:
+    """Gives the result of `copy.copy` a wrapper and a region of its own."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self.wrapper = wrapper
+
+    def __call__(self, protocol: int) -> Any:
+        # `copy` looks for `__copy__` on the class alone, and then asks just what pickle and deepcopy ask.
+        if sys._getframe(1).f_code is copy.copy.__code__:
+            return self._shallow_copy, ()
+        module = self.wrapper.module
+        return type(module).__reduce_ex__(module, protocol)
+
+    def _shallow_copy(self) -> nn.Module:
+        wrapper, module = self.wrapper, self.wrapper.module
+        twin = copy.copy(_Reduced(type(module).__reduce_ex__(module, 4)))
+        assert isinstance(twin, nn.Module)
+        attributes = vars(twin)
+        del attributes[REPLICATE_METHOD], attributes[_REDUCE_METHOD]
+        if attributes.get("forward") is wrapper:
+            region = None if wrapper.region is None else copy.copy(wrapper.region)
+            if region is not None:
+                region.__setstate__(region.__getstate__() | {"module": twin})
+            attributes["forward"] = own = Wrapper(twin, region, wrapper.shadowed)
+            own.intercept_copies()
+        return twin
+
+
+class _Reduced:
+    """Has `copy` build an object from what its `__reduce_ex__` gave."""
+
+    def __init__(self, recipe: Any) -> None:
+        self._recipe = recipe
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._recipe
 
 
 def wrapper_of(module: nn.Module) -> Wrapper | None:
