@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 from ckconf.errors import PolicyError
 from ckconf.policy import Match, Select, fullmatch
+from ckconf.transform.name_index import NameIndex
 from ckconf.transform.roles import Roles
 from ckconf.transform.tree import Node, has_forward
 
@@ -18,7 +19,12 @@ class Matcher:
         self.fullmatch = cache(fullmatch)
 
     def match(self, match: Match) -> list[Node]:
-        return [node for node in self.nodes if self.holds(match, node) and has_forward(node.module)]
+        nodes = self.nodes if match.name is None else self._names.candidates(match.name)
+        return [node for node in nodes if self.holds(match, node) and has_forward(node.module)]
+
+    @cached_property
+    def _names(self) -> NameIndex:
+        return NameIndex(self.nodes)
 
     def holds(self, match: Match, node: Node) -> bool:
         return (
