@@ -23,6 +23,13 @@ def registered_children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in module._modules.items() if child is not None}
 
 
+def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
+    """For a hook whose handle is gone, as in a copy of the module."""
+    for key in [key for key, each in module._forward_pre_hooks.items() if each is hook]:
+        del module._forward_pre_hooks[key]
+        module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 

@@ -41,6 +41,7 @@ class _Decision:
         self.matcher = Matcher(root)
         self.warnings: list[str] = []
         self.remarks: list[str] = []
+        self.rule_order = {rule.name: place for place, rule in enumerate(policy.rules)}
         self.selected = {rule.name: self._select(rule) for rule in policy.rules}
         self.deciding = {node: rule for rule in policy.rules for node in self.selected[rule.name]}
         # A shared module is hidden only if every path to it is.
@@ -58,6 +59,11 @@ class _Decision:
         own = find_own_checkpointing(self.root, recomputed)
         if own.switches:
             self.warnings.append(f"{own}. The policy takes its place, so that nothing is recomputed twice.")
+        if own.offloads and all(placement.rule.offload == "none" for placement in placements.values()):
+            self.warnings.append(
+                "the model's own checkpointing offloads its inputs, and the policy in its place does not. "
+                "To go on offloading, put `offload: cpu` on the rule, or add `offload` to `defaults`."
+            )
         self.warnings += torch_wrapper_notes(self.model, self.root, recomputed)
         return Assignment(
             policy=self.policy,
@@ -96,13 +102,12 @@ class _Decision:
         selected = self.selected[rule.name]
         overriding = {self.deciding[node].name for node in selected} - {rule.name}
         hiding = {self.deciding[self._hider(node)].name for node in selected if self.deciding[node] is rule}
-        order = [other.name for other in self.policy.rules]
-        earlier = set(order[: order.index(rule.name)])
+        order = self.rule_order
 
         def listed(names: set[str]) -> str:
-            return " and ".join(f"rule '{name}'" for name in order if name in names)
+            return " and ".join(f"rule '{name}'" for name in sorted(names, key=order.__getitem__))
 
-        if not overriding and hiding <= earlier and not rule.optional:
+        if not overriding and all(order[name] < order[rule.name] for name in hiding) and not rule.optional:
             raise self._error(
                 rule,
                 "match",

@@ -13,7 +13,7 @@ from ckconf.policy import Policy
 from ckconf.transform.assignment import Assignment
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import summarize_names
-from ckconf.transform.own_checkpointing import find_own_checkpointing
+from ckconf.transform.own_checkpointing import OwnCheckpointing, find_own_checkpointing, resume
 from ckconf.transform.tree import build_tree, is_compiled
 
 NEVER_RAN = "never ran with gradients on"
@@ -40,15 +40,14 @@ class Handle:
         """Undoes the `apply` that gave this handle. Whatever a later `apply` put on stays."""
         if self._is_live():
             runtime.remove(self._model, self._regions)
-            self._assignment.own_checkpointing.turn(on=True)
+            covered = {each for region in runtime.regions(self._model) for each in region.module.modules()}
+            resume(each for each in self._model.modules() if each not in covered)
 
     def _is_live(self) -> bool:
         return not set(self._regions).isdisjoint(runtime.regions(self._model))
 
     def _later_notes(self) -> list[str]:
-        root = build_tree(self._model)
-        recomputed = {r.module for r in runtime.regions(self._model) if r.spec.mode != "none"}
-        own = find_own_checkpointing(root, {node for node in root.walk() if node.module in recomputed})
+        own = _own_checkpointing(self._model)
         twice = [f"{own}, so regions are recomputed twice. Turn it off."] if own.switches else []
         return run_notes(self._regions, compiled=is_compiled(self._model)) + twice
 
@@ -86,8 +85,16 @@ def install(
 ) -> Handle:
     """Replaces whatever policy is on the model."""
     regions = runtime.install(model, assignment.specs, offload_dir=_directory(offload_dir))
-    assignment.own_checkpointing.turn(on=False)
+    resume(model.modules())
+    _own_checkpointing(model).suspend()
     return Handle(model, assignment, regions)
+
+
+def _own_checkpointing(model: nn.Module) -> OwnCheckpointing:
+    """What is on, and would recompute the model's regions a second time."""
+    root = build_tree(model)
+    recomputed = {region.module for region in runtime.regions(model) if region.spec.mode != "none"}
+    return find_own_checkpointing(root, {node for node in root.walk() if node.module in recomputed})
 
 
 @contextmanager

@@ -1,16 +1,22 @@
 """The checkpointing that a model brings with it, which must not recompute a region a second time."""
 
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import nn
 
+from ckconf._torch.modules import remove_forward_pre_hook
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.tree import Node
 
 # What transformers and diffusers, timm, and torchvision's DenseNet call their switch.
 _SWITCHES = ("gradient_checkpointing", "grad_checkpointing", "memory_efficient")
+# The attribute that names a module's suspended switches. It goes with the module into copies and files.
+_SUSPENDED = "_ckconf_suspended"
 
 
 @dataclass(frozen=True)
@@ -18,29 +24,66 @@ class OwnCheckpointing:
     """The switches that are on, as (module, attribute). None are listed unless one bears on a region."""
 
     switches: tuple[tuple[nn.Module, str], ...] = ()
+    uncached: tuple[nn.Module, ...] = ()  # models that fill no key/value cache in training while they are on
 
-    def turn(self, *, on: bool) -> None:
+    @property
+    def offloads(self) -> bool:
+        return any(_offloads(module) for module, _ in self.switches)
+
+    def suspend(self) -> None:
+        """Switch it off until `resume`. The cache stays off."""
         for module, attribute in self.switches:
-            setattr(module, attribute, on)
+            setattr(module, attribute, False)
+            vars(module)[_SUSPENDED] = (*vars(module).get(_SUSPENDED, ()), attribute)
+        for module in self.uncached:
+            module.register_forward_pre_hook(train_without_cache, with_kwargs=True)
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        self.turn(on=False)
+        """Switch it off for the length of a block. The cache stays off."""
+        hooks = [m.register_forward_pre_hook(train_without_cache, with_kwargs=True) for m in self.uncached]
         try:
+            for module, attribute in self.switches:
+                setattr(module, attribute, False)
             yield
         finally:
-            self.turn(on=True)
+            for module, attribute in self.switches:
+                setattr(module, attribute, True)
+            for hook in hooks:
+                hook.remove()
 
     def __str__(self) -> str:
         attributes = ", ".join(dict.fromkeys(attribute for _, attribute in self.switches))
         return f"the model's own checkpointing ({attributes}) is on too"
 
 
+def resume(modules: Iterable[nn.Module]) -> None:
+    """Switch on again what any policy has suspended on these modules."""
+    for module in modules:
+        for attribute in vars(module).pop(_SUSPENDED, ()):
+            setattr(module, attribute, True)
+        remove_forward_pre_hook(module, train_without_cache)
+
+
+def train_without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A forward pre-hook. Saved models refer to it by this name."""
+    if not (module.training and torch.is_grad_enabled()):
+        return None
+    if args and "use_cache" in _parameters(module)[: len(args)]:
+        return None
+    return args, kwargs | {"use_cache": False}
+
+
 def find_own_checkpointing(root: Node, recomputed: set[Node]) -> OwnCheckpointing:
     switches = [(node, name) for node in root.walk() for name in _SWITCHES if _is_on(node.module, name)]
     if not switches or _lineage(recomputed).isdisjoint(node for node, _ in switches):
         return OwnCheckpointing()
-    return OwnCheckpointing(tuple((node.module, name) for node, name in switches))
+    models = dict.fromkeys(_enclosing_model(node) for node, _ in switches)
+    # PEFT's tuners call `forward` itself, which runs no hook.
+    uncached = [
+        node.tuner or node.module for node in models if node and "use_cache" in _parameters(node.module)
+    ]
+    return OwnCheckpointing(tuple((node.module, name) for node, name in switches), tuple(uncached))
 
 
 def torch_wrapper_notes(model: nn.Module, root: Node, recomputed: set[Node]) -> list[str]:
@@ -61,6 +104,24 @@ def _is_on(module: nn.Module, switch: str) -> bool:
     if switch == "memory_efficient" and not hasattr(module, "call_checkpoint_bottleneck"):
         return False  # elsewhere the name chooses an attention kernel
     return vars(module).get(switch) is True
+
+
+def _offloads(module: nn.Module) -> bool:
+    """transformers keeps no record of `offload=True` but the function that it checkpoints with."""
+    function = vars(module).get("_gradient_checkpointing_func")
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return code is not None and "save_on_cpu" in code.co_names
+
+
+def _enclosing_model(node: Node | None) -> Node | None:
+    """The innermost of transformers' models that is or holds the node."""
+    while node is not None and not hasattr(node.cls, "main_input_name"):
+        node = node.parent
+    return node
+
+
+def _parameters(module: nn.Module) -> list[str]:
+    return list(inspect.signature(module.forward).parameters)
 
 
 def _lineage(nodes: set[Node]) -> set[Node]:

@@ -37,6 +37,7 @@ class Node:
     names: list[str]  # every canonical path, in the order met
     parent: "Node | None" = field(repr=False)  # along the first path
     children: dict[str, "Node"] = field(default_factory=dict, repr=False)
+    tuner: nn.Module | None = field(default=None, repr=False)  # PEFT's wrapper around it
 
     @property
     def name(self) -> str:
@@ -92,14 +93,22 @@ def _unwrap(module: nn.Module) -> tuple[nn.Module, dict[str, nn.Module]]:
     }
 
 
+def _tuner_in(module: nn.Module | None) -> nn.Module | None:
+    while module is not None and (attribute := _wrapped_attribute(module)) is not None:
+        if attribute == _WRAPPERS["BaseTuner"]:
+            return module
+        module = registered_children(module).get(attribute)
+    return None
+
+
 def build_tree(model: nn.Module) -> Node:
     """The root node. Its `walk()` follows the order of `named_modules()`."""
     nodes: dict[int, Node] = {}
     ancestors: set[Node] = set()
 
     def visit(module: nn.Module, name: str, parent: Node | None) -> Node:
-        module, children = _unwrap(module)
-        node = nodes.setdefault(id(module), Node(module, [], parent))
+        inner, children = _unwrap(module)
+        node = nodes.setdefault(id(inner), Node(inner, [], parent, tuner=_tuner_in(module)))
         if node not in ancestors:
             node.names.append(name)
             ancestors.add(node)
