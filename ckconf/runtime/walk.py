@@ -94,7 +94,7 @@ class Walk:
             self.tensors.append((guard, value, is_state, depth))
             if is_state:
                 self.situation.append(guard.needs_grad)
-                if kind is nn.Parameter:
+                if issubclass(kind, nn.Parameter):  # an 8-bit weight hands its scales to its layer
                     self.cells.append((value, containers.ATTRIBUTES, vars(value).copy(), []))
         elif isinstance(value, nn.Module):
             self._module(value, way, depth)
