@@ -7,6 +7,7 @@ defaults:
 
 model:
   dtype: null             # of the weights: float32, bfloat16 or float16; null is float32, or a factory's own
+  quantize: null          # nf4 or int8: every Linear but the head, frozen (needs bitsandbytes)
   freeze: null            # a regex for the whole name of parameters, or of modules, that don't train
   lora:
     r: null               # a rank trains LoRA adapters alone (needs peft)
@@ -21,9 +22,10 @@ data:
 
 train:
   steps: 50
-  optimizer: adamw        # adamw, adam, sgd, or none
+  optimizer: adamw        # adamw, adamw_fused, adamw_8bit, adam, adafactor, muon, sgd, or none
   lr: null                # null is 5e-5 for pretrained weights, else 1e-3
   accumulate: 1           # batches per step
+  max_grad_norm: null     # clip the gradients to this norm
   precision: fp32         # bf16 and fp16 run under autocast
   device: auto            # a GPU if there is one; or cpu, cuda, cuda:1
   seed: 0

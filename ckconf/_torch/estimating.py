@@ -86,6 +86,11 @@ def written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
     )
 
 
+def kernel_of(op: OpOverload, key: str, *args: Any, **kwargs: Any) -> Any:
+    """Calls the kernel that is registered for a dispatch key, whatever the arguments are."""
+    return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)
+
+
 def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """What a wrapper subclass (a DTensor, a torchao weight) is made of; empty for any other tensor."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) or not is_traceable_wrapper_subclass(tensor):

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from torch import Tensor, nn
 from ckconf.errors import CkconfWarning
 from ckconf.jobs import text
 from ckconf.jobs.images import IMAGENET_MEAN, IMAGENET_STD, ImageData
+from ckconf.jobs.quantization import KNOWN_METHODS, quantize
 from ckconf.jobs.settings import Settings, SettingsError, choice, did_you_mean, import_extra, required_name
 from ckconf.jobs.workload import Batch, Workload, without_weights
+from ckconf.memory.tracing.quantized import method_of
 
 # Each task's auto classes, with their tables of architectures. Where a config names no architecture the first
 # task that fits is taken: BART also has a masked and a causal form, and BERT a causal one.
@@ -41,6 +44,12 @@ class TransformersWorkload(Workload):
             self._source = os.path.dirname(self._source)
         self.name = os.path.basename(self._source) if os.path.isabs(self._source) else self._source
         self._config = self._read_config()
+        self._quantization = getattr(self._config, "quantization_config", None)
+        if self._quantization and settings.model.quantize:
+            raise SettingsError(
+                f"model.quantize: {self.name} is already quantized, by {method_of(self._quantization)}. "
+                "Leave model.quantize out."
+            )
         task, self._auto_class = self._find_task()
         # Training reads no key/value cache, and filling one holds memory.
         has_cache = task in ("causal-lm", "seq2seq-lm") and hasattr(
@@ -53,7 +62,9 @@ class TransformersWorkload(Workload):
 
     def build(self, dtype: torch.dtype) -> nn.Module:
         if not self._settings.model.pretrained:
-            return self._from_config(dtype)
+            if self._quantization and method_of(self._quantization) not in KNOWN_METHODS:
+                raise self._unknown_format("without the weights its layers cannot be built")
+            return self._quantized(self._from_config(dtype))
         return self._auto_class.from_pretrained(
             self._source,
             config=self._config,
@@ -62,18 +73,28 @@ class TransformersWorkload(Workload):
             ignore_mismatched_sizes=isinstance(self.data, ImageData),  # a head for other classes
         )
 
+    def build_unquantized(self, dtype: torch.dtype) -> nn.Module:
+        model: Any = self.build(dtype) if self._settings.model.pretrained else self._from_config(dtype)
+        if self._quantization and not self._settings.model.pretrained:
+            del model.config.quantization_config
+        elif self._quantization and method_of(self._quantization) == "bitsandbytes":
+            return model.dequantize(dtype)
+        return model
+
     def outline(self, dtype: torch.dtype) -> nn.Module:
-        if getattr(self._config, "quantization_config", None):
-            if self._settings.model.pretrained:
-                return self.build(dtype)  # quantized layers are put in only as their weights load
-            warnings.warn(f"Without its weights {self.name} is not quantized, but {dtype}.", CkconfWarning, 1)
-        return without_weights(lambda: self._from_config(dtype))
+        if self._quantization and method_of(self._quantization) not in KNOWN_METHODS:
+            model = self.build(dtype)  # its layers are put in only as their weights load
+            if not getattr(model, "is_quantized", False):
+                raise self._unknown_format("transformers does not keep it quantized on this machine")
+            return model
+        return self._quantized(without_weights(lambda: self._from_config(dtype)))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return model(**batch, **self._call_options).loss
 
     def save(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder)
+        # transformers cannot undo the conversion by which it loads a quantized checkpoint.
+        model.save_pretrained(folder, save_original_format=not self._quantization)
         if not isinstance(self.data, ImageData) and self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
 
@@ -106,7 +127,19 @@ class TransformersWorkload(Workload):
         return False
 
     def _from_config(self, dtype: torch.dtype) -> nn.Module:
-        return self._auto_class.from_config(self._config, dtype=dtype, trust_remote_code=False)
+        return self._auto_class.from_config(deepcopy(self._config), dtype=dtype, trust_remote_code=False)
+
+    def _quantized(self, model: nn.Module) -> nn.Module:
+        if self._quantization:
+            quantize(model, self._quantization)
+        return model
+
+    def _unknown_format(self, cause: str) -> SettingsError:
+        return SettingsError(
+            f"model.name: {self.name} is quantized by {method_of(self._quantization)}, a format that is "
+            f"unknown to ckconf, and {cause}. Known are {' and '.join(KNOWN_METHODS)}. For the model "
+            "unquantized, set model.pretrained=false model.args.quantization_config=null."
+        )
 
     def _read_config(self) -> Any:
         if os.path.isdir(self._source) and not os.path.exists(os.path.join(self._source, "config.json")):

@@ -1,6 +1,7 @@
 """A run's settings, made into a model and a step."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -11,12 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ckconf.errors import CkconfError
+from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.jobs.batches import map_tensors, rows_of
 from ckconf.jobs.custom import CustomWorkload
 from ckconf.jobs.finetune import add_lora, freeze
 from ckconf.jobs.gpt import GPTWorkload
 from ckconf.jobs.hf import TransformersWorkload
+from ckconf.jobs.optimizers import MakeOptimizer, optimizer_for
+from ckconf.jobs.quantization import config_for, format_of, quantize
 from ckconf.jobs.ranks import Ranks
 from ckconf.jobs.resnet import ResNetWorkload
 from ckconf.jobs.settings import Settings, SettingsError, choice, first_line
@@ -25,12 +28,6 @@ from ckconf.jobs.workload import Batch, Workload
 from ckconf.memory import Estimate, Step, estimate
 from ckconf.policy import Policy
 from ckconf.report.results import Subject
-
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "adamw": torch.optim.AdamW,
-    "adam": torch.optim.Adam,
-    "sgd": partial(torch.optim.SGD, momentum=0.9),
-}
 
 
 class Job:
@@ -62,7 +59,8 @@ class Job:
             model=self.workload.name,
             parameters=sum(p.numel() for p in parameters),
             trainable_parameters=sum(p.numel() for p in parameters if p.requires_grad),
-            dtype=str(max(parameters, key=Tensor.numel).dtype).removeprefix("torch."),
+            dtype=format_of(self.outline)
+            or str(max(parameters, key=Tensor.numel).dtype).removeprefix("torch."),
             data=self.workload.data.description,
             batch_size=rows_of(self.workload.data.sample()),
             accumulate=train.accumulate,
@@ -75,15 +73,21 @@ class Job:
 
     def step(self, batch: Batch) -> Step:
         train = self.settings.train
-        is_fine_tune = self.settings.model.pretrained and self.settings.model.lora.r is None
-        rate = train.lr or (5e-5 if is_fine_tune else 1e-3)
         return Step(
             batch,
             loss=self.workload.loss,
-            optimizer=partial(_OPTIMIZERS[train.optimizer], lr=rate) if train.optimizer else None,
+            optimizer=self._optimizer,
             autocast=None if train.precision == "float32" else getattr(torch, train.precision),
             accumulate=train.accumulate,
+            max_grad_norm=train.max_grad_norm,
         )
+
+    @cached_property
+    def _optimizer(self) -> MakeOptimizer | None:
+        train = self.settings.train
+        is_fine_tune = self.settings.model.pretrained and self.settings.model.lora.r is None
+        rate = train.lr or (5e-5 if is_fine_tune else 1e-3)
+        return optimizer_for(train.optimizer, self.outline, rate) if train.optimizer else None
 
     def sample_step(self) -> Step:
         """A step to estimate, which needs no data."""
@@ -120,10 +124,11 @@ class Job:
             )
         return model
 
-    def build(self) -> nn.Module:
+    def build(self, *, quantized: bool = True) -> nn.Module:
         seed_everything(self.settings.train.seed)
         with self._blaming_the_name():
-            return self._fine_tuned(self.workload.build(self._dtype))
+            build = self.workload.build if quantized else self.workload.build_unquantized
+            return self._fine_tuned(build(self._dtype), quantized)
 
     def batches(self) -> Iterator[Batch]:
         return self.workload.data.batches(self.ranks.rank, self.ranks.world_size)
@@ -137,8 +142,15 @@ class Job:
 
         return map_tensors(place, batch)
 
-    def _fine_tuned(self, model: nn.Module) -> nn.Module:
+    def _fine_tuned(self, model: nn.Module, quantized: bool = True) -> nn.Module:
         settings = self.settings.model
+        if settings.quantize and quantized:
+            quantize(model, config_for(self.settings))
+            if settings.lora.r is None:
+                frozen = (
+                    "quantized weights are frozen, so only the others train. For QLoRA add model.lora.r=16."
+                )
+                warnings.warn(f"model.quantize: {frozen}", CkconfWarning, stacklevel=1)
         if settings.lora.r is not None:
             model = add_lora(model, settings.lora)
         if settings.freeze is not None:

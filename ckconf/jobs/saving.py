@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ckconf.jobs.hf import TransformersWorkload
 from ckconf.jobs.job import Job
+from ckconf.jobs.quantization import format_of
 from ckconf.jobs.settings import SettingsError, import_extra, require_writable
 
 
@@ -36,11 +37,14 @@ def save_weights(job: Job, model: nn.Module, path: Path) -> None:
     weights = _whole_weights(model, keep=job.ranks.is_first)
     if not job.ranks.is_first:
         return
-    has_adapters = job.settings.model.lora.r is not None
-    if has_adapters or path.is_dir():
+    has_adapters, is_quantized = job.settings.model.lora.r is not None, format_of(model) is not None
+    if has_adapters or path.is_dir() or is_quantized:
         # The model in training may be sharded, and merging would use it up.
-        twin = job.build()
-        twin.load_state_dict(weights)
+        twin = job.build(quantized=False)
+        if is_quantized:  # those weights are frozen, and the twin has them unquantized
+            frozen = {name for name, each in model.named_parameters() if not each.requires_grad}
+            weights = {name: weights[name] for name in twin.state_dict().keys() & weights.keys() - frozen}
+        twin.load_state_dict(weights, strict=not is_quantized)
         plain = twin.merge_and_unload() if has_adapters else twin  # type: ignore[operator]
         if isinstance(job.workload, TransformersWorkload) and path.is_dir():
             job.workload.save(plain, path)

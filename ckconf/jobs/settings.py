@@ -24,6 +24,7 @@ _MODEL_KEYS = {
     "model.task": ("hf",),
     "model.factory": ("custom",),
 }
+_OPTIMIZERS = ("adamw", "adamw_fused", "adamw_8bit", "adam", "adafactor", "muon", "sgd")
 _DTYPE_SPELLINGS = {
     "float32": ("fp32", "32", "32-true", "float"),
     "bfloat16": ("bf16", "bf16-mixed"),
@@ -46,6 +47,7 @@ class LoraSettings:
 class ModelSettings:
     kind: str
     dtype: str | None
+    quantize: str | None
     freeze: str | None
     lora: LoraSettings
     name: str | None = None
@@ -69,6 +71,7 @@ class TrainSettings:
     optimizer: str | None
     lr: float | None
     accumulate: int
+    max_grad_norm: float | None
     precision: str
     device: str
     seed: int
@@ -112,6 +115,7 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
             "train.steps": train.steps,
             "train.lr": train.lr,
             "train.accumulate": train.accumulate,
+            "train.max_grad_norm": train.max_grad_norm,
             "world_size": settings.world_size,
         }
     )
@@ -125,7 +129,8 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
 
     model.dtype = model.dtype and _dtype("model.dtype", model.dtype)
     train.precision = _dtype("train.precision", train.precision)
-    train.optimizer = _optional_choice("train.optimizer", train.optimizer, ("adamw", "adam", "sgd"))
+    train.optimizer = _optional_choice("train.optimizer", train.optimizer, _OPTIMIZERS)
+    model.quantize = _optional_choice("model.quantize", model.quantize, ("nf4", "int8"))
     settings.parallel = _optional_choice("parallel", settings.parallel, ("ddp", "fsdp"))
     settings.target = _optional_choice("target", settings.target, ("cpu", "cuda"))
     settings.offload = _optional_choice("offload", settings.offload, ("cpu", "disk"))

@@ -15,6 +15,7 @@ from ckconf.jobs.parallel import distribute
 from ckconf.jobs.workload import Batch
 from ckconf.memory import Measurement, PeakMeter, build_optimizer
 from ckconf.memory.results import Phase
+from ckconf.memory.step import clip_gradients, loss_in
 
 # The optimizer makes its state in the first step, DDP rebuilds its buckets in the second, and in both the
 # regions check their recomputation.
@@ -93,6 +94,9 @@ class Trainer:
             del loss
         if self._optimizer is not None:
             mark("optimizer")
+            if self._estimated.max_grad_norm is not None:
+                self._scaler.unscale_(self._optimizer)
+                clip_gradients(self._objective, self._estimated.max_grad_norm)
             self._scaler.step(self._optimizer)
             self._scaler.update()
         self._objective.zero_grad(set_to_none=True)
@@ -101,4 +105,4 @@ class Trainer:
     def _forward(self, batch: Batch) -> Tensor:
         dtype = self._estimated.autocast
         with torch.autocast(self._job.device.type, dtype) if dtype else nullcontext():
-            return self._objective(lambda: batch)
+            return loss_in(self._objective(lambda: batch))

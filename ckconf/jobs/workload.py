@@ -34,6 +34,10 @@ class Workload(ABC):
     def build(self, dtype: torch.dtype) -> nn.Module:
         """The model with its weights, on the CPU."""
 
+    def build_unquantized(self, dtype: torch.dtype) -> nn.Module:
+        """For merging adapters, whose small updates quantized weights would round away."""
+        return self.build(dtype)
+
     def outline(self, dtype: torch.dtype) -> nn.Module:
         """A model of the same shape, which holds no memory if that can be helped."""
         return without_weights(lambda: self.build(dtype))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ckconf import runtime
 from ckconf.cards import CONTEXT_BYTES
 from ckconf.memory.tracing.ledger import Allocation
+from ckconf.memory.tracing.quantized import ignored_quantization
 from ckconf.memory.tracing.trace import Trace
 from ckconf.memory.tracing.twin import Twin
 from ckconf.policy import format_size
@@ -23,6 +24,11 @@ def assumptions_of(twin: Twin) -> tuple[str, ...]:
     tracer = twin.tracer
     lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
     target = tracer.target
+    if method := ignored_quantization(twin.model):
+        lines.append(
+            f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
+            "layers. `ckconf estimate model=hf` puts in the quantized ones."
+        )
     if target.is_any_gpu:
         lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
     if target.kind == "cuda":

@@ -14,7 +14,7 @@ from ckconf.devices.gauges import check_measurable, empty_cache
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.results import Measurement, Phase
 from ckconf.memory.state import clear_gradients, preserved
-from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
+from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, loss_in, run_step
 from ckconf.memory.trial import Trial
 
 _MOST_STEPS = 4
@@ -58,12 +58,12 @@ def _outsiders_spared(step: Step) -> Iterator[Step]:
     gradients = WeakIdKeyDictionary()
     searched = False
 
-    def loss(model: nn.Module, batch: Any) -> torch.Tensor:
+    def loss(model: nn.Module, batch: Any) -> Any:
         nonlocal searched
         result = step.loss(model, batch)
         if not searched:
             searched = True
-            for leaf in _leaves_behind(result):
+            for leaf in _leaves_behind(loss_in(result)):
                 gradients[leaf], leaf.grad = leaf.grad, None
         return result
 

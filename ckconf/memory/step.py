@@ -1,8 +1,9 @@
 """A training step as the user describes it, and the one way in which ckconf runs it."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -18,15 +19,24 @@ from ckconf.memory.state import Holdings, clear_gradients
 class Step:
     """One training step: `accumulate` forwards and backwards on `batch`, then the optimizer if any.
 
-    `loss(model, batch)` runs the model and returns a scalar. `optimizer` is called on the trainable
-    parameters, as `torch.optim.AdamW` can be. `autocast` is the dtype of a mixed-precision forward.
+    `loss(model, batch)` runs the model and returns a scalar. Or it returns the model's whole output, which
+    has a `.loss` or starts with the loss, and is then held as a variable in a training loop holds it.
+    `optimizer` is called on the trainable parameters, as `torch.optim.AdamW` can be, and before it steps the
+    gradients are clipped to `max_grad_norm`. `autocast` is the dtype of a mixed-precision forward.
+
+    With `no_sync`, DDP and FSDP2 reduce the gradients only after the last batch. `in_flight` is for a stage
+    of a pipeline: that many forwards come before the first backward, and then they take turns.
     """
 
     batch: Any = field(repr=False)
-    loss: Callable[[Any, Any], torch.Tensor]
+    loss: Callable[[Any, Any], Any]
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     autocast: torch.dtype | None = None
     accumulate: int = 1
+    _: KW_ONLY
+    max_grad_norm: float | None = None
+    no_sync: bool = False
+    in_flight: int = 1
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -40,8 +50,12 @@ class Step:
             raise CkconfError(
                 f"Step: autocast must be torch.bfloat16, torch.float16 or None, not {self.autocast!r}."
             )
-        if type(self.accumulate) is not int or self.accumulate < 1:
-            raise CkconfError(f"Step: accumulate must be a whole number from 1 up, not {self.accumulate!r}.")
+        for name, count in (("accumulate", self.accumulate), ("in_flight", self.in_flight)):
+            if type(count) is not int or count < 1:
+                raise CkconfError(f"Step: {name} must be a whole number from 1 up, not {count!r}.")
+        norm = self.max_grad_norm
+        if norm is not None and (isinstance(norm, bool) or not isinstance(norm, int | float) or not norm > 0):
+            raise CkconfError(f"Step: max_grad_norm must be a number above 0, or None, not {norm!r}.")
 
 
 def check_arguments(model: object, step: object) -> None:
@@ -78,28 +92,66 @@ def run_step(
     batch = Holdings(step.batch)
     clear_gradients(model, step.batch)
     device = device_of(model, step.batch)
-    for _ in range(step.accumulate):
-        try:
-            mark("forward")
-            precision = torch.autocast(device.type, step.autocast) if step.autocast else nullcontext()
-            with torch.enable_grad():
-                with precision:
-                    loss = _checked(step.loss(model, step.batch))
-                mark("backward")
-                (loss / step.accumulate if step.accumulate > 1 else loss).backward()
-            loss = loss.detach()
-        finally:
-            batch.put_back()  # a loss function may pop its labels
+    count = max(step.accumulate, step.in_flight)
+    losses: deque[torch.Tensor] = deque()
+    output = None  # lives until the next forward has returned, or the step ends
+    for index in range(count):
+        with torch.enable_grad(), gradients_kept_local(model, step.no_sync and index < count - 1):
+            while len(losses) < min(step.in_flight, count - index):
+                mark("forward")
+                try:
+                    with torch.autocast(device.type, step.autocast) if step.autocast else nullcontext():
+                        output = step.loss(model, step.batch)
+                finally:
+                    batch.put_back()  # a loss function may pop its labels
+                losses.append(loss_in(output))
+            mark("backward")
+            loss = losses.popleft()
+            (loss / count if count > 1 else loss).backward()
+        output = None if isinstance(output, torch.Tensor) else output
+        loss = loss.detach()
     if optimizer is not None:
         mark("optimizer")
+        if step.max_grad_norm is not None:
+            clip_gradients(model, step.max_grad_norm)
         optimizer.step()
     return loss
 
 
-def _checked(loss: object) -> torch.Tensor:
+@contextmanager
+def gradients_kept_local(model: nn.Module, enabled: bool) -> Iterator[None]:
+    """A forward and backward inside the block only add to this rank's gradients, under DDP or FSDP2."""
+    with ExitStack() as stack:
+        for module in model.modules() if enabled else ():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                stack.enter_context(module.no_sync())
+            elif sync := getattr(type(module), "set_requires_gradient_sync", None):
+                sync(module, False, recurse=False)
+                stack.callback(sync, module, True, recurse=False)
+        yield
+
+
+def clip_gradients(model: nn.Module, max_norm: float) -> None:
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+
+
+def loss_in(output: Any) -> torch.Tensor:
+    """The scalar to run backward from, in what a step's `loss` returned."""
+    loss = output
+    if isinstance(output, Mapping) or hasattr(output, "loss"):
+        loss = output.get("loss") if isinstance(output, Mapping) else output.loss
+        if loss is None:
+            raise CkconfError(
+                f"Step: loss(model, batch) returned {_kind(output)} with no loss in it. Has the batch labels?"
+            )
+    elif isinstance(output, tuple | list) and output:
+        loss = output[0]
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"one of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else _kind(loss)
-        raise CkconfError(f"Step: loss(model, batch) must return a tensor of one element, not {found}.")
+        raise CkconfError(
+            f"Step: loss(model, batch) must return a tensor of one element, not {found}. It may also return "
+            "an output that has that as `.loss`, or a tuple that starts with it."
+        )
     if not loss.requires_grad:
         raise CkconfError(
             "Step: the loss needs no gradient, so there is no backward. "

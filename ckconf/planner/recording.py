@@ -83,7 +83,7 @@ class Recording:
 
 def record(twin: Twin, costs: Costs) -> Recording:
     recorder = _Recorder(twin, costs)
-    step = replace(twin.step, loss=recorder.loss, accumulate=min(twin.step.accumulate, 2))
+    step = replace(twin.step, loss=recorder.loss, accumulate=min(twin.step.accumulate, 2), in_flight=1)
     with recorder.listening():
         trace = trace_step(replace(twin, step=step), [])
     recording = recorder.recording
@@ -112,7 +112,7 @@ class _Recorder:
                     )
             yield
 
-    def loss(self, model: Any, batch: Any) -> Tensor:
+    def loss(self, model: Any, batch: Any) -> Any:
         self.recording = Recording(self._ledger.clock)
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
             return self._twin.step.loss(model, batch)

@@ -82,3 +82,9 @@ def find_roles(model: nn.Module) -> dict[str, dict[str, nn.Module]]:
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """What `role: block` matches, by canonical name, in the order of `named_modules()`."""
     return {node.name: node.module for node in Roles(build_tree(model)).blocks}
+
+
+def modules_of_heads(model: nn.Module) -> set[nn.Module]:
+    """What `role: head` matches, and all that is in it."""
+    root = build_tree(model)
+    return {node.module for head in find_heads(root, Roles(root).blocks) for node in head.walk()}

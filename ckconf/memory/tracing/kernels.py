@@ -1,5 +1,6 @@
 """What an op returns and costs, from the layouts of its arguments. Each distinct call is worked out once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -53,14 +54,19 @@ class Kernels:
         self._card = card
         self._known: dict[Any, Kernel] = {}
 
-    def find(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:
-        """Raises one of `NEEDS_VALUES` where layouts don't decide the result."""
+    def find(
+        self, op: OpOverload, args: Any, kwargs: dict[str, Any], work_out: Callable[..., Kernel] | None = None
+    ) -> Kernel:
+        """Raises one of `NEEDS_VALUES` where layouts don't decide the result.
+
+        `work_out` takes the place of the meta kernel and the rules, for a call that is not yet known.
+        """
         key = (op, torch.get_default_dtype(), _key(args), _key(tuple(kwargs.items())) if kwargs else None)
         kernel = self._known.get(key)
         if kernel is None:
             if len(self._known) > _MOST_REMEMBERED:
                 self._known.clear()
-            kernel = self._known[key] = self._work_out(op, args, kwargs)
+            kernel = self._known[key] = (work_out or self._work_out)(op, args, kwargs)
         return kernel
 
     def _work_out(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:

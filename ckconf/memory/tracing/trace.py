@@ -132,9 +132,10 @@ class _Recording:
             held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
             for allocation in held:
                 allocation.kind = "activations"
-            self._activations = held
+            self._activations = max(held, self._activations, key=lambda some: sum(a.nbytes for a in some))
             self._trace.steady &= not any(region.learning for region in self._regions)
-        self._first_of_phase = len(self._ledger.allocations)
+        if phase != "forward" or self._twin.tracer.phase != "forward":  # several may be in flight
+            self._first_of_phase = len(self._ledger.allocations)
         self._twin.tracer.phase = phase
         self._trace.phases.append((self._ledger.clock if self._trace.phases else self._trace.start, phase))
 

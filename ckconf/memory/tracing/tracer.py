@@ -19,7 +19,8 @@ from ckconf._torch.estimating import (
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
-from ckconf.memory.tracing import values
+from ckconf.memory.tracing import quantized, values
+from ckconf.memory.tracing.composite import composite_kernel
 from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
@@ -154,12 +155,22 @@ class Tracer(LeanDispatchMode):
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
         try:
-            kernel = self._kernels.find(op, args, kwargs)
+            kernel = self._kernels.find(op, args, kwargs, self._composite_of(op))
         except NEEDS_VALUES:
             kernel = None
         if kernel is None:
             return self._run_on_values(op, args, kwargs, inputs)
         return self._book(op, args, kwargs, inputs, kernel)
+
+    def _composite_of(self, op: OpOverload) -> Callable[..., Kernel] | None:
+        body = quantized.body_of(op, self.target.kind)
+        if body is None:
+            return None
+        if quantized.assumes_no_outliers(op):
+            self.assume(quantized.NO_OUTLIERS)
+        return lambda op, args, kwargs: composite_kernel(
+            _InsideKernel(self.device, self.target), body, args, kwargs
+        )
 
     def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], kernel: Kernel) -> Any:
         self._settle_in_place()
@@ -242,6 +253,9 @@ class Tracer(LeanDispatchMode):
 
     # Reading values
 
+    def assume(self, assumption: str) -> None:
+        self.assumptions.setdefault(assumption, {})[self.whereabouts.current()] = None
+
     def read(self, tensor: Phantom) -> torch.Tensor:
         """The real values of a phantom, or stand-ins for them under an assumption."""
         value = value_of(tensor)
@@ -250,7 +264,7 @@ class Tracer(LeanDispatchMode):
             real, assumptions = found or values.stand_in(Layout.of(tensor))
         module = self.whereabouts.current()
         for assumption in sorted(assumptions):
-            self.assumptions.setdefault(assumption, {})[module] = None
+            self.assume(assumption)
         if real.numel() == 1 and assumptions - {values.EVEN_ROUTING}:
             self._guesses[module] += 1
             if self._guesses[module] > _MOST_GUESSES:
@@ -274,3 +288,12 @@ class Tracer(LeanDispatchMode):
             if certain and not tensor.is_floating_point():
                 cell_of(phantom).recipe = values.given(tensor)
         return outcome
+
+
+class _InsideKernel(Tracer):
+    """A kernel runs below autograd, which is what takes an op such as `linear` apart."""
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with self:
+            result = op.decompose(*args, **kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs) if result is NotImplemented else result

@@ -22,6 +22,7 @@ from ckconf.memory.tracing.parallel import (
     take_parallel_wrappers_off,
 )
 from ckconf.memory.tracing.phantom import Phantom
+from ckconf.memory.tracing.quantized import as_loaded
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.tracing.whereabouts import OUTSIDE, ROOT, raised_in
@@ -56,8 +57,12 @@ class Twin:
                 self.tracer.target.kind == "cuda"
                 and group.get("foreach", False) is None
                 and not group.get("fused")
+                and not isinstance(optimizer, torch.optim.Adafactor)
             ):
                 group["foreach"] = True  # torch's default there
+        if getattr(optimizer, "is_paged", False):  # bitsandbytes would allocate past torch
+            optimizer.is_paged = False  # type: ignore[union-attr]
+            self.tracer.assume("a paged optimizer's state is all on the device")
         return optimizer
 
 
@@ -84,10 +89,11 @@ def twin_of(
     tracer = Tracer(device, target_for(target, real_device, capacity, allocator))
     card = tracer.target.card
     batch = [step.batch]
-    holdings = Holdings(model, batch)
-    tracer.meta_is_device = any(each.is_meta or is_fsdp_shard(each) for each in holdings.tensors)
     paths = canonical_names(model)
     with ExitStack() as stack:
+        stack.enter_context(as_loaded(model, stands_in_for_cuda=tracer.stands_in))
+        holdings = Holdings(model, batch)
+        tracer.meta_is_device = any(each.is_meta or is_fsdp_shard(each) for each in holdings.tensors)
         stack.enter_context(random_state_kept(holdings))
         stack.callback(holdings.put_back)
         stack.callback(_retire, tracer)
@@ -156,6 +162,8 @@ def _swap_tensors(
     for tensor in sorted(holdings.tensors, key=lambda each: turns.get(id(each), len(turns))):
         twin = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
         twins[id(tensor)] = _like(tensor, twin)
+    for twin in twins.values():  # an 8-bit weight has its scales as an attribute
+        vars(twin).update({key: twins.get(id(value), value) for key, value in vars(twin).items()})
     holdings.replace(lambda tensor: twins[id(tensor)])
 
 

@@ -1,0 +1,53 @@
+"""Works out an op whose kernel calls other ops, by tracing that kernel on its own."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+
+from ckconf.devices.requests import Request
+from ckconf.memory.tracing.kernels import Kernel, describe
+from ckconf.memory.tracing.layout import leaves, mapped
+from ckconf.memory.tracing.ledger import Allocation
+from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.values import UnknownValueError
+
+if TYPE_CHECKING:
+    from ckconf.memory.tracing.tracer import Tracer
+
+
+def composite_kernel(inner: "Tracer", body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Kernel:
+    """`inner` is a new tracer. What `body` allocates and does not return is the op's workspace."""
+    flops: list[int] = []
+    inner.observers.append(lambda call: flops.append(call.kernel.flops))
+    args, kwargs = mapped((args, kwargs), torch.Tensor, inner.own)
+    with inner, patch.object(Phantom, "data_ptr", _refuse_address):
+        returned = body(*args, **kwargs)
+    ledger = inner.ledger
+    results = [cell_of(each).allocation for each in leaves(returned, Phantom)]
+    levels = ledger.levels(0, ledger.clock + 1).values()
+    return Kernel(
+        describe(returned, leaves((args, kwargs), torch.Tensor)),
+        flops=sum(flops),
+        workspace_bytes=max(int(each.max() - each[-1]) for each in levels),
+        requests=_requests(ledger.order, results) if inner.target.kind == "cuda" else (),
+    )
+
+
+def _refuse_address(tensor: Phantom) -> int:
+    raise UnknownValueError("it calls a kernel past torch's dispatcher")
+
+
+def _requests(order: list[Allocation], results: list[Allocation]) -> tuple[Request, ...]:
+    requests: list[Request] = []
+    taken: dict[Allocation, int] = {}
+    for allocation in order:
+        if allocation in results:
+            requests.append(Request("result", results.index(allocation)))
+        elif allocation in taken:
+            requests.append(Request("free", taken[allocation]))
+        elif allocation.nbytes:
+            taken[allocation] = len(requests)
+            requests.append(Request("take" if order.count(allocation) > 1 else "library", allocation.nbytes))
+    return tuple(requests)

@@ -1,0 +1,159 @@
+"""What a trace needs to know of bitsandbytes. Nothing here imports it before the model has."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch.estimating import kernel_of
+from ckconf._torch.ops import OpOverload
+
+NO_OUTLIERS = "no input of an 8-bit layer is an outlier, which would be multiplied in 16 bits"
+
+# Ops whose kernel is the same Python code on every device, or for gemm_4bit does the same on a GPU: only
+# for a few hundred rows or less has it a kernel that needs no dequantized weight.
+_IN_PYTHON = {"gemm_4bit", "int8_mixed_scaled_mm", "int8_scaled_mm"}
+_IN_PYTHON_ON_A_CPU = {
+    *("int8_linear_matmul", "int8_mm_dequant"),
+    *("optimizer_update_32bit", "optimizer_update_8bit_blockwise"),
+}
+
+
+def body_of(op: OpOverload, device: str) -> Callable[..., Any] | None:
+    """A function of other ops that allocates what the op does on a "cpu" or on "cuda", if it has scratch."""
+    if op.namespace != "bitsandbytes":
+        return None
+    name = op.overloadpacket.__name__
+    if name in _IN_PYTHON:
+        return partial(kernel_of, op, "CompositeExplicitAutograd")
+    if device == "cpu" and name in _IN_PYTHON_ON_A_CPU:
+        return partial(kernel_of, op, "CPU")
+    return _STAND_INS.get(name)
+
+
+def assumes_no_outliers(op: OpOverload) -> bool:
+    return op.name() == "bitsandbytes::int8_mixed_scaled_mm"
+
+
+def _int8_rows(rows: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:
+    scales = rows.new_empty(rows.shape[:-1].numel(), dtype=torch.float32)
+    quantized = rows.new_empty(rows.shape, dtype=torch.int8)
+    if not threshold:
+        return quantized, scales, None
+    rows.abs().ge(threshold)  # the search for outliers
+    return quantized, scales, rows.new_empty(0, dtype=torch.int64)
+
+
+def _int8_rows_and_columns(rows: Tensor, threshold: float = 0.0) -> tuple[Tensor | None, ...]:
+    by_row, row_scales, outliers = _int8_rows(rows, threshold)
+    column_scales = rows.abs().amax(0).float()
+    return by_row, (rows * 127 / column_scales).round().to(torch.int8), row_scales, column_scales, outliers
+
+
+def _rescaled(
+    product: Tensor, rows: Tensor, columns: Tensor, dtype: torch.dtype | None = None, bias: Any = None
+) -> Tensor:
+    """The CUDA kernel writes only float16."""
+    return torch.empty_like(product, dtype=torch.float16).to(dtype or torch.float16)
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "int8_double_quant": _int8_rows_and_columns,
+    "int8_mm_dequant": _rescaled,
+    "int8_vectorwise_quant": _int8_rows,
+}
+
+
+@contextmanager
+def as_loaded(model: nn.Module, *, stands_in_for_cuda: bool) -> Iterator[None]:
+    """Gives quantized layers the weights that they will have on their device, and a GPU's code paths.
+
+    bitsandbytes quantizes a weight as it moves there. Until then it has the shape and dtype of a plain one.
+    """
+    bnb = sys.modules.get("bitsandbytes")
+    with ExitStack() as stack:
+        if bnb is not None:
+            # It caches its tables on the device that first asks, which must not be the meta device.
+            stack.enter_context(patch.dict(bnb.functional.name2qmap))
+            _quantize_weights(bnb, model, stack)
+        if bnb is not None and stands_in_for_cuda:
+            functions = sys.modules["bitsandbytes.autograd._functions"]
+            stack.enter_context(patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
+            for module in model.modules():
+                if getattr(module, "support_avx512bf16_for_cpu", False):
+                    stack.enter_context(patch.object(module, "support_avx512bf16_for_cpu", False))
+        yield
+
+
+def _quantize_weights(bnb: Any, model: nn.Module, undo: ExitStack) -> None:
+    known: dict[Any, Any] = {}  # identical layers are worked out once
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if isinstance(weight, bnb.nn.Params4bit) and weight.quant_state is None:
+                loaded = _in_4_bits(bnb, weight, known)
+                undo.enter_context(patch.object(module, "quant_state", loaded.quant_state, create=True))
+            elif isinstance(weight, bnb.nn.Int8Params) and _awaits_8_bits(module, weight):
+                loaded = _in_8_bits(weight)
+            else:
+                continue
+            undo.callback(setattr, module, name, weight)
+            setattr(module, name, loaded)
+
+
+def _in_4_bits(bnb: Any, weight: Any, known: dict[Any, Any]) -> Any:
+    keys = ("blocksize", "compress_statistics", "quant_type", "quant_storage")
+    settings = {key: getattr(weight, key) for key in keys}
+    # transformers gives the weight of a checkpoint that is already quantized the storage's dtype.
+    dtype = weight.dtype if weight.is_floating_point() else weight.module.compute_dtype or torch.float32
+    key = (weight.shape, dtype, *settings.values())
+    if key not in known:
+        whole = torch.empty(weight.shape, dtype=dtype, device="meta")
+        known[key] = bnb.functional.quantize_4bit(whole, **settings)
+    packed, state = known[key]
+    return type(weight)(_fresh(packed), quant_state=_fresh(state), bnb_quantized=True, **settings)
+
+
+def _fresh(value: Any) -> Any:
+    """A meta tensor or a quantization state like this one, with storages of its own."""
+    if isinstance(value, Tensor):
+        return value.new_empty(value.shape)
+    if not hasattr(value, "absmax"):
+        return value
+    state = copy(value)
+    vars(state).update((name, _fresh(part)) for name, part in vars(value).items())
+    return state
+
+
+def _awaits_8_bits(module: nn.Module, weight: Any) -> bool:
+    scales = (weight.SCB, getattr(getattr(module, "state", None), "SCB", None))
+    return not weight.has_fp16_weights and all(each is None for each in scales)
+
+
+def _in_8_bits(weight: Any) -> nn.Parameter:
+    rows = torch.empty(weight.shape, dtype=torch.int8, device="meta")
+    return type(weight)(rows, False, CB=rows, SCB=rows.new_empty(len(rows), dtype=torch.float32))
+
+
+def ignored_quantization(model: nn.Module) -> str | None:
+    """The method that the model's config names, if none of its weights is in fact quantized."""
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    plain = (
+        type(each).__name__ in ("Parameter", "Phantom") and each.is_floating_point() and each.itemsize > 1
+        for each in model.parameters()
+    )
+    if not settings or getattr(model, "is_quantized", False) or not all(plain):
+        return None
+    return method_of(settings)
+
+
+def method_of(quantization_config: Any) -> str:
+    """The method that transformers' settings name. The oldest of bitsandbytes name none."""
+    fields = quantization_config if isinstance(quantization_config, dict) else vars(quantization_config)
+    method = fields.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in fields else "no method")
+    return str(getattr(method, "value", method))

@@ -1,0 +1,141 @@
+"""The training loop as people write it, against the allocator under a loop that is written out."""
+
+from collections import namedtuple
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ckconf
+from tests.memory.truth import levels, storage_bytes
+
+Output = namedtuple("Output", "logits loss")
+FORMS = {
+    "attribute": lambda loss, logits: Output(logits, loss),
+    "mapping": lambda loss, logits: {"logits": logits, "loss": loss},
+    "tuple": lambda loss, logits: (loss, logits),
+}
+
+
+def classifier(rows=256):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128, False), nn.GELU(), nn.Linear(128, 512, False))
+    return model, (torch.randn(rows, 64), torch.randint(512, (rows,)))
+
+
+def outputs(model, batch):
+    logits = model(batch[0])
+    return functional.cross_entropy(logits, batch[1]), logits
+
+
+def scalar(model, batch):
+    return outputs(model, batch)[0]
+
+
+def peak_of(run, model, batch, optimizer=None):
+    for _ in range(2):
+        run()
+    state = list(optimizer.state.values()) if optimizer else []
+    return storage_bytes(list(model.parameters()), batch, state) + max(levels(run))
+
+
+def assert_peak(model, step, truth):
+    for find in (ckconf.estimate, ckconf.measure):
+        assert find(model, step).peak_bytes == pytest.approx(truth, rel=0.005)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_returned_output_is_held_through_backward(form, accumulate):
+    model, batch = classifier()
+
+    def run():
+        for _ in range(accumulate):
+            out = outputs(model, batch)
+            out[0].backward()
+        model.zero_grad()
+
+    truth = peak_of(run, model, batch)
+    assert_peak(
+        model, ckconf.Step(batch, lambda m, b: FORMS[form](*outputs(m, b)), accumulate=accumulate), truth
+    )
+    assert ckconf.estimate(model, ckconf.Step(batch, scalar, accumulate=accumulate)).peak_bytes < 0.9 * truth
+
+
+def test_an_output_serves_plans_and_verification():
+    model, batch = classifier()
+    step = ckconf.Step(batch, outputs)
+    ckconf.apply(model, ckconf.plan(model, step, budget="100%"), step=step)
+    assert ckconf.verify(model, step).ok
+
+
+@pytest.mark.parametrize(
+    ("output", "words"), [({"logits": None}, "no loss in it"), ((torch.ones(3),), "shape"), ((), "tuple")]
+)
+def test_an_output_without_a_loss_is_refused(output, words):
+    model, batch = classifier()
+    with pytest.raises(ckconf.CkconfError, match=words):
+        ckconf.estimate(model, ckconf.Step(batch, lambda m, b: output))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [torch.optim.SGD, partial(torch.optim.AdamW, fused=True), torch.optim.Adafactor],
+    ids=["sgd", "fused", "adafactor"],
+)
+def test_optimizers_after_clipping(make):
+    model, batch = classifier(rows=2)
+    optimizer = make(model.parameters())
+
+    def run():
+        scalar(model, batch).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        model.zero_grad()
+
+    assert_peak(
+        model, ckconf.Step(batch, scalar, make, max_grad_norm=1.0), peak_of(run, model, batch, optimizer)
+    )
+
+
+def test_gradients_are_clipped_to_the_norm():
+    model, batch = classifier()
+    step = ckconf.Step(batch, scalar, torch.optim.SGD, max_grad_norm=1e-3)
+    ckconf.memory.run_step(model, step, step.optimizer(model.parameters()))
+    assert nn.utils.get_total_norm([p.grad for p in model.parameters()]) == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_adafactor_keeps_its_loop_on_a_gpu():
+    model, batch = classifier(rows=2)
+    peaks = [
+        ckconf.estimate(
+            model, ckconf.Step(batch, scalar, partial(torch.optim.Adafactor, **keys)), target="cuda"
+        )
+        for keys in ({}, {"foreach": False})
+    ]
+    assert peaks[0].peak_bytes == peaks[1].peak_bytes
+
+
+def test_a_stage_holds_the_batches_in_flight():
+    model, batch = classifier()
+
+    def run():
+        waiting = [scalar(model, batch) for _ in range(3)]
+        for _ in range(2):
+            waiting.pop(0).backward()
+            waiting.append(scalar(model, batch))
+        while waiting:
+            waiting.pop(0).backward()
+        model.zero_grad()
+
+    assert_peak(model, ckconf.Step(batch, scalar, accumulate=5, in_flight=3), peak_of(run, model, batch))
+    one, three = (ckconf.estimate(model, ckconf.Step(batch, scalar, in_flight=n)) for n in (1, 3))
+    assert three.activation_bytes == 3 * one.activation_bytes
+
+
+@pytest.mark.parametrize("keys", [{"in_flight": 0}, {"max_grad_norm": 0}, {"max_grad_norm": "1"}])
+def test_bad_settings_are_refused(keys):
+    with pytest.raises(ckconf.CkconfError, match=next(iter(keys))):
+        ckconf.Step(None, scalar, **keys)
