@@ -11,7 +11,14 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
-from ckconf.transform.parts import Parts, is_connector, is_named_like_block, is_stock_layer, own_children
+from ckconf.transform.parts import (
+    Parts,
+    is_connector,
+    is_named_like_block,
+    is_named_like_convolution,
+    is_stock_layer,
+    own_children,
+)
 from ckconf.transform.tree import Node, has_forward
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -27,7 +34,7 @@ def infer_blocks(root: Node, parts: Parts) -> list[Node]:
     blocks = search.units(search.is_typical)
     blocks |= search.relatives(blocks)
     plain = search.units(search.is_weighty)
-    blocks |= search.major_stacks(plain, beside=blocks) if blocks else plain
+    blocks |= search.major_stacks(plain, beside=blocks) if blocks else search.without_links(plain)
     blocks |= search.relatives(blocks)
     blocks = blocks or search.lone_blocks() or search.like_siblings()
     return [root] if root in blocks else root.outermost(blocks.__contains__)
@@ -39,6 +46,7 @@ class _Search:
         self.parts = parts
         self.nodes = list(root.walk(lambda node: bool(own_children(node))))
         self.members = {node: _members(node) for node in self.nodes}
+        self.listed = {node for nodes in self.members.values() for node in nodes}
 
     def is_typical(self, node: Node) -> bool:
         contents = self.parts.contents(node)
@@ -77,6 +85,9 @@ class _Search:
     def _stack(self, parent: Node, members: list[Node]) -> list[Node]:
         """The members that run one after another as like units, as opposed to being a block's parts."""
         units = [node for node in members if not self.parts.is_part(node)]
+        owner = parent.parent if isinstance(parent.module, _CONTAINERS) else parent
+        if owner is not None and is_named_like_block(owner) and owner in self.listed:
+            units = [node for node in units if not is_named_like_convolution(node)]
         if not isinstance(parent.module, _CONTAINERS):
             # `conv1` and `conv2` are a block's parts; `block1` and `block2` are a stage's blocks.
             units = [node for node in units if is_named_like_block(node) and node.name[-1:].isdigit()]
@@ -117,6 +128,12 @@ class _Search:
             parameters[_kind(node)] += self.parts.contents(node).parameters
         least = _MAJOR_SHARE * self.parts.contents(self.root).parameters
         return {node for node in stacked if parameters[_kind(node)] >= least}
+
+    def without_links(self, units: set[Node]) -> set[Node]:
+        """Single layers in a list of blocks only lead from one block to the next."""
+        single = {node for node in units if self.parts.contents(node).layers == 1}
+        lists = {node.parent for node in units - single if is_named_like_block(node)}
+        return units - {node for node in single if node.parent in lists and not is_named_like_block(node)}
 
     def relatives(self, blocks: set[Node]) -> set[Node]:
         """Modules in no stack that are blocks all the same: a U-Net's first and lowest, an odd one out."""

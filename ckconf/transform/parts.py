@@ -30,6 +30,7 @@ _BLOCK_CLASS = re.compile(r"(Block|Layer|Bottleneck|Unit|Cell)(\d[dD]|V\d)?$")
 _SIDE_BY_SIDE_KEY = re.compile(r"(\w*_)?(heads?|branch(es)?)_?\d*\w?", re.IGNORECASE)
 _CONNECTOR_CLASS = re.compile(r"(Embed(dings?|der)?|Merger|Merging|Projector)$")
 _PROJECTION_CLASS = re.compile(r"Linear|Conv")
+_CONVOLUTION_CLASS = re.compile(r"Conv(Transpose|\d[dD]|Layer|Norm|B[Nn])(?!.*Block)")
 _ADAPTER_BASES = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
 
 
@@ -120,6 +121,11 @@ class Parts:
 
 def is_named_like_block(node: Node) -> bool:
     return bool(_BLOCK_CLASS.search(node.cls.__name__))
+
+
+def is_named_like_convolution(node: Node) -> bool:
+    """A convolution or two with their padding, norm or activation."""
+    return bool(_CONVOLUTION_CLASS.search(node.cls.__name__))
 
 
 def named_half(node: Node) -> str | None:

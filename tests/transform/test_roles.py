@@ -88,6 +88,8 @@ def test_a_model_one_layer_deep_has_the_same_kind_of_block(name):
     ("library", "name", "classes"),
     [
         ("transformers", "albert", ["AlbertLayer"]),
+        ("transformers", "encodec", ["EncodecResnetBlock"]),
+        ("transformers", "hgnet_v2", ["HGNetV2BasicLayer"]),
         ("transformers", "mobilebert", ["MobileBertLayer"]),
         ("transformers", "mamba", ["MambaBlock"]),
         ("transformers", "perceiver", ["PerceiverLayer"]),
