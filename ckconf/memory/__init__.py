@@ -5,6 +5,7 @@ from ckconf.memory.estimation import estimate
 from ckconf.memory.measurement import measure
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.results import Estimate, Measurement, Sample
+from ckconf.memory.sequence_length import LongestSequence, longest_sequence
 from ckconf.memory.state import preserved
 from ckconf.memory.step import Step, build_optimizer, run_step
 from ckconf.memory.validation import Validation, check_estimate, check_measurement, validate
@@ -12,6 +13,7 @@ from ckconf.memory.validation import Validation, check_estimate, check_measureme
 __all__ = [
     "Estimate",
     "LargestBatch",
+    "LongestSequence",
     "Measurement",
     "PeakMeter",
     "Sample",
@@ -22,6 +24,7 @@ __all__ = [
     "check_measurement",
     "estimate",
     "largest_batch",
+    "longest_sequence",
     "measure",
     "preserved",
     "run_step",

@@ -1,9 +1,10 @@
-"""Puts into words what an estimate assumed, and what a policy cannot do about its peak."""
+"""Puts into words what an estimate assumed, and what can be done about its peak."""
 
 from collections.abc import Iterable
 
 from ckconf import runtime
 from ckconf.cards import CONTEXT_BYTES
+from ckconf.memory.tiling_advice import tiling_advice
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.quantized import ignored_quantization
 from ckconf.memory.tracing.trace import Trace
@@ -15,7 +16,6 @@ _STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "co
 
 # Shares of the peak from which a holder is worth a word.
 _MOSTLY_STATIC = 0.8
-_LARGE_LOGITS = 0.2
 _LARGE_TEMPORARIES = 0.01
 _LARGE_OUTSIDERS = 0.01
 
@@ -48,14 +48,14 @@ def assumptions_of(twin: Twin) -> tuple[str, ...]:
 
 
 def advise(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
-    lines = [_about_the_peak(twin, trace), *idle_notes(regions)]
+    lines = [_about_the_peak(twin, trace, regions), *idle_notes(regions)]
     lines += dict.fromkeys(notice for region in regions for notice in region.notices)
     if twin.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
         lines.append("On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves.")
     return tuple(line for line in lines if line)
 
 
-def _about_the_peak(twin: Twin, trace: Trace) -> str | None:
+def _about_the_peak(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> str | None:
     peak = _total(trace.at_peak)
     if trace.peak_phase == "optimizer":
         temporaries = _total(each for each in trace.at_peak if each.kind not in _STATIC)
@@ -63,13 +63,8 @@ def _about_the_peak(twin: Twin, trace: Trace) -> str | None:
         if temporaries > _LARGE_TEMPORARIES * peak:
             remedies += f"; so does a fused one (fused=True), by up to {format_size(temporaries)}"
         return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
-    logits = _logits_bytes(trace)
-    if logits >= _LARGE_LOGITS * peak:
-        return (
-            f"The peak is in the loss: the logits and their copies hold {format_size(logits)} "
-            f"({logits / peak:.0%}), which no policy can lower. The remedy is a chunked loss, which computes "
-            "the last projection and the loss for a slice of the tokens at a time."
-        )
+    if rule := tiling_advice(twin, trace, regions):
+        return rule
     static = _total(each for each in trace.at_peak if each.kind in _STATIC)
     if static >= _MOSTLY_STATIC * peak:
         return (
@@ -77,18 +72,6 @@ def _about_the_peak(twin: Twin, trace: Trace) -> str | None:
             "lowers those. Sharding (fsdp), freezing weights or a lower precision does."
         )
     return None
-
-
-def _logits_bytes(trace: Trace) -> int:
-    """What the peak holds of all that follows from forward's last matmul, if the peak is next to it."""
-    before = [(tick, phase) for tick, phase in trace.products if tick <= trace.peak_tick]
-    forward = [index for index, (_, phase) in enumerate(before) if phase == "forward"]
-    if not forward or len(before) - forward[-1] > 3:  # that matmul, and the two of its backward
-        return 0
-    if any(phase == "forward" for _, phase in trace.products[len(before) :][:1]):
-        return 0
-    since = before[forward[-1]][0]
-    return _total(a for a in trace.at_peak if a.born >= since and a.kind in ("activations", "temporaries"))
 
 
 def _total(allocations: Iterable[Allocation]) -> int:

@@ -1,17 +1,17 @@
 """Finds the largest batch that fits a budget."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from ckconf.errors import BudgetError, CkconfError
+from ckconf.errors import CkconfError
 from ckconf.memory.estimation import estimate_twin
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
+from ckconf.memory.search import largest_fitting
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.phantom import cell_of
@@ -44,11 +44,13 @@ def largest_batch(
     parallel: str | None = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
+    known: Estimate | None = None,
 ) -> LargestBatch:
     """The most examples for which the estimated peak plus `reserve` is within `budget`, a size or a card.
 
     The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
-    even one example fits. The search ends at 2**30 examples.
+    even one example fits. The search ends at 2**30 examples. `known`, the estimate of the step as it is,
+    spares a trace.
     """
     check_arguments(model, step)
     room = Room.of(budget, reserve, capacity)
@@ -61,39 +63,15 @@ def largest_batch(
     target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
     given = _batch_size(step.batch)
-    estimates: dict[int, Estimate] = {}
 
-    def peak_at(size: int) -> int:
+    def estimate_at(size: int) -> Estimate:
         with twin_of(model, step, target=target, **where) as twin:
-            estimates[size] = estimate_twin(_rebatched(twin, given, size), trial)
-        return room.taken_by(estimates[size])
+            return estimate_twin(_rebatched(twin, given, size), trial)
 
-    size = _search(peak_at, room.nbytes, given)
-    if not size:
-        smallest = estimates[1]
-        raise BudgetError(
-            f"Not even a batch of 1 fits {room}. {room.refusal(smallest)} It is held by {smallest.holders()}."
-        )
-    return LargestBatch(size=size, estimate=estimates[size])
-
-
-def _search(peak_at: Callable[[int], int], room: int, size: int) -> int:
-    """The peak is nearly linear in the size, so the line through the last two trials leads there in a few."""
-    fits, exceeds = 0, _LARGEST_BATCH + 1
-    earlier: tuple[int, int] | None = None
-    while exceeds - fits > 1:
-        peak = peak_at(size)
-        fits, exceeds = (size, exceeds) if peak <= room else (fits, size)
-        slope = 0.0 if earlier is None else (peak - earlier[1]) / (size - earlier[0])
-        earlier = size, peak
-        if slope > 0 and fits <= (guess := size + int((room - peak) // slope)) <= exceeds:
-            size = guess
-        elif exceeds > _LARGEST_BATCH:
-            size *= 4
-        else:
-            size = (fits + exceeds) // 2 if fits else 1
-        size = min(max(size, fits + 1), exceeds - 1)
-    return fits
+    size, found = largest_fitting(
+        estimate_at, room, given, known, most=_LARGEST_BATCH, smallest="a batch of 1"
+    )
+    return LargestBatch(size=size, estimate=found)
 
 
 def _batch_size(batch: Any) -> int:

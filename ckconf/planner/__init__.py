@@ -2,7 +2,8 @@
 
 `recording` traces the plain step, and `chain` cuts it into module calls. `tradeoffs` finds the `keep` lists
 worth having, and `moves` prices every treatment of every call by its `footprint`. `solver` chooses among
-them, `writing` turns the choice into rules, and `planning` has `estimate` confirm those.
+them, `writing` turns the choice into rules, and `planning` has `estimate` confirm those. `tiling` has the
+rules with tiles.
 """
 
 from ckconf.planner.budget import plan

@@ -27,14 +27,16 @@ def plan(
     solver: str = "optimal",
     capacity: int | str | None = None,
     allocator: str | None = None,
+    tiling: bool = False,
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
 
     `budget` and `reserve` are bytes, a size such as "12GiB", or a percentage of the peak with no policy.
     `budget` may also be a card, which the plan must fit. `target`, `world_size`, `parallel`, `capacity` and
-    `allocator` are as for `estimate`. `offload` names a store that the plan may use. `solver="chen"` is the
-    baseline of Chen et al. 2016. The model is left as it was. Raises `BudgetError`, with the least peak that
-    can be reached, if nothing fits.
+    `allocator` are as for `estimate`. `offload` names a store that the plan may use. With `tiling` it may use
+    the modes `chunked_loss` and `tiled`, which round otherwise. `solver="chen"` is the baseline of Chen et
+    al. 2016. The model is left as it was. Raises `BudgetError`, with the least peak that can be reached, if
+    nothing fits.
     """
     card = find_card(str(budget))
     if card is None:
@@ -50,6 +52,7 @@ def plan(
         solver=solver,
         capacity=capacity,
         allocator=allocator,
+        tiling=tiling,
     )
     limit = int(limit * planner.plain_peak_bytes) if isinstance(limit, float) else limit
     spare = int(spare * planner.plain_peak_bytes) if isinstance(spare, float) else spare

@@ -1,17 +1,21 @@
 """Says what a planned policy was planned for."""
 
+from collections.abc import Sequence
+
 from torch import nn
 
 from ckconf.memory import Estimate, Step
 from ckconf.memory.room import Room
 from ckconf.memory.state import Holdings
-from ckconf.policy import format_size
+from ckconf.policy import Rule, format_size
 from ckconf.transform.tree import build_tree
 
 _SHAPES_SHOWN = 3
 
 
-def describe(model: nn.Module, step: Step, found: Estimate, room: Room, extra_time: float | None) -> str:
+def describe(
+    model: nn.Module, step: Step, found: Estimate, room: Room, extra_time: float | None, rules: Sequence[Rule]
+) -> str:
     shapes = dict.fromkeys(
         "x".join(map(str, each.shape)) for each in Holdings(step.batch).tensors if each.dim()
     )
@@ -28,7 +32,7 @@ def describe(model: nn.Module, step: Step, found: Estimate, room: Room, extra_ti
     sentences = [
         f"Planned for {', '.join(part for part in setting if part)}.",
         f"The estimated peak of {format_size(found.peak_bytes)} leaves a margin of {format_size(margin)}.",
-        extra_time == 0 and "The model fits as it is.",
+        extra_time == 0 and ("Nothing is recomputed." if rules else "The model fits as it is."),
         extra_time and f"Forward and backward should take {extra_time:.1%} longer.",
     ]
     return " ".join(sentence for sentence in sentences if sentence)

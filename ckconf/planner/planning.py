@@ -1,5 +1,7 @@
 """From a budget to a policy that `estimate` has confirmed."""
 
+import copy
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +16,7 @@ from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.memory import Estimate, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
+from ckconf.memory.tiling_advice import ADD_THE_RULE
 from ckconf.memory.tracing.twin import twin_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
@@ -24,6 +27,7 @@ from ckconf.planner.moves import Moves
 from ckconf.planner.problem import Plan
 from ckconf.planner.recording import Ran, record
 from ckconf.planner.solver import Solver
+from ckconf.planner.tiling import rules_that_match, tiled_blocks
 from ckconf.planner.writing import rules_for
 from ckconf.policy import Policy, Rule, format_size, load_policy
 from ckconf.transform import find_blocks
@@ -66,17 +70,25 @@ class Planner:
         solver: str = "optimal",
         capacity: int | str | None = None,
         allocator: str | None = None,
+        tiling: bool = False,
     ) -> None:
         check_arguments(model, step)
-        _check_options(offload, solver)
+        _check_options(offload, solver, tiling)
         self._model, self._step, self._offload, self._solver_name = model, step, offload, solver
         self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
         self._placement |= {"capacity": capacity, "allocator": allocator}
         self._capacity = capacity
+        self._tiling = tiling
         self._estimate = cache(self._new_estimate)
+        self._record(given=())
+        self._plain_seconds, self._given_time = self.chain.seconds, 0.0
+
+    def _record(self, given: tuple[Rule, ...]) -> None:
+        """Traces the step under rules that every plan will end with."""
+        model, step, offload, self._given = self._model, self._step, self._offload, given
         root = build_tree(model)
         nodes, self._blocks = list(root.walk()), find_blocks(model)
-        bare = Trial({}, find_own_checkpointing(root, set(nodes)))
+        bare = Trial(Trial.of(model, Policy(rules=given)).specs, find_own_checkpointing(root, set(nodes)))
         with twin_of(model, step, **self._placement) as twin, bare.on(model):
             self._target = twin.tracer.target
             costs = costs_for(self._target.card)
@@ -96,6 +108,21 @@ class Planner:
             return ChenSolver(self.chain, self._moves)
         return Solver(self._moves.problem(self._offload))
 
+    @cached_property
+    def _chunked(self) -> "Planner | None":
+        """The planner for the same step with its loss chunked, if that is allowed."""
+        rules = rules_that_match(self._model, "head") if self._tiling and not self._given else ()
+        if not rules:
+            return None
+        other = copy.copy(self)
+        for cached in ("solver", "_smallest_plan"):
+            vars(other).pop(cached, None)
+        other._record(given=rules)
+        # A loss with several reductions runs the head again.
+        flops, plain_flops = (self._estimate(Policy(rules=each, source="plan")).flops for each in (rules, ()))
+        other._given_time = max(flops / max(plain_flops, 1) - 1, 0.0)
+        return other
+
     @property
     def plain_peak_bytes(self) -> int:
         return self._estimate(Policy()).peak_bytes
@@ -105,7 +132,7 @@ class Planner:
         room = Room.of(budget, reserve, self._capacity)
         if room.card not in (None, self._target.name):
             raise CkconfError(f"budget is the card {room.card}, but the target is {self._target.name}.")
-        outcome = self._fastest_in(room) or self.smallest()
+        outcome = self._fastest_of_all(room) or self.smallest()
         if not room.holds(outcome.estimate):
             raise BudgetError(_out_of_reach(outcome, room, self._offload))
         if (
@@ -121,12 +148,18 @@ class Planner:
                 stacklevel=3,
             )
         limits = room.limits
-        description = describe(self._model, self._step, outcome.estimate, room, outcome.extra_time)
+        description = describe(
+            self._model, self._step, outcome.estimate, room, outcome.extra_time, outcome.policy.rules
+        )
         policy = Policy(rules=outcome.policy.rules, description=description, validate=limits, source="plan")
         return replace(outcome, policy=policy)
 
     def smallest(self) -> Outcome:
         """The least peak that can be reached."""
+        outcomes = [self._smallest(), *([self._chunked._smallest()] if self._chunked else []), *self._tiled()]
+        return min(outcomes, key=lambda outcome: outcome.estimate.peak_bytes)
+
+    def _smallest(self) -> Outcome:
         if not self.chain.links:
             return self._outcome([])
         plan = self._smallest_plan
@@ -150,6 +183,23 @@ class Planner:
     def _smallest_plan(self) -> Plan:
         plan = self.solver.smallest()
         return self.solver.fastest(self.solver.problem.peak(plan) + 1) or plan
+
+    def _fastest_of_all(self, room: Room) -> Outcome | None:
+        """Tiles round otherwise, so a plan has them only where they make it faster or make it fit."""
+        exact = self._fastest_in(room)
+        if exact is not None and not exact.extra_time:
+            return exact
+        chunked = self._chunked._fastest_in(room) if self._chunked else None
+        if found := [outcome for outcome in (exact, chunked) if outcome is not None]:
+            return min(found, key=lambda outcome: outcome.extra_time or 0)
+        limit = math.inf if room.budget is None else room.budget - room.reserve
+        return next(
+            (o for o in self._tiled() if o.peak_with_margin <= limit and room.holds(o.estimate)), None
+        )
+
+    def _tiled(self) -> Iterator[Outcome]:
+        for rules in tiled_blocks(self._model, self._offload) if self._tiling else ():
+            yield self._confirmed(rules, None)
 
     def _fastest_in(self, room: Room) -> Outcome | None:
         """The solver knows allocated bytes alone, so while a plan does not fit the card it is allowed fewer.
@@ -195,11 +245,14 @@ class Planner:
 
     def _outcome(self, plan: Plan) -> Outcome:
         plan = self._in_order(plan) if plan else plan
-        return self._confirmed(rules_for(plan, self.chain.links, list(self._blocks)), self._extra_time(plan))
+        rules = rules_for(plan, self.chain.links, list(self._blocks))
+        return self._confirmed(rules + self._given, self._extra_time(plan))
 
     def _confirmed(self, rules: tuple[Rule, ...], extra_time: float | None) -> Outcome:
         policy = Policy(rules=rules, source="plan")
         found = self._estimate(policy)
+        if not self._tiling and any(ADD_THE_RULE in line for line in found.advice):
+            found = replace(found, advice=(*found.advice, "With tiling=True the planner may add such rules."))
         with_margin = found.peak_bytes + int(self._margin * (found.peak_bytes - found.resident_bytes))
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
 
@@ -226,26 +279,29 @@ class Planner:
 
     def _built_in(self) -> Iterator[Outcome]:
         for name in ("full", "sqrt", "nested") if self._blocks else ():
-            yield self._confirmed(load_policy(f"builtin:{name}").rules, None)
+            yield self._confirmed(load_policy(f"builtin:{name}").rules + self._given, None)
 
     def _new_estimate(self, policy: Policy) -> Estimate:
         with warnings.catch_warnings(action="ignore", category=CkconfWarning):
             return estimate(self._model, self._step, policy, **self._placement)
 
     def _extra_time(self, plan: Plan) -> float:
-        return sum(move.seconds for move in plan) / self.chain.seconds
+        return sum(move.seconds for move in plan) / self._plain_seconds + self._given_time
 
     def _error(self, plan: Plan, outcome: Outcome) -> int:
         return outcome.estimate.peak_bytes - self.solver.problem.peak(plan)
 
 
-def _check_options(offload: object, solver: object) -> None:
+def _check_options(offload: object, solver: object, tiling: object) -> None:
+    if not isinstance(tiling, bool):
+        raise CkconfError(f"tiling: {tiling!r} is not True or False.")
     if offload not in (None, "cpu", "disk"):
         raise CkconfError(f"offload: {offload!r} is not one of 'cpu', 'disk', None.")
     if solver not in SOLVERS:
         raise CkconfError(f"solver: {solver!r} is not one of {', '.join(map(repr, SOLVERS))}.")
-    if solver == "chen" and offload is not None:
-        raise CkconfError("solver: 'chen' only recomputes. Leave out offload, or use the default solver.")
+    if solver == "chen" and (offload is not None or tiling):
+        option = "tiling" if tiling else "offload"
+        raise CkconfError(f"solver: 'chen' only recomputes. Leave out {option}, or use the default solver.")
 
 
 def _out_of_reach(least: Outcome, room: Room, offload: str | None) -> str:

@@ -156,7 +156,7 @@ class _Decision:
 
     def _refuse_attention(self, rule: Rule, nodes: list[Node]) -> None:
         # Whatever else mixes its rows is refused when it first runs.
-        if rule.match.role == "attention":
+        if nodes := [node for node in nodes if node in self.matcher.roles.players("attention")]:
             raise self._error(
                 rule,
                 "mode",

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import ckconf
 from ckconf.memory import check_measurement, largest_batch, validate
-from ckconf.memory.batch_size import _search
+from ckconf.memory.search import search
 from tests.memory.truth import allocator_peak, case
 
 
@@ -70,8 +70,10 @@ def test_when_no_batch_fits_the_error_says_what_holds_the_memory():
     floor=st.integers(0, 10**9),
     room=st.integers(0, 10**9),
     start=st.integers(1, 64),
+    guessed=st.integers(0, 10**9),
+    tolerance=st.sampled_from([0, 0.01]),
 )
-def test_the_search_is_exact_and_short_for_any_peak_that_grows(lines, floor, room, start):
+def test_the_search_is_exact_and_short_for_any_peak_that_grows(lines, floor, room, start, guessed, tolerance):
     tried = []
 
     def peak_at(size):
@@ -79,5 +81,6 @@ def test_the_search_is_exact_and_short_for_any_peak_that_grows(lines, floor, roo
         return max(floor, *(fixed + each * size for fixed, each in lines))
 
     expected = 0 if floor > room else max(min((room - fixed) // each for fixed, each in lines), 0)
-    assert _search(peak_at, room, start) == expected
+    found = search(peak_at, room, start, most=2**30, fixed=guessed, tolerance=tolerance)
+    assert (1 - tolerance) * expected <= found <= expected
     assert len(tried) <= 24

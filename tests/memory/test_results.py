@@ -60,7 +60,7 @@ def test_advice_on_a_peak_in_the_optimizer():
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_advice_on_a_peak_in_the_logits(autocast):
     model, step = case(layers=2, seq_len=2048, autocast=autocast)
-    assert not ckconf.estimate(model, step, "full").advice
+    assert "logits" not in " ".join(ckconf.estimate(model, step, "full").advice)
     model.head = nn.Linear(32, 8192)
     (advice,) = ckconf.estimate(model, step, "full").advice
     assert "chunked loss" in advice

@@ -219,8 +219,9 @@ def test_backward_repeats_no_matmul_whose_result_it_does_not_read():
 
 def test_attention_and_no_rows_are_refused_at_once():
     model = zoo.build("llama").model
-    with pytest.raises(ckconf.PolicyError, match=r"rule 'a' cannot tile .*self_attn: attention mixes"):
-        ckconf.apply(model, {"rules": {"a": {"match": {"role": "attention"}, "mode": "tiled"}}})
+    for match in ({"role": "attention"}, {"name": ".*(self_attn|mlp)"}):
+        with pytest.raises(ckconf.PolicyError, match=r"rule 'a' cannot tile .*self_attn: attention mixes"):
+            ckconf.apply(model, {"rules": {"a": {"match": match, "mode": "tiled"}}})
     with pytest.raises(ckconf.PolicyError, match=r"rules\.mlp\.rows: found '0'"):
         ckconf.apply(model, tiled(0))
     with pytest.raises(ckconf.PolicyError, match="'rows' does not apply to mode full"):

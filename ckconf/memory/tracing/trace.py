@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,17 @@ from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 _MOST_STEPS = 3
 
 
+class Product(NamedTuple):
+    """An op that has FLOPs. As a matmul, it takes `rows` rows from `width` columns to `columns`."""
+
+    tick: int
+    phase: Phase
+    module: str
+    rows: int
+    width: int
+    columns: int
+
+
 @dataclass
 class Trace:
     """Ticks count from the ledger's start; `levels` has the bytes held at each, from `start` on.
@@ -35,7 +47,7 @@ class Trace:
     start: int
     levels: np.ndarray = field(init=False)
     phases: list[tuple[int, Phase]] = field(default_factory=list)  # the tick at which each begins
-    products: list[tuple[int, Phase]] = field(default_factory=list)  # the ops that have FLOPs
+    products: list[Product] = field(default_factory=list)  # but for the recomputed ones
     flops: int = 0
     recomputed_flops: int = 0
     activation_bytes: int = 0
@@ -119,7 +131,9 @@ class _Recording:
         if flops := call.kernel.flops * runtime.repeats():
             self._trace.flops += flops
             if call.replaying is None:
-                self._trace.products.append((call.tick, call.phase))
+                shape = call.outputs[0].shape if call.outputs and call.outputs[0].ndim else torch.Size([1])
+                sizes = shape[:-1].numel(), call.kernel.flops // max(2 * shape.numel(), 1), shape[-1]
+                self._trace.products.append(Product(call.tick, call.phase, call.module, *sizes))
             else:
                 self._trace.recomputed_flops += flops
 

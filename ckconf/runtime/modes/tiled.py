@@ -15,12 +15,12 @@ from ckconf.runtime.modes.tiling.call import ModuleCall, Untileable, inputs_of, 
 from ckconf.runtime.modes.tiling.dropout import OtherDraws, draw_masks
 from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, placeholder
 from ckconf.runtime.modes.tiling.independence import row_function
+from ckconf.runtime.modes.tiling.rows import row_count
+from ckconf.runtime.modes.tiling.sizes import module_tile_rows
 from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
 from ckconf.runtime.randomness import torch_streams
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import is_strided, was_freed
-
-_FEWEST_ROWS = 512
 
 
 def call_tiled(
@@ -30,8 +30,8 @@ def call_tiled(
     call = ModuleCall(module, forward, args, kwargs)
     if any(map(nn.parameter.is_lazy, call.weights)) or not all(tensor.numel() for tensor in inputs):
         return forward(*args, **kwargs)
-    # With as many rows as the input is wide, a tile's activations are about the size of the weights.
-    size = region.spec.rows or max(_FEWEST_ROWS, inputs[0].shape[-1] if inputs and inputs[0].ndim else 0)
+    width, count = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
+    size = region.spec.rows or module_tile_rows(width, count)
     try:
         function = row_function(region, call, inputs, size)
     except Untileable as error:

@@ -34,7 +34,7 @@ def call_chunked(
     try:
         call.check_inputs(inputs)
         linear = _linear_function(call, inputs[0])
-        function = linear or row_function(region, call, inputs, tile_size(region, inputs[0]))
+        function = linear or row_function(region, call, inputs, tile_size(region, call, inputs[0]))
     except Untileable as error:
         cause = str(error)
     else:

@@ -19,6 +19,7 @@ from ckconf.runtime.modes.tiling.call import ModuleCall, stand_in
 from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import GradientSums
 from ckconf.runtime.modes.tiling.rows import row_count
+from ckconf.runtime.modes.tiling.sizes import head_tile_rows
 from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import is_imaginary, is_strided, was_freed
@@ -43,9 +44,8 @@ class Arrivals:
     jobs: list[Any] = field(default_factory=list)  # for one pass between them
 
 
-def tile_size(region: Region, rows: Tensor) -> int:
-    """By default half the input's width, so that a tile of the output is half the size of the weight."""
-    return region.spec.rows or max(rows.shape[-1] // 128, 2) * 64
+def tile_size(region: Region, call: ModuleCall, rows: Tensor) -> int:
+    return region.spec.rows or head_tile_rows(rows.shape[-1], call.weights)
 
 
 class Head:
@@ -55,7 +55,7 @@ class Head:
         self.region, self.call, self.function, self.inputs = region, call, function, inputs
         self.is_linear = is_linear
         self.count, self.device = row_count(inputs[0]), inputs[0].device
-        self.size = tile_size(region, inputs[0])
+        self.size = tile_size(region, call, inputs[0])
         self.tensors = [*inputs, *(call.weights[place] for place in function.trained)]
         self.needed = [tensor.requires_grad for tensor in self.tensors]
         self.is_trained = any(self.needed)

@@ -1,0 +1,85 @@
+"""Names the rule to add when the logits or an MLP hold the peak."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from torch import nn
+
+from ckconf import runtime
+from ckconf.memory.tracing.ledger import NEVER
+from ckconf.memory.tracing.trace import Product, Trace
+from ckconf.memory.tracing.twin import Twin
+from ckconf.policy import format_size
+from ckconf.runtime.modes.tiling.sizes import head_tile_rows, module_tile_rows
+from ckconf.transform import find_roles
+
+ADD_THE_RULE = "Add the rule"
+
+_LARGE_SHARE = 0.2  # of the peak
+_FEWEST_TILES = 2  # with fewer, the sums of the weights' gradients may take more than tiles save
+_GROWING = ("activations", "recomputed activations", "temporaries")
+
+
+def tiling_advice(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> str | None:
+    roles = find_roles(twin.model)
+    done = [region.spec.path for region in regions if region.spec.mode in ("tiled", "chunked_loss")]
+    heads = {path: head for path, head in roles["head"].items() if path not in done}
+    routed = roles["experts"]
+    mlps = [path for path in roles["mlp"] if path not in done and not any(_is_in(e, path) for e in routed)]
+    return _about_logits(trace, heads, regions) or _about_mlps(trace, mlps, regions)
+
+
+def _about_logits(trace: Trace, heads: Mapping[str, nn.Module], regions: list[runtime.Region]) -> str | None:
+    for path, head in heads.items():
+        first = _first_product(trace, path)
+        if first is None or first.rows < _FEWEST_TILES * head_tile_rows(first.width, list(head.parameters())):
+            continue
+        if (held := _logits_bytes(trace, path, first)) >= _LARGE_SHARE * trace.levels.max():
+            rule = _adding("head", "chunked_loss", path, regions)
+            return f"The logits and their copies hold {_share(held, trace)}. {rule} for a chunked loss."
+    return None
+
+
+def _logits_bytes(trace: Trace, head: str, first: Product) -> int:
+    """Tensors of the logits' size, made between the head's forward and the backward of what precedes it."""
+    calls = (each for each in trace.products if each._replace(tick=first.tick) == first)
+    start = max((each.tick for each in calls if each.tick <= trace.peak_tick), default=NEVER)
+    later = (each for each in trace.products if each.tick > start and not _is_in(each.module, head))
+    stop = next((each.tick for each in later if each.phase == "backward"), NEVER)
+    elements = first.rows * first.columns
+    made = (a for a in trace.at_peak if start <= a.born < stop and a.kind in ("activations", "temporaries"))
+    return sum(each.nbytes for each in made if elements <= each.nbytes <= 8 * elements)
+
+
+def _first_product(trace: Trace, path: str) -> Product | None:
+    return next((each for each in trace.products if _is_in(each.module, path)), None)
+
+
+def _about_mlps(trace: Trace, mlps: list[str], regions: list[runtime.Region]) -> str | None:
+    sizes: Counter[str] = Counter()
+    for each in trace.at_peak:
+        sizes[each.module] += each.nbytes * (each.kind in _GROWING)
+    growing = +sizes
+    for path in mlps:
+        held = sum(size for module, size in growing.items() if _is_in(module, path))
+        if held < _LARGE_SHARE * trace.levels.max():
+            continue
+        first = _first_product(trace, path)
+        if first is not None and first.rows >= _FEWEST_TILES * module_tile_rows(first.width, first.rows):
+            rule = _adding("mlp", "tiled", path, regions)
+            return f"{path} holds {_share(held, trace)}. {rule} to run each MLP on a few tokens at a time."
+    return None
+
+
+def _adding(role: str, mode: str, path: str, regions: list[runtime.Region]) -> str:
+    around = [each.spec for each in regions if each.spec.path != path and _is_in(path, each.spec.path)]
+    nesting = f", with `nested: true` on rule '{around[0].rule}'," if around else ""
+    return f"{ADD_THE_RULE} `{role}: {{match: {{role: {role}}}, mode: {mode}}}`{nesting}"
+
+
+def _share(held: int, trace: Trace) -> str:
+    return f"{format_size(held)} at the peak ({held / trace.levels.max():.0%})"
+
+
+def _is_in(path: str, outer: str) -> bool:
+    return not outer or f"{path}.".startswith(f"{outer}.")
