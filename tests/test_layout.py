@@ -20,8 +20,8 @@ LAYERS = [
     "api",
     "report",
     "jobs",
-    "cli",
     "integrations",
+    "cli",
 ]
 ENTRY_POINTS = {"__init__", "__main__", "train"}
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ckconf.cli.status import Status
+from ckconf.report.messages import say
 
 __all__ = ["main"]
 
@@ -22,12 +23,15 @@ usage: ckconf VERB [KEY=VALUE ...]
 With a model (`ckconf train --help` lists the keys):
   train      validate a policy, train with it, and measure the peak
   explain    which modules each rule takes, and which file set each key
-  estimate   the peak without and with a policy; budget=SIZE finds the largest batch
+  estimate   the peak without and with a policy, and whether it fits
   verify     check that a policy changes no loss, gradient, buffer or random state
   plan       print the fastest policy that fits budget=SIZE
   compare    set several policies side by side
 
-Without one:
+With a script of your own, unedited (`ckconf run --help`):
+  run [KEY=VALUE ...] -- SCRIPT [ARGUMENT ...]
+
+Without a model:
   check FILE...   report every fault in policy files
   list            the policies that have names, and where they come from
   import FILE     print another tool's checkpointing settings as a policy
@@ -35,6 +39,7 @@ Without one:
 For example:
   ckconf train +ckpt=selective model=resnet
   ckconf compare none full sqrt report=memory.html
+  ckconf run ckpt=full -- train.py --lr 1e-4
   ckconf plan budget=60% > conf/ckpt/mine.yaml
 
 Exit status: 0 fine, 1 a validation failed, 2 bad input.
@@ -46,6 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
         if argv and argv[0] in _TRACING_VERBS:
             _spare_the_collector()
+    if list(argv[:1]) == ["run"]:  # the streams and Ctrl-C are then the script's
+        from ckconf.cli import running
+
+        return running.run(argv[1:])
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name or description may hold what it cannot encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -89,8 +98,8 @@ def _dispatch(argv: list[str]) -> int:
         print(f"ckconf {version('ckconf')}")
         return Status.FINE
 
-    verbs = (*_MODEL_VERBS, *_POLICY_VERBS)
+    verbs = (*_MODEL_VERBS, "run", *_POLICY_VERBS)
     nearest = difflib.get_close_matches(verb, verbs, n=1)
     hint = f"Did you mean {nearest[0]}?" if nearest else f"Begin with one of {', '.join(verbs)}."
-    print(f"error: '{verb}' is not a verb. {hint}", file=sys.stderr)
+    say(f"error: '{verb}' is not a verb. {hint}", sys.stderr)
     return Status.BAD_INPUT

@@ -69,7 +69,7 @@ def _launch(verb: str, parser: argparse.ArgumentParser, args: argparse.Namespace
                 return _run_job(verb, config, search_dirs, ranks)
             return None
 
-        with outcome.recording(), _hydra_errors_translated():
+        with outcome.recording(), hydra_errors_translated():
             if not args.shell_completion:
                 args.overrides = prepare_overrides(verb, args.overrides, multirun=args.multirun)
             if not (args.shell_completion or args.cfg or args.info):
@@ -92,7 +92,7 @@ def _hydra_overrides(verb: str, given: Sequence[str], ranks: Ranks, scratch: str
 def _run_job(verb: str, config: DictConfig, search_dirs: tuple[str, ...], ranks: Ranks) -> float | None:
     hydra = HydraConfig.get()
     launched_from, in_sweep = Path(hydra.runtime.cwd), hydra.mode == RunMode.MULTIRUN
-    with ranks.together(), _hydra_errors_translated(), contextlib.chdir(launched_from):
+    with ranks.together(), hydra_errors_translated(), contextlib.chdir(launched_from):
         values = cast(dict[str, Any], OmegaConf.to_container(config, resolve=True))
         settings = read_settings(values, launched_from)
         if in_sweep:
@@ -120,7 +120,7 @@ def _run_job(verb: str, config: DictConfig, search_dirs: tuple[str, ...], ranks:
 
 
 @contextlib.contextmanager
-def _hydra_errors_translated() -> Iterator[None]:
+def hydra_errors_translated() -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:

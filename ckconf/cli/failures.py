@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ckconf.cli.status import Status
-from ckconf.errors import BudgetError, CkconfError, RecomputeError
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning, RecomputeError
 from ckconf.jobs.ranks import Ranks, SharedFailure
-from ckconf.report.text import printable
+from ckconf.report.messages import say
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 
@@ -39,16 +39,22 @@ class Outcome:
                 sys.exit(self.status)
 
     def _record(self, error: Exception, *, speak: bool) -> None:
-        failed = isinstance(error, BudgetError | RecomputeError) or _is_out_of_memory(error)
-        self.status = max(self.status, Status.FAILED if failed else Status.BAD_INPUT)
+        self.status = max(self.status, status_of(error))
         if speak and self._wants_traceback:
             traceback.print_exception(error)
         elif speak:
             rank = "" if self._ranks.is_first else f" on rank {self._ranks.rank}"
-            print(printable(f"error{rank}: {describe(error)}"), file=sys.stderr)
+            say(f"error{rank}: {describe(error)}", sys.stderr)
+
+
+def status_of(error: Exception) -> Status:
+    failed = isinstance(error, BudgetError | RecomputeError | CkconfWarning) or _is_out_of_memory(error)
+    return Status.FAILED if failed else Status.BAD_INPUT
 
 
 def describe(error: Exception) -> str:
+    if isinstance(error, CkconfWarning):
+        return f"{error} (strict=true)"
     if isinstance(error, CkconfError | SharedFailure):
         return str(error)
     if isinstance(error, OSError) and error.filename:

@@ -72,7 +72,11 @@ def served(config_dirs: Sequence[str]) -> Iterator[tuple[str, ...]]:
         yield search_dirs
     finally:
         PolicySourceFirst.search_dirs = None
-        _load.cache_clear()
+        forget_loaded()
+
+
+def forget_loaded() -> None:
+    _load.cache_clear()
 
 
 def policy_names(search_dirs: Sequence[str]) -> list[str]:

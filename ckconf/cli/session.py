@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ckconf.cli.policy_group import COMMAND_LINE
-from ckconf.errors import CkconfWarning, PolicyError
+from ckconf.errors import CkconfWarning
 from ckconf.jobs.job import Job
 from ckconf.jobs.ranks import Ranks
-from ckconf.jobs.settings import Settings, SettingsError, import_extra, require_writable
+from ckconf.jobs.settings import Settings, import_extra, require_writable, size_setting
 from ckconf.memory import Estimate
 from ckconf.policy import Policy, load_layers
-from ckconf.policy.units import parse_size_or_share
-from ckconf.report.documents import Document, subject_document, to_json
+from ckconf.report.documents import subject_document
+from ckconf.report.json_text import Document, to_json
 from ckconf.report.results import Budget, CurvePoint, Trial
 from ckconf.report.terminal import Terminal
 from ckconf.transform import assign
@@ -130,24 +130,14 @@ class Session:
         self.terminal.line("Report", self.settings.report)
 
     def _size(self, key: str) -> int | None:
-        size = self._parsed(key)
+        size = size_setting(key, getattr(self.settings, key))
         if isinstance(size, float):  # in whole KiB, since a planned policy spells it out
             return int(size * self.baseline.peak_bytes) // 1024 * 1024
         return size
 
-    def _parsed(self, key: str) -> int | float | None:
-        """Bytes, or a share of the peak with no policy."""
-        typed = getattr(self.settings, key)
-        if typed is None:
-            return None
-        try:
-            return parse_size_or_share(str(typed))
-        except PolicyError as error:
-            raise SettingsError(f"{key}: {error}") from error
-
     def _check_settings(self) -> None:
         """Refuses, before any work is done, what would only fail after it."""
-        self._parsed("budget"), self._parsed("reserve")
+        size_setting("budget", self.settings.budget), size_setting("reserve", self.settings.reserve)
         if self.settings.report is not None:
             require_writable("report", Path(self.settings.report))
             import_extra("matplotlib", extra="report", needed_by="report=")

@@ -20,13 +20,12 @@ from ckconf.jobs.trainer import Trainer
 from ckconf.jobs.workload import Batch
 from ckconf.memory import Measurement, check_estimate, check_measurement
 from ckconf.report.documents import (
-    Document,
     assignment_document,
     estimate_document,
     peaks_document,
     subject_document,
-    to_json,
 )
+from ckconf.report.json_text import Document, to_json
 from ckconf.report.results import RankFigures, Trial
 from ckconf.transform import assign, install
 

@@ -12,7 +12,8 @@ from ckconf.jobs.workload import Batch
 from ckconf.memory import estimate, largest_batch
 from ckconf.memory.verify import verify as verify_steps
 from ckconf.policy import Policy
-from ckconf.report.documents import Document, assignment_document
+from ckconf.report.documents import assignment_document
+from ckconf.report.json_text import Document
 from ckconf.transform import applied
 
 

@@ -14,7 +14,8 @@ from typing import Any, TypeVar, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
-from ckconf.errors import CkconfError
+from ckconf.errors import CkconfError, PolicyError
+from ckconf.policy.units import parse_size_or_share
 
 T = TypeVar("T")
 
@@ -181,6 +182,18 @@ def unknown_setting(key: str) -> SettingsError:
     meant = [name for name in names if name.endswith(f".{key.rpartition('.')[2]}")]
     hint = f" Did you mean {meant[0]}?" if meant else did_you_mean(key, names)
     return SettingsError(f"there is no setting '{key}'.{hint} `ckconf train --help` lists them.")
+
+
+def read_typed(schema: type[T], values: Mapping[str, Any]) -> T:
+    return _typed(schema, values, prefix="")
+
+
+def size_setting(key: str, typed: Any) -> int | float | None:
+    """Bytes, or a share of the peak with no policy."""
+    try:
+        return None if typed is None else parse_size_or_share(str(typed))
+    except PolicyError as error:
+        raise SettingsError(f"{key}: {error}") from error
 
 
 def read_args(schema: type[T], args: Mapping[str, Any]) -> T:

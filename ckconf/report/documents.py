@@ -1,22 +1,13 @@
 """Results as JSON. Programs read these keys: add to them freely, but rename or remove only with VERSION."""
 
-import json
-import math
 from dataclasses import asdict
 from typing import Any
 
-from ckconf.memory.results import Estimate
+from ckconf.memory.results import Estimate, Measurement
 from ckconf.policy import Policy
+from ckconf.report.json_text import Document
 from ckconf.report.results import Budget, Subject, Trial, saving
 from ckconf.transform import Assignment
-
-VERSION = 1
-
-Document = dict[str, Any]
-
-
-def to_json(document: Document, *, one_line: bool = False) -> str:
-    return json.dumps(_finite({"version": VERSION, **document}), indent=None if one_line else 2) + "\n"
 
 
 def subject_document(subject: Subject) -> Document:
@@ -87,6 +78,14 @@ def estimate_document(estimate: Estimate) -> Document:
     }
 
 
+def measurement_document(measurement: Measurement | None) -> Document:
+    return {
+        "measured_peak_bytes": measurement and measurement.peak_bytes,
+        "host_bytes": measurement and measurement.host_bytes,
+        "disk_bytes": measurement and measurement.disk_bytes,
+    }
+
+
 def trial_document(trial: Trial, baseline: Estimate, budget: Budget | None) -> Document:
     return {
         "name": trial.name,
@@ -96,12 +95,3 @@ def trial_document(trial: Trial, baseline: Estimate, budget: Budget | None) -> D
         "estimate": trial.estimate and estimate_document(trial.estimate),
         "error": trial.problem,
     }
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN, and a run that diverged must still be readable."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ckconf.memory.results import Estimate
-from ckconf.policy import Policy
+from ckconf.policy import Policy, Validate
 from ckconf.transform import Assignment
 
+_NAMES_A_RULE = re.compile(r"\brule '.*?'\)?: ")
 _FIGURE = re.compile(r"[\d.]+(%| [KMGT]iB| B)")
 
 
@@ -66,6 +67,10 @@ class Budget:
     bytes: int
     reserve: int = 0
 
+    @classmethod
+    def of(cls, limits: Validate) -> "Budget | None":
+        return None if limits.budget is None else cls(bytes=limits.budget, reserve=limits.reserve)
+
     def spare(self, peak_bytes: int) -> int:
         """Negative if the peak is over."""
         return self.bytes - self.reserve - peak_bytes
@@ -94,6 +99,11 @@ class RankFigures:
 
 def saving(peak_bytes: int, baseline: Estimate) -> float:
     return 1 - peak_bytes / baseline.peak_bytes
+
+
+def shortfalls(estimate: Estimate) -> list[str]:
+    """The advice that is about a rule which does less than it says. Training gives these as warnings."""
+    return [line for line in estimate.advice if _NAMES_A_RULE.search(line)]
 
 
 def trial_notes(trials: Sequence[Trial], baseline: Estimate) -> list[tuple[str, str]]:

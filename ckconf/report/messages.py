@@ -1,0 +1,34 @@
+"""Errors, warnings and notes, as lines that fit the terminal. This imports no torch."""
+
+import os
+import shutil
+import textwrap
+from typing import IO
+
+from ckconf.report.text import printable
+
+_NARROWEST = 40
+
+
+def width_of(file: IO[str]) -> int | None:
+    """None for a log, unless COLUMNS is set: a log is searched more than read, so its lines stay whole."""
+    if file.isatty() and "COLUMNS" not in os.environ:
+        return max(os.get_terminal_size(file.fileno()).columns or 80, _NARROWEST)
+    return max(shutil.get_terminal_size().columns, _NARROWEST) if "COLUMNS" in os.environ else None
+
+
+def wrapped(text: object, width: int | None) -> str:
+    """Breaks lines between words only, so that a path or a setting can still be copied."""
+    lines = printable(text).split("\n")
+    if width is None:
+        return "\n".join(lines)
+    wrapper = textwrap.TextWrapper(
+        width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(map(wrapper.fill, lines))
+
+
+def say(text: object, file: IO[str]) -> None:
+    # One write, so that the lines of several ranks do not run into each other.
+    file.write(wrapped(text, width_of(file)) + "\n")
+    file.flush()

@@ -1,0 +1,62 @@
+"""The reports of a script's processes, as closing lines and as a summary. This imports no torch."""
+
+from collections.abc import Iterator, Sequence
+
+from ckconf.policy import format_size
+from ckconf.report.json_text import Document
+
+_RANK_KEYS = ("rank", "estimated_peak_bytes", "measured_peak_bytes", "host_bytes", "disk_bytes")
+_NOT_IN_SUMMARY = ("rank", "error", "is_bad_input", "policy_yaml", "regions", "host_bytes", "disk_bytes")
+
+
+def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[str]:
+    """What was applied, and the estimated peak beside the measured one, for each model and rank."""
+    trained = sorted((each for each in reports if "model" in each), key=lambda each: each["rank"])
+    has_ranks = any(each["rank"] for each in trained)
+    for report in trained:
+        measured, estimated = report["measured_peak_bytes"], report["estimated_peak_bytes"]
+        if has_failed and measured is None:
+            continue
+        if report["rank"] == 0:
+            regions = f"{report['regions']} region{'' if report['regions'] == 1 else 's'}"
+            yield f"{report['policy_source']} on {report['model']}: {regions}"
+        figures = [f"estimated {_size(estimated)}", f"measured {_size(measured)}"]
+        if measured and estimated:
+            figures[1] += f" ({measured / estimated - 1:+.1%})"
+        if baseline := report["baseline_peak_bytes"]:
+            figures.append(f"no policy {format_size(baseline)}")
+        rank = f"rank {report['rank']}: " if has_ranks else ""
+        yield f"{rank}peak: {', '.join(figures)}"
+        if report["rank"] == 0:
+            yield from _remarks(report)
+
+
+def _remarks(report: Document) -> Iterator[str]:
+    if report["estimate_is_partial"]:
+        yield "the estimate is of one call of the model, without the script's own loss."
+    if report["other_models_bytes"]:
+        yield f"the script's other models hold {format_size(report['other_models_bytes'])} more."
+    if report["unmeasured_because"]:
+        yield f"not measured: {report['unmeasured_because']}."
+
+
+def summary_of(reports: Sequence[Document]) -> Document:
+    """Of the model that was trained last. `models` has the peaks of each."""
+    trained = [each for each in reports if "model" in each]
+    latest = sorted({each["rank"]: each for each in trained}.values(), key=lambda each: each["rank"])
+    first = (
+        latest[0] if latest else {"model": None, "estimated_peak_bytes": None, "baseline_peak_bytes": None}
+    )
+    return {
+        **{key: value for key, value in first.items() if key not in _NOT_IN_SUMMARY},
+        "measured_peak_bytes": max(
+            filter(None, (each["measured_peak_bytes"] for each in latest)), default=None
+        ),
+        "ranks": [{key: each[key] for key in _RANK_KEYS} for each in latest],
+        "models": [{key: each[key] for key in ("model", *_RANK_KEYS)} for each in trained],
+        "warnings": list(dict.fromkeys(warning for each in reports for warning in each["warnings"])),
+    }
+
+
+def _size(nbytes: int | None) -> str:
+    return "unknown" if nbytes is None else format_size(nbytes)
