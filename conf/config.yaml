@@ -15,7 +15,8 @@ model:
     alpha: null           # null is twice the rank
 
 data:
-  path: null              # a UTF-8 text file, or a folder with a subfolder of images for each class
+  path: null              # a UTF-8 text or JSON Lines file, or a folder with a subfolder of images for each class
+  field: text             # of each JSON record
   batch_size: 8           # per rank
   seq_len: 128
   image_size: null        # null is the model's own
@@ -35,9 +36,11 @@ train:
 
 parallel: null            # ddp or fsdp; to train so, start with torchrun
 world_size: null          # the ranks to estimate for; null is as many as are running
-target: null              # cpu or cuda: the device to estimate for; null is train.device
+target: null              # the device to estimate for: cpu, cuda or a card, such as h100; null is train.device
+capacity: null            # what torch's allocator may take; null is the card's
+allocator: null           # a PYTORCH_CUDA_ALLOC_CONF string to estimate for; null is this process's
 
-budget: null              # 12GiB, or 50% of the peak with no policy
+budget: null              # 12GiB, a card, or 50% of the peak with no policy
 reserve: null             # the part of the budget left for what is not a tensor
 solver: null              # plan: `chen` is the baseline of Chen et al.
 offload: null             # plan: cpu or disk lets it offload
@@ -47,6 +50,7 @@ measure: false            # compare: also run a real step under each
 
 format: text              # or json
 report: null              # FILE.html: also write a page of charts (needs matplotlib)
+strict: false             # fail on any of ckconf's warnings
 
 hydra:
   job:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ckconf.cli.status import Status
+from ckconf.cli.termination import Terminated
 from ckconf.report.messages import say
 
 __all__ = ["main"]
@@ -24,8 +25,8 @@ With a model (`ckconf train --help` lists the keys):
   train      validate a policy, train with it, and measure the peak
   explain    which modules each rule takes, and which file set each key
   estimate   the peak without and with a policy, and whether it fits
-  verify     check that a policy changes no loss, gradient, buffer or random state
-  plan       print the fastest policy that fits budget=SIZE
+  verify     check that a policy changes no loss, gradient or other state
+  plan       print the fastest policy that fits budget=SIZE or budget=CARD
   compare    set several policies side by side
 
 With a script of your own, unedited (`ckconf run --help`):
@@ -38,11 +39,13 @@ Without a model:
 
 For example:
   ckconf train +ckpt=selective model=resnet
+  ckconf estimate ckpt=long_context model=hf model.name=FOLDER budget=rtx4090
   ckconf compare none full sqrt report=memory.html
   ckconf run ckpt=full -- train.py --lr 1e-4
   ckconf plan budget=60% > conf/ckpt/mine.yaml
 
-Exit status: 0 fine, 1 a validation failed, 2 bad input.
+Exit status: 0 fine, 1 a validation failed, 2 bad input. With strict=true, on
+any verb, a warning is a failure.
 """
 
 
@@ -61,6 +64,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = _dispatch(list(argv))
         sys.stdout.flush()
         return int(status)
+    except Terminated as stop:
+        say(f"\nTerminated by {stop}", sys.stderr)
+        return Status.TERMINATED
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return Status.INTERRUPTED

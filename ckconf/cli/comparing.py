@@ -48,7 +48,7 @@ def compare(session: Session) -> None:
     budget = session.budget(session.request.policy)
     session.terminal.comparison(trials, baseline, budget)
     session.terminal.notes(baseline.assumptions, "Assumed")
-    session.write_page(trials, budget, choice.curve, choice.point)
+    session.write_page(trials, session.request.policy, choice.curve, choice.point)
     session.emit(
         {
             "baseline_peak_bytes": baseline.peak_bytes,
@@ -92,7 +92,7 @@ def _every_policy(search_dirs: tuple[str, ...]) -> list[Policy]:
 
 def _estimated(session: Session, name: str, policy: Policy) -> Trial:
     try:
-        return session.estimated(session.trial(policy, name))
+        return session.estimated(session.trial(policy, name), session.request.policy)
     except CkconfError as error:
         return Trial(name=name, policy=policy, problem=str(error))
 

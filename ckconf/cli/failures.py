@@ -16,6 +16,10 @@ from ckconf.report.messages import say
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
 
 
+class DivergedError(CkconfError):
+    """Training has made the loss or the weights NaN or infinite."""
+
+
 class Outcome:
     """The worst status of a command's jobs."""
 
@@ -48,14 +52,16 @@ class Outcome:
 
 
 def status_of(error: Exception) -> Status:
-    failed = isinstance(error, BudgetError | RecomputeError | CkconfWarning) or _is_out_of_memory(error)
-    return Status.FAILED if failed else Status.BAD_INPUT
+    failed = isinstance(error, BudgetError | RecomputeError | DivergedError | CkconfWarning)
+    return Status.FAILED if failed or _is_out_of_memory(error) else Status.BAD_INPUT
 
 
 def describe(error: Exception) -> str:
+    if isinstance(error, SharedFailure):
+        return describe(error.error)
     if isinstance(error, CkconfWarning):
-        return f"{error} (strict=true)"
-    if isinstance(error, CkconfError | SharedFailure):
+        return f"strict=true: {error}"
+    if isinstance(error, CkconfError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."

@@ -11,7 +11,7 @@ from ckconf.jobs.settings import SettingsError, setting_names
 
 # Paths and regexes, which are full of characters that Hydra's grammar reserves.
 _TEXT_KEY = re.compile(
-    r"ckpt|report|data\.path|train\.(save|offload_dir)|model\.(name|factory|freeze|lora\.targets)"
+    r"ckpt|report|data\.(path|field)|train\.(save|offload_dir)|model\.(name|factory|freeze|lora\.targets)"
     r"|ckpt\.description|ckpt\.rules\..*\.match\.(name|type)"
 )
 # A policy's keys and a constructor's arguments are there whether or not a file spells them out, and are
@@ -34,6 +34,8 @@ def prepare_overrides(verb: str, arguments: Sequence[str], *, multirun: bool) ->
             compared.append(argument)
         elif bare_key == "ckpt" and verb == "compare" and "," in value and not multirun:
             compared += value.strip("[]").split(",")
+        elif bare_key == "allocator" and "," in value and value[0] not in "'\"" and not multirun:
+            overrides.append(f"++allocator={_quoted(value)}")
         elif bare_key == "ckpt" and value.startswith("["):
             raise SettingsError(f"{argument}: choose one policy. Its `defaults` can merge several.")
         elif bare_key == "ckpt":

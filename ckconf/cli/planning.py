@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from ckconf.cards import CARDS
 from ckconf.cli.session import Session
-from ckconf.jobs.settings import SettingsError
+from ckconf.jobs.settings import SettingsError, budget_beside_policy
 from ckconf.policy import Policy
 from ckconf.report.documents import assignment_document, estimate_document, peaks_document
 from ckconf.report.results import CurvePoint
@@ -20,21 +21,24 @@ class Choice:
 
 def plan(session: Session) -> None:
     if session.settings.budget is None:
-        raise SettingsError("plan needs a budget: budget=12GiB, or budget=50% of the peak with no policy.")
+        raise SettingsError(
+            "plan needs a budget: budget=12GiB, budget=h100, or budget=50% of the peak with no policy."
+        )
     choice = chosen_policy(session)
     trial = session.estimated(session.trial(choice.policy, "planned"))
     budget = session.budget(choice.policy)
-    assert trial.assignment and trial.estimate and budget
+    assert trial.assignment and trial.estimate
     session.terminal.assignment(trial.assignment)
     session.terminal.estimates(trial.estimate, session.baseline)
-    session.terminal.budget(budget, trial.estimate.peak_bytes)
-    session.write_page([trial], budget, choice.curve, choice.point)
+    session.terminal.limits(trial, budget)
+    session.write_page([trial], choice.policy, choice.curve, choice.point)
+    session.require_no_warnings()
     if session.settings.format == "text":
         session.terminal.gap()
         session.write(("---\n" if session.request.in_sweep else "") + choice.policy.to_yaml())
     session.emit(
         {
-            **peaks_document(trial.estimate, session.baseline, budget),
+            **peaks_document(trial.estimate, session.baseline, budget, trial.fit),
             **assignment_document(trial.assignment),
             "estimate": estimate_document(trial.estimate),
         }
@@ -47,23 +51,20 @@ def chosen_policy(session: Session) -> Choice:
     if session.settings.budget is None:
         return Choice(session.held_to_budget(request.policy))
     if not request.policy_is_default:
-        raise SettingsError(
-            f"budget= plans a policy, and ckpt chooses one. Drop either; to hold {request.policy.source} "
-            f"to a budget, write ckpt.validate.budget={session.settings.budget}."
-        )
+        raise budget_beside_policy(session.settings.budget, request.policy.source)
     return planned(session)
 
 
 def planned(session: Session) -> Choice:
     from ckconf.planner import Planner
 
-    job, settings, budget = session.job, session.settings, session.budget(Policy())
-    assert budget is not None
-    options = {"offload": settings.offload, **job.placement}
+    job, settings, limits = session.job, session.settings, session.held_to_budget(Policy()).validate
+    card = settings.budget if settings.budget in CARDS else None
+    options = {"offload": settings.offload, **job.placement, "target": card or job.target}
     if settings.solver:
         options["solver"] = settings.solver
     planner = Planner(job.outline, job.sample_step(), **options)
-    outcome = planner.plan(budget.bytes, budget.reserve)
+    outcome = planner.plan(card or limits.budget or 0, limits.reserve)
     if settings.report is None or outcome.extra_time is None:
         return Choice(outcome.policy)
     point = CurvePoint(peak_bytes=outcome.estimate.peak_bytes, extra_time=outcome.extra_time)

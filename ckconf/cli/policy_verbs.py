@@ -14,23 +14,29 @@ from ckconf.policy.faults import printable
 from ckconf.policy.importers import PEERS, import_config
 from ckconf.policy.json_schema import json_schema_text
 from ckconf.policy.search import PolicyFile, Shelf
+from ckconf.report.messages import say, width_of, wrapped
+
+_UNLOADABLE = "cannot be loaded"
 
 
 def run(verb: str, argv: list[str]) -> int:
     """Run one of the three verbs, and return its exit status."""
+    spellings = {"strict=true": ["--strict"], "strict=false": []}  # as the other verbs have it
+    words = [word for typed in argv for word in spellings.get(typed.lower().lstrip("+"), [typed])]
     try:
-        options = _parser(verb).parse_intermixed_args(argv)
+        options = _parser(verb).parse_intermixed_args(words)
     except SystemExit as stop:  # argparse has printed the help or the mistake
         return Status.BAD_INPUT if stop.code else Status.FINE
     try:
         return {"check": _check, "list": _list, "import": _import}[verb](options)
     except PolicyError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", sys.stderr)
         return Status.BAD_INPUT
 
 
 def _parser(verb: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"ckconf {verb}")
+    parser.add_argument("--strict", action="store_true", help="or strict=true: fail on a warning")
     if verb == "import":
         parser.description = "Print another trainer's checkpointing settings as a policy."
         parser.add_argument("file", type=Path, help="its whole config: YAML, TOML, JSON, shell or Python")
@@ -66,7 +72,7 @@ def _check(options: argparse.Namespace) -> Status:
     # A fault in a file that several others extend is told once.
     faults = dict.fromkeys(fault for policy in policies for fault in find_faults(policy, options.search_dirs))
     for fault in faults:
-        print(fault, file=sys.stderr)
+        say(fault, sys.stderr)
     print(f"{_counted(len(policies), 'file')} checked, {_counted(len(faults), 'fault')}.")
     return Status.BAD_INPUT if faults else Status.FINE
 
@@ -87,15 +93,18 @@ def _list(options: argparse.Namespace) -> Status:
     search = SearchPath(options.search_dirs)
     files = search.files()
     width = max(len(file.name) for file in files)
+    indent, summaries = " " * (width + 4), {file: _summary(file, options.search_dirs) for file in files}
     for shelf in dict.fromkeys(file.shelf for file in files):
         print(printable(_heading(shelf)))
         for file in (file for file in files if file.shelf == shelf):
-            print(printable(f"  {file.name:<{width}}  {_summary(file, options.search_dirs)}".rstrip()))
-            for relation in _relations(file, files):
-                print(printable(f"  {'':<{width}}  ({relation})"))
+            lines = [f"  {file.name:<{width}}  {summaries[file]}".rstrip()]
+            lines += [f"{indent}({relation})" for relation in _relations(file, files)]
+            for line in lines:
+                print(wrapped(printable(line), width_of(sys.stdout), indent))
     for reason in search.broken_packs.values():
-        print(printable(f"warning: {reason}"), file=sys.stderr)
-    return Status.FINE
+        say(printable(f"warning: {reason}"), sys.stderr)
+    is_amiss = search.broken_packs or any(each.startswith(_UNLOADABLE) for each in summaries.values())
+    return Status.FAILED if options.strict and is_amiss else Status.FINE
 
 
 def _heading(shelf: Shelf) -> str:
@@ -108,7 +117,7 @@ def _summary(file: PolicyFile, search_dirs: list[Path]) -> str:
     try:
         policy = load_policy(file.label if file.shelf.pack else file.path, search_dirs=search_dirs)
     except PolicyError as error:
-        return f"cannot be loaded: {str(error).splitlines()[0]}"
+        return f"{_UNLOADABLE}: {str(error).splitlines()[0]}"
     return " ".join(policy.description.split())
 
 
@@ -133,5 +142,8 @@ def _import(options: argparse.Namespace) -> Status:
     sys.stdout.write(imported.to_yaml())
     if not sys.stdout.isatty():  # the notes are comments in a file that may never be opened
         for note in imported.notes:
-            print(f"note: {note}", file=sys.stderr)
+            say(f"note: {note}", sys.stderr)
+    if options.strict and imported.notes:
+        say("error: strict=true: the policy is not just what the file says.", sys.stderr)
+        return Status.FAILED
     return Status.FINE

@@ -16,6 +16,8 @@ from ckconf.cli.overrides import prepare_overrides
 from ckconf.integrations.scripts.exchange import RunRequest
 from ckconf.jobs.settings import (
     SettingsError,
+    budget_beside_policy,
+    budget_setting,
     choice,
     did_you_mean,
     read_typed,
@@ -32,7 +34,7 @@ usage: ckconf run [KEY=VALUE ...] -- SCRIPT [ARGUMENT ...]
 Runs a training script, and puts a policy on the model that it trains.
 
   ckpt=NAME|FILE     the policy; change a key of it with ckpt.KEY=VALUE
-  budget=SIZE        plan a policy on the first batch, and save it
+  budget=SIZE|CARD   plan a policy on the first batch, and save it
   reserve=SIZE       the part of the budget left for what is not a tensor
   offload=cpu|disk   let the plan offload
   model=NAME         if several models train: one's variable, or its class
@@ -88,15 +90,13 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
                 f"`ckconf run` has no setting '{name}'.{hint} The script's own go after `--`."
             )
     settings = read_typed(RunSettings, values)
+    settings.budget = budget_setting(settings.budget)
     if settings.budget and policy_overrides:
-        raise SettingsError(
-            "budget= plans a policy, and ckpt chooses one. Drop either; to hold a policy to a budget, "
-            f"write ckpt.validate.budget={settings.budget}."
-        )
+        raise budget_beside_policy(settings.budget, "a policy")
     for key in ("reserve", "offload", "solver"):
         if getattr(settings, key) and not settings.budget:
             raise SettingsError(f"{key}= is for a plan, and there is no budget=.")
-    size_setting("budget", settings.budget), size_setting("reserve", settings.reserve)
+    size_setting("reserve", settings.reserve)
     options = {"offload": ("cpu", "disk"), "solver": ("optimal", "chen")}
     request = RunRequest(
         policy=_policy(policy_overrides, typed.config_dirs),

@@ -2,23 +2,26 @@
 
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from ckconf.cards import CARDS
 from ckconf.cli.policy_group import COMMAND_LINE
 from ckconf.errors import CkconfWarning
+from ckconf.jobs.files import write_text
 from ckconf.jobs.job import Job
 from ckconf.jobs.ranks import Ranks
 from ckconf.jobs.settings import Settings, import_extra, require_writable, size_setting
-from ckconf.memory import Estimate
+from ckconf.memory import Estimate, check_estimate
+from ckconf.memory.room import target_of_budget
 from ckconf.policy import Policy, load_layers
 from ckconf.report.documents import subject_document
 from ckconf.report.json_text import Document, to_json
-from ckconf.report.results import Budget, CurvePoint, Trial
+from ckconf.report.results import Budget, CurvePoint, Fit, Trial, room_to_fit, shortfalls
 from ckconf.report.terminal import Terminal
 from ckconf.transform import assign
 
@@ -40,6 +43,8 @@ class Session:
     def __init__(self, request: Request) -> None:
         self.request, self.settings, self.ranks = request, request.settings, request.ranks
         self.warnings: list[str] = []
+        self._objections: list[str] = []  # what `strict` fails for
+        self._estimates: dict[object, Estimate] = {}
         self._stdout = sys.stdout
         is_json = self.settings.format == "json"
         # Standard output is then for one document alone.
@@ -57,6 +62,7 @@ class Session:
             with self.ranks.together():
                 self._check_settings()
             yield
+            self.require_no_warnings()
 
     @cached_property
     def job(self) -> Job:
@@ -70,27 +76,47 @@ class Session:
 
     def trial(self, policy: Policy, name: str | None = None) -> Trial:
         assignment = assign(self.job.outline, policy)
+        self._note_if_strict(policy, assignment.warnings)
         return Trial(name=name or short_name(policy), policy=policy, assignment=assignment)
 
-    def estimated(self, trial: Trial) -> Trial:
+    def estimated(self, trial: Trial, limited_by: Policy | None = None) -> Trial:
+        """With its estimate, and how that fits the card: its own policy's, or that of `limited_by`."""
         assert trial.assignment is not None
-        with warnings.catch_warnings(action="ignore", category=CkconfWarning):  # its advice repeats them
-            return replace(
-                trial, estimate=self.job.estimate(trial.policy) if trial.assignment.specs else self.baseline
-            )
+        estimate = self.estimate(trial.policy) if trial.assignment.specs else self.baseline
+        self._note_if_strict(trial.policy, shortfalls(estimate))
+        room = room_to_fit(self.held_to_budget(limited_by or trial.policy).validate, estimate)
+        if room is None:
+            return replace(trial, estimate=estimate)
+        on_card = estimate if room.card in (None, estimate.target) else self.estimate(trial.policy, room.card)
+        return replace(trial, estimate=estimate, fit=Fit.of(room, on_card))
+
+    def estimate(self, policy: Policy, card: str | None = None) -> Estimate:
+        if (key := (policy.source, policy.rules, card)) not in self._estimates:
+            with warnings.catch_warnings(action="ignore", category=CkconfWarning):  # its advice repeats them
+                self._estimates[key] = self.job.estimate(policy, card=card)
+        return self._estimates[key]
+
+    def check(self, trial: Trial) -> None:
+        """Raises unless the estimated trial meets its policy's limits, and `strict`."""
+        assert trial.estimate is not None
+        check_estimate(
+            trial.policy, trial.estimate, self.baseline, on_card=partial(self.estimate, trial.policy)
+        )
+        self.require_no_warnings()
+
+    def require_no_warnings(self) -> None:
+        if self.settings.strict and self._objections:
+            raise CkconfWarning("\n".join(dict.fromkeys(self._objections)))
 
     def budget(self, policy: Policy) -> Budget | None:
         """What `budget=` and `reserve=` say, and where they are silent, what the policy does."""
-        limit, reserve = (self._size(key) for key in ("budget", "reserve"))
-        limit = policy.validate.budget if limit is None else limit
-        return (
-            None
-            if limit is None
-            else Budget(bytes=limit, reserve=policy.validate.reserve if reserve is None else reserve)
-        )
+        return Budget.of(self.held_to_budget(policy).validate)
 
     def held_to_budget(self, policy: Policy) -> Policy:
         given = {key: f"{size}B" for key in ("budget", "reserve") if (size := self._size(key)) is not None}
+        capacity = self.settings.capacity
+        if self.settings.budget in CARDS:
+            given["fits"] = self.settings.budget if capacity is None else f"{capacity}B"
         if not given:
             return policy
         return load_layers([("ckpt", policy), (COMMAND_LINE, {"validate": given})])
@@ -107,7 +133,7 @@ class Session:
     def write_page(
         self,
         trials: Sequence[Trial],
-        budget: Budget | None,
+        limited_by: Policy,
         curve: Sequence[CurvePoint] = (),
         chosen: CurvePoint | None = None,
     ) -> None:
@@ -116,34 +142,46 @@ class Session:
         from ckconf.report.page import render_page
 
         if all(trial.assignment.specs for trial in trials if trial.assignment):
-            trials = [self.estimated(self.trial(Policy(), "no policy")), *trials]
+            trials = [self.estimated(self.trial(Policy(), "no policy"), limited_by), *trials]
         page = render_page(
             subject=self.job.subject,
             model=self.job.outline,
             trials=trials,
             baseline=self.baseline,
-            budget=budget,
+            budget=self.budget(limited_by),
             curve=curve,
             chosen=chosen,
         )
-        Path(self.settings.report).write_text(page, encoding="utf-8")
+        write_text(Path(self.settings.report), page)
         self.terminal.line("Report", self.settings.report)
 
     def _size(self, key: str) -> int | None:
-        size = size_setting(key, getattr(self.settings, key))
+        typed = getattr(self.settings, key)
+        size = None if typed in CARDS else size_setting(key, typed)
         if isinstance(size, float):  # in whole KiB, since a planned policy spells it out
             return int(size * self.baseline.peak_bytes) // 1024 * 1024
         return size
 
     def _check_settings(self) -> None:
         """Refuses, before any work is done, what would only fail after it."""
-        size_setting("budget", self.settings.budget), size_setting("reserve", self.settings.reserve)
+        self._choose_target()
         if self.settings.report is not None:
             require_writable("report", Path(self.settings.report))
             import_extra("matplotlib", extra="report", needed_by="report=")
         for key, reason in self._idle_settings().items():
             if getattr(self.settings, key):
                 warnings.warn(f"{key}= has no effect: {reason}.", CkconfWarning, stacklevel=1)
+
+    def _choose_target(self) -> None:
+        """Where no real step runs, the card that is to be fitted is also the one to estimate for."""
+        settings, fits = self.settings, self.request.policy.validate.fits
+        target = target_of_budget(settings.budget, settings.target)
+        if self.request.verb not in ("train", "verify") and not settings.measure:
+            settings.target = target or (fits if isinstance(fits, str) else None)
+
+    def _note_if_strict(self, policy: Policy, notes: Iterable[str]) -> None:
+        """For notes that a table shows, and that the library would give as warnings."""
+        self._objections += [f"{policy.source}: {note}" for note in notes]
 
     def _idle_settings(self) -> dict[str, str]:
         """The settings that this request will not read, each with the reason."""
@@ -154,11 +192,17 @@ class Session:
         if verb == "estimate" or (verb != "plan" and not has_budget):
             idle["solver"] = "nothing is planned here"
             idle["offload"] = "nothing is planned here. For a policy, set ckpt.rules.blocks.offload"
-        if not has_budget and self.request.policy.validate.budget is None:
+        limits, has_capacity = (
+            self.request.policy.validate,
+            self.settings.target in CARDS or self.settings.capacity,
+        )
+        if not (has_budget or has_capacity or limits.budget or limits.fits):
             idle["reserve"] = "there is no budget"
         return idle
 
     def _show_warning(self, message: Warning | str, *details: Any, **more: Any) -> None:
+        if isinstance(message, CkconfWarning):
+            self._objections.append(str(message))
         if str(message) not in self.warnings:
             self.warnings.append(str(message))
             # A progress bar stands in for sys.stderr while it is drawn.

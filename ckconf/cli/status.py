@@ -7,6 +7,7 @@ class Status(IntEnum):
     FINE = 0
     FAILED = 1
     BAD_INPUT = 2
-    # As a shell reports SIGINT and SIGPIPE.
+    # As a shell reports SIGINT, SIGPIPE and SIGTERM.
     INTERRUPTED = 130
     PIPE_CLOSED = 141
+    TERMINATED = 143

@@ -6,14 +6,21 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 
-from ckconf.cli.failures import describe
+from ckconf.api import stated_limits
+from ckconf.cli.failures import DivergedError, describe
 from ckconf.cli.planning import Choice, chosen_policy
 from ckconf.cli.session import Session
+from ckconf.cli.termination import Terminated, Termination
 from ckconf.cli.verifying import require_same, verification
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning, RecomputeError
+from ckconf.integrations.limits import has_memory_limit
 from ckconf.jobs.batches import bytes_of
+from ckconf.jobs.files import write_text
 from ckconf.jobs.saving import save_weights, weights_path
 from ckconf.jobs.settings import SettingsError
 from ckconf.jobs.trainer import Trainer
@@ -34,13 +41,15 @@ log = logging.getLogger(__name__)
 
 def train(session: Session) -> float:
     run = _Run(session)
-    try:
-        run.execute()
-    except BaseException as error:
-        run.summary["status"] = "failed" if isinstance(error, Exception) else "interrupted"
-        run.summary["error"] = describe(error) if isinstance(error, Exception) else None
-        raise
-    finally:
+    with run.termination.handled():
+        try:
+            run.execute()
+        except BaseException as error:
+            run.summary["status"] = "failed" if isinstance(error, Exception) else "interrupted"
+            run.summary["error"] = describe(error) if isinstance(error, Exception) else str(error) or None
+            with suppress(OSError):  # the first error is the one to tell
+                run.write_summary()
+            raise
         run.write_summary()
     session.terminal.line("Run", session.request.run_dir)
     return run.losses[-1]
@@ -50,6 +59,7 @@ class _Run:
     def __init__(self, session: Session) -> None:
         self.session, self.terminal, self.ranks = session, session.terminal, session.ranks
         self.losses: list[float] = []
+        self.termination = Termination()
         self.ranks_measured: list[RankFigures] = []
         # Every key is there from the start, so that a run which stops early leaves the same form.
         self.summary: Document = {
@@ -58,6 +68,7 @@ class _Run:
             "losses": self.losses,
             **peaks_document(None, None, None),
             "measured_peak_bytes": None,
+            "measured_reserved_bytes": None,
             "ranks": [],
             "step_seconds": [],
             "verification": None,
@@ -91,10 +102,9 @@ class _Run:
             handle = install(job.model, assignment, offload_dir=session.settings.train.offload_dir)
 
         trainer = Trainer(job, self._held_to_budget(trial, batches))
-        self._loop(trainer, trial)
+        self._loop(trainer, trial, saves=destination is not None)
         if destination:
-            save_weights(job, job.model, destination)
-            self.summary["weights"] = str(destination.absolute())
+            self._save(destination)
         if not self.ranks_measured:
             self._check(trial, trainer.finish_measuring())
 
@@ -105,12 +115,11 @@ class _Run:
         if destination:
             self.terminal.line("Weights", destination)
         self._write_page(replace(trial, measured_peak_bytes=self.summary["measured_peak_bytes"]), choice)
+        session.require_no_warnings()
 
     def write_summary(self) -> None:
         if self.ranks.is_first:
-            (self.session.request.run_dir / "summary.json").write_text(
-                to_json(self.summary), encoding="utf-8"
-            )
+            write_text(self.session.request.run_dir / "summary.json", to_json(self.summary))
             if self.session.settings.format == "json":
                 self.session.write(to_json(self.summary, one_line=self.session.request.in_sweep))
 
@@ -125,7 +134,7 @@ class _Run:
     def _validated(self, choice: Choice) -> Trial:
         session, policy = self.session, choice.policy
         if self.ranks.is_first:
-            (session.request.run_dir / "policy.yaml").write_text(policy.to_yaml(), encoding="utf-8")
+            write_text(session.request.run_dir / "policy.yaml", policy.to_yaml())
         trial = session.trial(policy)
         assert trial.assignment is not None
         self.summary |= assignment_document(trial.assignment)
@@ -133,21 +142,19 @@ class _Run:
         try:
             trial, baseline = session.estimated(trial), session.baseline
         except CkconfError as error:
-            limits = policy.validate
-            if isinstance(error, RecomputeError) or {limits.budget, limits.min_saving, limits.tolerance} != {
-                None
-            }:
+            has_limits = stated_limits(policy) or policy.validate.tolerance is not None
+            if isinstance(error, RecomputeError) or has_limits or session.settings.strict:
                 raise
             warnings.warn(f"training without an estimate: {error}", CkconfWarning, stacklevel=1)
             return trial
 
         assert trial.estimate is not None
         budget = session.budget(policy)
-        self.summary |= peaks_document(trial.estimate, baseline, budget)
+        self.summary |= peaks_document(trial.estimate, baseline, budget, trial.fit)
         self.summary["estimate"] = estimate_document(trial.estimate)
         self.terminal.estimates(trial.estimate, baseline)
         try:
-            check_estimate(policy, trial.estimate, baseline)
+            session.check(trial)
         except BudgetError:
             self.terminal.holders(trial.estimate)
             self._write_page(trial, choice)
@@ -155,8 +162,7 @@ class _Run:
         self.terminal.notes(trial.estimate.assumptions, "Assumed")
         warned = " ".join(session.warnings)
         self.terminal.notes((line for line in trial.estimate.advice if line not in warned), "Advice")
-        if budget:
-            self.terminal.budget(budget, trial.estimate.peak_bytes)
+        self.terminal.limits(trial, budget)
         return trial
 
     def _verified(self, trial: Trial, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -173,32 +179,81 @@ class _Run:
         job = self.session.job
         largest = bytes_of(job.workload.data.sample())
         for batch in batches:
-            if trial.policy.validate.budget is not None and bytes_of(batch) > largest:
+            if has_memory_limit(trial.policy) and bytes_of(batch) > largest:
                 largest = bytes_of(batch)
-                estimate = job.estimate(trial.policy, job.step(job.placed(batch, device=None)))
+                estimate = partial(job.estimate, trial.policy, job.step(job.placed(batch, device=None)))
                 budget_alone = replace(
                     trial.policy, validate=replace(trial.policy.validate, min_saving=-math.inf)
                 )
                 try:
-                    check_estimate(budget_alone, estimate, self.session.baseline)
+                    check_estimate(
+                        budget_alone,
+                        estimate(),
+                        self.session.baseline,
+                        on_card=lambda card, run=estimate: run(card=card),
+                    )
                 except BudgetError as error:
                     raise BudgetError(f"step {len(self.losses) + 1} has a larger batch. {error}") from error
             yield batch
 
-    def _loop(self, trainer: Trainer, trial: Trial) -> None:
+    def _loop(self, trainer: Trainer, trial: Trial, *, saves: bool) -> None:
+        """With weights to save, SIGTERM waits for the step to end: halfway, only some are updated."""
         steps = self.session.settings.train.steps
-        with self.terminal.progress(steps) as advance:
+        waiting = self.termination.deferred(self._record_termination) if saves else nullcontext()
+        with self.terminal.progress(steps) as advance, waiting:
             for step in range(1, steps + 1):
                 started = time.perf_counter()
                 self.losses.append(loss := trainer.step())
                 self.summary["step_seconds"].append(round(time.perf_counter() - started, 4))
                 log.info("step %d: loss %r", step, loss)
                 advance(step, loss)
-                if not math.isfinite(loss):
-                    advice = "Lower train.lr, or keep the weights in float32 and set train.precision=bf16."
-                    warnings.warn(f"the loss is not finite. {advice}", CkconfWarning, stacklevel=1)
+                is_terminated = saves and any(self.ranks.gather(self.termination.is_asked))
+                if not math.isfinite(loss) or step == steps or is_terminated:
+                    self._require_learning(trainer, is_last=step == steps)
+                if is_terminated:
+                    self._save(self._spare_path())
+                    raise Terminated(f"SIGTERM. The weights are in {self._spare_path()}.")
                 if trainer.measurement and not self.ranks_measured:
                     self._check(trial, trainer.measurement)
+
+    def _require_learning(self, trainer: Trainer, *, is_last: bool) -> None:
+        """One bad batch, or a step that loss scaling skips, may give a loss of NaN and do no harm."""
+        step, advice = (
+            len(self.losses),
+            "Lower train.lr, or keep the weights in float32 and set train.precision=bf16.",
+        )
+        is_sound = trainer.has_finite_weights()
+        if is_sound and math.isfinite(self.losses[-1]):
+            return
+        if is_sound and not is_last:
+            warnings.warn(f"the loss is not finite. {advice}", CkconfWarning, stacklevel=1)
+            return
+        cause = f"the {'loss is' if is_sound else 'weights are'} not finite after step {step}."
+        if self.session.settings.train.save:
+            cause += " Nothing was written to train.save."
+            if is_sound:
+                self._save(self._spare_path())
+                cause += f" The weights are in {self._spare_path()}."
+        with self.ranks.together():
+            raise DivergedError(f"{cause} {advice}")
+
+    def _save(self, destination: Path) -> None:
+        written, error = save_weights(self.session.job, destination, self._spare_path())
+        self.summary["weights"] = written and str(written.absolute())
+        with self.ranks.together():
+            if error:
+                raise error
+
+    def _spare_path(self) -> Path:
+        """For weights that are not to replace those at `train.save`, or could not."""
+        return self.session.request.run_dir / f"weights-step{len(self.losses)}.pt"
+
+    def _record_termination(self) -> None:
+        """At once, since SIGKILL may come before the step ends."""
+        if self.ranks.is_first:
+            summary = self.summary | {"status": "interrupted", "error": str(Terminated())}
+            with suppress(OSError):
+                write_text(self.session.request.run_dir / "summary.json", to_json(summary))
 
     def _check(self, trial: Trial, measurement: Measurement) -> None:
         mine = RankFigures(
@@ -206,16 +261,20 @@ class _Run:
             measured_peak_bytes=measurement.peak_bytes,
             host_bytes=measurement.host_bytes,
             disk_bytes=measurement.disk_bytes,
+            estimated_reserved_bytes=trial.estimate.reserved_bytes if trial.estimate else None,
+            measured_reserved_bytes=measurement.reserved_bytes,
+            measured_by_device=dict(measurement.by_device),
         )
         self.ranks_measured = self.ranks.gather(mine)
         self.summary["ranks"] = [
             {"rank": rank, **asdict(each)} for rank, each in enumerate(self.ranks_measured)
         ]
-        self.summary["measured_peak_bytes"] = max(each.measured_peak_bytes for each in self.ranks_measured)
+        for key in ("measured_peak_bytes", "measured_reserved_bytes"):
+            self.summary[key] = max(filter(None, (each[key] for each in self.summary["ranks"])), default=None)
         with self.ranks.together():
             if trial.estimate:
                 check_measurement(trial.policy, trial.estimate.peak_bytes, measurement.peak_bytes)
 
     def _write_page(self, trial: Trial, choice: Choice) -> None:
         if trial.estimate:
-            self.session.write_page([trial], self.session.budget(trial.policy), choice.curve, choice.point)
+            self.session.write_page([trial], trial.policy, choice.curve, choice.point)

@@ -1,11 +1,8 @@
 """`ckconf verify`, and `train.verify=true`."""
 
-import os
-
-import torch
-
 from ckconf.cli.planning import chosen_policy
 from ckconf.cli.session import Session
+from ckconf.devices.local import usable_bytes
 from ckconf.errors import BudgetError, CkconfError, RecomputeError
 from ckconf.jobs.batches import resized, rows_of
 from ckconf.jobs.workload import Batch
@@ -26,7 +23,7 @@ def verify(session: Session) -> None:
     job.model.to(job.device)
     result = verification(session, trial.policy, next(job.batches()))
     if session.settings.report:
-        session.write_page([session.estimated(trial)], session.budget(trial.policy))
+        session.write_page([session.estimated(trial)], trial.policy)
     session.emit(result | assignment_document(trial.assignment))
     require_same(result)
 
@@ -54,7 +51,7 @@ def require_same(result: Document) -> None:
 
 def _size_that_fits(session: Session, policy: Policy, batch: Batch) -> int:
     job, budget = session.job, session.budget(policy)
-    room = budget.spare(0) if budget else _capacity(job.device)
+    room = budget.spare(0) if budget else usable_bytes(job.device)
     step = job.step(job.placed(batch, device=None))
     try:
         if estimate(job.outline, step, Policy(), target=job.target).peak_bytes <= room:
@@ -64,10 +61,3 @@ def _size_that_fits(session: Session, policy: Policy, batch: Batch) -> int:
         return 1
     except CkconfError:  # a model that cannot be estimated can still be verified
         return rows_of(batch)
-
-
-def _capacity(device: torch.device) -> int:
-    """The device's memory, less a margin for the rest of the process and for the copies that are compared."""
-    if device.type == "cuda":
-        return int(0.8 * torch.cuda.mem_get_info(device)[1])
-    return int(0.5 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

@@ -58,6 +58,7 @@ class Supervisor:
         self.is_active = False
         self.estimate: Estimate | None = None
         self.baseline: Estimate | None = None
+        self.on_card: Estimate | None = None  # for the card that `validate.fits` names
         self._offload_dir = offload_dir
         self._meter: StepMeter | None = None
 
@@ -80,7 +81,7 @@ class Supervisor:
         if not self.has_policy:
             return
         self.model, self.is_active = model, True
-        self.estimate = self.baseline = None
+        self.estimate = self.baseline = self.on_card = None
         self.is_partial = False  # the estimate is of the model's call, and not of the trainer's loss
         self._optimizers = unwrapped(optimizers)
         self._optimizer = optimizer_like(self._optimizers, model)
@@ -209,10 +210,12 @@ class Supervisor:
 
     def _apply(self) -> None:
         self.assignment: Assignment = assign(self.model, self.policy)
+        own = self.assignment.own_checkpointing
         for warning in self.assignment.warnings:
-            self.warn(f"{self.policy.source}: {warning}")
+            if not (own.switches and warning.startswith(str(own))):  # trainers turn it on by default
+                self.warn(f"{self.policy.source}: {warning}")
         self.handle = install(self.model, self.assignment, offload_dir=self._offload_dir)
-        if self.assignment.own_checkpointing.switches:
+        if own.switches:
             self.inform("the policy takes the place of the model's own checkpointing.")
 
     def _validate(self, step: Step, *, has_fallback: bool = False) -> None:
@@ -229,8 +232,9 @@ class Supervisor:
         is_first = self.estimate is None
         self._estimate(step, with_baseline=is_first or self.policy.validate.min_saving is not None)
         assert self.estimate is not None and self.baseline is not None
+        policy, on_card = with_less_room(self.policy, self.other_bytes), self.on_card or self.estimate
         with self._others_named(), self._tracing(warns=is_first):
-            check_estimate(with_less_room(self.policy, self.other_bytes), self.estimate, self.baseline)
+            check_estimate(policy, self.estimate, self.baseline, on_card=lambda _: on_card)
         # On several ranks a trial step would run collectives out of turn, so real steps are compared.
         if self._owes_tolerance and self.estimate.world_size == 1 and not self.is_partial:
             self._owes_tolerance = False
@@ -243,6 +247,8 @@ class Supervisor:
             found = estimate(self.model, step, self.policy, **self._placement)
             if with_baseline:
                 self.baseline = estimate(self.model, step, Policy(), **self._placement)
+            if isinstance(card := self.policy.validate.fits, str):
+                self.on_card = estimate(self.model, step, self.policy, target=card, **self._placement)
         self.estimate, self.is_partial = found, isinstance(step.loss, CallLoss)
         self._estimated_extents = extents_of(step.batch)
 
@@ -263,7 +269,8 @@ class Supervisor:
         else:
             try:
                 with self._others_named():
-                    check_real_step(with_less_room(self.policy, self.other_bytes), measurement, self.estimate)
+                    policy = with_less_room(self.policy, self.other_bytes)
+                    check_real_step(policy, measurement, self.estimate, self.on_card)
             except BudgetError as error:
                 if self._meter.steps > 1:
                     raise

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ckconf.devices.local import named_device, require_present
+from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.jobs.batches import map_tensors, rows_of
 from ckconf.jobs.custom import CustomWorkload
@@ -33,7 +35,10 @@ from ckconf.report.results import Subject
 class Job:
     def __init__(self, settings: Settings, ranks: Ranks, launched_from: Path) -> None:
         self.settings, self.ranks = settings, ranks
-        self.device = _device(settings.train.device, ranks)
+        with _blaming_the_device():
+            self.device = named_device(
+                settings.train.device, ranks.local_rank, has_peers=ranks.world_size > 1
+            )
         self.target = settings.target or self.device.type
         self.world_size = settings.world_size or ranks.world_size
         self.parallel = settings.parallel or ("ddp" if self.world_size > 1 else None)
@@ -93,22 +98,31 @@ class Job:
         """A step to estimate, which needs no data."""
         return self.step(self.placed(self.workload.data.sample(), device=None))
 
-    def estimate(self, policy: Policy, step: Step | None = None) -> Estimate:
-        return estimate(self.outline, step or self.sample_step(), policy, **self.placement)
+    def estimate(self, policy: Policy, step: Step | None = None, *, card: str | None = None) -> Estimate:
+        """For the job's target, or for `card`."""
+        where = self.placement | ({"target": card} if card else {})
+        return estimate(self.outline, step or self.sample_step(), policy, **where)
 
     @property
     def placement(self) -> dict[str, Any]:
         """Where the step is to run, as `estimate` and `plan` take it."""
-        return {"target": self.target, "world_size": self.world_size, "parallel": self.parallel}
+        return {
+            "target": self.target,
+            "world_size": self.world_size,
+            "parallel": self.parallel,
+            "capacity": self.settings.capacity,
+            "allocator": self.settings.allocator,
+        }
 
     def require_runnable(self) -> None:
         """Estimates may be for any machine, and real steps only for this one."""
-        if self.device.type == "cuda" and self.device.index >= torch.cuda.device_count():
+        with _blaming_the_device():
+            require_present(self.device)
+        if self.settings.allocator is not None:
             raise SettingsError(
-                f"train.device: there is no {self.device} here; torch sees {torch.cuda.device_count()} GPUs. "
-                "`ckconf estimate target=cuda` needs none."
+                "allocator= is for estimates. For a real step, set PYTORCH_CUDA_ALLOC_CONF before it starts."
             )
-        if self.target != self.device.type:
+        if target_for(self.target, torch.device("meta")).kind != self.device.type:
             raise SettingsError(
                 f"target={self.target} is for estimates, and this step would run on {self.device}. "
                 "Drop target, or set train.device."
@@ -185,13 +199,9 @@ def _is_meta(model: nn.Module) -> bool:
     return any(parameter.is_meta for parameter in model.parameters())
 
 
-def _device(setting: str, ranks: Ranks) -> torch.device:
-    name = setting.lower()
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = name.partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-        raise SettingsError(f"train.device: '{setting}' is not one of auto, cpu, cuda, cuda:N.")
-    if kind == "cuda" and index and ranks.world_size > 1:
-        raise SettingsError(f"train.device: every rank would use {name}. With `cuda`, each has its own.")
-    return torch.device("cpu") if kind == "cpu" else torch.device("cuda", int(index or ranks.local_rank))
+@contextmanager
+def _blaming_the_device() -> Iterator[None]:
+    try:
+        yield
+    except CkconfError as error:
+        raise SettingsError(f"train.device: {error}") from None

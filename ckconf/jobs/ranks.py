@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ckconf.errors import CkconfError
+from ckconf.errors import CkconfError, CkconfWarning
 
 T = TypeVar("T")
 
@@ -38,13 +38,11 @@ class Ranks:
         if not self.launched:
             yield
             return
-        import torch
         import torch.distributed as dist
 
-        if torch.cuda.is_available():
-            torch.cuda.set_device(self.local_rank % torch.cuda.device_count())
-        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        from ckconf.devices.local import join_process_group
+
+        join_process_group(self.local_rank)
         try:
             yield
         finally:
@@ -69,7 +67,7 @@ class Ranks:
         failure = None
         try:
             yield
-        except CkconfError as error:
+        except (CkconfError, CkconfWarning) as error:
             failure = error
         failures = self.gather(None if failure is None else (type(failure), str(failure)))
         for rank, reported in enumerate(failures):
@@ -82,6 +80,6 @@ class Ranks:
 class SharedFailure(Exception):
     """Every rank has met `error`, so one of them is enough to report it."""
 
-    def __init__(self, error: CkconfError) -> None:
+    def __init__(self, error: Exception) -> None:
         super().__init__(str(error))
         self.error = error

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
+from ckconf.cards import CARDS, find_card, nearest_cards
 from ckconf.errors import CkconfError, PolicyError
 from ckconf.policy.units import parse_size_or_share
 
@@ -64,6 +65,7 @@ class DataSettings:
     batch_size: int
     seq_len: int
     image_size: int | None
+    field: str = "text"
 
 
 @dataclass(kw_only=True)
@@ -89,6 +91,8 @@ class Settings:
     parallel: str | None
     world_size: int | None
     target: str | None
+    capacity: Any
+    allocator: str | None
     budget: Any
     reserve: Any
     solver: str | None
@@ -97,6 +101,7 @@ class Settings:
     measure: bool
     format: str
     report: str | None
+    strict: bool
 
 
 def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
@@ -133,7 +138,12 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
     train.optimizer = _optional_choice("train.optimizer", train.optimizer, _OPTIMIZERS)
     model.quantize = _optional_choice("model.quantize", model.quantize, ("nf4", "int8"))
     settings.parallel = _optional_choice("parallel", settings.parallel, ("ddp", "fsdp"))
-    settings.target = _optional_choice("target", settings.target, ("cpu", "cuda"))
+    settings.target = _target(settings.target)
+    settings.budget = budget_setting(settings.budget)
+    settings.capacity = size_setting("capacity", settings.capacity)
+    if isinstance(settings.capacity, float):
+        raise SettingsError("capacity: a percentage is for budget=. Write a size, such as 20GiB.")
+    size_setting("reserve", settings.reserve)
     settings.offload = _optional_choice("offload", settings.offload, ("cpu", "disk"))
     settings.format = choice("format", settings.format, ("text", "json"))
 
@@ -196,6 +206,25 @@ def size_setting(key: str, typed: Any) -> int | float | None:
         raise SettingsError(f"{key}: {error}") from error
 
 
+def budget_setting(typed: Any) -> Any:
+    """A card by its own name, or a size or a share as it was typed."""
+    if card := find_card(str(typed)):
+        return card.name
+    if isinstance(typed, str) and typed[:1].isalpha():
+        raise SettingsError(
+            f"budget: '{typed}' is not a size, such as 20GiB, or a card. {nearest_cards(typed)}"
+        )
+    size_setting("budget", typed)
+    return typed
+
+
+def budget_beside_policy(budget: Any, policy: str) -> SettingsError:
+    return SettingsError(
+        f"budget= plans a policy, and ckpt chooses one. Drop either; to hold {policy} to a budget, "
+        f"write ckpt.validate.{'fits' if budget in CARDS else 'budget'}={budget}."
+    )
+
+
 def read_args(schema: type[T], args: Mapping[str, Any]) -> T:
     return _typed(schema, args, prefix="model.args.")
 
@@ -247,6 +276,7 @@ def import_extra(module: str, *, extra: str, needed_by: str) -> ModuleType:
 
 
 def _typed(schema: type[T], values: Mapping[str, Any], *, prefix: str) -> T:
+    values = _with_whole_numbers(schema, values)
     try:
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
     except OmegaConfBaseException as error:
@@ -256,6 +286,26 @@ def _typed(schema: type[T], values: Mapping[str, Any], *, prefix: str) -> T:
         if schema is Settings:
             raise unknown_setting(key) from error
         raise SettingsError(f"{key}: this model takes only {', '.join(setting_names(schema))}.") from error
+
+
+def _with_whole_numbers(schema: Any, value: Any) -> Any:
+    """Hydra and YAML read `1e3` as a float."""
+    if is_dataclass(schema) and isinstance(value, Mapping):
+        return {
+            key: _with_whole_numbers(schema.__annotations__.get(key), each) for key, each in value.items()
+        }
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and schema in (int, int | None) else value
+
+
+def _target(typed: str | None) -> str | None:
+    if card := find_card(typed or ""):
+        return card.name
+    try:
+        return _optional_choice("target", typed, ("cpu", "cuda"))
+    except SettingsError:
+        hint = did_you_mean(str(typed), ("cpu", "cuda")) or f" {nearest_cards(str(typed))}"
+        raise SettingsError(f"target: '{typed}' is not one of cpu, cuda or a card.{hint}") from None
 
 
 def _optional_choice(key: str, value: str | None, options: tuple[str, ...]) -> str | None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ckconf.jobs.corpus import read_text
 from ckconf.jobs.settings import DataSettings, SettingsError
 
 IGNORED_LABEL = -100
@@ -48,7 +49,7 @@ class TextData:
         return self.objective(torch.ones(self.settings.batch_size, self.window, dtype=torch.long), generator)
 
     def batches(self, rank: int, world_size: int) -> Iterator[dict[str, Tensor]]:
-        tokens = self.vocabulary.encode(read_text(self.settings.path))
+        tokens = self.vocabulary.encode(read_text(self.settings.path, self.settings.field))
         if len(tokens) < self.window:
             raise SettingsError(
                 f"data.path: {self.settings.path or 'the built-in text'} has {len(tokens):,} tokens, and one "
@@ -62,23 +63,6 @@ class TextData:
         while True:
             starts = torch.randint(len(windows), (world_size, self.settings.batch_size), generator=order)
             yield self.objective(windows[starts[rank]].long(), noise)
-
-
-def read_text(path: str | None) -> str:
-    if path is None:
-        from pydoc_data.topics import topics  # what help("with") prints
-
-        return "\n".join(topics[name] for name in sorted(topics))
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SettingsError(
-            f"data.path: this model reads a text file, but {path}: {error.strerror}."
-        ) from error
-    except UnicodeDecodeError as error:
-        raise SettingsError(
-            f"data.path: {path} is not UTF-8 text (byte {error.start:,}). Save it as UTF-8."
-        ) from error
 
 
 def next_token(windows: Tensor, generator: torch.Generator) -> dict[str, Tensor]:

@@ -46,6 +46,12 @@ class Trainer:
         """Takes one optimizer step, and returns the mean loss over its batches and the ranks."""
         return self._advance(list(itertools.islice(self._batches, self._estimated.accumulate)))
 
+    def has_finite_weights(self) -> bool:
+        """On every rank. Each must call this."""
+        weights = (each.detach() for each in self._job.model.parameters() if each.requires_grad)
+        shards = (each.to_local() if hasattr(each, "to_local") else each for each in weights)
+        return all(self._job.ranks.gather(all(shard.isfinite().all() for shard in shards)))
+
     def finish_measuring(self) -> Measurement:
         """If no step was steady and of the estimated shape, takes more. They change the weights."""
         while self.measurement is None:

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ckconf.memory.results import Estimate, Phase, Sample
-from ckconf.policy import format_size
-from ckconf.report.results import Budget, CurvePoint
+from ckconf.report.results import CurvePoint
 
 P = ParamSpec("P")
 
@@ -38,6 +37,7 @@ _STYLE: dict[Any, Any] = {
 _WIDE, _HALF = (11.0, 3.5), (5.4, 3.4)
 # Each phase has the same width under every policy, so that the curves line up.
 _PHASE_WIDTHS: dict[Phase, float] = {"forward": 1.0, "backward": 2.0, "optimizer": 0.4}
+_FARTHEST_LIMIT = 5  # times the highest peak
 _CURVE, _CHOSEN = "#0072b2", "#d55e00"
 _BACKING = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # for a label that a line may cross
 # In the order of stacking. What a policy cannot change is cool, and what it can is warm.
@@ -62,6 +62,14 @@ class Series:
     estimate: Estimate
 
 
+@dataclass(frozen=True)
+class Limit:
+    """A line across a chart."""
+
+    label: str
+    bytes: int
+
+
 def _as_svg(draw: Callable[P, Figure]) -> Callable[P, str]:
     def render(*args: P.args, **kwargs: P.kwargs) -> str:
         text = io.StringIO()
@@ -76,8 +84,8 @@ def _as_svg(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 
 @_as_svg
-def memory_over_step(series: Sequence[Series], budget: Budget | None) -> Figure:
-    figure, axes, unit = _memory_axes(_WIDE, [each.estimate.peak_bytes for each in series], budget)
+def memory_over_step(series: Sequence[Series], limit: Limit | None) -> Figure:
+    figure, axes, unit = _memory_axes(_WIDE, [each.estimate.peak_bytes for each in series], limit)
     lines = []
     for index, each in enumerate(series):
         x, y = _aligned(each.estimate.timeline)
@@ -100,8 +108,8 @@ def memory_over_step(series: Sequence[Series], budget: Budget | None) -> Figure:
 
 
 @_as_svg
-def memory_against_recomputation(series: Sequence[Series], budget: Budget | None) -> Figure:
-    figure, axes, unit = _memory_axes(_HALF, [each.estimate.peak_bytes for each in series], budget)
+def memory_against_recomputation(series: Sequence[Series], limit: Limit | None) -> Figure:
+    figure, axes, unit = _memory_axes(_HALF, [each.estimate.peak_bytes for each in series], limit)
     points = [(each.estimate.recomputed_fraction, each.estimate.peak_bytes / unit) for each in series]
     right = max(0.05, *(x for x, _ in points))
     axes.set_xlim(-0.04 * right, 1.3 * right)
@@ -135,9 +143,9 @@ def memory_against_recomputation(series: Sequence[Series], budget: Budget | None
 
 @_as_svg
 def memory_against_time(
-    curve: Sequence[CurvePoint], chosen: CurvePoint | None, budget: Budget | None
+    curve: Sequence[CurvePoint], chosen: CurvePoint | None, limit: Limit | None
 ) -> Figure:
-    figure, axes, unit = _memory_axes(_WIDE, [point.peak_bytes for point in curve], budget)
+    figure, axes, unit = _memory_axes(_WIDE, [point.peak_bytes for point in curve], limit)
     ordered = sorted(curve, key=lambda point: point.extra_time)
     x, y = [point.extra_time for point in ordered], [point.peak_bytes / unit for point in ordered]
     axes.step(x, y, "o-", where="post", color=_CURVE, markersize=4, linewidth=1.5)
@@ -172,22 +180,23 @@ def peak_by_kind(series: Sequence[Series]) -> Figure:
 
 
 def _memory_axes(
-    size: tuple[float, float], peaks: Sequence[int], budget: Budget | None
+    size: tuple[float, float], peaks: Sequence[int], limit: Limit | None
 ) -> tuple[Figure, Axes, int]:
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
-    limit = budget.spare(0) if budget else 0
+    if limit and limit.bytes > _FARTHEST_LIMIT * max(peaks):
+        limit = None  # it would flatten the curves
+    top = max(*peaks, limit.bytes if limit else 0)
     unit_name, unit = _unit(max(peaks))
-    axes.set_ylim(0, 1.1 * max(*peaks, limit) / unit)
+    axes.set_ylim(0, 1.1 * top / unit)
     axes.set_ylabel(unit_name)
     axes.grid(axis="y")
-    if budget:
-        label = f"budget{' less reserve' if budget.reserve else ''}, {format_size(limit)}"
-        axes.axhline(limit / unit, color=_ALARM, linestyle=(0, (5, 3)), linewidth=1.2, gid="budget")
+    if limit:
+        axes.axhline(limit.bytes / unit, color=_ALARM, linestyle=(0, (5, 3)), linewidth=1.2, gid="budget")
         axes.text(
             0.995,
-            limit / unit,
-            label,
+            limit.bytes / unit,
+            limit.label,
             color=_ALARM,
             ha="right",
             va="bottom",

@@ -6,7 +6,7 @@ from typing import Any
 from ckconf.memory.results import Estimate, Measurement
 from ckconf.policy import Policy
 from ckconf.report.json_text import Document
-from ckconf.report.results import Budget, Subject, Trial, saving
+from ckconf.report.results import Budget, Fit, Subject, Trial, saving
 from ckconf.transform import Assignment
 
 
@@ -50,20 +50,34 @@ def assignment_document(assignment: Assignment) -> Document:
     }
 
 
-def peaks_document(estimate: Estimate | None, baseline: Estimate | None, budget: Budget | None) -> Document:
+def peaks_document(
+    estimate: Estimate | None, baseline: Estimate | None, budget: Budget | None, fit: Fit | None = None
+) -> Document:
+    """`fits` is of the budget and the capacity together, and null if there is neither."""
+    spares = [budget.spare(estimate.peak_bytes)] if budget and estimate else []
+    spares += [fit.spare] if fit else []
     return {
         "baseline_peak_bytes": baseline and baseline.peak_bytes,
         "estimated_peak_bytes": estimate and estimate.peak_bytes,
+        "estimated_reserved_bytes": estimate and estimate.reserved_bytes,
         "saving": estimate and baseline and saving(estimate.peak_bytes, baseline),
         "budget_bytes": budget and budget.bytes,
-        "reserve_bytes": budget and budget.reserve,
-        "fits": budget and estimate and budget.spare(estimate.peak_bytes) >= 0,
+        "reserve_bytes": budget.reserve if budget else fit and fit.room.reserve,
+        "card": fit and fit.room.card,
+        "capacity_bytes": fit and fit.room.capacity,
+        "fits": min(spares) >= 0 if spares else None,
+        "spare_bytes": min(spares, default=None),
     }
 
 
 def estimate_document(estimate: Estimate) -> Document:
     return {
         "peak_bytes": estimate.peak_bytes,
+        "reserved_bytes": estimate.reserved_bytes,
+        "by_device": dict(estimate.by_device),
+        "target": estimate.target,
+        "capacity_bytes": estimate.capacity_bytes,
+        "fits": estimate.fits,
         "peak_phase": estimate.peak_phase,
         "resident_bytes": estimate.resident_bytes,
         "activation_bytes": estimate.activation_bytes,
@@ -81,6 +95,8 @@ def estimate_document(estimate: Estimate) -> Document:
 def measurement_document(measurement: Measurement | None) -> Document:
     return {
         "measured_peak_bytes": measurement and measurement.peak_bytes,
+        "measured_reserved_bytes": measurement and measurement.reserved_bytes,
+        "measured_by_device": measurement and dict(measurement.by_device),
         "host_bytes": measurement and measurement.host_bytes,
         "disk_bytes": measurement and measurement.disk_bytes,
     }
@@ -89,7 +105,7 @@ def measurement_document(measurement: Measurement | None) -> Document:
 def trial_document(trial: Trial, baseline: Estimate, budget: Budget | None) -> Document:
     return {
         "name": trial.name,
-        **peaks_document(trial.estimate, baseline, budget),
+        **peaks_document(trial.estimate, baseline, budget, trial.fit),
         "measured_peak_bytes": trial.measured_peak_bytes,
         "step_seconds": trial.step_seconds,
         "estimate": trial.estimate and estimate_document(trial.estimate),

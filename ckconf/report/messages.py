@@ -17,13 +17,13 @@ def width_of(file: IO[str]) -> int | None:
     return max(shutil.get_terminal_size().columns, _NARROWEST) if "COLUMNS" in os.environ else None
 
 
-def wrapped(text: object, width: int | None) -> str:
+def wrapped(text: object, width: int | None, indent: str = "  ") -> str:
     """Breaks lines between words only, so that a path or a setting can still be copied."""
     lines = printable(text).split("\n")
     if width is None:
         return "\n".join(lines)
     wrapper = textwrap.TextWrapper(
-        width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
     return "\n".join(map(wrapper.fill, lines))
 

@@ -49,18 +49,19 @@ def render_page(
         if trial.assignment and trial.estimate
     ]
     series = [each for _, each in shown]
+    limit = _limit(trials, budget)
     sections = [
         _section("Peak memory", _summary(shown, baseline, budget), "summary"),
-        _section("Memory over the step", charts.memory_over_step(series, budget), "timeline"),
+        _section("Memory over the step", charts.memory_over_step(series, limit), "timeline"),
         '<div class="pair">',
         _section(
-            "Memory against recomputation", charts.memory_against_recomputation(series, budget), "tradeoff"
+            "Memory against recomputation", charts.memory_against_recomputation(series, limit), "tradeoff"
         ),
         _section("What holds the peak", charts.peak_by_kind(series), "kinds"),
         "</div>",
     ]
     if curve:
-        chart = charts.memory_against_time(curve, chosen, budget)
+        chart = charts.memory_against_time(curve, chosen, limit)
         sections.append(_section("The planner's least memory for each cost in time", chart, "curve"))
     sections += [
         _section("Modules", _tree(model, [trial for trial, _ in shown]), "tree"),
@@ -90,6 +91,17 @@ def render_page(
 """
 
 
+def _limit(trials: Sequence[Trial], budget: Budget | None) -> charts.Limit | None:
+    """The lower of the budget and the capacity."""
+    limits = [("budget", budget.spare(0), budget.reserve)] if budget else []
+    rooms = {trial.fit.room for trial in trials if trial.fit}
+    limits += [(room.card or "capacity", room.nbytes, room.reserve) for room in rooms]
+    if not limits:
+        return None
+    name, size, reserve = min(limits, key=lambda limit: limit[1])
+    return charts.Limit(f"{name}{' less reserve' if reserve else ''}, {format_size(size)}", size)
+
+
 def _section(title: str, body: str, anchor: str) -> str:
     return (
         f'<section id="{anchor}"><h2>{title}</h2><div class="scroll">{body}</div></section>\n' if body else ""
@@ -107,6 +119,8 @@ def _cell(text: str, css: str = "", tag: str = "td") -> str:
 
 def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, budget: Budget | None) -> str:
     largest = max(each.estimate.peak_bytes for _, each in shown)
+    has_devices = len(baseline.by_device) > 1
+    fit = next((trial.fit for trial, _ in shown if trial.fit), None)
     rows = []
     for trial, each in shown:
         estimate = each.estimate
@@ -114,6 +128,8 @@ def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, b
         figures = {
             "Estimated": format_size(estimate.peak_bytes),
             "Measured": format_size(trial.measured_peak_bytes) if trial.measured_peak_bytes else "",
+            "Reserved": format_size(estimate.reserved_bytes) if estimate.reserved_bytes else "",
+            **{name: format_size(peak) for name, peak in estimate.by_device.items() if has_devices},
             "Change": format_change(-saving(estimate.peak_bytes, baseline)),
             "Peak in": estimate.peak_phase,
             "Held for backward": format_size(estimate.activation_bytes),
@@ -124,20 +140,23 @@ def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, b
             "Step": f"{trial.step_seconds:.3g} s" if trial.step_seconds else "",
         }
         rows.append((trial, each, figures))
-    titles = [title for title in rows[0][2] if any(figures[title] for _, _, figures in rows)]
+    titles = [title for title in rows[0][2] if any(figures.get(title) for _, _, figures in rows)]
 
     def cells(trial: Trial, each: charts.Series, figures: dict[str, str]) -> list[str]:
         bar = f'<span style="width:{each.estimate.peak_bytes / largest:.1%};background:{each.colour}"></span>'
         return [
             f'<th title="{escape(trial.policy.description)}">{escape(trial.name)}</th>',
             f'<td class="bar">{bar}</td>',
-            *(_cell(figures[title], "figure") for title in titles),
+            *(_cell(figures.get(title, ""), "figure") for title in titles),
             _verdict(budget.spare(each.estimate.peak_bytes)) if budget else "",
+            _verdict(trial.fit.spare) if trial.fit else "",
         ]
 
     headers = ['<th colspan="2">Policy</th>', *(_cell(title, "figure", "th") for title in titles)]
     if budget:
         headers.append(_cell(f"In {format_size(budget.bytes)}", "figure", "th"))
+    if fit:
+        headers.append(_cell(f"In {fit.place}", "figure", "th"))
     return _table(headers, itertools.starmap(cells, rows))
 
 
@@ -178,6 +197,7 @@ def _treatment(treatment: Treatment | None) -> str:
 
 def _notes(trials: Sequence[Trial], baseline: Estimate) -> str:
     notes = [(trial.name, trial.problem) for trial in trials if trial.problem]
+    notes += [(trial.name, trial.fit.reason) for trial in trials if trial.fit and trial.fit.reason]
     notes += trial_notes(trials, baseline) + [("Assumed", note) for note in baseline.assumptions]
     items = [f"<li><b>{escape(about)}:</b> {_with_code(note)}</li>" for about, note in notes]
     return f"<ul>{''.join(items)}</ul>" if items else ""

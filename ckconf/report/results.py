@@ -1,11 +1,13 @@
 """What the verbs find out, in the form that every kind of report reads."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from ckconf.cards import CARDS
 from ckconf.memory.results import Estimate
-from ckconf.policy import Policy, Validate
+from ckconf.memory.room import Room
+from ckconf.policy import Policy, Validate, format_size
 from ckconf.transform import Assignment
 
 _NAMES_A_RULE = re.compile(r"\brule '.*?'\)?: ")
@@ -50,6 +52,37 @@ class Subject:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Fit:
+    """How a step stands to a card or a capacity."""
+
+    room: Room
+    spare: int  # negative if it does not fit
+    reason: str  # why it does not
+
+    @classmethod
+    def of(cls, room: Room, estimate: Estimate) -> "Fit":
+        spare = room.nbytes - room.taken_by(estimate)
+        return cls(room=room, spare=spare, reason=room.refusal(estimate) if spare < 0 else "")
+
+    @property
+    def place(self) -> str:
+        return self.room.card or format_size(self.room.capacity or 0)
+
+
+def room_to_fit(limits: Validate, estimate: Estimate | None = None) -> Room | None:
+    """What `validate.fits` names, or else the estimate's own target, if that has a capacity."""
+    if isinstance(limits.fits, str):
+        return Room.of(limits.fits, limits.reserve)
+    if limits.fits is not None:
+        return Room(capacity=limits.fits, reserve=limits.reserve)
+    if estimate is None or estimate.capacity_bytes is None:
+        return None
+    card = CARDS.get(estimate.target or "")
+    name = card.name if card and card.capacity == estimate.capacity_bytes else None
+    return Room(capacity=estimate.capacity_bytes, card=name, reserve=limits.reserve)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     """One policy on the subject. With a `problem`, the parts that it prevented are None."""
 
@@ -57,6 +90,7 @@ class Trial:
     policy: Policy
     assignment: Assignment | None = None
     estimate: Estimate | None = None
+    fit: Fit | None = None
     measured_peak_bytes: int | None = None
     step_seconds: float | None = None
     problem: str | None = None
@@ -90,6 +124,9 @@ class RankFigures:
     measured_peak_bytes: int
     host_bytes: int
     disk_bytes: int
+    estimated_reserved_bytes: int | None = None
+    measured_reserved_bytes: int | None = None
+    measured_by_device: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def error(self) -> float | None:

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Sequence
 from ckconf.policy import format_size
 from ckconf.report.json_text import Document
 
-_RANK_KEYS = ("rank", "estimated_peak_bytes", "measured_peak_bytes", "host_bytes", "disk_bytes")
+_RANK_KEYS = (
+    "rank",
+    "estimated_peak_bytes",
+    "measured_peak_bytes",
+    "host_bytes",
+    "disk_bytes",
+    "estimated_reserved_bytes",
+    "measured_reserved_bytes",
+    "measured_by_device",
+)
 _NOT_IN_SUMMARY = ("rank", "error", "is_bad_input", "policy_yaml", "regions", "host_bytes", "disk_bytes")
 
 
@@ -27,11 +36,18 @@ def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[
             figures.append(f"no policy {format_size(baseline)}")
         rank = f"rank {report['rank']}: " if has_ranks else ""
         yield f"{rank}peak: {', '.join(figures)}"
+        if report["measured_reserved_bytes"]:
+            estimated, measured = (
+                _size(report[f"{how}_reserved_bytes"]) for how in ("estimated", "measured")
+            )
+            yield f"{rank}reserved: estimated {estimated}, measured {measured}"
         if report["rank"] == 0:
             yield from _remarks(report)
 
 
 def _remarks(report: Document) -> Iterator[str]:
+    if report["card"] and report["fits"]:
+        yield f"it fits the {report['card']}, with {format_size(report['spare_bytes'])} to spare."
     if report["estimate_is_partial"]:
         yield "the estimate is of one call of the model, without the script's own loss."
     if report["other_models_bytes"]:

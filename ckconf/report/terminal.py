@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
@@ -15,14 +14,17 @@ from rich.text import Text
 from ckconf.memory.results import Estimate
 from ckconf.policy import Policy, format_size
 from ckconf.report.documents import policy_keys
-from ckconf.report.results import Budget, RankFigures, Subject, Trial, format_change, saving, trial_notes
+from ckconf.report.messages import width_of, wrapped
+from ckconf.report.results import Budget, Fit, RankFigures, Subject, Trial, format_change, saving, trial_notes
+from ckconf.report.tables import fitted
 from ckconf.report.text import printable
 from ckconf.transform import Assignment
 
 _BAR_WIDTH = 20
 _MODULES_SHOWN = 8
 _LOGGED_STEPS = 10
-_FILE_WIDTH = 400  # a log is searched more than read, so its lines stay whole
+_LABEL_WIDTH = 9
+_TABLE_WIDTH_IN_A_LOG = 80
 
 
 def _plain(text: object) -> Text:
@@ -31,7 +33,8 @@ def _plain(text: object) -> Text:
 
 class Terminal:
     def __init__(self, file: IO[str], *, quiet: bool = False) -> None:
-        width = None if file.isatty() else _FILE_WIDTH
+        self._width = width_of(file)
+        width = self._width or _TABLE_WIDTH_IN_A_LOG
         self._console = Console(
             file=file, quiet=quiet, width=width, markup=False, emoji=False, highlight=False
         )
@@ -39,14 +42,16 @@ class Terminal:
 
     def line(self, label: str, text: object, style: str = "") -> None:
         """A label, with its text in a column beside it."""
-        grid = Table.grid()
-        grid.add_column(width=9, no_wrap=True)
-        grid.add_column(overflow="fold")
-        grid.add_row(Text(label, style=f"bold {style}"), _plain(text))
-        self._print(grid)
+        indent = " " * _LABEL_WIDTH
+        lines = wrapped(text, self._width and self._width - _LABEL_WIDTH, indent="").split("\n")
+        self._write(Text(label.ljust(_LABEL_WIDTH), style=f"bold {style}"), f"\n{indent}".join(lines))
 
     def message(self, label: str, text: object, style: str) -> None:
-        self._console.print(Text(f"{label}: ", style=f"bold {style}") + _plain(text), soft_wrap=True)
+        whole = wrapped(f"{label}: {text}", self._width)
+        self._write(Text(f"{label}:", style=f"bold {style}"), whole.removeprefix(f"{label}:"))
+
+    def _write(self, label: Text, text: str) -> None:
+        self._console.print(Text.assemble(label, text), soft_wrap=True)
         self._is_blank = False
 
     def gap(self) -> None:
@@ -95,9 +100,12 @@ class Terminal:
                 format_change(after / before - 1) if before else "",
             )
 
+        devices, reserved = estimate.by_device if len(estimate.by_device) > 1 else {}, estimate.reserved_bytes
         rows: list[Sequence[object]] = [
             [Text(cell, style="bold") for cell in row("Peak", baseline.peak_bytes, estimate.peak_bytes)],
             ("  falls in", baseline.peak_phase, estimate.peak_phase, ""),
+            *(row(f"  on {name}", baseline.by_device.get(name, 0), peak) for name, peak in devices.items()),
+            *([row("Reserved", baseline.reserved_bytes or 0, reserved)] if reserved else []),
             row("Held for backward", baseline.activation_bytes, estimate.activation_bytes),
         ]
         for place, size in (("host", estimate.host_bytes), ("disk", estimate.disk_bytes)):
@@ -114,15 +122,26 @@ class Terminal:
             modules = shown | {f"{len(modules) - len(shown)} more": estimate.peak_bytes - sum(shown.values())}
         self._shares("At the peak, by module", modules, estimate.peak_bytes)
 
-    def budget(self, budget: Budget, peak_bytes: int) -> None:
-        spare = budget.spare(peak_bytes)
-        reserve = f", of which {format_size(budget.reserve)} is reserved" if budget.reserve else ""
+    def limits(self, trial: Trial, budget: Budget | None) -> None:
+        """Whether the trial is within the budget, and whether it fits its card."""
+        if budget and trial.estimate:
+            self._verdict(
+                "Budget", format_size(budget.bytes), budget.reserve, budget.spare(trial.estimate.peak_bytes)
+            )
+        if trial.fit:
+            self._fit(trial.fit)
+
+    def _fit(self, fit: Fit) -> None:
+        size = format_size(fit.room.capacity or 0)
+        label, what = ("Card", f"{fit.room.card}, {size} usable") if fit.room.card else ("Capacity", size)
+        self._verdict(label, what, fit.room.reserve, fit.spare, fit.reason and f". {fit.reason}")
+
+    def _verdict(self, label: str, limit: str, reserve: int, spare: int, reason: str = "") -> None:
+        kept = f", of which {format_size(reserve)} is reserved" if reserve else ""
         verdict = (
             f"fits, with {format_size(spare)} to spare" if spare >= 0 else f"over by {format_size(-spare)}"
         )
-        self.line(
-            "Budget", f"{format_size(budget.bytes)}{reserve}: {verdict}", "green" if spare >= 0 else "red"
-        )
+        self.line(label, f"{limit}{kept}: {verdict}{reason}", "green" if spare >= 0 else "red")
 
     def comparison(self, trials: Sequence[Trial], baseline: Estimate, budget: Budget | None) -> None:
         estimated = [(trial, trial.estimate) for trial in trials if trial.estimate]
@@ -134,15 +153,17 @@ class Terminal:
             ">Change": lambda trial, estimate: format_change(-saving(estimate.peak_bytes, baseline)),
             ">FLOPs": lambda trial, estimate: format_change(estimate.recomputed_fraction),
         }
+        if any(estimate.reserved_bytes for _, estimate in estimated):
+            columns[">Reserved"] = lambda trial, estimate: _size(estimate.reserved_bytes)
         if any(estimate.host_bytes or estimate.disk_bytes for _, estimate in estimated):
             columns[">Offloaded"] = lambda trial, estimate: _size(estimate.host_bytes + estimate.disk_bytes)
         if any(trial.measured_peak_bytes for trial in trials):
             columns[">Measured"] = lambda trial, estimate: _size(trial.measured_peak_bytes)
             columns[">Step"] = lambda trial, estimate: _seconds(trial.step_seconds)
         if budget:
-            columns["Fits"] = lambda trial, estimate: (
-                Text("yes", "green") if budget.spare(estimate.peak_bytes) >= 0 else Text("no", "red")
-            )
+            columns["Fits"] = lambda trial, estimate: _yes_or_no(budget.spare(estimate.peak_bytes))
+        if fit := next((trial.fit for trial in trials if trial.fit), None):
+            columns[f"Fits {fit.place}"] = lambda trial, estimate: trial.fit and _yes_or_no(trial.fit.spare)
         self._table(list(columns), [[cell(*pair) for cell in columns.values()] for pair in estimated])
         self.notes((f"{trial.name}: {trial.problem}" for trial in trials if trial.problem), "Failed")
         self.notes(f"{about}: {note}" for about, note in trial_notes(trials, baseline))
@@ -159,6 +180,12 @@ class Terminal:
             for rank, figures in enumerate(ranks)
         ]
         self._table(("Peak", ">No policy", ">Estimated", ">Measured", ">Off by"), rows)
+        reserved = [
+            (row[0], _size(figures.estimated_reserved_bytes), _size(figures.measured_reserved_bytes))
+            for row, figures in zip(rows, ranks, strict=True)
+            if figures.measured_reserved_bytes
+        ]
+        self._table(("Reserved", ">Estimated", ">Measured"), reserved)
 
     @contextmanager
     def progress(self, steps: int) -> Iterator[Callable[[int, float], None]]:
@@ -204,21 +231,10 @@ class Terminal:
         """A header that begins with > heads a column of figures."""
         if not rows:
             return
-        table = Table(
-            box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), border_style="dim"
-        )
-        for header in headers:
-            is_figure = header.startswith(">")
-            table.add_column(
-                header.removeprefix(">"),
-                justify="right" if is_figure else "left",
-                no_wrap=is_figure,
-                overflow="fold",
-            )
-        for row in rows:
-            table.add_row(*(cell if isinstance(cell, Text) else _plain(cell) for cell in row))
-        self.gap()
-        self._print(table)
+        cells = [[cell if isinstance(cell, Text) else _plain(cell) for cell in row] for row in rows]
+        for table in fitted(headers, cells, self._console.width):
+            self.gap()
+            self._print(table)
         self.gap()
 
     def _print(self, table: Table) -> None:
@@ -232,6 +248,10 @@ class Terminal:
 
 def _size(size: int | None) -> str:
     return format_size(size) if size else ""
+
+
+def _yes_or_no(spare: int) -> Text:
+    return Text("yes", "green") if spare >= 0 else Text("no", "red")
 
 
 def _seconds(seconds: float | None) -> str:

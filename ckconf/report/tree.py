@@ -90,6 +90,7 @@ def _treatment(placement: Placement) -> Treatment:
     rule = placement.rule
     details = [
         rule.offload != "none" and f"to {rule.offload}",
+        rule.rows and f"{rule.rows:,} rows",
         rule.group and f"group {rule.group}",
         rule.drop_output and "drop output",
     ]

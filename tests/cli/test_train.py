@@ -163,9 +163,13 @@ def test_a_faulty_factory_gets_a_message(train, factory, cause):
     assert cause in train(*custom(factory), status=2)["error"]
 
 
-def test_a_diverged_run_leaves_valid_json(train):
-    summary = train(*custom("regression"), "train.optimizer=sgd", "train.lr=1e30")
-    assert summary["losses"][-1] is None and any("not finite" in each for each in summary["warnings"])
+def test_a_diverged_run_fails_at_once_and_keeps_the_earlier_weights(train):
+    earlier = write("weights.pt", "earlier")
+    options = "train.optimizer=sgd", "train.lr=1e30", "train.save=weights.pt", "train.steps=1e3"
+    summary = train(*custom("regression"), *options, status=1)
+    assert summary["status"] == "failed" and "not finite" in summary["error"]
+    assert summary["losses"][-1] is None and len(summary["losses"]) < 5
+    assert earlier.read_text() == "earlier"
 
 
 @pytest.mark.slow

@@ -119,7 +119,8 @@ def test_a_loss_outside_the_model_is_said_to_be_left_out(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trainers_own_checkpointing_gives_way(tmp_path):
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+def test_the_trainers_own_checkpointing_gives_way_with_one_line(tmp_path, capsys):
     model, calls = zoo.build("llama").model, []
     trainer = trainer_for(
         model, tmp_path, [PolicyCallback("full")], rows(32, 32), gradient_checkpointing=True
@@ -129,9 +130,9 @@ def test_the_trainers_own_checkpointing_gives_way(tmp_path):
         calls.extend([1] * trainer.state.global_step)
 
     model.model.layers[0].input_layernorm.register_forward_pre_hook(count_in_second_step)
-    with pytest.warns(ckconf.CkconfWarning, match="own checkpointing"):
-        trainer.train()
+    trainer.train()
     assert len(calls) == 2
+    assert capsys.readouterr().err.count("own checkpointing") == 1
 
 
 @pytest.mark.slow

@@ -10,7 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from ckconf.cards import CARDS
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning, RecomputeError
+from ckconf.integrations.limits import with_less_room
 from ckconf.integrations.scripts import finding
 from ckconf.integrations.scripts.exchange import Exchange, RunRequest
 from ckconf.integrations.steps import CallLoss, extents_of, unwrapped
@@ -26,7 +28,7 @@ from ckconf.report.documents import (
     peaks_document,
 )
 from ckconf.report.messages import say
-from ckconf.report.results import Budget, shortfalls
+from ckconf.report.results import Budget, Fit, room_to_fit, shortfalls
 from ckconf.transform.own_checkpointing import find_own_checkpointing
 from ckconf.transform.tree import build_tree
 
@@ -71,12 +73,12 @@ class ReportingSupervisor(Supervisor):
         if self.handle is not None:
             self._figures = self._current_figures()
         is_validation = isinstance(self._failure, BudgetError | RecomputeError | CkconfWarning)
+        is_warning = isinstance(self._failure, Warning)
         self._exchange.write(
             self._name,
             {
                 "rank": self._rank,
-                "error": self._failure
-                and f"{self._failure}{' (strict=true)' * isinstance(self._failure, Warning)}",
+                "error": self._failure and f"{'strict=true: ' * is_warning}{self._failure}",
                 "is_bad_input": self._failure is not None and not is_validation,
                 "warnings": self._warnings,
                 **self._figures,
@@ -86,10 +88,12 @@ class ReportingSupervisor(Supervisor):
     def _current_figures(self) -> dict[str, Any]:
         assert self.handle is not None and self._meter is not None
         measurement = self._meter.measurement
-        budget = Budget.of(self.policy.validate)
+        limits = with_less_room(self.policy, self.other_bytes).validate
+        room, judged = room_to_fit(limits, self.estimate), self.on_card or self.estimate
+        fit = Fit.of(room, judged) if room and judged else None
         return {
             "model": build_tree(self.model).cls.__name__,
-            **peaks_document(self.estimate, self.baseline, budget),
+            **peaks_document(self.estimate, self.baseline, Budget.of(limits), fit),
             **measurement_document(measurement),
             "unmeasured_because": None if measurement else self._meter.obstacle,
             "other_models_bytes": self.other_bytes,
@@ -150,8 +154,9 @@ class ReportingSupervisor(Supervisor):
             whole = step
         with self._others_named(), self._tracing():
             if not self._is_planned:
-                self._limits = [self._size(each, step) for each in (request.budget, request.reserve or "0B")]
-            budget, reserve = self._limits
+                self._budget = request.budget if request.budget in CARDS else self._size(request.budget, step)
+                self._reserve = self._size(request.reserve or "0B", step)
+            budget, reserve = self._budget, self._reserve
             room = reserve + self.other_bytes + self._unseen_bytes
             found = plan(
                 self.model, whole, budget, reserve=room, **request.planner_options, **self._placement
