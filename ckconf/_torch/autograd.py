@@ -55,3 +55,11 @@ def next_node_number() -> int:
 
 def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
+
+
+def is_result_of_latest_kernel(tensor: Tensor) -> bool:
+    """In a pack hook: whether one of torch's own ops is saving its result, rather than an argument."""
+    node = tensor.grad_fn
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return False
+    return node_number(node) + 1 == next_node_number()

@@ -31,6 +31,15 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def tensors_sharing(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in the storage, counting those that only C++ holds."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # type: ignore[attr-defined]
+
+
 def has_storage(tensor: Tensor) -> bool:
     """False for `vmap`'s wrappers and autograd's symbolic zeros, whose type is plain `Tensor`."""
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()

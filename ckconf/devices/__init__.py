@@ -1,5 +1,5 @@
 """All that differs between a CPU and a GPU."""
 
-from ckconf.devices.backend import Backend, RandomState, backend_of
+from ckconf.devices.backend import Backend, RandomState, backend_of, devices_in_use, generator_state
 
-__all__ = ["Backend", "RandomState", "backend_of"]
+__all__ = ["Backend", "RandomState", "backend_of", "devices_in_use", "generator_state"]

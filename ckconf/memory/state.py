@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, versions_kept
+from ckconf.devices import RandomState
 from ckconf.devices.backend import backend_of, devices_in_use
-from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
+from ckconf.runtime.randomness import GENERATORS, stream_of
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
 # still reach a cache's layers or a quantized weight's scales.
@@ -38,7 +39,7 @@ class Holdings:
 
     def __init__(self, *roots: Any) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.generators: list[Stream] = []
+        self.generators: list[RandomState] = []
         self._contents: list[tuple[Any, list[Any]]] = []
         self._empty: list[Any] = []  # most are, since every module has a dozen tables of hooks
         self._attributes: list[tuple[Callable[[Any], None], Any]] = []  # in no dict, each with its setter

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.fingerprint import Fingerprint, fingerprint
+from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.region import Region
 from ckconf.runtime.spec import GroupPlace
 from ckconf.runtime.tensors import ByStorage, is_strided, tensors_in, whole_storage
@@ -20,7 +20,7 @@ class _Offer:
     region: Region
     value: Value
     version: int
-    contents: Fingerprint | None  # taken in a region's first steps
+    contents: Fingerprint | None  # taken in a checked call
 
     def is_open_to(self, taker: GroupPlace | None) -> bool:
         spec = self.region.spec
@@ -71,10 +71,8 @@ def find_dropped(tensor: Tensor, taker: GroupPlace | None = None) -> View | None
     found = _offers.find(tensor)
     if found is None or found.version != version_of(tensor) or not found.is_open_to(taker):
         return None
-    if found.contents is not None:
-        now = fingerprint(whole_storage(tensor))
-        if now is not None and not now.equals(found.contents):
-            found.region.may_drop_outputs = False
-            found.region.notify("its output is kept, as something writes to it without autograd's knowledge")
-            return None
+    if found.contents is not None and differing([(found.contents, fingerprint(whole_storage(tensor)))]):
+        found.region.may_drop_outputs = False
+        found.region.notify("its output is kept, as something writes to it without autograd's knowledge")
+        return None
     return View(tensor, found.value)

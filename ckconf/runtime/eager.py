@@ -25,7 +25,9 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
         region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
         return forward(*args, **kwargs)
     keeper = Keeper(region)
-    region.calls += not keeper.rehearsing
+    if not keeper.rehearsing:
+        region.calls += 1
+        region.has_news = False
     try:
         output = _call_in_mode(region, module, forward, keeper, args, kwargs)
     except RuntimeError as error:

@@ -1,68 +1,183 @@
-"""A cheap digest of a tensor, to tell whether a recomputation gave the first run's values."""
+"""A small digest of all of a tensor's elements, to tell whether two runs gave the same values.
 
+On an accelerator it is made and compared there. It takes under 1 KiB, and nothing waits for the device
+until a batch of digests is compared.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from ckconf._torch.ops import without_autocast
 from ckconf._torch.tensors import hidden_from_modes
-from ckconf.runtime.tensors import is_imaginary, is_strided, span_of, was_freed
+from ckconf.runtime.tensors import is_imaginary, is_strided, plain_data, was_freed
 
-_SAMPLES = 127
+_MOST_CHUNKS = 64
+# Sums over every so-manieth element see the order inside a chunk. Few widths are multiples of a prime.
+# A GPU's scratch space grows with the number, and a CPU needs a large one to use its vector units.
+_COLUMNS, _CPU_COLUMNS = 13, 251
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-# Relative error put down to a GPU's atomic additions, in single precision and below it.
-_NOISE, _HALF_PRECISION_NOISE = 1e-3, 3e-2
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Fingerprint:
-    checksum: int  # of every bit, but blind to order
-    samples: np.ndarray  # sees order, and how large a difference is
-    noise: float
-    deterministic: bool
+    """`data` has checksums. If `chunks` is not zero, they follow magnitudes in float32: the sum of each
+    chunk, the norm of each chunk, and the sum of each column.
+    """
 
-    def equals(self, other: "Fingerprint") -> bool:
-        return self.checksum == other.checksum and np.array_equal(self.samples, other.samples, equal_nan=True)
-
-    def is_near(self, other: "Fingerprint") -> bool:
-        if self.samples.shape != other.samples.shape:
-            return False
-        # Rounding may tip a value into overflow, which loss scaling expects.
-        finite = np.isfinite(self.samples) & np.isfinite(other.samples)
-        mine, theirs = self.samples[finite], other.samples[finite]
-        return bool(np.linalg.norm(mine - theirs) <= self.noise * np.linalg.norm(mine))
+    data: bytes | Tensor
+    dtype: torch.dtype
+    size: int  # elements
+    is_cpu: bool
+    chunks: int = 0
+    columns: int = 0
 
 
-def fingerprint(tensor: Tensor) -> Fingerprint | None:
-    """Reads the tensor once and allocates next to nothing. None where there are no values to read."""
+def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | None:
+    """None where there are no values to read. `magnitudes` lets `noise` say how far two tensors differ."""
+    tensor = plain_data(tensor)
     if not is_strided(tensor) or is_imaginary(tensor) or tensor.numel() == 0 or was_freed(tensor):
         return None
-    with hidden_from_modes():
-        values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    with hidden_from_modes(), without_autocast():
+        values = _in_memory_order(tensor.detach())
         bits = values.view(_INTEGER_OF_WIDTH[values.element_size()])
-        checksum = int(bits.sum(dtype=bits.dtype))
-        samples = _sample(values).double().tolist()
-    return Fingerprint(
-        checksum,
-        np.array(samples),
-        _NOISE if values.element_size() >= 4 else _HALF_PRECISION_NOISE,
-        deterministic=tensor.is_cpu,
+        chunks = columns = 0
+        if magnitudes and values.is_floating_point() and values.element_size() > 1:
+            parts = [*_magnitudes(values), _sums(_chunked(bits))]
+            chunks, columns = len(parts[0]), len(parts[2])
+        elif tensor.is_cpu and bits.ndim == 1 and bits.is_contiguous():
+            parts = _dense_checksums(bits)
+        else:
+            parts = _checksums(bits)
+        data = torch.cat([part.view(torch.uint8) for part in parts])
+        kept = data.numpy().tobytes() if tensor.is_cpu else data
+    return Fingerprint(kept, values.dtype, values.numel(), tensor.is_cpu, chunks, columns)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """A view of each element once, with the widest stride first. It is flat if the tensor has no gaps."""
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    axes = [
+        (stride, size)
+        for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+        if size > 1 and stride
+    ]
+    sizes, strides = [1], [1]
+    for stride, size in sorted(axes):
+        if stride == sizes[0] * strides[0]:
+            sizes[0] *= size
+        else:
+            sizes.insert(0, size)
+            strides.insert(0, stride)
+    if sizes[-1] == 1 and len(sizes) > 1:
+        del sizes[-1], strides[-1]
+    return tensor.as_strided(sizes, strides)
+
+
+def _chunked(tensor: Tensor) -> Tensor:
+    """Windows along the first axis. They overlap a little, so that one view covers any length."""
+    length, *rest = tensor.shape
+    chunks = min(_MOST_CHUNKS, math.isqrt(length))
+    step = length // chunks
+    return tensor.as_strided(
+        (chunks, length - step * (chunks - 1), *rest), (step * tensor.stride(0), *tensor.stride())
     )
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    count = tensor.numel()
-    # An odd step does not fall on the same column of every row.
-    step = (count // _SAMPLES) | 1
-    if span_of(tensor) == count:
-        return tensor.as_strided((count,), (1,))[::step].cpu()
-    return tensor.take(torch.arange(0, count, step, device=tensor.device)).cpu()
+def _column_sums(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    *rest, length = tensor.shape
+    *strides, stride = tensor.stride()
+    columns = min(_COLUMNS, length)
+    table = tensor.as_strided((*rest, length // columns, columns), (*strides, columns * stride, stride))
+    return table.sum(tuple(range(tensor.ndim)), dtype=dtype)
 
 
-def agree(first: Fingerprint | None, second: Fingerprint | None) -> bool:
-    """Whether two runs computed the same: bitwise on a CPU, to within noise elsewhere."""
-    if first is None or second is None:
-        return True
-    return first.equals(second) if first.deterministic else first.is_near(second)
+def _sums(chunks: Tensor) -> Tensor:
+    return chunks.sum(tuple(range(1, chunks.ndim)), dtype=chunks.dtype)
+
+
+def _checksums(bits: Tensor) -> list[Tensor]:
+    chunks = _chunked(bits)
+    # An even number of flipped signs cancels out of a sum of bits, but moves their maximum.
+    return [_sums(chunks), chunks.amax(tuple(range(1, chunks.ndim))), _column_sums(bits, bits.dtype)]
+
+
+def _dense_checksums(bits: Tensor) -> list[Tensor]:
+    """One pass. The number of rows is odd, so that flipping every sign does not cancel out."""
+    rows = (len(bits) // _CPU_COLUMNS - 1) | 1
+    if rows < 1:
+        return [bits]
+    head = rows * _CPU_COLUMNS
+    return [bits[:head].view(rows, _CPU_COLUMNS).sum(0, dtype=bits.dtype), bits[head:]]
+
+
+def _magnitudes(values: Tensor) -> list[Tensor]:
+    # An accelerator widens 16 bits as it reads them. A CPU would first make a wider copy.
+    dtype = values.dtype if values.is_cpu else torch.promote_types(values.dtype, torch.float32)
+    chunks = _chunked(values)
+    axes = tuple(range(1, chunks.ndim))
+    parts = (
+        chunks.sum(axes, dtype=dtype),
+        torch.linalg.vector_norm(chunks, dim=axes, dtype=dtype),
+        _column_sums(values, dtype),
+    )
+    return [part.float() for part in parts]
+
+
+Pair = tuple[Fingerprint | None, Fingerprint | None]
+
+
+def differing(pairs: Sequence[Pair]) -> list[int]:
+    """The places of the pairs that differ. None matches anything. If all match, each device syncs once."""
+    places = []
+    waiting: defaultdict[torch.device, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
+    for place, (one, other) in enumerate(pairs):
+        if one is None or other is None:
+            continue
+        if not are_comparable(one, other):
+            places.append(place)
+        elif isinstance(one.data, Tensor) and isinstance(other.data, Tensor):
+            waiting[one.data.device].append((place, one.data, other.data.to(one.data.device)))
+        elif one.data != other.data:
+            places.append(place)
+    for entries in waiting.values():
+        indices, ones, others = zip(*entries, strict=True)
+        with hidden_from_modes():
+            if torch.equal(torch.cat(ones), torch.cat(others)):
+                continue
+        read = _read([*ones, *others])
+        places += [place for at, place in enumerate(indices) if read[at] != read[at + len(ones)]]
+    return sorted(places)
+
+
+def are_comparable(one: Fingerprint, other: Fingerprint) -> bool:
+    return (one.dtype, one.size, one.is_cpu, one.chunks, len(one.data)) == (
+        other.dtype,
+        other.size,
+        other.is_cpu,
+        other.chunks,
+        len(other.data),
+    )
+
+
+def on_host(fingerprints: Sequence[Fingerprint]) -> list[bytes]:
+    """The `data` of each, with one wait for each device."""
+    by_device: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
+    for each in fingerprints:
+        if isinstance(each.data, Tensor):
+            by_device[each.data.device].append(each.data)
+    read = {device: iter(_read(tensors)) for device, tensors in by_device.items()}
+    return [next(read[e.data.device]) if isinstance(e.data, Tensor) else e.data for e in fingerprints]
+
+
+def _read(tensors: list[Tensor]) -> list[bytes]:
+    with hidden_from_modes():
+        data = torch.cat(tensors).cpu().numpy().tobytes()
+    return [data[start:end] for start, end in pairwise(accumulate(map(len, tensors), initial=0))]

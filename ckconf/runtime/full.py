@@ -1,8 +1,8 @@
 """`mode: full`: hold a call's inputs, and run its forward again when backward wants anything else."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,12 +12,11 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime import dropping
-from ckconf.runtime.fingerprint import Fingerprint, fingerprint
+from ckconf.runtime.comparison import Changed, Comparison, FirstRunRecord, RunRecord, changed_places
 from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.snapshot import Snapshot
 from ckconf.runtime.tensors import alias, is_strided, tensors_in
-from ckconf.runtime.trail import Trail
 from ckconf.runtime.values import Held, Value
 
 Forward = Callable[..., Any]
@@ -82,7 +81,8 @@ class Frame(Packer):
         self.on_replay: Callable[[], None] | None = None
         self._count = 0
         self._running = True
-        self._trail = Trail() if snapshot.probation is not None and snapshot.has_values else None
+        self._check = snapshot.check if snapshot.has_values else None
+        self._first: FirstRunRecord | None = None  # of a checked call
 
     @property
     def owner(self) -> "Frame":
@@ -95,28 +95,31 @@ class Frame(Packer):
         try:
             if self.rehearsing:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
-            with self.hooks():
+            with self.hooks(), snapshot.watching_writes():
                 output = self.forward(*args, **kwargs)
             if not self.rehearsing:
                 snapshot.hold_inputs(keeper)
         except BaseException:
-            snapshot.input_tensors = []
+            snapshot.input_tensors, self._first = [], None
             raise
         finally:
             self._running = False
         self.inputs = [guard.dropped for guard in snapshot.inputs if guard.dropped is not None]
-        if self._trail is not None:
-            self._trail.finish(output)
+        if self._check is not None:
+            self._check.end_first_run()
+            if self._check.is_on:
+                self._first = self._first or FirstRunRecord()
+                self._first.finish(self._count, output, self._recomputed(inputs))
         if not self.rehearsing and dropping.offers_outputs(self.region):
             self._offer(output, inputs)
-        if snapshot.probation is not None and not self.saved and not self.outputs:
-            snapshot.probation.passed += 1
+        if snapshot.check is not None and not self.saved and not self.outputs:
+            snapshot.check.note_backward()
         snapshot.settle()
         return output
 
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
-        self.skip(tensor)
+        self._count += 1
         if type(tensor) is nn.Parameter or (
             is_strided(tensor) and tensor.untyped_storage() in self.snapshot.state_storages
         ):
@@ -126,12 +129,15 @@ class Frame(Packer):
             return dropped
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
+        if (check := self._check) is not None:
+            check.follow((place, tensor.dtype))
+            if check.is_on:
+                self._first = self._first or FirstRunRecord()
+                self._first.add(place, tensor)
         return saved
 
     def skip(self, tensor: Tensor) -> None:
         self._count += 1
-        if self._trail is not None:
-            self._trail.add(tensor)
 
     def run(self) -> None:
         self.replay(saved=True, outputs=False)
@@ -141,45 +147,51 @@ class Frame(Packer):
         dropping.withdraw_offers()
         if self.on_replay is not None:
             self.on_replay()
-        first_trail = None if self._running else self._trail
-        stop_early = self._running or (region.may_stop_early and not outputs and first_trail is None)
-        replay = _Replay(
-            region, self._wanted() if saved else {}, stop_early, Trail() if first_trail else None
-        )
-        with (
-            ReplayOf(region),
-            self.snapshot.restored() as ((args, kwargs), _),
-            refusing_failures(region),
-            torch.enable_grad(),
-            replay.hooks(),
-        ):
-            output = replay.call(self.forward, args, kwargs)
-        if replay.went_on and not self._running:
-            region.may_stop_early = False
-            return self.replay(saved=saved, outputs=outputs)
-        if self.snapshot.probation is not None and not self.snapshot.has_values:
-            self.snapshot.probation.end()
-        if first_trail is not None:
-            self._check(first_trail, replay, output)
+        first = None if self._running else self._first
+        wanted = self._wanted() if saved else {}
+        stop_early = self._running or (region.may_stop_early and not outputs)
+        comparison = None if first is None else Comparison(first, outputs_matter=outputs)
+        while True:
+            replay = _Replay(region, wanted, stop_early, first)
+            output = self._run_again(replay)
+            if replay.went_on and not self._running:
+                region.may_stop_early = False
+            elif comparison is None or replay.record is None or self._accepts(comparison, replay):
+                break
+            stop_early, output = False, None
+        if self.snapshot.check is not None and not self._running:
+            self.snapshot.check.note_backward(is_conclusive=bool(wanted) or not self.saved)
         replay.deliver()
         if outputs:
             self._deliver_outputs(output)
 
+    def _run_again(self, replay: "_Replay") -> Any:
+        with (
+            ReplayOf(self.region),
+            self.snapshot.restored() as ((args, kwargs), inputs),
+            refusing_failures(self.region),
+            torch.enable_grad(),
+            replay.hooks(),
+            nullcontext() if self._running else self.snapshot.watching_writes(),
+        ):
+            output = replay.call(self.forward, args, kwargs)
+        replay.finish(output, self._recomputed(inputs))
+        return output
+
+    def _accepts(self, comparison: Comparison, replay: "_Replay") -> bool:
+        assert replay.record is not None
+        try:
+            return comparison.accepts(replay.record)
+        except Changed as change:
+            raise self.region.refusal(str(change), _HIDDEN_STATE) from None
+
+    def _recomputed(self, inputs: list[Tensor]) -> Iterator[Tensor]:
+        """Those of a run's inputs that another region makes again, and so may bring its noise."""
+        return (t for guard, t in zip(self.snapshot.inputs, inputs, strict=True) if guard.dropped is not None)
+
     def _wanted(self) -> dict[int, _Saved]:
         alive = ((place, reference()) for place, reference in self.saved.items())
         return {place: saved for place, saved in alive if saved is not None and saved.tensor is None}
-
-    def _check(self, first_trail: Trail, replay: "_Replay", output: Any) -> None:
-        assert replay.trail is not None and self.snapshot.probation is not None
-        replay.trail.finish(output)
-        difference = first_trail.difference(replay.trail, outputs_matter=bool(self.outputs))
-        if difference is not None:
-            raise self.region.refusal(difference, _HIDDEN_STATE)
-        if replay.changed_after_last_save():
-            self.region.may_stop_early = False
-        if replay.wanted:
-            self._trail = None
-            self.snapshot.probation.passed += 1
 
     def _offer(self, output: Any, inputs: list[Tensor]) -> None:
         foreign = self.snapshot.state_storages | {t.untyped_storage() for t in inputs if is_strided(t)}
@@ -187,7 +199,7 @@ class Frame(Packer):
         for place, tensor in dropping.own_outputs(output, foreign).items():
             value = Value(recipe=recipe)
             self.outputs[place] = weakref.ref(value), tensor.untyped_storage().nbytes()
-            dropping.offer(self.region, tensor, value, checking=self._trail is not None)
+            dropping.offer(self.region, tensor, value, checking=self._first is not None)
 
     def _deliver_outputs(self, output: Any) -> None:
         tensors = list(tensors_in(output))
@@ -214,21 +226,26 @@ class _Outputs:
 
 
 class _Replay(Packer):
-    """Collects, by their order, the saved tensors of a second run."""
+    """Collects, by their order, the saved tensors of a second run.
+
+    Given the `first` run's record, it stops early only if all is the same so far. Otherwise it runs to the
+    end, and leaves a `record` of its own.
+    """
 
     counts = rehearsing = True
 
     def __init__(
-        self, region: Region, wanted: dict[int, _Saved], stop_early: bool, trail: Trail | None
+        self, region: Region, wanted: dict[int, _Saved], stop_early: bool, first: FirstRunRecord | None
     ) -> None:
         self.wanted = wanted
-        self.trail = trail
+        self.record: RunRecord | None = None
+        self._first = first
         self._region = region
         self._stop_early = stop_early
         self._last = max(wanted, default=-1)
         self._count = 0
         self._found: dict[int, tuple[Tensor, int]] = {}
-        self._at_last_save: list[Fingerprint | None] = []
+        self._at_stop: RunRecord | None = None
         self._may_be_filling = -1  # an op that has saved what it may yet fill, as RReLU does its noise
         self._stops = 0
         self.went_on = False  # forward caught what should have ended it, and took some other path
@@ -247,8 +264,6 @@ class _Replay(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place, held = self._count, Resident(tensor)
         self._count += 1
-        if self.trail is not None:
-            self.trail.add(tensor)
         if (saved := self.wanted.get(place)) is not None:
             if _outline(tensor) != saved.outline:
                 cause = f"it saved {saved.outline} for backward, and {_outline(tensor)} when run again"
@@ -257,21 +272,31 @@ class _Replay(Packer):
             if held.version == 0 and not tensor.requires_grad and tensor.is_floating_point():
                 self._may_be_filling = next_node_number()
         if place >= self._last and self._stop_early and self._may_be_filling != next_node_number():
-            self._stops += 1
-            raise _Enough
-        if place == self._last and self.trail is not None:
-            self._at_last_save = [fingerprint(found) for found, _ in self._found.values()]
+            if self._stops or self._is_same_so_far():
+                self._stops += 1
+                raise _Enough
+            self._stop_early = False
         return held
 
     def skip(self, tensor: Tensor) -> None:
         self.pack(tensor)
 
-    def changed_after_last_save(self) -> bool:
-        """Whether stopping at the last save would have missed a write to a saved tensor."""
-        pairs = zip(self._at_last_save, self._found.values(), strict=False)
-        return any(
-            before and (now := fingerprint(found)) and not before.equals(now) for before, (found, _) in pairs
-        )
+    def finish(self, output: Any, recomputed_inputs: Iterable[Tensor]) -> None:
+        if self._first is None or self._stops:
+            return
+        self.record = self._read(self._first)
+        self.record.finish(self._count, output, recomputed_inputs)
+        if self._at_stop is not None and changed_places(self._at_stop, self.record):
+            self._region.may_stop_early = False  # forward writes to a saved tensor after its last save
+
+    def _is_same_so_far(self) -> bool:
+        if self._first is None:
+            return True
+        self._at_stop = self._read(self._first)
+        return not changed_places(self._first, self._at_stop)
+
+    def _read(self, first: FirstRunRecord) -> RunRecord:
+        return first.read_again({place: tensor for place, (tensor, _) in self._found.items()})
 
     def deliver(self) -> None:
         if len(self._found) < len(self.wanted):

@@ -1,11 +1,12 @@
 """Gives a recomputation each tensor as the first run found it, copying only those that change.
 
-In a region's first steps every tensor is probed, to learn which ones are written to. From then on
-those are copied as a call begins, and version counters watch the rest.
+In a region's warm-up every tensor is probed, to learn which ones are written to. From then on those are
+copied as a call begins. Version counters watch the rest, and in checked calls so do fingerprints.
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,17 @@ from torch import Tensor, nn
 
 from ckconf._torch.tensors import version_of
 from ckconf.errors import RecomputeError
+from ckconf.runtime.fingerprint import fingerprint
 from ckconf.runtime.holding import Overwritten, Resident
-from ckconf.runtime.probe import SMALL_BYTES, Probe, is_cheap_to_probe
+from ckconf.runtime.probe import (
+    SMALL_BYTES,
+    CopyBeforeWrite,
+    HostCopy,
+    LazyCopy,
+    Probe,
+    compare_at_once,
+    is_cheap_to_probe,
+)
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import (
     alias,
@@ -31,6 +41,14 @@ from ckconf.runtime.values import Held, Value, View
 
 # The way to a tensor from a call's module or arguments: a name, or (the parent's way, a key).
 Way = Hashable
+
+
+class Scrutiny(IntEnum):
+    """What a guard does about a write that it has not seen before."""
+
+    VERSION = 0  # notices it, unless it goes through `.data`
+    VALUES = 1  # notices it
+    UNDO = 2  # has the earlier values too
 
 
 def describe(way: Way) -> str:
@@ -105,19 +123,40 @@ class Guard:
         self._spare: Tensor | None = None  # during the first run, of a subclass, which no probe can read
         self._copied = self._lost = False
 
-    def arm(self, *, probe: bool) -> None:
-        """Take whatever copy is called for, before the first run."""
-        tensor = self._live
+    def arm(self, scrutiny: Scrutiny, *, can_watch: bool = True) -> CopyBeforeWrite | None:
+        """Take whatever copy is called for, before the first run. Returns a probe for a `WriteWatcher`."""
+        region, tensor = self._region, self._live
         assert tensor is not None
         is_buffer = self.itself is not None and not self.needs_grad and not is_parameter_itself(tensor)
-        if (self._region.written and self.way in self._region.written) or (
+        if (region.written and self.way in region.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
-        elif (probe or is_buffer) and _can_probe(tensor) and (probe or is_cheap_to_probe(tensor)):
-            self._probe = Probe(tensor)
-        elif probe and self.itself is None and not (is_strided(tensor) or is_wrapper(tensor)):
-            self._spare = duplicate(tensor)
+        elif region.rebound and self.way in region.rebound and is_strided(tensor):
+            self._probe = CopyBeforeWrite(tensor, fingerprint(tensor) if scrutiny else None)
+            return self._probe
+        elif not (scrutiny or is_buffer):
+            return None
+        elif not _can_probe(tensor):
+            if (
+                scrutiny is Scrutiny.UNDO
+                and self.itself is None
+                and not (is_strided(tensor) or is_wrapper(tensor))
+            ):
+                self._spare = duplicate(tensor)
+        elif scrutiny is Scrutiny.UNDO or (is_buffer and is_cheap_to_probe(tensor)):
+            self._probe = LazyCopy.of(tensor)
+            # Quantized weights are buffers of integers or of 8-bit floats.
+            is_weight = is_parameter_itself(tensor) or (
+                is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)
+            )
+            if self._probe is None and is_weight and can_watch and not is_cheap_to_probe(tensor):
+                self._probe = CopyBeforeWrite(tensor, fingerprint(tensor))
+                return self._probe
+            self._probe = self._probe or HostCopy(tensor)
+        elif scrutiny:
+            self._probe = Probe(fingerprint(tensor))
+        return None
 
     @property
     def was_written(self) -> bool:
@@ -128,8 +167,10 @@ class Guard:
         """The value that some other region must make before this tensor can be had."""
         return self._held.value if isinstance(self._held, View) else None
 
-    def settle(self, hold: Callable[[Tensor], Held] = Resident) -> None:
-        self._notice_write()
+    def settle(self, hold: Callable[[Tensor], Held] = Resident, *, has_run: bool = True) -> None:
+        """Hand the tensor's first values to `hold`. Without `has_run`, nothing has run since `arm`."""
+        if has_run:
+            self._notice_write()
         tensor, self._live, self._spare = self._live, None, None
         assert tensor is not None
         if self._probe is None:
@@ -143,7 +184,7 @@ class Guard:
         if self.itself is None:
             self._held = hold(_apart(tensor))
         stays = self._held is None or isinstance(self._held, Resident)
-        if is_parameter_itself(tensor):
+        if is_parameter_itself(tensor) or not probe.has_copy:
             return
         if is_small or (is_free and stays):
             self._probe = probe
@@ -165,10 +206,11 @@ class Guard:
             tensor = self._find()
         except Overwritten:
             self._region.touches_parameters |= self.itself is not None and is_parameter_itself(self.itself)
-            if self._probe is None:
+            earlier = None if self._probe is None else self._probe.contents()
+            if earlier is None:
                 raise overwritten(self._region, self.way) from None
             self._region.written.add(self.way)
-            return self._probe.contents()
+            return earlier
         if was_freed(tensor):
             raise freed(self._region, self.way)
         return tensor
@@ -198,28 +240,64 @@ class Guard:
         tensor = self.itself if self._held is None else self._held.get()
         assert tensor is not None
         if self._held is None and version_of(tensor) != self._version:
-            raise Overwritten
-        if self._probe is not None and self._probe.differs_from(tensor):
-            raise Overwritten
+            alike = self._region.rebound.get(self.way, ())
+            if self._version not in alike or version_of(tensor) not in alike:
+                raise Overwritten
+        if self._probe is not None:
+            compare_at_once([(self._probe, tensor)])
+            if self._probe.differs_from(tensor):
+                raise Overwritten
         return tensor
 
     def _notice_write(self) -> None:
         """Swap in the first values if the first run has written to the tensor."""
-        tensor, probe = self._live, self._probe
+        region, tensor, probe = self._region, self._live, self._probe
         if tensor is None or self._copied:
             return
-        if version_of(tensor) == self._version and not (probe is not None and probe.differs_from(tensor)):
-            return
-        self._region.written.add(self.way)
-        self._region.touches_parameters |= is_parameter_itself(tensor)
+        has_changed = False
         if probe is not None:
-            self._live, self._copied, self._probe = probe.contents(), True, None
-        elif self._spare is not None:
-            self._live, self._copied = self._spare, True
-        elif is_imaginary(tensor):
-            self._live, self._copied = duplicate(tensor), True
-        else:
+            has_changed, probe.verdict = probe.differs_from(tensor), None
+        if not has_changed and version_of(tensor) == self._version:
+            return
+        if is_parameter_itself(tensor):
+            region.touches_parameters = True
+            if self.itself is not None and not has_changed and (probe is not None or is_imaginary(tensor)):
+                return self._note_rebinding(version_of(tensor))
+        region.written.add(self.way)
+        earlier = self._spare if probe is None else probe.contents()
+        if earlier is None and is_imaginary(tensor):
+            earlier = duplicate(tensor)
+        if earlier is None:
             self._lost = True
+        else:
+            self._live, self._copied, self._probe = earlier, True, None
+
+    def _note_rebinding(self, version: int) -> None:
+        """Registering a parametrization moves the version, and writes nothing. That needs no copy."""
+        alike = self._region.rebound.get(self.way, range(0))
+        self._region.has_news |= not alike
+        self._region.rebound[self.way] = range(
+            alike.start if self._version in alike else self._version, version + 1
+        )
+        self._version = version
+
+
+def compare_probes(guards: Iterable[Guard]) -> None:
+    """Compare the guards' tensors on an accelerator with one wait, where each would otherwise take one."""
+    probed = []
+    for guard in guards:
+        if guard._probe is not None:
+            held = guard._held
+            tensor = (
+                held.tensor
+                if isinstance(held, Resident)
+                else guard.itself
+                if guard._live is None
+                else guard._live
+            )
+            if tensor is not None:
+                probed.append((guard._probe, tensor))
+    compare_at_once(probed)
 
 
 def _apart(tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What kind of op this is: its family, what it writes to, and whether it can be run again."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +92,23 @@ def family_named(name: str) -> str | None:
     if _MATMUL.fullmatch(bare) or "gemm" in bare:
         return "matmul"
     return None
+
+
+def written_tensors(facts: OpFacts, args: Any, kwargs: Any) -> Iterator[torch.Tensor]:
+    """The dense tensors that this call of the op writes to."""
+    for place, name in facts.writes:
+        for tensor in flat_results(args[place] if place < len(args) else kwargs.get(name)):
+            if isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
+                yield tensor
+
+
+def flat_results(result: Any) -> list[Any]:
+    if not isinstance(result, (tuple, list)):
+        return [result]
+    items: list[Any] = []
+    for part in result:
+        items += flat_results(part) if isinstance(part, (tuple, list)) else (part,)
+    return items
 
 
 # By identity, as an op's own hash is computed in Python. Each entry keeps its op alive.

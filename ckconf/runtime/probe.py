@@ -1,72 +1,165 @@
-"""A copy of a tensor that costs its device no memory, to tell whether something writes to the tensor."""
+"""Ways to tell whether something writes to a tensor, and to have its earlier values if so.
 
-import sys
+None takes more than a few kilobytes of the tensor's device before a write happens.
+"""
+
 import weakref
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckconf._torch.tensors import copy_on_write, end_copy_on_write, hidden_from_modes, share_memory_still
-from ckconf.runtime.fingerprint import fingerprint
-from ckconf.runtime.tensors import ByStorage, duplicate, is_parameter_itself
+from ckconf._torch.compiler import never_traced
+from ckconf._torch.ops import LeanDispatchMode
+from ckconf._torch.tensors import (
+    copy_on_write,
+    end_copy_on_write,
+    hidden_from_modes,
+    is_fake,
+    share_memory_still,
+)
+from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.offload.finalizer import finalizer
+from ckconf.runtime.ops import facts_of, written_tensors
+from ckconf.runtime.tensors import ByStorage, alias, duplicate, is_parameter_itself
 
 # Up to this size, a tensor costs less to copy than to watch.
 SMALL_BYTES = 4096
 _CHEAP_COPY_BYTES = 1 << 18
-
-
-class _Lease:
-    """Lives as long as any probe shares a storage's memory."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._storage = weakref.ref(tensor.untyped_storage())
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and (storage := self._storage()) is not None:
-            end_copy_on_write(storage)
-
-
-_leases: ByStorage[weakref.ref[_Lease]] = ByStorage()
-
-
-def _lease_on(tensor: Tensor) -> _Lease:
-    known = _leases.find(tensor)
-    lease = None if known is None else known()
-    if lease is None:
-        lease = _Lease(tensor)
-        _leases.add(tensor, weakref.ref(lease))
-    return lease
+# Pinned memory needs no wait for the device, but torch never gives it back.
+_MOST_PINNED_BYTES = 1 << 22
 
 
 class Probe:
-    """Lazy on a CPU, and in host memory elsewhere."""
+    """Notices a write by the tensor's fingerprint. Subclasses can also undo it."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self._device = tensor.device
-        lazy = _lazy_copy(tensor)
-        self._copy = lazy if lazy is not None else duplicate(tensor, torch.device("cpu"))
-        self._lease = None if lazy is None else _lease_on(tensor)
-        self._contents = fingerprint(tensor) if lazy is None else None
+    has_copy = False
 
-    def __del__(self) -> None:
-        vars(self).pop("_copy", None)  # before the lease, which would otherwise have to copy the storage
+    def __init__(self, before: Fingerprint | None) -> None:
+        self._before = before
+        self.verdict: bool | None = None  # whether the tensor has changed, while that is known
 
     def is_free(self, tensor: Tensor) -> bool:
         """Whether keeping the probe beside the tensor takes no more of the device's memory."""
-        return not tensor.is_cpu or self._shares_with(tensor)
+        return True
 
     def differs_from(self, tensor: Tensor) -> bool:
-        if self._shares_with(tensor):
-            return False
-        before, now = self._contents or fingerprint(self._copy), fingerprint(tensor)
-        return before is not None and now is not None and not before.equals(now)
+        if self.verdict is not None:
+            return self.verdict
+        return bool(differing([(self._before, fingerprint(tensor))]))
+
+    def contents(self) -> Tensor | None:
+        """The values that the tensor had, if they are still to be had."""
+        return None
+
+
+def compare_at_once(probed: Iterable[tuple[Probe, Tensor]]) -> None:
+    """Set the `verdict` of each probe on an accelerator, with one wait in all."""
+    waiting = [(probe, tensor) for probe, tensor in probed if not tensor.is_cpu and probe.verdict is None]
+    if waiting:
+        changed = set(differing([(probe._before, fingerprint(tensor)) for probe, tensor in waiting]))
+        for place, (probe, _) in enumerate(waiting):
+            probe.verdict = place in changed
+
+
+class HostCopy(Probe):
+    has_copy = True
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(fingerprint(tensor))
+        self._device = tensor.device
+        self._copy = duplicate(tensor, torch.device("cpu"), non_blocking=tensor.nbytes <= _MOST_PINNED_BYTES)
+
+    def is_free(self, tensor: Tensor) -> bool:
+        return not tensor.is_cpu
 
     def contents(self) -> Tensor:
-        return self._copy if self._device.type == "cpu" else duplicate(self._copy, self._device)
+        return self._copy if self._device == self._copy.device else duplicate(self._copy, self._device)
 
-    def _shares_with(self, tensor: Tensor) -> bool:
-        return self._lease is not None and share_memory_still(tensor, self._copy)
+
+class LazyCopy(Probe):
+    """Shares a CPU tensor's memory until either side is written to."""
+
+    has_copy = True
+
+    def __init__(self, tensor: Tensor, copy: Tensor) -> None:
+        super().__init__(None)
+        # A tuple frees its last item first. Ending the lease while the copy lives would copy the storage.
+        self._held = _lease_on(tensor), copy
+
+    @staticmethod
+    def of(tensor: Tensor) -> "LazyCopy | None":
+        if tensor.nbytes <= SMALL_BYTES or not _can_share(tensor):
+            return None
+        distributed = torch.distributed
+        if is_parameter_itself(tensor) and distributed.is_available() and distributed.is_initialized():
+            return None  # FSDP resizes a weight's storage, which torch cannot do to a shared one
+        with hidden_from_modes(), suppress(RuntimeError):  # mapped and shared memory cannot do it
+            return LazyCopy(tensor, copy_on_write(tensor.detach()))
+        return None
+
+    def is_free(self, tensor: Tensor) -> bool:
+        return share_memory_still(tensor, self._held[1])
+
+    def differs_from(self, tensor: Tensor) -> bool:
+        if self.is_free(tensor):
+            return False
+        return bool(differing([(fingerprint(self._held[1]), fingerprint(tensor))]))
+
+    def contents(self) -> Tensor:
+        return self._held[1]
+
+
+class CopyBeforeWrite(Probe):
+    """For a tensor too large to copy on suspicion. A `WriteWatcher` must be active while it may change."""
+
+    def __init__(self, tensor: Tensor, before: Fingerprint | None) -> None:
+        super().__init__(before)
+        self.original = alias(tensor)  # which stays as it is if the tensor is given other `data`
+        self._copy: Tensor | None = None
+
+    def take_copy(self) -> None:
+        if self._copy is None:
+            self._copy = duplicate(self.original)
+
+    def differs_from(self, tensor: Tensor) -> bool:
+        if self._copy is None and tensor.untyped_storage() is not self.original.untyped_storage():
+            self._copy = self.original
+        return self._copy is not None or super().differs_from(tensor)
+
+    def contents(self) -> Tensor | None:
+        return self._copy
+
+
+class WriteWatcher(LeanDispatchMode):
+    """Has each probe take its copy just before an op writes to its tensor's storage."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, probes: Iterable[CopyBeforeWrite] = ()) -> None:
+        super().__init__()
+        self._probes: defaultdict[Any, list[CopyBeforeWrite]] = defaultdict(list)
+        for probe in probes:
+            self._probes[probe.original.untyped_storage()].append(probe)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @never_traced
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        facts, kwargs = facts_of(func), kwargs or {}
+        if facts.writes and not facts.ignorable:
+            if not all(kind is Tensor or is_fake(kind) for kind in types):
+                return NotImplemented  # the subclass goes first, and its plain ops come back here
+            for tensor in written_tensors(facts, args, kwargs):
+                for probe in self._probes.pop(tensor.untyped_storage(), ()):
+                    probe.take_copy()
+        return facts.run(*args, **kwargs)
 
 
 def is_cheap_to_probe(tensor: Tensor) -> bool:
@@ -79,15 +172,19 @@ def _can_share(tensor: Tensor) -> bool:
     return tensor.is_cpu and storage.resizable() and not storage.is_shared()
 
 
-def _lazy_copy(tensor: Tensor) -> Tensor | None:
-    if tensor.nbytes <= SMALL_BYTES or not _can_share(tensor):
-        return None
-    if (
-        is_parameter_itself(tensor)
-        and torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-    ):
-        return None  # FSDP resizes a weight's storage, which torch cannot do to a shared one
-    with hidden_from_modes(), suppress(RuntimeError):  # mapped and shared memory cannot do it
-        return copy_on_write(tensor.detach())
-    return None
+_leases: ByStorage[weakref.ref[Any]] = ByStorage()
+
+
+def _lease_on(tensor: Tensor) -> object:
+    """An object that lives as long as any probe shares the storage's memory, and then unmarks it."""
+    known = _leases.find(tensor)
+    lease = None if known is None else known()
+    if lease is None:
+        lease = finalizer(partial(_end_lease, weakref.ref(tensor.untyped_storage())))
+        _leases.add(tensor, weakref.ref(lease))
+    return lease
+
+
+def _end_lease(reference: weakref.ref[torch.UntypedStorage]) -> None:
+    if (storage := reference()) is not None:
+        end_copy_on_write(storage)

@@ -2,57 +2,36 @@
 
 import ctypes
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from ckconf.devices import RandomState, backend_of, devices_in_use, generator_state
 
-class Stream(NamedTuple):
-    """State that is read and written whole."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], Any]
-
-
-def generator_stream(generator: torch.Generator) -> Stream:
-    if generator.device.type != "cpu":
-        return Stream(generator.get_state, generator.set_state)
-    # A CPU generator's state as a tensor is 5 KB that would count as the step's memory.
-    return Stream(generator.clone_state, lambda saved: generator.set_state(saved.get_state()))
-
-
-_CPU = generator_stream(torch.default_generator)
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_CPU = backend_of(torch.device("cpu")).random_state()
 
 
-def device_stream(device: torch.device) -> Stream:
-    if device.type in ("cpu", "meta"):
-        return _CPU
-    backend = torch.get_device_module(device)
-    return Stream(partial(backend.get_rng_state, device), lambda state: backend.set_rng_state(state, device))
+def torch_streams(devices: Iterable[torch.device]) -> list[RandomState]:
+    """The default generators of the CPU, of the current accelerator, and of `devices`."""
+    accelerators = {device for device in (*devices, *devices_in_use()) if device.type not in ("cpu", "meta")}
+    return [_CPU, *(backend_of(device).random_state() for device in accelerators)]
 
 
-def torch_streams(devices: Iterable[torch.device]) -> list[Stream]:
-    accelerators = {device for device in devices if device.type not in ("cpu", "meta")}
-    if torch.cuda.is_initialized():
-        accelerators.add(torch.device("cuda", torch.cuda.current_device()))
-    return [_CPU, *map(device_stream, accelerators)]
-
-
-def stream_of(source: object) -> Stream | None:
+def stream_of(source: object) -> RandomState | None:
     """The stream of a generator that a module or an argument owns."""
     if isinstance(source, torch.Generator):
-        return generator_stream(source)
+        return generator_state(source)
     if isinstance(source, random.Random) and not isinstance(source, random.SystemRandom):
-        return Stream(source.getstate, source.setstate)
+        return RandomState(source.getstate, source.setstate)
     if isinstance(source, np.random.RandomState):
-        return Stream(partial(source.get_state, legacy=False), source.set_state)
+        return RandomState(partial(source.get_state, legacy=False), source.set_state)
     if isinstance(source, np.random.Generator):
         bits = source.bit_generator
-        return Stream(lambda: bits.state, partial(setattr, bits, "state"))
+        return RandomState(lambda: bits.state, partial(setattr, bits, "state"))
     return None
 
 
@@ -88,11 +67,11 @@ class SharedDraws:
         self._python_state = random.getstate()
         self._numpy_stamp, self._numpy_state = self._numpy.get()
 
-    def moved(self) -> list[tuple[Stream, Any]]:
+    def moved(self) -> list[tuple[RandomState, Any]]:
         streams = []
         if random.getstate() != self._python_state:
-            streams.append((Stream(random.getstate, random.setstate), self._python_state))
+            streams.append((RandomState(random.getstate, random.setstate), self._python_state))
         if self._numpy.get()[0] != self._numpy_stamp:
-            numpy = Stream(partial(np.random.get_state, legacy=False), np.random.set_state)
+            numpy = RandomState(partial(np.random.get_state, legacy=False), np.random.set_state)
             streams.append((numpy, self._numpy_state))
         return streams

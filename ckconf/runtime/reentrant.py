@@ -1,11 +1,13 @@
 """`mode: reentrant`: run forward with gradients off, and again inside a nested backward.
 
 That loses any gradient which leaves a call other than by its return value, and says nothing. So a
-region's first step runs as `full`, on trial, and only a region that passes goes on to reenter.
+region's first step runs as `full`, on trial, and only a region that passes goes on to reenter. Each later
+call is tested for what the trial ruled out.
 """
 
+import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -24,48 +26,92 @@ from ckconf._torch.autograd import (
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of
-from ckconf.runtime.fingerprint import Fingerprint, fingerprint
+from ckconf.runtime import noise
+from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.full import Forward, Frame, refusing_failures
 from ckconf.runtime.holding import Keeper
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.snapshot import Snapshot
+from ckconf.runtime.tensors import is_strided
 
 _USE_FULL = "Use `mode: full`"
-_SIDE_OUTPUT = "a tensor that needs a gradient leaves it other than by its return value"
+_SIDE_OUTPUT = "it hands out tensors other than by its return value"
+_OUTER_GRAPH = "it reads a tensor that needs a gradient and is not among its arguments"
+_HOOKS_INPUT = "its forward puts a gradient hook on an input"
+_ALIASES = "an output shares memory with another tensor that goes in or out"
 _WRITES_INPUT = "an input or a parameter is changed in place"
 _SPECIAL_BACKWARD = "it is differentiated by `autograd.grad`, with `inputs=` or with `create_graph=True`"
 
 
-class _Survivors(TorchFunctionMode):
-    """Finds the tensors that a call made and that outlive it."""
+# With gradients off some ops take another kernel. Its result agrees in about this share of the digits.
+_AGREEING_DIGITS = 0.7
 
-    def __init__(self) -> None:
+
+class _TensorTracker(TorchFunctionMode):
+    """Follows a run: the functions that it calls, the tensors that it makes, and the graphs that it reads."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
-        self._made: list[weakref.ref[Tensor]] | None = []
+        self.structure = 0
+        self.reads_outer_graph = False
+        self._inputs = {id(tensor) for tensor in inputs}
+        self._made: dict[int, weakref.ref[Tensor]] | None = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._made is not None:
-            for item in result if isinstance(result, tuple | list) else (result,):
-                if isinstance(item, Tensor) and not any(item is argument for argument in args):
-                    self._made.append(weakref.ref(item))
+        if (made := self._made) is None:
+            return result
+        self.structure = hash((self.structure, getattr(func, "__name__", None)))
+        for item in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(item, Tensor) and not any(item is argument for argument in args):
+                made[id(item)] = weakref.ref(item)
+        if not torch.is_grad_enabled():
+            for argument in (*args, *kwargs.values()) if kwargs else args:
+                for item in argument if isinstance(argument, tuple | list) else (argument,):
+                    if isinstance(item, Tensor) and id(item) not in made and id(item) not in self._inputs:
+                        self.reads_outer_graph |= item.grad_fn is not None
         return result
 
-    def besides(self, accounted: list[Any]) -> list[Tensor]:
-        made, self._made = self._made or [], None
+    def survivors(self, accounted: list[Any]) -> list[Tensor]:
+        """The floating-point tensors that the run made and that outlive it, besides `accounted`."""
+        made, self._made = self._made or {}, None
         tensors = [item for item in accounted if isinstance(item, Tensor)]
         known = {id(item) for tensor in tensors for item in (tensor, base_of(tensor))}
-        alive = {id(t): t for reference in made if (t := reference()) is not None and id(t) not in known}
-        return [t for t in alive.values() if t.is_floating_point() and not isinstance(t, torch.nn.Parameter)]
+        alive = [t for reference in made.values() if (t := reference()) is not None and id(t) not in known]
+        return [t for t in alive if _can_have_gradient(t) and not isinstance(t, torch.nn.Parameter)]
+
+
+def _can_have_gradient(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def _own_outputs(leaves: list[Any], given: list[Tensor]) -> dict[int, Tensor]:
+    """By its first place, each output that could have a gradient and is not one of the `given` tensors."""
+    seen = {id(tensor) for tensor in given}
+    outputs = {}
+    for place, leaf in enumerate(leaves):
+        if _can_have_gradient(leaf) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            outputs[place] = leaf
+    return outputs
+
+
+def _share_memory(outputs: list[Tensor], given: list[Tensor]) -> bool:
+    """A write to one would change the other, and autograd would not know."""
+    storages = [tensor.untyped_storage() for tensor in outputs if is_strided(tensor)]
+    foreign = {tensor.untyped_storage() for tensor in given if is_strided(tensor)}
+    return len(set(storages) - foreign) < len(storages)
+
+
+def _given(snapshot: Snapshot) -> list[Tensor]:
+    return snapshot.input_tensors + [guard.itself for guard in snapshot.state if guard.itself is not None]
 
 
 @dataclass
 class _Trial:
-    """What a call looked like with gradients on."""
+    """A call that ran as `full`. It has `passed` once its backward has come."""
 
     frame: weakref.ref[Frame]
-    differentiable: list[bool]  # for each leaf of the output
-    survivors: int
     passed: bool = False
 
 
@@ -77,15 +123,13 @@ def call_reentrant(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> Any:
         region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
         return frame.first_run(keeper, args, kwargs)
 
-    flags = [value for value in (*args, *kwargs.values()) if value is None or isinstance(value, bool)]
-    kind = (snapshot.situation, *(guard.needs_grad for guard in snapshot.inputs), *kwargs, *flags)
-    trial: _Trial | None = region.trials.get(kind)
+    trial: _Trial | None = region.trials.get(snapshot.situation)
     if trial is not None and trial.passed:
-        return _Reentry(region, frame.forward, snapshot, trial).first_run(keeper, args, kwargs)
+        return _Reentry(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
     if trial is not None and trial.frame() is not None:
         _give_way(region, "it runs more than once before a backward")
         return frame.first_run(keeper, args, kwargs)
-    output, region.trials[kind] = _run_on_trial(frame, keeper, args, kwargs)
+    output, region.trials[snapshot.situation] = _run_on_trial(frame, keeper, args, kwargs)
     return output
 
 
@@ -120,22 +164,25 @@ def _give_way(region: Region, reason: str) -> None:
 def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple[Any, _Trial]:
     region, inputs, first_node = frame.region, frame.snapshot.input_tensors, next_node_number()
     boundary = {tensor.grad_fn for tensor in inputs}
-    hooks = _hook_count(inputs)
-    with _Survivors() as watch:
+    hooks, given = _hook_count(inputs), _given(frame.snapshot)
+    with _TensorTracker(inputs) as tracker:
         output = frame.first_run(keeper, args, kwargs)
     leaves = tree_leaves(output)
-    survivors = watch.besides(leaves + inputs)
-    differentiable = [isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves]
-    trial = _Trial(weakref.ref(frame), differentiable, len(survivors))
+    outputs = list(_own_outputs(leaves, given).values())
+    trial = _Trial(weakref.ref(frame))
 
     if _writes_input(frame.snapshot):
         _give_way(region, _WRITES_INPUT)
     elif _hook_count(inputs) > hooks:
-        _give_way(region, "its forward puts a gradient hook on an input")
-    elif any(tensor.grad_fn is not None for tensor in survivors):
+        _give_way(region, _HOOKS_INPUT)
+    elif tracker.survivors(leaves + inputs):
         _give_way(region, _SIDE_OUTPUT)
-    elif _reads_outer_graph([leaf for leaf in leaves if isinstance(leaf, Tensor)], boundary, first_node):
-        _give_way(region, "it reads a tensor that needs a gradient and is not among its arguments")
+    elif tracker.reads_outer_graph or _reads_outer_graph(outputs, boundary, first_node):
+        _give_way(region, _OUTER_GRAPH)
+    elif _share_memory(outputs, given):
+        _give_way(region, _ALIASES)
+    elif not all(tensor.requires_grad for tensor in outputs):
+        _give_way(region, "an output needs no gradient, and it could not tell when one is needed")
 
     def judge() -> None:
         if torch.is_grad_enabled() or not backward_reaches_all_leaves():
@@ -150,25 +197,42 @@ def _hook_count(tensors: list[Tensor]) -> int:
     return sum(len(hooks) for tensor in tensors for hooks in gradient_hooks_of(tensor))
 
 
-def _state_of(module: nn.Module) -> list[Any]:
-    """What a forward may have left behind, in a form that `_is_same_state` compares."""
-    values = [
-        value for each in module.modules() for value in (*each.buffers(recurse=False), *vars(each).values())
-    ]
-    return [
-        fingerprint(value) if isinstance(value, Tensor) else value
-        for value in values
-        if isinstance(value, Tensor | int | float)
-    ]
+@dataclass
+class _Outcome:
+    """What a run returned and left in its modules."""
 
+    outputs: list[Fingerprint | None]
+    state: list[Fingerprint | None]
+    numbers: list[int]
 
-def _is_same_state(first: list[Any], second: list[Any]) -> bool:
-    def is_same(one: Any, other: Any) -> bool:
-        if isinstance(one, Fingerprint) and isinstance(other, Fingerprint):
-            return one.is_near(other)
-        return type(one) is type(other) and (not isinstance(one, int) or one == other)
+    @staticmethod
+    def of(outputs: Iterable[Tensor], module: nn.Module) -> "_Outcome":
+        state = [v for each in module.modules() for v in (*each.buffers(recurse=False), *vars(each).values())]
+        return _Outcome(
+            [fingerprint(tensor, magnitudes=True) for tensor in outputs],
+            [fingerprint(value, magnitudes=True) for value in state if isinstance(value, Tensor)],
+            [value for value in state if isinstance(value, int)],
+        )
 
-    return len(first) == len(second) and all(map(is_same, first, second))
+    def difference(self, replays: list["_Outcome"], autocast: torch.dtype | None) -> str | None:
+        """How the latest of `replays` differs from this run, beyond rounding and the replays' own noise."""
+        other_state = "it leaves its modules in another state with gradients on than with them off"
+        if self.numbers != replays[-1].numbers or len(self.state) != len(replays[-1].state):
+            return other_state
+        tensors = list(zip(*(run.outputs + run.state for run in (self, *replays)), strict=False))
+        changed = differing([(runs[0], runs[-1]) for runs in tensors])
+        rounding = max(noise.rounding_of(self.outputs), torch.finfo(autocast).eps if autocast else 0)
+        gaps = noise.distances([(tensors[place][0], tensors[place][-1]) for place in changed])
+        spreads = noise.distances([(tensors[place][1], tensors[place][-1]) for place in changed])
+        for place, gap, spread in zip(changed, gaps, spreads, strict=True):
+            if gap > rounding**_AGREEING_DIGITS + noise.allowance(spread, rounding):
+                is_output = place < len(self.outputs)
+                return (
+                    "it gives another result with gradients on than with them off"
+                    if is_output
+                    else other_state
+                )
+        return None
 
 
 def _reads_outer_graph(outputs: list[Tensor], boundary: set[Any], first_node: int) -> bool:
@@ -196,39 +260,73 @@ def _autocast_cache_off() -> Iterator[None]:
 
 
 class _Reentry:
-    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot, trial: _Trial) -> None:
+    """One call that runs with gradients off, and again in its backward."""
+
+    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot) -> None:
+        assert snapshot.check is not None
         self._region = region
         self._forward = forward
         self._snapshot = snapshot
-        self._trial = trial
-        self._first_outputs: list[Fingerprint | None] = []
-        self._first_state: list[Any] = []
+        self._check = snapshot.check
+        self._places: list[int] = []  # of the outputs that were given a gradient, among the leaves
+        self._first: _Outcome | None = None  # of a checked call
+        self._autocast: torch.dtype | None = None
 
     def first_run(self, keeper: Keeper, args: Any, kwargs: Any) -> Any:
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
-        with torch.no_grad(), _autocast_cache_off(), _Survivors() as watch:
+        hooks, given = _hook_count(inputs), _given(snapshot)
+        with (
+            self._refusing_gradient_errors(),
+            torch.no_grad(),
+            _autocast_cache_off(),
+            _TensorTracker(inputs) as tracker,
+            snapshot.watching_writes(),
+        ):
             output = self._forward(*args, **kwargs)
         leaves = tree_leaves(output)
-        survivors = len(watch.besides(leaves + inputs))
+        outputs = _own_outputs(leaves, given)
+        survivors = tracker.survivors(leaves + inputs)
         snapshot.hold_inputs(keeper)
         snapshot.settle()
-        if _writes_input(snapshot):
-            raise self._refusal(_WRITES_INPUT)
-        if survivors > self._trial.survivors or len(leaves) != len(self._trial.differentiable):
-            raise self._refusal("it now hands out tensors that it did not in its first step")
+        for has_begun, cause in (
+            (_writes_input(snapshot), _WRITES_INPUT),
+            (_hook_count(inputs) > hooks, _HOOKS_INPUT),
+            (bool(survivors), _SIDE_OUTPUT),
+            (tracker.reads_outer_graph, _OUTER_GRAPH),
+            (_share_memory(list(outputs.values()), given), _ALIASES),
+        ):
+            if has_begun:
+                raise self._refusal(cause)
 
-        places = self._differentiable_places()
-        if snapshot.probation is not None:
-            self._first_outputs = [fingerprint(leaves[place]) for place in places]
-            self._first_state = _state_of(self._region.module)
-        attached = ReentrantCheckpoint.apply(self, [leaves[place] for place in places], *inputs)
-        for place, tensor in zip(places, attached, strict=True):
-            leaves[place] = tensor
-        return tree_with_leaves(output, iter(leaves))
+        self._places = list(outputs)
+        self._check.follow(tracker.structure)
+        self._check.end_first_run()
+        if self._check.is_on and snapshot.has_values:
+            self._first = _Outcome.of(outputs.values(), self._region.module)
+            if torch.is_autocast_enabled(device := inputs[0].device.type):
+                self._autocast = torch.get_autocast_dtype(device)
+        attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs)
+        stand_ins = {id(old): new for old, new in zip(outputs.values(), attached, strict=True)}
+        return tree_with_leaves(output, (stand_ins.get(id(leaf), leaf) for leaf in leaves))
 
     def backward(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
         if torch.is_grad_enabled() or not backward_reaches_all_leaves():
             raise self._refusal(_SPECIAL_BACKWARD)
+        replays: list[_Outcome] = []
+        outputs, inputs = self._run_again(replays)
+        while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
+            if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
+                raise self._refusal(cause)
+            del outputs, inputs
+            outputs, inputs = self._run_again(replays)
+        self._check.note_backward()
+        pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
+        if pairs:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        return [tensor.grad if tensor.requires_grad else None for tensor in inputs]
+
+    def _run_again(self, outcomes: list[_Outcome]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs and the inputs. A checked call adds to `outcomes`."""
         with (
             ReplayOf(self._region),
             self._snapshot.restored() as ((args, kwargs), inputs),
@@ -236,34 +334,19 @@ class _Reentry:
             torch.enable_grad(),
         ):
             leaves = tree_leaves(self._forward(*args, **kwargs))
-            if self._snapshot.probation and not _is_same_state(
-                self._first_state, _state_of(self._region.module)
-            ):
-                raise self._refusal(
-                    "it leaves its modules in another state with gradients on than with them off"
-                )
-        outputs = [leaves[place] for place in self._differentiable_places()]
-        if self._snapshot.probation is not None:
-            self._check(outputs)
-        pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
-        if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
-        return [tensor.grad if tensor.requires_grad else None for tensor in inputs]
+            outputs = [leaves[place] for place in self._places]
+            if self._first is not None:
+                outcomes.append(_Outcome.of(outputs, self._region.module))
+        return outputs, inputs
 
-    def _check(self, outputs: list[Tensor]) -> None:
-        for first, output in zip(self._first_outputs, outputs, strict=True):
-            # Some kernels round differently with gradients off.
-            if (
-                first is not None
-                and (second := fingerprint(output)) is not None
-                and not first.is_near(second)
-            ):
-                raise self._refusal("it gives another result with gradients on than with them off")
-        assert self._snapshot.probation is not None
-        self._snapshot.probation.passed += 1
-
-    def _differentiable_places(self) -> list[int]:
-        return [place for place, differentiable in enumerate(self._trial.differentiable) if differentiable]
+    @contextmanager
+    def _refusing_gradient_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if re.search("requires?[ _]grad", str(error)):  # from `register_hook`, `backward` and the like
+                raise self._refusal(f"its forward fails with gradients off ({error})") from error
+            raise
 
     def _refusal(self, cause: str) -> Exception:
         self._region.may_reenter = False

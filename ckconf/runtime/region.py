@@ -11,26 +11,8 @@ from torch import nn
 
 from ckconf.errors import CkconfWarning, RecomputeError
 from ckconf.runtime.offload import Offloader
+from ckconf.runtime.schedule import CallCheck, Schedules
 from ckconf.runtime.spec import KeptOps, RegionSpec
-
-_CHECKED_STEPS = 2
-# Calls that no backward follows are never checked, and must not pay for checks for ever.
-_MOST_CHECKED_CALLS = 8
-
-
-@dataclass
-class Probation:
-    """Counts a region's first steps, in which its recomputation is checked against the first run."""
-
-    calls: int = 0
-    passed: int = 0
-
-    def end(self) -> None:
-        self.passed = _CHECKED_STEPS
-
-    @property
-    def is_over(self) -> bool:
-        return self.passed >= _CHECKED_STEPS or self.calls >= _MOST_CHECKED_CALLS
 
 
 @dataclass
@@ -54,14 +36,17 @@ class Region:
         self.notices: list[str] = []
         # Tensors that change in place during or after a call, and so are copied as a call begins.
         self.written: set[Hashable] = set()
-        self.touches_parameters = False  # so each is guarded in every call, not only in the first steps
+        # Parameters whose version moves though their values stay, with the versions known to be alike.
+        self.rebound: dict[Hashable, range] = {}
+        self.touches_parameters = False  # so each is guarded in every call, not only in checked ones
+        self.has_news = False  # the latest call found something that the next will handle differently
+        self.is_noisy = False  # a recomputed tensor has differed by what may be a kernel's noise
         self.may_stop_early = True
         self.may_drop_outputs = True
         self.may_reenter = spec.mode == "reentrant"
         self.trials: dict[Hashable, Any] = {}
         self._module = weakref.ref(module)
-        self._probations: dict[Hashable, Probation] = {}
-        self._latest: Probation | None = None
+        self._schedules = Schedules()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has the policy, and learns the rest afresh."""
@@ -84,17 +69,12 @@ class Region:
     @property
     def learning(self) -> bool:
         """Whether the next call, if like the last, still differs in time and memory from later ones."""
-        return self._latest is not None and not self._latest.is_over
+        latest = self._schedules.latest
+        return self.has_news or (latest is not None and latest.is_learning)
 
-    def probation(self, situation: Hashable) -> Probation | None:
-        """Count a call. Each situation (train or eval, frozen or not) has first steps of its own."""
-        self._latest = probation = self._probations.get(situation) or self._probations.setdefault(
-            situation, Probation()
-        )
-        if probation.is_over:
-            return None
-        probation.calls += 1
-        return probation
+    def begin_call(self, situation: Hashable) -> CallCheck:
+        """Count a call. Each situation (train or eval, frozen or not) has a schedule of its own."""
+        return CallCheck(self._schedules.of(situation))
 
     def notify(self, message: str) -> None:
         notice = f"{self.label}: {message}"

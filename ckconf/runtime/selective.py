@@ -13,13 +13,16 @@ from torch import Tensor, nn
 
 from ckconf._torch.tensors import base_of, version_of
 from ckconf.runtime import dropping
-from ckconf.runtime.fingerprint import Fingerprint, agree, fingerprint
-from ckconf.runtime.guard import Guard, freed, overwritten
+from ckconf.runtime.comparison import measured
+from ckconf.runtime.fingerprint import Fingerprint
+from ckconf.runtime.guard import Guard, Scrutiny, freed, overwritten
 from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.keeping import KeepFilter
-from ckconf.runtime.region import Probation, Region
+from ckconf.runtime.region import Region
+from ckconf.runtime.schedule import CallCheck, argument_structure
 from ckconf.runtime.steps import Call, Step, TapeValue
 from ckconf.runtime.tape import Tape, Track
+from ckconf.runtime.tape_check import TapeCheck
 from ckconf.runtime.tensors import (
     alias,
     is_imaginary,
@@ -49,7 +52,7 @@ class _Saved(Layout):
         self._version = version_of(tensor)
 
     def watch(self) -> None:
-        """From now on, object as autograd would to a change in place. It takes time, so needs a cause."""
+        """Raise in `get` if the tensor is changed in place after this call. Slow, so call it only on need."""
         if self._witness is None and (base := self._base()) is not None and version_of(base) == self._version:
             self._witness = version_witness(base)
 
@@ -59,18 +62,9 @@ class _Saved(Layout):
         value = self.track.value
         assert value is not None
         self._recording.note_backward()
-        tensor = self.over(value.get())
-        if (
-            self.check is not None
-            and self.check[0]() is value
-            and not agree(self.check[1], fingerprint(tensor))
-        ):
-            raise self._recording.region.refusal(
-                "a recomputed tensor had other values. Something writes to it without going through "
-                "torch's ops, as an in-place Triton kernel does, or an op has state of its own",
-                "Use `mode: full`",
-            )
-        return tensor
+        if (values := self._recording.value_check) is None:
+            return self.over(value.get())
+        return values.get(value, self, self.check[1] if self.check and self.check[0]() is value else None)
 
 
 def _watch(reference: weakref.ref[_Saved]) -> None:
@@ -117,14 +111,20 @@ class _Guarded:
 class _Borrowed:
     """The recipe for an input that another region has dropped and will make again."""
 
-    def __init__(self, owner: Call, lender: Value, borrower: Value) -> None:
+    def __init__(
+        self, owner: Call, lender: Value, borrower: Value, on_fill: Callable[[Tensor], None] | None
+    ) -> None:
+        self._on_fill = on_fill
         self.owner = owner
         self.inputs = [lender]
         self._borrower = weakref.ref(borrower)
 
     def run(self) -> None:
         if (borrower := self._borrower()) is not None:
-            borrower.fill(self.inputs[0].get())
+            tensor = self.inputs[0].get()
+            if self._on_fill is not None:
+                self._on_fill(tensor)
+            borrower.fill(tensor)
 
 
 class Recording(Packer):
@@ -132,7 +132,8 @@ class Recording(Packer):
 
     records = True
 
-    def __init__(self, region: Region, module: nn.Module, keeper: Keeper, inputs: list[Tensor]) -> None:
+    def __init__(self, region: Region, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> None:
+        inputs = list(tensors_in((args, kwargs)))
         self.region = region
         self.rehearsing = keeper.rehearsing
         self._keeper = keeper
@@ -145,9 +146,10 @@ class Recording(Packer):
         self._skipped: list[Held] = []
         self._stand_ins: list[tuple[TapeValue, TapeValue]] = []
         self._awaits_backward = not self.rehearsing
-        self._probation: Probation | None = None
+        self._check: CallCheck | None = None
+        self.value_check: TapeCheck | None = None
         if not self.rehearsing and not any(map(is_imaginary, inputs)):
-            self._probation = region.probation(module.training)
+            self._check = region.begin_call((module.training, argument_structure(args, kwargs)))
         for place, tensor in enumerate(strided):
             if not is_parameter(tensor):
                 track = self._tape.track_of(tensor)
@@ -200,19 +202,23 @@ class Recording(Packer):
     def note_backward(self) -> None:
         if self._awaits_backward:
             self.region.report_idle_keep_entries()
-            self._pass_probation()
+            self._awaits_backward = False
+            if self._check is not None:
+                self._check.note_backward(is_conclusive=self.value_check is None)
 
-    def _pass_probation(self) -> None:
-        if self._awaits_backward and self._probation is not None:
-            self._probation.passed += 1
-        self._awaits_backward = False
+    def _checked_values(self) -> TapeCheck | None:
+        if self.value_check is None and self._check is not None and self._check.is_on:
+            self.value_check = TapeCheck(self._call, self._check)
+        return self.value_check
 
     def _save(self, tensor: Tensor, track: Track) -> Held:
         value = self._tape.value_of(tensor, track)
         saved = _Saved(tensor, track, self)
         reference = weakref.ref(saved)
         self._saved.append(reference)
-        if self._probation is None:
+        if (check := self._check) is not None:
+            check.follow(tensor.dtype)
+        if check is None or not check.is_on:
             track.watchers += (partial(_watch, reference),)
         else:
             saved.watch()
@@ -221,8 +227,9 @@ class Recording(Packer):
             return saved
         self._consider_exchange(tensor, value)
         # An op's extra results may be scratch space that it never initialises.
-        if self._probation is not None and (tensor.requires_grad or value.recipe.made_first(value)):
-            saved.check = weakref.ref(value), fingerprint(tensor)
+        if check is not None and check.is_on and (tensor.requires_grad or value.recipe.made_first(value)):
+            self._checked_values()
+            saved.check = weakref.ref(value), measured(tensor)
         return saved
 
     def _consider_exchange(self, tensor: Tensor, value: TapeValue) -> None:
@@ -238,7 +245,9 @@ class Recording(Packer):
     def _finish(self, output: Any) -> None:
         region, tape = self.region, self._tape
         region.note_kept(self._keep.used())
-        offers, checking = dropping.offers_outputs(region), self._probation is not None
+        if (check := self._check) is not None:
+            check.end_first_run()
+        offers, checking = dropping.offers_outputs(region), check is not None and check.is_on
         returned = dropping.own_outputs(output) if offers or checking else {}
         offered = self._droppable(returned.values()) if offers else []
         if self._stand_ins:
@@ -257,7 +266,8 @@ class Recording(Packer):
         if not self._saved:
             if checking and any(entry.label for entry in region.spec.keep):
                 self._report_in_backward(output)
-            self._pass_probation()
+            if check is not None:
+                check.note_backward()
 
     def _report_in_backward(self, output: Any) -> None:
         """Nothing of this call will be unpacked, and the rule's other regions may have yet to run."""
@@ -305,9 +315,8 @@ class Recording(Packer):
         is_state = not (is_activation or is_weight or tensor.requires_grad)
         if is_weight:
             value.weight = detached
-        is_probed = self._probation is not None and (
-            name is not None or detached.untyped_storage() in exposed
-        )
+        is_warm_up = self._check is not None and self._check.is_warm_up
+        is_probed = is_warm_up and (name is not None or detached.untyped_storage() in exposed)
         is_placed = is_activation and not self._keeper.is_idle
         # What one call writes to, such as a cache or a running mean, the next one will.
         will_change = written and (is_state or (name is not None and not tensor.requires_grad))
@@ -324,12 +333,15 @@ class Recording(Packer):
         if will_change:
             region.written.add(way)
         guard = Guard(region, whole_storage(detached), way, is_state)
-        guard.arm(probe=is_probed)
-        guard.settle(self._keeper.pack if is_activation else Resident)
+        guard.arm(Scrutiny.UNDO if is_probed else Scrutiny.VERSION, can_watch=False)
+        guard.settle(self._keeper.pack if is_activation else Resident, has_run=False)
         if guard.dropped is None:
             value.held = _Guarded(guard)
         else:
-            value.recipe = _Borrowed(self._call, guard.dropped, value)
+            values = self.value_check
+            value.recipe = _Borrowed(
+                self._call, guard.dropped, value, values and values.expect_input(detached)
+            )
 
 
 def _needed_for(roots: Iterable[Value | None]) -> set[Value]:
@@ -347,5 +359,4 @@ def _needed_for(roots: Iterable[Value | None]) -> set[Value]:
 def call_selective(
     region: Region, module: nn.Module, forward: Callable[..., Any], keeper: Keeper, args: Any, kwargs: Any
 ) -> Any:
-    inputs = list(tensors_in((args, kwargs)))
-    return Recording(region, module, keeper, inputs).run(module, forward, args, kwargs)
+    return Recording(region, module, keeper, args, kwargs).run(module, forward, args, kwargs)

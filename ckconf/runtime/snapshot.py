@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from ckconf._torch.settings import parametrization_cache, set_parametrization_cache
 from ckconf.runtime import containers
 from ckconf.runtime.containers import Contents, Part
-from ckconf.runtime.guard import Guard
+from ckconf.runtime.guard import Guard, Scrutiny, compare_probes
 from ckconf.runtime.holding import Keeper
+from ckconf.runtime.probe import CopyBeforeWrite, WriteWatcher
 from ckconf.runtime.randomness import SharedDraws, torch_streams
-from ckconf.runtime.region import Probation, Region
+from ckconf.runtime.region import Region
+from ckconf.runtime.schedule import CallCheck, argument_structure
 from ckconf.runtime.settings import Settings
 from ckconf.runtime.sharding import gathered, shards_weights
 from ckconf.runtime.tensors import is_imaginary, is_strided
@@ -39,15 +41,18 @@ class Snapshot:
         rehearsing: bool,
     ) -> None:
         self._module = module
-        thorough = region.touches_parameters or region.may_reenter or (region.learning and not rehearsing)
+        thorough = region.touches_parameters or region.may_reenter
         walk = self._walk(Walk(region, guard_parameters=thorough), args, kwargs)
-        self.situation = tuple(walk.situation)
         tensors = [tensor for _, tensor, _, _ in walk.tensors]
         self.has_values = not any(map(is_imaginary, tensors + [tensor for tensor, _ in walk.unguarded[:1]]))
-        self.probation: Probation | None = None
+        self.check: CallCheck | None = None
+        scrutiny = Scrutiny.VERSION
         if not rehearsing and (self.has_values or region.may_reenter):
-            self.probation = region.probation(self.situation)
-        if self.probation is not None and not thorough:
+            self.situation = tuple(walk.situation), argument_structure(args, kwargs)
+            self.check = check = region.begin_call(self.situation)
+            check.is_on |= len(region.written) > 1 and _copies_overlap(walk.tensors)
+            scrutiny = Scrutiny.UNDO if check.is_warm_up else Scrutiny(check.is_on)
+        if scrutiny and not thorough:
             walk = self._walk(Walk(region, guard_parameters=True), args, kwargs)
         self._cells, self._empty_tables, self._streams = walk.cells, walk.empty_tables, walk.streams
 
@@ -62,7 +67,9 @@ class Snapshot:
         )
         state = [tensor for _, tensor, is_state, _ in walk.tensors if is_state] + self._weights.tensors
         self.state_storages = {tensor.untyped_storage() for tensor in state if is_strided(tensor)}
-        _arm(walk.tensors, checking=self.probation is not None)
+        self._watched = _arm(walk.tensors, scrutiny)
+        self._is_watched = bool(self._watched)
+        self._is_probed = bool(scrutiny)
 
         devices = {tensor.device for tensor in self.input_tensors + state if not tensor.is_cpu}
         self._streams += [
@@ -80,7 +87,14 @@ class Snapshot:
         self._kwargs = {name: walk.freeze(value, f"input {name}", False) for name, value in kwargs.items()}
         return walk
 
+    def watching_writes(self) -> AbstractContextManager[Any]:
+        """The context for each run. Under a dispatch mode some ops take other paths, so all runs need it."""
+        watched, self._watched = self._watched, []
+        return WriteWatcher(watched) if self._is_watched else nullcontext()
+
     def hold_inputs(self, keeper: Keeper) -> None:
+        if self._is_probed:
+            compare_probes(self.inputs + self.state)
         keeper.stay = self.state_storages
         self.input_tensors = []
         for guard in self.inputs:
@@ -98,6 +112,8 @@ class Snapshot:
     def restored(self) -> Iterator[tuple[Arguments, list[Tensor]]]:
         """Yields the call's arguments, and the tensors among them."""
         with ExitStack() as undo:
+            if self._is_probed:
+                compare_probes(self.inputs + self.state)
             # Fetching an input may recompute other regions, which must find the present in place.
             thawed: dict[Any, Any] = {guard: guard.thaw() for guard in self.inputs}
             if shards_weights(self._module):
@@ -142,12 +158,21 @@ class Snapshot:
                 part.write(target, contents)
 
 
-def _arm(tensors: list[Found], *, checking: bool) -> None:
-    nested_bytes = 0
+def _arm(tensors: list[Found], scrutiny: Scrutiny) -> list[CopyBeforeWrite]:
+    watched, nested_bytes = [], 0
     for guard, tensor, is_state, depth in tensors:
-        is_nested = checking and not is_state and depth > 1 and is_strided(tensor)
+        is_nested = scrutiny and not is_state and depth > 1 and is_strided(tensor)
         nested_bytes += tensor.nbytes if is_nested else 0
-        guard.arm(probe=checking and not (is_nested and nested_bytes > _MOST_PROBED_NESTED_BYTES))
+        is_spared = is_nested and nested_bytes > _MOST_PROBED_NESTED_BYTES
+        if probe := guard.arm(Scrutiny.VERSION if is_spared else scrutiny):
+            watched.append(probe)
+    return watched
+
+
+def _copies_overlap(tensors: list[Found]) -> bool:
+    """Whether two tensors that are copied share memory, which their copies will not."""
+    storages = [t.untyped_storage() for guard, t, _, _ in tensors if guard.was_written and is_strided(t)]
+    return len(set(storages)) < len(storages)
 
 
 def _thaw(frozen: Any, thawed: dict[Any, Any]) -> Any:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.ops import without_autocast, without_function_modes
+from ckconf.devices import RandomState
 from ckconf.runtime.dropping import withdraw_offers
-from ckconf.runtime.randomness import Stream
+from ckconf.runtime.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.settings import Settings
 from ckconf.runtime.sharding import gathered, shards_weights
@@ -24,6 +25,7 @@ class Call:
     def __init__(self, region: Region, module: nn.Module) -> None:
         self.region = region
         self.sharder = module if shards_weights(module) else None
+        self.keeps_recipes = False  # so that a check can make a value several times
 
 
 class TapeValue(Value):
@@ -52,7 +54,7 @@ class Template:
 class Step:
     # What it writes to: the old value, whether its memory may be reused, and the new value.
     rewrites: Sequence[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = ()
-    draws: tuple[Stream, Any] | None = None
+    draws: tuple[RandomState, Any] | None = None
     settings: Settings | None = None  # for the ops whose kernels they choose
 
     def __init__(self, owner: Call, function: Callable[..., Any]) -> None:
@@ -105,27 +107,20 @@ class Step:
             result = self.function(*_thaw(self.args, bases), **kwargs)
         results = flat_results(result)
         for place, reference in self.outputs:
-            _fill(reference, results[place])
+            self._fill(reference, results[place])
         for old, reusable, new in self.rewrites:
             if reusable:
                 old.tensor = None
             if new is not None:
-                _fill(new, bases[old])
+                self._fill(new, bases[old])
 
-
-def flat_results(result: Any) -> list[Any]:
-    if not isinstance(result, (tuple, list)):
-        return [result]
-    items: list[Any] = []
-    for part in result:
-        items += flat_results(part) if isinstance(part, (tuple, list)) else (part,)
-    return items
-
-
-def _fill(reference: weakref.ref[TapeValue], tensor: Tensor) -> None:
-    value = reference()
-    if value is not None and value.recipe is not None and value.tensor is None:
-        value.fill(tensor)
+    def _fill(self, reference: weakref.ref[TapeValue], tensor: Tensor) -> None:
+        value = reference()
+        if value is not None and value.recipe is not None and value.tensor is None:
+            if self.owner.keeps_recipes:
+                value.tensor = tensor
+            else:
+                value.fill(tensor)
 
 
 def _thaw(arguments: Iterable[Any], bases: dict[Any, Tensor]) -> list[Any]:

@@ -14,12 +14,12 @@ from torch import Tensor
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode, sharing_versions
 from ckconf._torch.tensors import is_fake
+from ckconf.devices import RandomState, backend_of, generator_state
 from ckconf.runtime import batch_norm
 from ckconf.runtime.keeping import KeepFilter
-from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts, facts_of
-from ckconf.runtime.randomness import Stream, device_stream, generator_stream
+from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts, facts_of, flat_results, written_tensors
 from ckconf.runtime.settings import Settings
-from ckconf.runtime.steps import Call, Step, TapeValue, Template, flat_results
+from ckconf.runtime.steps import Call, Step, TapeValue, Template
 from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
 from ckconf.runtime.values import View
 
@@ -186,11 +186,9 @@ class Tape(LeanDispatchMode):
 
     def _written(self, facts: OpFacts, args: Any, kwargs: Any) -> list[tuple[Tensor, Track]]:
         found: dict[Track, tuple[Tensor, Track]] = {}
-        for place, name in facts.writes:
-            for tensor in flat_results(args[place] if place < len(args) else kwargs.get(name)):
-                if isinstance(tensor, Tensor) and tensor.layout is torch.strided and not tensor.is_nested:
-                    track = self.track_of(tensor)
-                    found.setdefault(track, (tensor, track))
+        for tensor in written_tensors(facts, args, kwargs):
+            track = self.track_of(tensor)
+            found.setdefault(track, (tensor, track))
         return list(found.values())
 
     def _worth_recording(self, facts: OpFacts, written: list[tuple[Tensor, Track]]) -> bool:
@@ -203,7 +201,7 @@ class Tape(LeanDispatchMode):
         return facts.allocates or has_recipes
 
     def _record(
-        self, facts: OpFacts, args: Any, kwargs: Any, draws: tuple[Stream, Any] | None
+        self, facts: OpFacts, args: Any, kwargs: Any, draws: tuple[RandomState, Any] | None
     ) -> Step | None:
         step = Step(self._call, facts.run)
         try:
@@ -303,13 +301,13 @@ class Tape(LeanDispatchMode):
         return value
 
 
-def _draws(args: Any, kwargs: Any) -> tuple[Stream, Any]:
+def _draws(args: Any, kwargs: Any) -> tuple[RandomState, Any]:
     """The stream that an op is about to draw from, and its state."""
     everything = flat_results([args, list(kwargs.values())])
     generator = next((item for item in everything if isinstance(item, torch.Generator)), None)
     devices = [kwargs.get("device"), *(item.device for item in everything if isinstance(item, Tensor))]
     device = next(filter(None, devices), torch.device("cpu"))
-    stream = device_stream(device) if generator is None else generator_stream(generator)
+    stream = backend_of(device).random_state() if generator is None else generator_state(generator)
     return stream, stream.get()
 
 

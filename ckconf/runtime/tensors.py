@@ -45,6 +45,20 @@ def is_wrapper(tensor: Tensor) -> bool:
     return has_own_dispatch(type(tensor))
 
 
+def plain_data(tensor: Tensor) -> Tensor:
+    """A strided tensor with this one's bits, where it is jagged, conjugated or of a thin subclass."""
+    if is_strided(tensor) or is_imaginary(tensor):
+        return tensor
+    if tensor.layout is torch.jagged:
+        with torch.no_grad():
+            return tensor.values()
+    if is_wrapper(tensor):
+        return tensor
+    with hidden_from_modes():
+        tensor = tensor.detach()
+        return tensor.conj() if tensor.is_conj() else tensor
+
+
 def is_imaginary(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values, as in an estimate."""
     return tensor.is_meta or (type(tensor) not in _REAL_TYPES and is_fake(tensor))
@@ -103,14 +117,17 @@ def span_of(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def duplicate(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+def duplicate(tensor: Tensor, device: torch.device | None = None, *, non_blocking: bool = False) -> Tensor:
     """A detached copy with the same strides, since kernels round differently on other layouts."""
     with bookkeeping(tensor):
         tensor = tensor.detach() if tensor.requires_grad else tensor
         if not is_strided(tensor) or tensor.is_contiguous():
-            return tensor.clone() if device is None else tensor.to(device, copy=True)
+            return (
+                tensor.clone() if device is None else tensor.to(device, copy=True, non_blocking=non_blocking)
+            )
         span = tensor.as_strided((span_of(tensor),), (1,))
-        return span.to(device or tensor.device, copy=True).as_strided(tensor.shape, tensor.stride())
+        copy = span.to(device or tensor.device, copy=True, non_blocking=non_blocking)
+        return copy.as_strided(tensor.shape, tensor.stride())
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
+from ckconf.devices import RandomState
 from ckconf.runtime import containers
 from ckconf.runtime.containers import Contents, Part
 from ckconf.runtime.guard import Guard, Way
-from ckconf.runtime.randomness import GENERATORS, Stream, stream_of
+from ckconf.runtime.randomness import GENERATORS, stream_of
 from ckconf.runtime.region import Region
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
@@ -64,7 +65,7 @@ class Walk:
         self.cells: list[Cell] = []
         # Most of a module's tables are empty, and are cheaper to check all at once.
         self.empty_tables: list[dict[Any, Any]] = []
-        self.streams: list[tuple[Stream, Any]] = []
+        self.streams: list[tuple[RandomState, Any]] = []
         self.tensors: list[Found] = []
         self.unguarded: list[tuple[Tensor, Way]] = []  # parameters
         self.situation: list[
@@ -105,14 +106,14 @@ class Walk:
         elif isinstance(value, GENERATORS):
             self._stream(stream_of(value))
         elif type(value) is np.ndarray and value.nbytes <= _LARGEST_ARRAY_BYTES and value.flags.writeable:
-            self._stream(Stream(value.copy, partial(np.copyto, value)))
+            self._stream(RandomState(value.copy, partial(np.copyto, value)))
         return self._seen[id(value)]
 
     def _module(self, module: nn.Module, way: Way, depth: int) -> None:
         contents = vars(module).copy()
         self.situation.append(module.training)
         if "training" not in contents:  # a TorchScript module keeps it in C++
-            self._stream(Stream(lambda: module.training, partial(setattr, module, "training")))
+            self._stream(RandomState(lambda: module.training, partial(setattr, module, "training")))
         hooks, tables = _hooks_of(contents), _tables_of(contents)
         self.empty_tables += filterfalse(None, hooks + tables if "training" in contents else hooks)
         for table in filter(None, hooks):
@@ -162,7 +163,7 @@ class Walk:
                     frozen_keys.append(key)
         return frozen_keys
 
-    def _stream(self, stream: Stream | None) -> None:
+    def _stream(self, stream: RandomState | None) -> None:
         if stream is not None:
             self.streams.append((stream, stream.get()))
 

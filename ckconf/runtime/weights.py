@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ckconf._torch.autograd import gradient_hooks_of
-from ckconf._torch.tensors import version_of
+from ckconf._torch.tensors import set_version, version_of
 from ckconf.runtime.guard import Way, describe, freed, overwritten
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import was_freed
@@ -52,6 +52,9 @@ class Weights:
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 undo.callback(tensor.requires_grad_, not trainable)
                 tensor.requires_grad_(trainable)
+        for tensor, way in self._guarded if self._region.rebound else ():
+            if way in self._region.rebound:
+                undo.callback(set_version, tensor, version_of(tensor))
         if self._region.touches_parameters:
             undo.enter_context(_no_new_hooks(self.tensors))
 

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,6 +16,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 def policy(name=r"blocks\.\d+", **keys):
     return {"rules": {"main": {"match": {"name": name}, **keys}}}
+
+
+def as_on_an_accelerator():
+    """The context in which CPU tensors get an accelerator's checks, on real values."""
+    return patch.object(torch.Tensor, "is_cpu", False)
 
 
 def seed(value=1234):

@@ -1,6 +1,10 @@
-"""The runtime on a GPU: its random state, autocast, kernels, backward thread and allocator."""
+"""The runtime on a GPU: its random state, autocast, kernels, backward thread and allocator.
+
+Tests marked `gpu` need values. test_noise.py runs an accelerator's checks on a CPU's values.
+"""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -10,7 +14,7 @@ import ckconf
 from tests.runtime.support import Chain, policy, train
 from tests.runtime.test_selective import Layer
 
-pytestmark = [pytest.mark.cuda, pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")]
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 
 ROWS, WIDTH = 2048, 128
 RULES = {
@@ -54,17 +58,25 @@ def trained(rule, autocast):
     return model, [torch.cuda.get_rng_state(), *(block.generator.get_state() for block in model.blocks)]
 
 
+@pytest.mark.cuda
+@every_rule
+def test_the_generators_end_where_they_would_without_a_policy(rule):
+    # A generator's seed and offset live on the host.
+    assert all(map(torch.equal, trained(rule, True)[1], trained(None, True)[1]))
+
+
+@pytest.mark.gpu
 @every_rule
 @pytest.mark.parametrize("autocast", [False, True])
 def test_training_is_unchanged(rule, autocast):
-    (plain, plain_draws), (model, draws) = trained(None, autocast), trained(rule, autocast)
-    assert all(map(torch.equal, draws, plain_draws))
+    (plain, _), (model, _) = trained(None, autocast), trained(rule, autocast)
     torch.testing.assert_close(list(model.buffers()), list(plain.buffers()))
     found, expected = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (model, plain))
     # Attention's backward adds atomically. Another dropout mask would be off by tens of percent.
     assert (found - expected).norm() <= (1e-2 if autocast else 1e-4) * expected.norm()
 
 
+@pytest.mark.cuda
 @every_rule
 def test_a_forward_holds_less_and_a_step_leaves_nothing(rule):
     plain, x = Chain(6, WIDTH, Layer).cuda(), torch.randn(ROWS, WIDTH, device="cuda")
@@ -84,6 +96,65 @@ def test_a_forward_holds_less_and_a_step_leaves_nothing(rule):
     assert held(model) < 0.7 * held(plain)
 
 
+def wide_model(rule):
+    """Its weights are many times its input."""
+    model = Chain(4, 1024, Layer).to("cuda", torch.bfloat16)
+    ckconf.apply(model, policy(**rule))
+    return model, torch.randn(1024, 1024, device="cuda", dtype=torch.bfloat16)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["full", "selective", "selective-matmul", "reentrant", "grouped", "dropped"])
+def test_a_checked_step_seldom_waits_and_copies_no_weights(stub, name):
+    model, x = wide_model(RULES[name])
+    steps = []
+    for _ in range(5):
+        with stub.counting() as counts:
+            train(model, x)
+        steps.append(counts)
+    assert [counts.syncs > 0 for counts in steps] == [True, True, name == "reentrant", True, False]
+    assert max(counts.syncs for counts in steps) <= 10 * len(model.blocks)
+    assert max(counts.to_host for counts in steps) <= 2.1 * len(model.blocks) * x.nbytes
+    assert steps[3].to_host < 1024
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["full", "selective", "selective-matmul", "reentrant", "grouped", "dropped"])
+@pytest.mark.parametrize("rows", [1024, 16384])
+def test_a_checked_step_takes_no_more_of_the_device(name, rows):
+    model, x = wide_model(RULES[name])
+    x = x.repeat(rows // len(x), 1)
+    train(wide_model({"mode": "none"})[0], x)  # the libraries allocate their workspaces
+    gc.collect()
+    peaks = []
+    for _ in range(5):
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        train(model, x)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert max(peaks) - peaks[-1] < 2**20
+
+
+@pytest.mark.cuda
+def test_a_weight_that_forward_writes_to_is_copied_on_the_device(stub):
+    class Decays(Layer):
+        def forward(self, x):
+            self.mlp[0].weight.data.mul_(0.9)
+            return super().forward(x)
+
+    model, x = Chain(1, 1024, Decays).cuda(), torch.randn(64, 1024, device="cuda")
+    ckconf.apply(model, policy())
+    weight, addresses = model.blocks[0].mlp[0].weight, []
+    model.blocks[0].mlp[0].register_forward_pre_hook(
+        lambda layer, _: addresses.append(layer.weight.data_ptr())
+    )
+    with stub.counting() as counts:
+        train(model, x)
+    assert [address == weight.data_ptr() for address in addresses] == [True, False]
+    assert counts.to_host < weight.nbytes / 10
+
+
+@pytest.mark.gpu
 def test_hidden_state_is_told_from_the_devices_noise():
     scales = iter(range(1, 100))
 
@@ -97,6 +168,7 @@ def test_hidden_state_is_told_from_the_devices_noise():
         train(model, torch.randn(ROWS, WIDTH, device="cuda"))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["full", "selective"])
 def test_verify_allows_for_the_devices_noise(mode):
     model, x = (

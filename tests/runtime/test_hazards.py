@@ -8,7 +8,7 @@ import torch
 import ckconf
 from tests.runtime import rarer_hazards  # it adds to CASES
 from tests.runtime.hazards import CASES, Net, data, mlp
-from tests.runtime.support import differences, observe, policy, seed
+from tests.runtime.support import as_on_an_accelerator, differences, observe, policy, seed
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 
@@ -61,6 +61,27 @@ def test_training_is_unchanged_or_refused(name, rule):
     else:
         rounding = 1e-5 if rule.get("mode") == "reentrant" else 0.0
         assert differences(plain(name), run(name, rule), rounding) == []
+
+
+# An accelerator has no copy-on-write, so these writes are seen only by a later check.
+WRITTEN_LATE = {"large_buffer_first_written_late"}
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["full", *(pytest.param(key, marks=pytest.mark.slow) for key in ("reentrant", "selective-dropped"))],
+)
+@pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED.keys() - WRITTEN_LATE))
+def test_with_an_accelerators_checks(name, key):
+    expected = plain(name)
+    with as_on_an_accelerator():
+        assert differences(expected, run(name, RULES[key]), 1e-5 * (key == "reentrant")) == []
+
+
+@pytest.mark.parametrize("name", WRITTEN_LATE)
+def test_an_accelerator_refuses_a_late_write_through_data(name):
+    with as_on_an_accelerator(), pytest.raises(ckconf.RecomputeError, match="keys was changed in place"):
+        run(name, RULES["full"])
 
 
 @pytest.mark.slow

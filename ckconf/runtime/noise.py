@@ -1,0 +1,131 @@
+"""Tells a kernel's noise from a real change, by how far replays of the same call differ from each other.
+
+Atomic additions round differently in each run. If the first run is no further from the replays than they
+are from each other, it is one more sample of the same noise.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import torch
+
+from ckconf.runtime.fingerprint import Fingerprint, Pair, are_comparable, on_host
+
+MOST_REPLAYS = 5
+_MARGIN = 4  # over the widest gap between two replays
+_AMPLIFICATION = 16  # of noise that was measured some ops earlier
+# Noise so rare that no replay shows it: one rounding, of an element this many times the typical size.
+_OUTLIER = 16
+# No order of summing moves a tensor by more than this many of its roundings, nor by more than this share.
+_MOST_ROUNDINGS, _LOUDEST = 2**14, 0.25
+_SINGLE = float(np.finfo(np.float32).eps)
+_FEWEST_TO_SHOW_DRIFT = 24
+
+
+class _Samples:
+    """One tensor's magnitudes in several runs, relative to the size of the chunks that they sum."""
+
+    def __init__(self, fingerprints: Sequence[Fingerprint], data: Sequence[bytes]) -> None:
+        chunks, columns = fingerprints[0].chunks, fingerprints[0].columns
+        rows = np.array([np.frombuffer(each, np.float32, 2 * chunks + columns) for each in data], np.float64)
+        finite = np.isfinite(rows).all(0)
+        self.is_finite = bool(finite.all())
+        rows = np.where(finite, rows, 0)  # rounding may tip a value into overflow, which loss scaling expects
+        norms = rows[:, chunks : 2 * chunks].max(0)
+        total = max(float(np.linalg.norm(norms)), np.finfo(np.float32).tiny)
+        norms = np.maximum(norms, total / chunks**0.5)
+        self.rows = rows / np.concatenate([norms, norms, np.full(columns, total / columns**0.5)])
+        self.chunk_size = fingerprints[0].size / chunks
+        self._own_error = 8 * _SINGLE * (1 + np.abs(self.rows).max(0))
+
+    def step(self, start: int, end: int) -> np.ndarray:
+        difference = self.rows[end] - self.rows[start]
+        return np.where(np.abs(difference) > self._own_error, difference, 0)
+
+    def distance(self, one: int, other: int) -> float:
+        return float(np.abs(self.step(one, other)).max())
+
+    def typical_distance(self, one: int, other: int) -> float:
+        return float(np.sqrt(np.square(self.step(one, other)).mean()))
+
+    def could_be_noise(self, rounding: float) -> bool:
+        """Whether the first two replays differ as orders of summing do."""
+        return self.typical_distance(1, 2) <= loudest_noise(rounding) and not self._drifts()
+
+    def _drifts(self) -> bool:
+        """Whether each run moves the values the same way as the last. A counter does, and noise does not."""
+        products = self.step(0, 1) * self.step(1, 2)
+        moved = np.count_nonzero(products)
+        return bool(moved >= _FEWEST_TO_SHOW_DRIFT and np.count_nonzero(products > 0) >= 0.9 * moved)
+
+
+def rounding_of(fingerprints: Sequence[Fingerprint | None]) -> float:
+    """The relative size of one rounding in the coarsest type among them."""
+    return max([_SINGLE, *(torch.finfo(each.dtype).eps for each in fingerprints if each and each.chunks)])
+
+
+def loudest_noise(rounding: float) -> float:
+    return min(_LOUDEST, _MOST_ROUNDINGS * rounding)
+
+
+def allowance(spread: float, rounding: float) -> float:
+    """How far a first run may be from its replay, if two replays are `spread` apart."""
+    return _MARGIN * spread if spread <= loudest_noise(rounding) else 0.0
+
+
+def distances(pairs: Sequence[Pair]) -> list[float]:
+    """How far apart each pair is, as a share of its size. Infinite if it differs and that cannot be told."""
+    found = [0.0] * len(pairs)
+    for place, fingerprints, data in _differing_columns(pairs):
+        is_measurable = fingerprints[0].chunks and are_comparable(*fingerprints)
+        found[place] = _Samples(fingerprints, data).typical_distance(0, 1) if is_measurable else np.inf
+    return found
+
+
+def inherited_noise(pairs: Sequence[Pair], rounding: float) -> float:
+    """What to allow in tensors that follow from these pairs, which are known to differ by noise alone."""
+    noise = max((each for each in distances(pairs) if each < np.inf), default=0.0)
+    return noise and min(_AMPLIFICATION * noise, loudest_noise(rounding))
+
+
+def first_change(
+    tensors: Sequence[Sequence[Fingerprint | None]], rounding: float, noise: float = 0.0
+) -> int | None:
+    """The place of the first tensor that differs by more than noise, if any does.
+
+    Each of `tensors` has the first run's fingerprint, and then the replays'. They are in the order of the
+    forward, so that noise in one accounts for noise in the next. `noise` is what the inputs brought in.
+    """
+    for place, fingerprints, data in _differing_columns(tensors):
+        first = fingerprints[0]
+        if first.is_cpu or not all(are_comparable(first, each) for each in fingerprints):
+            return place
+        if not first.chunks:  # indices and masks, which noise can flip
+            if noise:
+                continue
+            return place
+        samples, replays = _Samples(fingerprints, data), range(1, len(data))
+        spread = max((samples.distance(*pair) for pair in combinations(replays, 2)), default=0.0)
+        if noise:
+            allowed = _MARGIN * max(noise, spread) + 2 * rounding
+        elif len(set(data[1:])) == 1 and not samples.is_finite:
+            return place  # the replays agree, and an overflow hides how far they are from the first run
+        elif spread and not samples.could_be_noise(rounding):
+            return place
+        else:
+            allowed = _MARGIN * spread + rounding * min(1, _OUTLIER / samples.chunk_size**0.5)
+        if min(samples.distance(0, replay) for replay in replays) > allowed:
+            return place
+        noise = max(noise, spread, _SINGLE)
+    return None
+
+
+def _differing_columns(
+    tensors: Sequence[Sequence[Fingerprint | None]],
+) -> list[tuple[int, list[Fingerprint], list[bytes]]]:
+    """Each tensor that every run has a fingerprint of and that is not the same in all, read to the host."""
+    whole = [(place, list(filter(None, runs))) for place, runs in enumerate(tensors) if all(runs)]
+    data = iter(on_host([each for _, runs in whole for each in runs]))
+    columns = [(place, runs, [next(data) for _ in runs]) for place, runs in whole]
+    return [column for column in columns if len(set(column[2])) > 1]

@@ -1,0 +1,139 @@
+"""Decides which calls of a region have their recomputation checked against their first run."""
+
+from collections.abc import Hashable
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+WARMUP_STEPS = 2
+_LONGEST_INTERVAL = 1024
+# After this many forwards with no backward, nothing is to be learnt by waiting for one.
+_MOST_CALLS_TO_LEARN = 8
+# Limits for a region that seldom does the same thing twice.
+_MOST_SITUATIONS = 256
+_MOST_STRUCTURES = 8
+_ITEMS_LOOKED_AT = 8
+
+
+def is_checked_step(step: int) -> bool:
+    """True of 1, 2, 4, 8 and so on up to 1,024, and then of its multiples."""
+    return step & (step - 1) == 0 or step % _LONGEST_INTERVAL == 0
+
+
+class Schedule:
+    """The steps of one region in one situation. A step ends with the backward of any of its calls.
+
+    A check that is due stays due until a backward has passed it.
+    """
+
+    def __init__(self) -> None:
+        self.step = 1
+        self.structures: set[int] = set()  # a hash for each start of a sequence of saved tensors
+        self._due = WARMUP_STEPS
+        self._passed = 0
+        self._saw_backward = False
+        self._calls_in_step = 0
+        self._new_structures = 0
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self._passed < WARMUP_STEPS
+
+    @property
+    def is_learning(self) -> bool:
+        return self.is_warming_up and self._calls_in_step < _MOST_CALLS_TO_LEARN
+
+    def begin_call(self) -> bool:
+        """Count a call, and say whether to check it."""
+        if self._saw_backward:
+            self.step += 1
+            self._saw_backward, self._calls_in_step = False, 0
+            if is_checked_step(self.step):
+                self._due = max(self._due, self.step)
+        self._calls_in_step += 1
+        return self._passed < self._due
+
+    def note_backward(self, passed_step: int) -> None:
+        self._saw_backward = True
+        self._passed = max(self._passed, passed_step)
+
+    def check_next_step(self) -> None:
+        self._due = max(self._due, self.step + 1)
+
+    def learn(self, structures: list[int]) -> bool:
+        """Remember what a call has saved. False, and not remembered, once there have been too many."""
+        self._new_structures += 1
+        if self.expects_structures:
+            self.structures.update(structures)
+        return self.expects_structures
+
+    @property
+    def expects_structures(self) -> bool:
+        return self._new_structures <= _MOST_STRUCTURES
+
+
+class CallCheck:
+    """One call's part in a schedule. `is_on` turns true as soon as the call does something new."""
+
+    __slots__ = ("_new", "_step", "_structure", "is_on", "is_warm_up", "schedule")
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.is_on = schedule.begin_call()
+        self.is_warm_up = schedule.is_warming_up
+        self._structure = 0
+        self._step = schedule.step
+        self._new: list[int] = []
+
+    def follow(self, event: Hashable) -> None:
+        """Add a saved tensor's kind, or an op, to the call's structure."""
+        self._structure = structure = hash((self._structure, event))
+        if structure not in self.schedule.structures and self.schedule.expects_structures:
+            self._new.append(structure)
+            self.is_on = True
+
+    def end_first_run(self) -> None:
+        self.follow("end")
+        if self._new and self.schedule.learn(self._new):
+            self.schedule.check_next_step()  # this call may have been checked only in part
+        self._new = []
+
+    def note_backward(self, *, is_conclusive: bool = True) -> None:
+        """Call when backward has come to this call, and any check of it has passed."""
+        self.schedule.note_backward(self._step if self.is_on and is_conclusive else 0)
+
+
+class Schedules:
+    """A region's schedules, one for each situation that it has been called in."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Schedule] = {}
+        self.latest: Schedule | None = None
+
+    def of(self, situation: Hashable) -> Schedule:
+        schedule = self._known.get(situation)
+        if schedule is None:
+            if len(self._known) >= _MOST_SITUATIONS:
+                self._known.clear()
+            schedule = self._known[situation] = Schedule()
+        self.latest = schedule
+        return schedule
+
+
+def argument_structure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """What kinds of arguments a call has. Sizes and numbers are left out, as they vary in any run."""
+    return *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values())
+
+
+def _kind_of(value: Any, depth: int = 0) -> Hashable:
+    kind = type(value)
+    if kind is Tensor or isinstance(value, Tensor):
+        return value.dtype, value.ndim, value.requires_grad
+    if value is None or kind is bool or kind is torch.dtype:
+        return value
+    if depth < 2 and isinstance(value, (tuple, list, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return tuple([_kind_of(item, depth + 1) for item in islice(items, _ITEMS_LOOKED_AT)])
+    return kind

@@ -1,0 +1,140 @@
+"""An accelerator's checks on a CPU's values: a change is refused, and the noise of atomics is not."""
+
+import itertools
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ckconf
+from ckconf.runtime.fingerprint import differing, fingerprint
+from tests.runtime.support import Block, Chain, OpCounter, as_on_an_accelerator, policy, train
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
+
+ROWS, WIDTH, TERMS = 256, 32, 16
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+RULES = {
+    "full": {},
+    "grouped": {"group": 2},
+    "selective": {"mode": "selective"},
+    "selective-grouped": {"mode": "selective", "keep": ["attention"], "group": 2},
+    "reentrant": {"mode": "reentrant"},
+}
+orders = torch.Generator()
+
+
+@pytest.fixture(autouse=True)
+def accelerator():
+    torch.manual_seed(0)
+    orders.manual_seed(0)
+    with as_on_an_accelerator():
+        yield
+
+
+@torch.library.custom_op("ckconf_tests::atomic_sum", mutates_args=())
+def atomic_sum(terms: torch.Tensor) -> torch.Tensor:
+    """Adds along the first axis, each element in another order each time."""
+    order = torch.rand(terms.shape, generator=orders).argsort(0)
+    return sum(terms.gather(0, order).unbind(0))
+
+
+atomic_sum.register_autograd(lambda ctx, gradient: gradient.expand(TERMS, *gradient.shape))
+
+
+def noisy(change=lambda x: x):
+    class Noisy(Block):
+        def forward(self, x):
+            terms = torch.stack([x.roll(shift, 0) for shift in range(TERMS)])
+            return super().forward(change(atomic_sum(terms) / 4).tanh())
+
+    return Noisy
+
+
+def trained(block, rule, dtype, steps=4):
+    model = Chain(2, WIDTH, block).to(dtype)
+    ckconf.apply(model, policy(**rule))
+    train(model, torch.randn(ROWS, WIDTH, dtype=dtype), steps)
+    return model
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_noise_is_accepted(rule, dtype):
+    def gradient(rule):
+        torch.manual_seed(0)
+        return trained(noisy(), rule, dtype).stem.weight.grad.double()
+
+    plain, again, found = gradient({"mode": "none"}), gradient({"mode": "none"}), gradient(rule)
+    assert 0 < (found - plain).norm() < 4 * (again - plain).norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("is_noisy", [False, True])
+@pytest.mark.parametrize("row", [0, 101, ROWS - 1])
+def test_a_change_to_one_token_is_refused(dtype, is_noisy, row):
+    calls = itertools.count()
+
+    def steer(x):
+        if next(calls) < 2:  # the two blocks' first runs
+            x = x.index_add(0, torch.tensor([row]), torch.ones_like(x[:1]))
+        return x
+
+    class Quiet(Block):
+        def forward(self, x):
+            return super().forward(steer(x))
+
+    with pytest.raises(ckconf.RecomputeError, match="had other values"):
+        trained(noisy(steer) if is_noisy else Quiet, {}, dtype, steps=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", ["counter", "dropout"])
+def test_hidden_state_that_changes_every_run_is_not_taken_for_noise(dtype, kind):
+    calls = itertools.count()
+    changes = {
+        "counter": lambda x: x * (1 + next(calls) / 50),
+        "dropout": lambda x: x * (torch.rand(x.shape, generator=orders) > 0.1),
+    }
+    with pytest.raises(ckconf.RecomputeError, match="had other values"):
+        trained(noisy(changes[kind]), {}, dtype, steps=1)
+
+
+@pytest.mark.parametrize(("factor", "steps"), [(2.0, 1), (1.0002, 2)])
+def test_selective_refuses_an_unseen_write_however_small(factor, steps):
+    class Unseen(Block):
+        def forward(self, x):
+            x = x + 1
+            x.detach().numpy()[:] *= factor
+            return super().forward(x)
+
+    with pytest.raises(ckconf.RecomputeError, match="Triton"):
+        trained(Unseen, RULES["selective"], torch.float32, steps)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    st.sampled_from([*DTYPES, torch.float64, torch.int64, torch.bool, torch.complex64]),
+    st.booleans(),
+    st.data(),
+)
+def test_every_element_counts_in_a_fingerprint(shape, dtype, magnitudes, data):
+    whole = torch.randn(shape).mul(9).to(dtype).permute(data.draw(st.permutations(range(len(shape)))))
+    tensor = whole[..., :: data.draw(st.integers(1, 3))]
+    before = fingerprint(tensor, magnitudes=magnitudes)
+    assert differing([(before, fingerprint(tensor, magnitudes=magnitudes))]) == []
+    index = tuple(data.draw(st.integers(0, size - 1)) for size in tensor.shape)
+    tensor[index] = not tensor[index]
+    assert differing([(before, fingerprint(tensor, magnitudes=magnitudes))]) == [0]
+
+
+def test_a_fingerprint_needs_only_ops_that_every_accelerator_has(monkeypatch):
+    monkeypatch.setattr("ckconf.runtime.fingerprint.hidden_from_modes", nullcontext)
+    tensor = torch.randn(64, 64).bfloat16()[::2, 1::3]
+    with OpCounter() as counter:
+        differing([(fingerprint(tensor, magnitudes=each),) * 2 for each in (False, True)])
+    views = {"detach", "view", "as_strided", "promote_types"}
+    assert counter.counts.keys() - views == {"sum", "amax", "linalg_vector_norm", "cat", "equal"}
