@@ -135,8 +135,7 @@ class _Trials:
                 return Verification(steps=number, failure="the loss is not finite, even without the policy.")
             differences = self._unexplained(compare(expected, self._outcome(plain=False)), expected)
         except RecomputeError as error:
-            refusing = (region.spec.path for region in self.regions if str(error).startswith(region.label))
-            return Verification(steps=number, failure=str(error), region=next(refusing, None))
+            return Verification(steps=number, failure=str(error), region=self._refusing(error))
         except _UnrepeatableError as error:
             return Verification(steps=number, failure=str(error))
         if not differences:
@@ -198,8 +197,13 @@ class _Trials:
 
         try:
             return first_divergence(self._record(plain=True), self._record(plain=False), differences, differ)
-        except RecomputeError:
-            return None
+        except RecomputeError as error:
+            return self._refusing(error)
+
+    def _refusing(self, error: RecomputeError) -> str | None:
+        return next(
+            (region.spec.path for region in self.regions if str(error).startswith(region.label)), None
+        )
 
     def _record(self, *, plain: bool) -> Recording:
         recording = Recording()
