@@ -50,17 +50,20 @@ class _Pool:
 
     def __init__(self) -> None:
         self.cached: list[tuple[int, int, Block]] = []  # by size, then address
-        self.unmapped: list[tuple[int, int, Block]] = []  # by address
+        self.unmapped: list[tuple[int, int, Block]] = []  # newest segment first: the driver's addresses fall
+
+    def _place(self, block: Block) -> tuple[list[tuple[int, int, Block]], int]:
+        return (
+            (self.cached, block.size) if block.mapped else (self.unmapped, -(block.address // _ADDRESS_SPACE))
+        )
 
     def add(self, block: Block) -> None:
-        if block.mapped:
-            insort(self.cached, (block.size, block.address, block))
-        else:
-            insort(self.unmapped, (0, block.address, block))
+        blocks, rank = self._place(block)
+        insort(blocks, (rank, block.address, block))
 
     def remove(self, block: Block) -> None:
-        blocks, size = (self.cached, block.size) if block.mapped else (self.unmapped, 0)
-        del blocks[bisect_left(blocks, (size, block.address))]
+        blocks, rank = self._place(block)
+        del blocks[bisect_left(blocks, (rank, block.address))]
 
     def merge_in(self, block: Block) -> Block:
         """Adds a block, joined with its neighbours of the same kind, and returns the whole."""
