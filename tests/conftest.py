@@ -35,6 +35,15 @@ def stub():
     return cuda_stub
 
 
+@pytest.fixture
+def with_allocator():
+    """Sets torch's CUDA allocator from a `PYTORCH_CUDA_ALLOC_CONF` string, until the test ends."""
+    from tests.memory.cuda_truth import set_allocator
+
+    yield set_allocator
+    set_allocator("expandable_segments:False,max_non_split_rounding_mb:20")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def stub_reads():
     """The forbidden reads that no test has answered for. It spans the session, so as to see every fixture."""

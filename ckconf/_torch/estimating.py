@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import compute_elementwise_output_strides
 from torch._prims_common import suggest_memory_format as suggest_memory_format  # as kernels read strides
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -16,6 +17,8 @@ from torch._subclasses.fake_tensor import (
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor  # tensors with no memory, for estimates
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+pointwise_strides = compute_elementwise_output_strides  # as a pointwise kernel lays out its result
 
 # How torch says that shapes alone don't give an op's result.
 NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)

@@ -44,7 +44,8 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
         found = []
         for index in range(_MOST_STEPS):
             measurement, steady = _measure_once(model, step, optimizer, regions, is_first=index == 0)
-            if steady and not in_lockstep:
+            # In the first step on an accelerator, its libraries take their workspaces.
+            if steady and not in_lockstep and (index or device.type == "cpu"):
                 return measurement
             found.append(measurement)
     # A collective's thread may be slow to let go of a buffer, which only ever adds to a step's peak.

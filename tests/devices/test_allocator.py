@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from ckconf.devices.cuda.allocator import CachingAllocator
 from ckconf.devices.cuda.allocator_settings import MIB, allocator_settings
-from tests.memory.cuda_truth import set_allocator
 
 SETTINGS = [
     "expandable_segments:False",
@@ -42,17 +41,11 @@ def real_allocation(nbytes, stream):
         return None
 
 
-@pytest.fixture
-def with_settings():
-    yield set_allocator
-    set_allocator("expandable_segments:False,max_non_split_rounding_mb:20")
-
-
 @pytest.mark.cuda
 @pytest.mark.parametrize("text", SETTINGS)
-def test_it_holds_what_torchs_allocator_holds_after_every_request(text, stub, with_settings):
+def test_it_holds_what_torchs_allocator_holds_after_every_request(text, stub, with_allocator):
     streams, capacity, refused = [torch.cuda.default_stream(), torch.cuda.Stream()], 700 * MIB, 0
-    with_settings(text)
+    with_allocator(text)
     for seed in range(4):
         model, live = CachingAllocator(allocator_settings(text), capacity), {}
         with stub.capacity(capacity):

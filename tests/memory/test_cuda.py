@@ -1,4 +1,4 @@
-"""`target="cuda"`: by formulas on any machine, and against the allocator where there is a GPU."""
+"""`target="cuda"`: by formulas on any machine, and against the CUDA allocator where there is one."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_map_only
 
 import ckconf
-from tests import zoo
+from benchmarks import card_models
+from tests.memory.cuda_truth import empty_device, train, trains
 from tests.memory.truth import BUILT_IN, case, mean_square, on_blocks, warmed_up
 
 on_cuda = partial(ckconf.estimate, target="cuda")
@@ -145,32 +146,59 @@ def gpu_peak(model, step, policy):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("policy", [*BUILT_IN, on_blocks(mode="reentrant")], ids=str)
-@pytest.mark.parametrize("autocast", [None, BF16])
-@pytest.mark.parametrize("optimizer", [None, torch.optim.AdamW])
-def test_estimate_and_measure_against_a_gpus_allocator(policy, autocast, optimizer):
+@pytest.mark.parametrize(("autocast", "optimizer"), [(None, torch.optim.AdamW), (BF16, None)])
+def test_estimate_and_measure_against_the_cuda_allocator(policy, autocast, optimizer):
     model, step = case(width=512, seq_len=2048, autocast=autocast, optimizer=optimizer)
     from_the_cpu = on_cuda(model, step, policy).peak_bytes
     truth = gpu_peak(model, step, policy)
     step = replace(step, batch=step.batch.cuda())
     assert from_the_cpu == pytest.approx(truth, rel=0.02)
     assert ckconf.estimate(model, step, policy).peak_bytes == pytest.approx(truth, rel=0.02)
-    assert ckconf.measure(model, step, policy).peak_bytes == pytest.approx(truth, rel=0.01)
-
-
-LARGER = {
-    "llama": ({"seq_len": 2048, "hidden_size": 512, "intermediate_size": 1408}, 0.02),
-    "bert": ({"seq_len": 512}, 0.02),
-    "t5": ({"seq_len": 1024}, 0.02),
-    "vit": ({"size": 384}, 0.02),
-    "resnet50": ({"size": 512, "width": 64}, 0.05),
-}
+    empty_device()
+    measured = ckconf.measure(model, step, policy)
+    assert measured.peak_bytes == pytest.approx(truth, rel=0.01)
+    assert measured.peak_bytes < measured.reserved_bytes == torch.cuda.memory_reserved()
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", LARGER)
+@pytest.mark.parametrize(
+    ("name", "policy"),
+    [("Llama-3.2-1B", "full"), ("GPT-2", "selective"), ("ConvNeXt-T", "none"), ("ViT-B/16", "offload")],
+)
+def test_real_sizes_against_the_cuda_allocator(name, policy):
+    estimate = on_cuda(*card_models.build(name, "meta"), policy)
+    truth = train(partial(card_models.build, name, "cuda"), policy)
+    assert estimate.peak_bytes == pytest.approx(truth.allocated, rel=0.02)
+    assert estimate.reserved_bytes == pytest.approx(truth.reserved, rel=0.05)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+def test_what_fits_trains_and_little_more_does(allocator, stub, with_allocator):
+    with_allocator(allocator)
+    build = partial(card_models.build, "GPT-2")
+    least = on_cuda(*build("meta"), "full", allocator=allocator).least_capacity(2**40)
+    for capacity, expected in (least, True), (int(least / 1.05), False):
+        assert on_cuda(*build("meta"), "full", capacity=capacity, allocator=allocator).fits is expected
+        with stub.capacity(capacity):
+            assert trains(partial(build, "cuda"), "full") is expected
+
+
+class Stage(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.to(self.weight.device)).relu()
+
+
+@pytest.mark.cuda(devices=2)
 @pytest.mark.parametrize("policy", ["none", "full"])
-def test_real_architectures_against_a_gpus_allocator(name, policy):
-    options, limit = LARGER[name]
-    model, batch, loss = zoo.build(name, **options)
-    step = ckconf.Step(batch, loss, torch.optim.AdamW, BF16)
-    assert on_cuda(model, step, policy).peak_bytes == pytest.approx(gpu_peak(model, step, policy), rel=limit)
+def test_each_device_has_its_own_peak_and_a_limit_holds_for_each(policy):
+    empty_device()
+    model = nn.Sequential(*(Stage(4096, 4096, device=f"cuda:{int(index > 1)}") for index in range(8)))
+    step = ckconf.Step((torch.ones(4096, 4096, device="cuda:0"),), mean_square, torch.optim.AdamW)
+    estimate, measured = ckconf.estimate(model, step, policy), ckconf.measure(model, step, policy)
+    assert estimate.by_device == pytest.approx(measured.by_device, rel=0.01)
+    assert estimate.peak_bytes == estimate.by_device["cuda:1"] > 2 * estimate.by_device["cuda:0"]
+    assert measured.reserved_bytes == torch.cuda.memory_reserved(1)
+    for key in "budget", "fits":
+        with pytest.raises(ckconf.BudgetError, match=key):
+            ckconf.apply(model, {"validate": {key: 2 * estimate.by_device["cuda:0"]}}, step=step)

@@ -116,7 +116,7 @@ def batch_norm_backward(call: OpCall, card: Card) -> None:
         call.make(1, 2)
         call.borrow(2 * _partial_statistics(input))
     elif input.dim() > 3:  # it sees each channel's values as one row
-        call.borrow(*(0 if _flattens(each) else each.nbytes for each in (input, grad)))
+        call.take(*(0 if _flattens(each) else each.nbytes for each in (input, grad)))
 
 
 def _has_channels_last(tensor: Tensor) -> bool:

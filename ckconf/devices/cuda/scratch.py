@@ -85,6 +85,15 @@ def _extreme(call: OpCall, card: Card) -> None:
     _reduction(lambda source: 16 if len(call.results) == 2 else source.element_size())(call, card)
 
 
+def _logsumexp(call: OpCall, card: Card) -> None:
+    """The maximum, the exponentials of the differences, and their sum."""
+    source, dims = call.args[:2]
+    call.make()
+    reduce(call, card, source, dims, source.element_size())
+    call.take(source.nbytes)
+    reduce(call, card, torch.empty_like(source), dims, _accumulated(source))
+
+
 def _scan(call: OpCall, card: Card) -> None:
     call.make()
     call.take(copy_bytes(_converted(call)))
@@ -183,7 +192,7 @@ _RULES: dict[Any, Rule] = {
     **_family(_scan, "cumsum", "cumprod", "logcumsumexp"),
     **dict.fromkeys((aten.max.default, aten.max.dim, aten.min.default, aten.min.dim), _extreme),
     aten.linalg_vector_norm: _reduction(_accumulated, dim_position=2),
-    aten.logsumexp: _scratch(lambda args: args[0].nbytes),
+    aten.logsumexp: _logsumexp,
     # Indexing and sorting
     **_family(indexing.index_put, "index_put", "index_put_", "_index_put_impl_"),
     **_family(indexing.masked_scatter, "masked_scatter", "masked_scatter_"),
@@ -204,7 +213,7 @@ _RULES: dict[Any, Rule] = {
     **_family(_copies(0), "reflection_pad2d", "reflection_pad2d_backward", "replication_pad2d"),
     aten._adaptive_avg_pool2d: _copies(0, first=True, like=0),
     aten._adaptive_avg_pool2d_backward: _copies(0, like=1),
-    aten.im2col: _scratch(lambda args: args[0].nbytes + copy_bytes(args[0])),
+    aten.im2col: _scratch(lambda args: args[0].nbytes),
     # Losses and transforms
     **_family(_elementwise_loss(1, reuses_result=True), "mse_loss", "smooth_l1_loss"),
     **_family(_copies(0, first=True), "nll_loss_forward", "nll_loss2d_forward", "_fft_r2c", "_fft_c2c"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.estimating import written_arguments
+from ckconf._torch.estimating import pointwise_strides, written_arguments
 from ckconf._torch.ops import OpOverload
 from ckconf.devices.cpu.convolution import memory_format_of
 
@@ -19,8 +19,17 @@ def results_of(op: OpOverload, args: Any, kwargs: dict[str, Any], target: str) -
     """Runs the op on fake tensors."""
     if torch.Tag.pointwise in op.tags and written_arguments(op) == ((0, "self"),):
         return args[0]
-    correction = _CORRECTIONS.get(op)
+    correction = _pointwise if torch.Tag.pointwise in op.tags else _CORRECTIONS.get(op)
     return op(*args, **kwargs) if correction is None else correction(target, op, *args, **kwargs)
+
+
+def _pointwise(target: str, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """The meta kernel first widens an expanded operand to a contiguous one, and then follows its layout."""
+    result = op(*args, **kwargs)
+    operands = [each for each in args if isinstance(each, Tensor) and each.dim()]
+    if not isinstance(result, Tensor) or written_arguments(op) or all(all(x.stride()) for x in operands):
+        return result
+    return result.new_empty_strided(result.shape, pointwise_strides(*torch.broadcast_tensors(*operands)))
 
 
 def _norm(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
@@ -53,7 +62,8 @@ def _batch_norm(target: str, op: OpOverload, input: Tensor, weight: Tensor | Non
     training = args[3]
     dtype = torch.float32 if target == "cuda" else (input if weight is None else weight).dtype
     channels = input.shape[1] if training or target == "cuda" else 0
-    return _like(input), input.new_empty(channels, dtype=dtype), input.new_empty(channels, dtype=dtype)
+    output = torch.empty_like(input) if target == "cuda" else _like(input)
+    return output, input.new_empty(channels, dtype=dtype), input.new_empty(channels, dtype=dtype)
 
 
 def _batch_norm_backward(
@@ -142,6 +152,7 @@ _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten._softmax_backward_data.default: _contiguous_result,
     aten.binary_cross_entropy.default: _reduced_loss,
     aten.col2im.default: _folded,
+    aten.huber_loss_backward.default: _contiguous_result,
     aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten.mse_loss.default: _reduced_loss,
     aten.native_batch_norm.default: _batch_norm,

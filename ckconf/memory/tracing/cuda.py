@@ -16,7 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ckconf._torch.estimating import autocast_overloads, below_autograd, temporary_kernels, without_onednn
+from ckconf._torch.estimating import (
+    autocast_overloads,
+    below_autograd,
+    suggest_memory_format,
+    temporary_kernels,
+    without_onednn,
+)
 from ckconf._torch.ops import OpOverload, without_autocast
 from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_attention
@@ -206,7 +212,15 @@ def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, eps
     return _FusedRmsNorm.apply(input, shape, weight, eps)
 
 
+def _batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *args: Any) -> Tensor:
+    """cuDNN, which takes all but bfloat16, needs a dense input, and that copy is what is saved."""
+    if weight is not None and bias is not None and input.dim() > 2 and input.dtype != torch.bfloat16:
+        input = input.contiguous(memory_format=suggest_memory_format(input))
+    return aten.batch_norm.default.decompose(input, weight, bias, *args)
+
+
 _CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
+    aten.batch_norm.default: _batch_norm,
     aten.dropout.default: _dropout,
     aten.rms_norm.default: _rms_norm,
     aten.log_softmax.int: partial(_softmax, "log_softmax"),
