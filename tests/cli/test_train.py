@@ -187,7 +187,7 @@ def test_the_built_in_models_are_exact_and_estimated_within_5_percent_under_ever
         )
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_training_takes_the_gpu_if_there_is_one(train, precision):
     summary = train("train.device=auto", f"train.precision={precision}", "train.steps=12", "+ckpt=full")

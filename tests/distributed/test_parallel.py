@@ -52,8 +52,6 @@ def results(directory):
 
 @pytest.fixture(scope="module")
 def gpu_results(tmp_path_factory):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     return launch("cuda", tmp_path_factory.mktemp("gpu_ranks"))
 
 
@@ -102,7 +100,7 @@ def test_each_rank_has_a_directory_of_its_own_and_removes_it(results, directory)
     assert list((directory / "scratch").iterdir()) == []
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu(devices=2)
 @pytest.mark.parametrize("case", ON_GPUS, ids=str)
 def test_sync_batch_norm_neither_hangs_nor_counts_a_batch_twice(gpu_results, case):
     for result, plain in zip(gpu_results(case), gpu_results(case.baseline), strict=True):
