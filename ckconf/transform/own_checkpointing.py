@@ -11,6 +11,7 @@ from torch import nn
 
 from ckconf._torch.modules import remove_forward_pre_hook
 from ckconf.transform.folding import summarize_names
+from ckconf.transform.roles import Roles
 from ckconf.transform.tree import Node
 
 # What transformers and diffusers, timm, and torchvision's DenseNet call their switch.
@@ -21,7 +22,7 @@ _SUSPENDED = "_ckconf_suspended"
 
 @dataclass(frozen=True)
 class OwnCheckpointing:
-    """The switches that are on, as (module, attribute). None are listed unless one bears on a region."""
+    """The switches that give way, as (module, attribute). None do unless one bears on a region."""
 
     switches: tuple[tuple[nn.Module, str], ...] = ()
     uncached: tuple[nn.Module, ...] = ()  # models that fill no key/value cache in training while they are on
@@ -78,6 +79,9 @@ def find_own_checkpointing(root: Node, recomputed: set[Node]) -> OwnCheckpointin
     switches = [(node, name) for node in root.walk() for name in _SWITCHES if _is_on(node.module, name)]
     if not switches or _lineage(recomputed).isdisjoint(node for node, _ in switches):
         return OwnCheckpointing()
+    # What is no block, such as a speech model's convolutions, no policy of blocks would take over.
+    replaced = _lineage(recomputed.union(Roles(root).blocks))
+    switches = [(node, name) for node, name in switches if node in replaced]
     models = dict.fromkeys(_enclosing_model(node) for node, _ in switches)
     # PEFT's tuners call `forward` itself, which runs no hook.
     uncached = [
