@@ -124,8 +124,10 @@ def build(name: str, *, tokens: int = TOKENS, vocab: int = VOCAB) -> Tiny:
             if size > MOST_PARAMETERS:
                 raise NotTiny(f"{size:,} parameters")
             torch.manual_seed(0)
-            model = make().float().train()
-            return Tiny(model, _first_that_runs(model, batches(model)), loss_of)
+            tried = make().float().train()
+            batch = _first_that_runs(tried, batches(tried))
+            torch.manual_seed(0)
+            return Tiny(make().float().train(), batch, loss_of)  # afresh, as a run leaves state behind
         except Exception as error:
             first = first or error
     raise NotTiny(f"{name}: {first!r}") from first
