@@ -9,9 +9,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import compare, depth, gpu, publish
+from benchmarks import compare, depth, publish, transfers
 from benchmarks.isolation import in_own_process
 from benchmarks.models import MODELS
+from tests import cuda_stub
 
 
 def _arguments() -> argparse.Namespace:
@@ -34,6 +35,8 @@ def _arguments() -> argparse.Namespace:
         parser.error("--repeats must not be negative")
     if "gpu" in arguments.models and not torch.cuda.is_available():
         parser.error("--models gpu needs a CUDA device")
+    if "gpu" in arguments.models and cuda_stub.is_active() and arguments.output is None:
+        parser.error("the stub's times are not a GPU's, so give --output")
     return arguments
 
 
@@ -50,7 +53,7 @@ def main() -> None:
         print(f"Measuring {name}", file=sys.stderr, flush=True)
         if name == "gpu":  # uncapped, as CUDA reserves far more address space than it uses
             machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-            results.save(name, machine, list(map(asdict, gpu.transfers(arguments.repeats))))
+            results.save(name, machine, list(map(asdict, transfers.transfers(arguments.repeats))))
         elif name == "depth":
             points = in_own_process(arguments.memory_cap, depth.scaling)
             results.save(name, _machine(), list(map(asdict, points)))

@@ -8,8 +8,8 @@ from typing import Any
 
 from benchmarks.compare import CANDIDATES, POLICIES, Row
 from benchmarks.depth import DEPTHS, Point
-from benchmarks.gpu import Transfer
 from benchmarks.models import MODELS
+from benchmarks.transfers import Transfer
 
 ROOT = Path(__file__).parents[1]
 
