@@ -140,7 +140,11 @@ def saving(peak_bytes: int, baseline: Estimate) -> float:
 
 def shortfalls(estimate: Estimate) -> list[str]:
     """The advice that is about a rule which does less than it says. Training gives these as warnings."""
-    return [line for line in estimate.advice if _NAMES_A_RULE.search(line)]
+    alike: dict[str, str] = {}
+    for line in estimate.advice:
+        if found := _NAMES_A_RULE.search(line):
+            alike.setdefault(line[found.start() :], line)  # one module stands for the rule's others
+    return list(alike.values())
 
 
 def trial_notes(trials: Sequence[Trial], baseline: Estimate) -> list[tuple[str, str]]:

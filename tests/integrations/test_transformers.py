@@ -111,11 +111,32 @@ def test_the_trainers_own_optimizer_is_counted(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_loss_outside_the_model_is_said_to_be_left_out(tmp_path):
-    callbacks = [PolicyCallback(limited(budget="1GiB"))]
-    trainer = trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(32), label_smoothing_factor=0.1)
-    with pytest.warns(ckconf.CkconfWarning, match="loss is computed outside"):
+@pytest.mark.parametrize("calls_the_inner_model", [False, True])
+def test_the_trainers_own_loss_is_what_is_estimated(tmp_path, calls_the_inner_model):
+    def compute_loss(model, inputs, **_):
+        if calls_the_inner_model:
+            hidden = model.model(input_ids=inputs["input_ids"]).last_hidden_state
+            return model.lm_head(hidden).repeat(1, 1, 200).exp().mean()
+        return sum(model(**inputs).loss for _ in range(12))
+
+    trainer = trainer_for(zoo.build("llama").model, tmp_path, [PolicyCallback(budget_for(32))], rows(32))
+    trainer.compute_loss = compute_loss
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
         trainer.train()
+    assert trainer.state.global_step == 0 and trainer.compute_loss is compute_loss
+
+
+@pytest.mark.slow
+def test_the_measured_peak_catches_what_no_estimate_sees(tmp_path):
+    class Wasteful(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            torch.ones(2**22)
+
+    callbacks = [PolicyCallback(budget_for(32)), Wasteful()]
+    trainer = trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(*[32] * 9))
+    with pytest.raises(ckconf.BudgetError, match="measured peak"):
+        trainer.train()
+    assert trainer.state.global_step == 3
 
 
 @pytest.mark.slow
@@ -123,7 +144,7 @@ def test_a_loss_outside_the_model_is_said_to_be_left_out(tmp_path):
 def test_the_trainers_own_checkpointing_gives_way_with_one_line(tmp_path, capsys):
     model, calls = zoo.build("llama").model, []
     trainer = trainer_for(
-        model, tmp_path, [PolicyCallback("full")], rows(32, 32), gradient_checkpointing=True
+        model, tmp_path, [PolicyCallback("full")], rows(32, 32), activation_checkpointing=True
     )
 
     def count_in_second_step(*_):

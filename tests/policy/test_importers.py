@@ -397,3 +397,153 @@ def test_a_file_that_cannot_be_imported_says_why(imported, name, text, cause):
     with pytest.raises(PolicyError) as caught:
         imported(name, text)
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "gradient_checkpointing: true", "no key tells"),
+        ("a.yaml", "micro_batch_size: 1\nfsdp_config: {activation_checkpointing: true}", "no key tells"),
+        ("a.yaml", "base_model: m\ncutoff_len: 8", "both axolotl and llama-factory"),
+        ("a.yaml", "per_device_train_batch_size: 1", "does not say whether"),  # TRL's default differs
+        ("a.yaml", "finetuning_type: lora\nexport_dir: merged", "does not say whether"),
+        ("a.sh", "trl sft --config sft.yaml --model_name_or_path m", "does not say whether"),
+        ("a.sh", ". ./args.sh\npython p.py --num-layers 2 --use-mcore-models", "does not say whether"),
+        ("a.sh", 'if [ "$BIG" ]; then\n  A="--recompute-activations"\nfi', "a.sh:2: .* under a condition"),
+        ("a.py", "import olmo_core\nconfig = build()", "does not say whether"),
+    ],
+)
+def test_a_file_that_leaves_a_doubt_is_refused(imported, name, text, cause):
+    with pytest.raises(PolicyError, match=f"{cause}.*--from"):
+        imported(name, text)
+
+
+def test_naming_the_trainer_takes_its_default(imported):
+    text = "per_device_train_batch_size: 1"
+    assert not imported("a.yaml", text, peer="transformers")[0]
+    assert imported("a.yaml", text, peer="trl")[0].keys() == paths(ALL)
+
+
+AXOLOTL = "base_model: acme/small\nmicro_batch_size: 2\n"
+TRAINER = "per_device_train_batch_size: 1\n"
+FACTORY = "finetuning_type: lora\ndo_train: true\n"
+FULL, CHUNKED = {"blocks": ("full", "none")}, {"head": ("chunked_loss", "none")}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.yml", AXOLOTL + "gradient_checkpointing:", {"blocks": ("none", "none")}),
+        ("a.yml", AXOLOTL + "gradient_checkpointing: offload", {"blocks": ("full", "cpu")}),
+        ("a.yml", AXOLOTL + "gradient_checkpointing: offload_disk", {"blocks": ("full", "disk")}),
+        (
+            "a.yml",
+            AXOLOTL + "gradient_checkpointing: yes\nactivation_offloading: legacy",
+            {"blocks": ("full", "cpu")},
+        ),
+        (
+            "a.yml",
+            AXOLOTL + "gradient_checkpointing: true\nselective_checkpointing: true",
+            {"blocks": ("selective", "none")},
+        ),
+        ("a.yml", AXOLOTL + "fsdp_config: {fsdp_activation_checkpointing: true}", FULL),
+        ("a.yml", AXOLOTL + "plugins: [axolotl.integrations.cce.CutCrossEntropyPlugin]", CHUNKED),
+        (
+            "a.yml",
+            AXOLOTL + "gradient_checkpointing: true\ntiled_mlp: true\nchunked_cross_entropy: true",
+            FULL | CHUNKED | {"mlp": ("tiled", "none")},
+        ),
+        ("a.yaml", TRAINER + "gradient_checkpointing: true\nuse_liger_kernel: true", FULL | CHUNKED),
+        (
+            "a.yaml",
+            TRAINER + "activation_checkpointing: false\nfsdp_config: {activation_checkpointing: true}",
+            FULL,
+        ),
+        (
+            "a.yaml",
+            "model_name_or_path: m\nuse_peft: true\nactivation_offloading: true",
+            {"blocks": ("full", "cpu")},
+        ),
+        (
+            "a.sh",
+            "trl sft --model_name_or_path m --no_gradient_checkpointing --loss_type chunked_nll",
+            CHUNKED,
+        ),
+        ("a.yaml", FACTORY + "gradient_checkpointing: false", FULL),
+        ("a.yaml", FACTORY + "disable_gradient_checkpointing: true\nenable_liger_kernel: true", CHUNKED),
+        (
+            "a.yaml",
+            FACTORY + "stage: dpo\nenable_liger_kernel: true\nuse_unsloth_gc: true",
+            {"blocks": ("full", "cpu")},
+        ),
+        (
+            "a.sh",
+            """swift sft --gradient_checkpointing_kwargs '{"use_reentrant":true}'""",
+            {"blocks": ("reentrant", "none")},
+        ),
+        ("a.sh", "swift sft --gradient_checkpointing false --fsdp fsdp2", FULL),
+        ("a.sh", "megatron sft --tensor_model_parallel_size 2", {"attention": ("selective", "none")}),
+        ("a.yaml", tune("loss: {_component_: torchtune.modules.loss.LinearCrossEntropyLoss}"), CHUNKED),
+    ],
+)
+def test_the_trainers_of_fine_tuning(write, name, text, expected):
+    rules = import_config(write(name, text)).policy.rules
+    assert {rule.name: (rule.mode, rule.offload) for rule in rules} == expected
+
+
+def test_tiles_go_inside_the_recomputed_blocks(imported):
+    text = AXOLOTL + "gradient_checkpointing: true\ntiled_mlp: true\ntiled_mlp_num_shards: 4"
+    regions, notes = imported("a.yml", text)
+    assert regions.keys() == paths(ALL) | paths(ALL, "feed_forward") and "tiled_mlp_num_shards" in notes
+
+
+def test_every_n_layers_takes_the_layers_that_transformers_does(imported):
+    script = """
+        args = TrainingArguments(
+            activation_checkpointing=True,
+            activation_checkpointing_kwargs={"every_n_layers": 5, "offload": True},
+        )
+    """
+    regions, _ = imported("train.py", script)
+    assert regions.keys() == paths(layer for layer in ALL if layer % 5 == 0)
+    assert treatments(regions) == {("full", "cpu")}
+
+
+BASES = """
+    def base():
+        return Trainer.Config(activation_checkpoint=FullAC.Config(), loss=ChunkedLossWrapper.Config())
+    def usual():
+        return Trainer.Config()
+    def _switch_off(config, really):
+        if not really:
+            return
+        config.activation_checkpoint = None
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("config = base(); config.training.seq_len = 8", FULL | CHUNKED),
+        ("config = usual()", {"blocks": ("selective", "none")}),
+        ("config = replace(base(), loss=CrossEntropyLoss.Config())", FULL),
+        ("config = base(); _switch_off(config, True)", CHUNKED),
+        ("config = base(); _switch_off(config, really=False)", FULL | CHUNKED),
+        ("config = elsewhere(); config.activation_checkpoint = FullAC.Config()", FULL),
+        ("config = base(); _switch_off(config, is_debugging())", None),
+        ("config = base(); elsewhere(config)", None),
+        ("config = elsewhere()", None),
+        ("config = Trainer.Config(**settings)", None),
+        ("config = derived()", None),
+    ],
+)
+def test_torchtitan_configs_that_start_from_another(write, body, expected):
+    write("titan/bases.py", BASES)
+    header = "import torchtitan\nfrom titan.bases import base, usual, _switch_off\n"
+    file = write("titan/mine/registry.py", f"{header}def derived():\n    {body}\n    return config")
+    if expected is None:
+        with pytest.raises(PolicyError, match=r"only at run time|too deep"):
+            import_config(file, section="derived")
+    else:
+        rules = import_config(file, section="derived").policy.rules
+        assert {rule.name: (rule.mode, rule.offload) for rule in rules} == expected

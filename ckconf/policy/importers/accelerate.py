@@ -7,24 +7,31 @@ from ckconf.policy.importers.rules import blocks
 from ckconf.policy.schema import Match, Offload, Rule
 
 _ENABLE = "fsdp_activation_checkpointing"
-_WRAP = "fsdp_auto_wrap_policy"
 _BY_CLASS = "transformer_based_wrap"
 
+SIGNS = COMPLETE = ("/compute_environment", "/distributed_type")
 KEYS = (_ENABLE,)
-LANDMARKS = ("compute_environment", "distributed_type", _WRAP)
 
 
 def rules(config: PeerConfig) -> list[Rule]:
-    if not config.flag(_ENABLE):
-        return []
-    offload: Offload = "cpu" if config.flag(f"{_ENABLE}_offload") else "none"
-    if config.choice(_WRAP, words=(_BY_CLASS, "size_based_wrap", "no_wrap"), default=_BY_CLASS) != _BY_CLASS:
-        for key in (_WRAP, "fsdp_min_num_params"):
+    return [fsdp_rule(config)] if config.flag(_ENABLE) else []
+
+
+def fsdp_rule(config: PeerConfig) -> Rule:
+    """The modules that FSDP wraps. In a trainer's `fsdp_config`, the keys may lack their prefix."""
+
+    def spellings(key: str) -> tuple[str, str]:
+        return f"fsdp_{key}", f"fsdp_config.{key}"
+
+    offload: Offload = "cpu" if config.flag(*spellings("activation_checkpointing_offload")) else "none"
+    wrap = spellings("auto_wrap_policy")
+    if config.choice(*wrap, words=(_BY_CLASS, "size_based_wrap", "no_wrap"), default=_BY_CLASS) != _BY_CLASS:
+        for key in (*wrap, *spellings("min_num_params")):
             config.drop(key, "a policy cannot follow FSDP's wrapping, so it takes the model's blocks")
-        return [blocks(offload=offload)]
-    classes = config.names("fsdp_transformer_layer_cls_to_wrap")
+        return blocks(offload=offload)
+    classes = config.names(*spellings("transformer_layer_cls_to_wrap"))
     if not classes:
-        return [blocks(offload=offload)]
+        return blocks(offload=offload)
     # accelerate also wraps one named class inside another.
     match = Match(type="|".join(map(re.escape, classes)))
-    return [Rule(name="blocks", match=match, offload=offload, nested=len(classes) > 1)]
+    return Rule(name="blocks", match=match, offload=offload, nested=len(classes) > 1)

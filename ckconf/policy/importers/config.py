@@ -1,5 +1,6 @@
 """A peer's settings by name, and the account of which of them were carried over."""
 
+import copy
 import re
 from typing import Any
 
@@ -15,14 +16,14 @@ MAX_LAYERS = 4096
 _RELEVANT = re.compile(
     r"(?<!p)recompute|activations?_(checkpoint|offload|cpu_offload)|checkpoint_activation|gradient_checkpointing"
     r"|(^|\.)(ac_(config|mode|option)|offload_modules|cpu_offloading|min_offloaded|distribute_saved)"
-    r"|pipeline\.use_reentrant"
+    r"|pipeline\.use_reentrant|selective_checkpointing|tiled_mlp$"
 )
 
 
 class PeerConfig:
     """A key is found by the end of its dotted path, since each launcher nests a config in its own way.
 
-    The readers return `default` for a key that is missing or null.
+    `/key` is found only at the top. The readers return `default` for a key that is missing or null.
     """
 
     def __init__(
@@ -30,17 +31,54 @@ class PeerConfig:
     ) -> None:
         self.source = source
         self.notes: list[str] = []
+        self.is_python = source.lower().endswith(".py")
+        self.is_followed = False  # the importer worked out what a function returns, and read that instead
+        self.section_name = section
         self._layers = layers
         self._everything = entries
         self._entries = (
             [entry for entry in entries if f".{section}." in f".{entry.name}."] if section else entries
         )
         self._read: set[str] = set()
+        self._switches: set[str] = set()
         if section and not self._entries:
             raise Fault(Place(source), f"there is no section {quote(section)}.")
 
     def has(self, *keys: str) -> bool:
         return bool(self._matching(keys))
+
+    @property
+    def is_explicit(self) -> bool:
+        """Whether an importer has found a key that turns checkpointing on or off."""
+        return bool(self._switches)
+
+    def mark_explicit(self, key: str) -> None:
+        self._switches.add(key)
+
+    def conditional_setting(self) -> Entry | None:
+        """A checkpointing setting that was read, and that stands in a branch of a script."""
+        read = (entry for entry in self._entries if entry.name in self._read)
+        return next((entry for entry in read if entry.is_conditional and _RELEVANT.search(entry.name)), None)
+
+    def with_entries(self, entries: list[Entry]) -> "PeerConfig":
+        """A view of other entries, which shares the notes and the account."""
+        view = copy.copy(self)
+        view._entries = entries
+        return view
+
+    def whole_file(self) -> "PeerConfig":
+        return self.with_entries(self._everything)
+
+    def without(self, *sections: str) -> "PeerConfig":
+        return self.with_entries([each for each in self._entries if set(sections).isdisjoint(each.path)])
+
+    def switch(self, *keys: str, words: tuple[str, ...] = (), default: bool = False) -> Any:
+        """A flag, or one of `words`, that says whether to checkpoint."""
+        if (node := self.node(*keys)) is None:
+            return default
+        self.mark_explicit(keys[0])
+        word = self.text(node).strip().lower()
+        return word if word in words else self.flag(*keys)
 
     def flag(self, *keys: str, default: bool = False) -> bool:
         return self._scalar(keys, Flag(), default)
@@ -100,7 +138,9 @@ class PeerConfig:
 
     def fault(self, key: str, message: str) -> Fault:
         entries = self._matching((key,))
-        return Fault(entries[0].node.place if entries else Place(self.source), f"{key}: {message}")
+        return Fault(
+            entries[0].node.place if entries else Place(self.source), f"{key.lstrip('/')}: {message}"
+        )
 
     def drop(self, key: str, reason: str) -> None:
         """Note a setting that is not carried over, if the file has it."""
@@ -115,12 +155,13 @@ class PeerConfig:
             value = entry.node.value
             is_on = value and not isinstance(value, dict) and str(value).lower() not in (*NO, "0", "none")
             is_read = any(".".join(entry.path[: end + 1]) in self._read for end in range(len(entry.path)))
-            if is_on and not is_read and entry.path[-1] != CLASS_KEY and _RELEVANT.search(entry.name):
+            if is_on and not is_read and CLASS_KEY not in entry.path and _RELEVANT.search(entry.name):
                 self.notes.append(f"not carried over: {_shown(entry)}: a policy has no equivalent.")
 
     def _matching(self, keys: tuple[str, ...]) -> list[Entry]:
         endings = tuple(f".{key}" for key in keys)
-        return [entry for entry in self._entries if f".{entry.name}".endswith(endings)]
+        tops = {f"{top}{key[1:]}" for key in keys if key[0] == "/" for top in ("", f"{self.section_name}.")}
+        return [entry for entry in self._entries if f".{entry.name}".endswith(endings) or entry.name in tops]
 
     def _scalar(self, keys: tuple[str, ...], kind: Scalar, default: Any) -> Any:
         node = self.node(*keys)

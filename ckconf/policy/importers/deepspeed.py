@@ -16,7 +16,7 @@ _OPTIONS = (
 )
 
 KEYS = (_INTERVAL, *(f"{_SECTION}.{option}" for option in _OPTIONS))
-LANDMARKS = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu")
+SIGNS = COMPLETE = ("/zero_optimization", "/train_micro_batch_size_per_gpu")
 
 
 def rules(config: PeerConfig) -> list[Rule]:
@@ -30,6 +30,7 @@ def rules(config: PeerConfig) -> list[Rule]:
         return [blocks(group=interval if interval > 1 else None, offload=offload)]
     if not config.has(_SECTION):
         return []
+    config.mark_explicit(_SECTION)
     config.notes.append(
         f"{_SECTION} selects no modules: in DeepSpeed the model's code does. This policy takes every block."
     )

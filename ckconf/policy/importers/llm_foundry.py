@@ -25,12 +25,13 @@ def _fsdp(key: str) -> tuple[str, str]:
     return f"fsdp_config.{key}", f"fsdp.{key}"
 
 
-KEYS = (*_fsdp("activation_checkpointing"), *_fsdp("activation_cpu_offload"), _TARGET)
-LANDMARKS = ("device_train_microbatch_size", "global_train_batch_size", "max_duration")
+COMPLETE = ("device_train_microbatch_size", "global_train_batch_size")
+KEYS = (*_fsdp("activation_checkpointing_reentrant"), _TARGET)
+SIGNS = (*COMPLETE, *KEYS, "model.attn_config.attn_impl", "/train_loader")
 
 
 def rules(config: PeerConfig) -> list[Rule]:
-    enabled = config.flag(*_fsdp("activation_checkpointing"))
+    enabled = config.switch(*_fsdp("activation_checkpointing"))
     reentrant = config.flag(*_fsdp("activation_checkpointing_reentrant"), default=True)
     offloaded = config.flag(*_fsdp("activation_cpu_offload"))
     if not enabled and not offloaded:

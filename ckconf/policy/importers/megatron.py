@@ -14,8 +14,16 @@ def _spellings(key: str) -> tuple[str, str]:
 _GRANULARITY, _METHOD, _COUNT = map(_spellings, ("granularity", "method", "num_layers"))
 _SWITCHES = ("recompute_activations", "checkpoint_activations", "moe_layer_recompute", "cpu_offloading")
 
-KEYS = (*_GRANULARITY, *_METHOD, *_SWITCHES, "recompute_modules", "offload_modules")
-LANDMARKS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "micro_batch_size")
+KEYS = (
+    *_GRANULARITY,
+    *_METHOD,
+    *_SWITCHES,
+    "recompute_modules",
+    "offload_modules",
+    "cpu_offloading_num_layers",
+)
+SIGNS = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "use_mcore_models")
+COMPLETE = ("num_layers", "encoder_num_layers")
 
 # Inner modules come first, so that a later rule may hide them.
 _PARTS = {
@@ -51,8 +59,8 @@ _OFFLOADED = {
 }
 
 
-def rules(config: PeerConfig) -> list[Rule]:
-    granularity = config.choice(*_GRANULARITY, words=("none", "full", "selective"))
+def rules(config: PeerConfig, usual_granularity: str | None = None) -> list[Rule]:
+    granularity = config.choice(*_GRANULARITY, words=("none", "full", "selective"), default=usual_granularity)
     if config.flag("recompute_activations"):
         granularity = "selective"
     # Before there was a granularity, a switch or a method alone meant whole layers.

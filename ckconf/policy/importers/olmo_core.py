@@ -1,6 +1,7 @@
 """OLMo-core: `ac_config` in a training script, or in the config.json of a run."""
 
 from ckconf.policy.importers.config import PeerConfig
+from ckconf.policy.importers.formats import IMPORT_KEY
 from ckconf.policy.importers.rules import blocks, drop_compiler_budget, per_op_blocks
 from ckconf.policy.patterns import glob_to_regex
 from ckconf.policy.schema import Match, Rule, Select
@@ -9,13 +10,14 @@ _MODE = "ac_config.mode"
 _MODES = ("full", "selected_blocks", "selected_modules", "selected_ops", "budget")
 
 KEYS = ("ac_config", _MODE)
-LANDMARKS = ("train_module", "rank_microbatch_size")
+SIGNS = (f"{IMPORT_KEY}.olmo_core", "rank_microbatch_size", "/train_module")
+COMPLETE = ("/train_module",)
 
 
 def rules(config: PeerConfig) -> list[Rule]:
     if not config.has(_MODE) and not config.section("ac_config"):
         return []
-    mode = config.choice(_MODE, words=_MODES, default="full")
+    mode = config.choice(_MODE, "ac_config.0", words=_MODES, default="full")
     if mode == "selected_blocks":
         interval = config.integer("ac_config.block_interval", least=1)
         if interval is None:

@@ -1,5 +1,6 @@
 """Rules that several peers have in common."""
 
+from dataclasses import replace
 from typing import Any
 
 from ckconf.policy.importers.config import PeerConfig
@@ -8,6 +9,17 @@ from ckconf.policy.schema import Keep, Match, Rule, Select
 
 def blocks(**keys: Any) -> Rule:
     return Rule(name="blocks", match=Match(role="block"), **keys)
+
+
+def chunked_head() -> Rule:
+    """Optional, since a config may ask for a fused loss for a model that has no such head."""
+    return Rule(name="head", match=Match(role="head"), mode="chunked_loss", optional=True)
+
+
+def offloading(config: PeerConfig, rule: Rule | None, key: str) -> Rule:
+    """For a trainer that offloads all that autograd saves."""
+    config.notes.append(f"{key}: only what the blocks hold is offloaded, not what lies outside them.")
+    return replace(rule or blocks(mode="none"), offload="cpu")
 
 
 def each_nth_block(n: int, **keys: Any) -> Rule:

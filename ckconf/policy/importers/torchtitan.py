@@ -1,9 +1,18 @@
 """torchtitan: `[activation_checkpoint]` in TOML, or the same argument in a Python config."""
 
-from ckconf.policy.faults import quote
+from pathlib import Path
+
+from ckconf.policy.faults import Fault, Place, quote
 from ckconf.policy.importers.config import PeerConfig
-from ckconf.policy.importers.formats import CLASS_KEY
-from ckconf.policy.importers.rules import blocks, drop_compiler_budget, each_nth_block, per_op_blocks
+from ckconf.policy.importers.formats import CLASS_KEY, IMPORT_KEY
+from ckconf.policy.importers.functions import Built, Functions, entries_of
+from ckconf.policy.importers.rules import (
+    blocks,
+    chunked_head,
+    drop_compiler_budget,
+    each_nth_block,
+    per_op_blocks,
+)
 from ckconf.policy.schema import Rule
 
 _SECTION = "activation_checkpoint"
@@ -14,12 +23,59 @@ _CLASS = f"{_SECTION}.{CLASS_KEY}"
 _MODE_OF_CLASS = {"FullAC": "full", "SelectiveAC": "selective", "MemoryBudgetAC": "memory_budget"}
 
 KEYS = (_SECTION, _MODE, _OPTION)
-LANDMARKS = ("job.dump_folder", "model.flavor")
+SIGNS = (f"{IMPORT_KEY}.torchtitan", "job.dump_folder", "model.flavor")
+COMPLETE = ("/job.dump_folder", "/model.flavor")
 
 
 def rules(config: PeerConfig) -> list[Rule]:
+    built = _built_configs(config) if config.is_python else {}
+    if not built:
+        if config.is_python and not config.has(*KEYS):
+            raise config.fault(
+                _SECTION, "no function here sets it, or returns a config that can be followed."
+            )
+        return _blocks(config)
+    config.is_followed = True
+    config.mark_explicit(_SECTION)
+    found = {name: _rules_of(each, config) for name, each in built.items()}
+    (first, expected), *others = found.items()
+    if differing := next((name for name, each in others if each != expected), None):
+        raise Fault(Place(config.source), f"{first} and {differing} differ. Choose one with --section.")
+    return expected
+
+
+def _built_configs(config: PeerConfig) -> dict[str, Built]:
+    """What the function that was asked for returns, or each public one that returns a trainer's config."""
+    functions = Functions(Path(config.source))
+    names = functions.names()
+    if config.section_name:
+        asked = [config.section_name] if config.section_name in names else []
+    else:
+        asked = [name for name in names if not name.startswith("_")]
+    return {
+        name: result
+        for name in asked
+        if isinstance(result := functions.result(name), Built)
+        and (result.cls is None or _SECTION in result.fields or result.cls.endswith("Trainer.Config"))
+    }
+
+
+def _rules_of(built: Built, config: PeerConfig) -> list[Rule]:
+    usual = Built(built.origin, "SelectiveAC.Config" if built.cls == "Trainer.Config" else None)
+    view = config.with_entries(list(entries_of(built.fields.get(_SECTION, usual), (_SECTION,))))
+    found = _blocks(view)
+    view.drop_the_rest()
+    loss = built.fields.get("loss", None if built.cls else built)
+    if isinstance(loss, Built) and loss.cls is None:
+        config.notes.append("not carried over: the loss, if it is chunked: it is known only at run time.")
+    is_chunked = isinstance(loss, Built) and (loss.cls or "").startswith("Chunked")
+    return [*found, chunked_head()] if is_chunked else found
+
+
+def _blocks(config: PeerConfig) -> list[Rule]:
+    is_set = config.section(_SECTION)
     section_class = config.node(_CLASS)
-    if section_class is None and config.has(_SECTION) and not config.section(_SECTION):
+    if section_class is None and config.has(_SECTION) and not is_set:
         return []  # activation_checkpoint=None
     default = "selective"
     if section_class and not config.has(_MODE):

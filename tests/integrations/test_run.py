@@ -1,0 +1,140 @@
+"""`ckconf run` on scripts that know nothing of ckconf, against the same scripts under `python`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from ckconf import load_policy
+from tests.cli.conftest import REPOSITORY, python, write
+
+SCRIPTS = Path(__file__).with_name("scripts")
+RUN = ("-m", "ckconf", "run")
+TWO_RANKS = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+TOO_SMALL = "ckpt.validate.budget=1KiB"
+
+
+@pytest.fixture
+def start(tmp_path):
+    return partial(python, cwd=tmp_path)
+
+
+def printed(result):
+    assert result.status == 0, result.err
+    return json.loads(result.out.splitlines()[-1])
+
+
+def said(result):
+    return [line.removeprefix("ckconf: ") for line in result.err.splitlines() if line.startswith("ckconf: ")]
+
+
+def summary(folder):
+    return json.loads((folder / "out" / "summary.json").read_text())
+
+
+WHO_AM_I = """
+import sys, __main__
+print(__name__, sys.argv, sys.path[0], __main__.__file__, "torch" in sys.modules)
+def fail():
+    raise KeyError("mine")
+sys.exit(7) if "exit" in sys.argv else fail()
+"""
+
+
+@pytest.mark.parametrize(
+    "command", [["app/me.py", "exit", "--", "a=b", "-h"], ["app/me.py"], ["-m", "app.me", "exit"]]
+)
+def test_arguments_main_status_and_traceback_are_as_under_python(start, tmp_path, command):
+    write(tmp_path / "app/me.py", WHO_AM_I)
+    assert start(*RUN, "ckpt=full", "--", *command) == start(*command)
+
+
+def test_ctrl_c_is_as_under_python(tmp_path):
+    script = write(tmp_path / "wait.py", "import time\nfor _ in print(flush=True), 0: time.sleep(60)")
+
+    def interrupted(*launcher):
+        with subprocess.Popen(
+            [sys.executable, *launcher, script],
+            env=os.environ | {"PYTHONPATH": str(REPOSITORY)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ) as process:
+            process.stdout.readline()
+            process.send_signal(signal.SIGINT)
+            lines = process.stderr.read().splitlines()
+            return process.wait(), lines[:2], lines[-1]
+
+    assert interrupted(*RUN, "--") == interrupted()
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        (["--", "-c", "pass"], 1, "no model was found"),
+        (["lr=1", "--", "-c", "pass"], 2, "go after `--`"),
+        (["ckpt=ful", "--", "-c", "pass"], 2, "full"),
+        (["--", "trian.py"], 2, "neither a file nor a command"),
+    ],
+)
+def test_a_run_that_applied_nothing_fails(start, words, status, cause):
+    result = start(*RUN, *words)
+    assert result.status == status and cause in result.err
+
+
+@pytest.mark.slow
+def test_a_plain_loop_with_a_teacher_and_an_average(start, tmp_path):
+    script = SCRIPTS / "distil.py"
+    plain, found = printed(start(script)), printed(start(*RUN, "ckpt=full", "out=out", "--", script))
+    assert found == {"losses": plain["losses"], "calls": 2 * plain["calls"], "wrapped": ["student"]}
+    figures = summary(tmp_path)
+    assert figures["measured_peak_bytes"] < figures["baseline_peak_bytes"] and figures["other_models_bytes"]
+
+    stopped = start(*RUN, "ckpt=full", TOO_SMALL, "--", script)
+    assert (stopped.status, stopped.out) == (1, "") and "Traceback" not in stopped.err
+    assert "over the budget" in said(stopped)[-1]
+
+
+@pytest.mark.slow
+def test_two_ranks_plan_for_a_budget_and_save_the_plan(start, tmp_path):
+    result = start(*TWO_RANKS, *RUN, "budget=70%", "out=out", "--", SCRIPTS / "distil.py")
+    assert printed(result)["wrapped"] == ["student"]
+    plan, figures = load_policy(tmp_path / "out/policy.yaml"), summary(tmp_path)
+    assert figures["measured_peak_bytes"] <= plan.validate.budget < figures["baseline_peak_bytes"]
+    assert (tmp_path / "out/summary-rank1.json").exists()
+
+
+GAN = """
+import torch
+from torch import nn
+first, second = (nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2, None, False) for _ in "12")
+optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()])
+second(first(torch.randn(4, 2, 8))).sum().backward()
+optimizer.step()
+print("forward" in vars(first.layers[0]), "forward" in vars(second.layers[0]))
+"""
+
+
+@pytest.mark.slow
+def test_of_several_models_one_is_chosen_by_name(start):
+    refused = start(*RUN, "ckpt=full", "--", "-c", GAN)
+    assert refused.status == 2 and "model=first" in refused.err
+    assert start(*RUN, "ckpt=full", "model=second", "--", "-c", GAN).out == "False True\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "library"), [("trainer.py", "transformers"), ("fit.py", "lightning")])
+def test_a_trainers_script_is_quiet_exact_and_predicted(start, tmp_path, script, library):
+    pytest.importorskip(library)
+    command = [SCRIPTS / script, *(["run"] if library == "transformers" else [])]
+    result = start(*RUN, "ckpt=full", "ckpt.validate.fits=t4", "strict=true", "out=out", "--", *command)
+    assert printed(result) == {"losses": printed(start(*command))["losses"], "calls": 2}
+    figures = summary(tmp_path)
+    assert figures["measured_peak_bytes"] == pytest.approx(figures["estimated_peak_bytes"], rel=0.05)
+    assert (figures["status"], figures["card"], figures["fits"]) == ("completed", "t4", True)
+    assert any(line.startswith("peak: estimated") for line in said(result))
