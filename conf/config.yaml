@@ -44,6 +44,7 @@ budget: null              # 12GiB, a card, or 50% of the peak with no policy
 reserve: null             # the part of the budget left for what is not a tensor
 solver: null              # plan: `chen` is the baseline of Chen et al.
 offload: null             # plan: cpu or disk lets it offload
+tiling: false             # plan: lets it tile modules and chunk the loss, which sums in another order
 
 policies: []              # compare: names or paths; empty is every one that `ckconf list` shows
 measure: false            # compare: also run a real step under each

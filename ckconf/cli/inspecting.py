@@ -1,10 +1,10 @@
 """`ckconf explain` and `ckconf estimate`."""
 
 from ckconf.cli.planning import chosen_policy
-from ckconf.cli.searching import largest_sizes
+from ckconf.cli.searching import with_largest
 from ckconf.cli.session import Session
 from ckconf.errors import BudgetError, CkconfWarning
-from ckconf.report.documents import assignment_document, estimate_document, peaks_document
+from ckconf.report.documents import assignment_document, estimate_document, largest_document, peaks_document
 
 
 def explain(session: Session) -> None:
@@ -31,7 +31,10 @@ def estimate(session: Session) -> None:
     terminal.notes(trial.estimate.advice, "Advice")
 
     terminal.limits(trial, budget)
-    sizes = largest_sizes(session, trial)
+    trial = with_largest(session, trial)
+    if trial.largest and trial.baseline_largest:
+        terminal.largest(trial.largest, trial.baseline_largest)
+    assert trial.assignment is not None and trial.estimate is not None
     session.write_page([trial], trial.policy)
 
     failure = None
@@ -44,7 +47,7 @@ def estimate(session: Session) -> None:
             "ok": failure is None,
             "error": failure and str(failure),
             **peaks_document(trial.estimate, baseline, budget, trial.fit),
-            **sizes,
+            **largest_document(trial),
             "estimate": estimate_document(trial.estimate),
             "baseline": estimate_document(baseline),
             **assignment_document(trial.assignment),

@@ -60,7 +60,12 @@ def planned(session: Session) -> Choice:
 
     job, settings, limits = session.job, session.settings, session.held_to_budget(Policy()).validate
     card = settings.budget if settings.budget in CARDS else None
-    options = {"offload": settings.offload, **job.placement, "target": card or job.target}
+    options = {
+        "offload": settings.offload,
+        "tiling": settings.tiling,
+        **job.placement,
+        "target": card or job.target,
+    }
     if settings.solver:
         options["solver"] = settings.solver
     planner = Planner(job.outline, job.sample_step(), **options)

@@ -37,6 +37,7 @@ Runs a training script, and puts a policy on the model that it trains.
   budget=SIZE|CARD   plan a policy on the first batch, and save it
   reserve=SIZE       the part of the budget left for what is not a tensor
   offload=cpu|disk   let the plan offload
+  tiling=true        let the plan tile modules and chunk the loss
   model=NAME         if several models train: one's variable, or its class
   out=DIR            write summary.json and policy.yaml there
   offload_dir=DIR    for `offload: disk`
@@ -59,6 +60,7 @@ class RunSettings:
     reserve: str | None = None
     offload: str | None = None
     solver: str | None = None
+    tiling: bool = False
     model: str | None = None
     out: str | None = None
     offload_dir: str | None = None
@@ -93,7 +95,7 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
     settings.budget = budget_setting(settings.budget)
     if settings.budget and policy_overrides:
         raise budget_beside_policy(settings.budget, "a policy")
-    for key in ("reserve", "offload", "solver"):
+    for key in ("reserve", "offload", "solver", "tiling"):
         if getattr(settings, key) and not settings.budget:
             raise SettingsError(f"{key}= is for a plan, and there is no budget=.")
     size_setting("reserve", settings.reserve)
@@ -107,7 +109,8 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
             key: choice(key, value, words)
             for key, words in options.items()
             if (value := getattr(settings, key))
-        },
+        }
+        | {"tiling": settings.tiling},
         strict=settings.strict,
         offload_dir=settings.offload_dir and os.path.abspath(os.path.expanduser(settings.offload_dir)),
     )

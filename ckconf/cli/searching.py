@@ -1,42 +1,84 @@
-"""The largest batch that fits, with a policy and with none."""
+"""The largest batch and the longest sequence that fit, with a policy and with none."""
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from ckconf.cli.session import Session
-from ckconf.errors import BudgetError, CkconfWarning
-from ckconf.memory import largest_batch
-from ckconf.policy import Policy, Validate, format_size
-from ckconf.report.json_text import Document
-from ckconf.report.results import Trial, room_to_fit
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning
+from ckconf.jobs.gpt import GPTWorkload
+from ckconf.jobs.job import Job
+from ckconf.jobs.text import TextData
+from ckconf.memory import Estimate, LongestSequence, largest_batch, longest_sequence
+from ckconf.memory.room import Room
+from ckconf.memory.search import largest_fitting
+from ckconf.policy import Policy, Validate
+from ckconf.report.results import Largest, Trial, room_to_fit
+
+T = TypeVar("T")
 
 
-def largest_sizes(session: Session, trial: Trial) -> Document:
-    """Prints them too. They are null unless the policy or `budget=` states a limit, and 0 if none fits."""
-    found: Document = dict.fromkeys(("largest_batch", "baseline_largest_batch"))
-    if (options := _search_options(session, trial.policy.validate)) is None:
-        return found
+def with_largest(session: Session, trial: Trial) -> Trial:
+    """If the policy or `budget=` states a limit."""
+    assert trial.estimate is not None
+    if (options := _search_options(session.job, trial.policy.validate)) is None:
+        return trial
     with warnings.catch_warnings(action="ignore", category=CkconfWarning):
-        sizes = [_largest_batch(session, policy, options) for policy in (trial.policy, Policy())]
-    budget = session.budget(trial.policy)
-    place = format_size(max(budget.spare(0), 0)) if budget else trial.fit and trial.fit.place
-    session.terminal.line(
-        "Batch",
-        f"the largest that fits in {place} is {sizes[0]:,} with this policy, and {sizes[1]:,} with no policy",
-    )
-    return dict(zip(found, sizes, strict=True))
+        plain = _largest(session, Policy(), session.baseline, options)
+        is_plain = trial.estimate is session.baseline
+        own = plain if is_plain else _largest(session, trial.policy, trial.estimate, options)
+    return replace(trial, largest=own, baseline_largest=plain)
 
 
-def _search_options(session: Session, limits: Validate) -> dict[str, Any] | None:
-    options, room = session.job.placement | {"reserve": limits.reserve}, room_to_fit(limits)
+def _search_options(job: Job, limits: Validate) -> dict[str, Any] | None:
+    options, room = job.placement | {"reserve": limits.reserve}, room_to_fit(limits)
     if room is None:
         return None if limits.budget is None else options | {"budget": limits.budget}
     budget = room.capacity if limits.budget is None else limits.budget
-    return options | {"budget": budget, "capacity": room.capacity, "target": room.card or options["target"]}
+    return options | {"budget": budget, "capacity": room.capacity, "target": room.card or job.target}
 
 
-def _largest_batch(session: Session, policy: Policy, options: dict[str, Any]) -> int:
+def _largest(session: Session, policy: Policy, estimate: Estimate, options: dict[str, Any]) -> Largest:
+    job = session.job
+    options = options | {"known": estimate if options["target"] == job.target else None}
+    batch = _if_any(lambda: largest_batch(job.outline, job.sample_step(), policy, **options))
+    found = Largest(batch=batch.size if batch else 0)
+    if not isinstance(data := job.workload.data, TextData):
+        return found
     try:
-        return largest_batch(session.job.outline, session.job.sample_step(), policy, **options).size
+        sequence = _if_any(lambda: _longest(session, data, policy, options))
+    except CkconfError as error:  # a model may refuse some lengths
+        session.terminal.notes([f"the longest sequence is unknown. {error}"])
+        return found
+    return replace(found, length=sequence.length if sequence else 0, sequence=sequence)
+
+
+def _longest(session: Session, data: TextData, policy: Policy, options: dict[str, Any]) -> LongestSequence:
+    job, start = session.job, data.settings.seq_len
+    if not isinstance(job.workload, GPTWorkload):
+        return longest_sequence(
+            job.outline,
+            lambda length: job.step(data.at_length(length).sample()),
+            policy,
+            start=start,
+            **options,
+        )
+
+    def estimate_at(length: int) -> Estimate:  # this model's table of positions grows with the length
+        settings = replace(job.settings, data=replace(data.settings, seq_len=length))
+        longer = Job(settings, job.ranks, session.request.launched_from)
+        return longer.estimate(policy, card=options["target"])
+
+    room, most = Room.of(options["budget"], options["reserve"], options["capacity"]), 2**24
+    length, found = largest_fitting(
+        estimate_at, room, start, options["known"], most=most, tolerance=0.01, smallest="one token"
+    )
+    return LongestSequence(length=length, estimate=found, is_capped=length == most)
+
+
+def _if_any(search: Callable[[], T]) -> T | None:
+    try:
+        return search()
     except BudgetError:
-        return 0
+        return None

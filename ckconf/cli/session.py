@@ -142,7 +142,8 @@ class Session:
         from ckconf.report.page import render_page
 
         if all(trial.assignment.specs for trial in trials if trial.assignment):
-            trials = [self.estimated(self.trial(Policy(), "no policy"), limited_by), *trials]
+            plain = self.estimated(self.trial(Policy(), "no policy"), limited_by)
+            trials = [replace(plain, largest=trials[0].baseline_largest), *trials]
         page = render_page(
             subject=self.job.subject,
             model=self.job.outline,
@@ -191,6 +192,7 @@ class Session:
             idle |= dict.fromkeys(("policies", "measure"), "it is for `ckconf compare`")
         if verb == "estimate" or (verb != "plan" and not has_budget):
             idle["solver"] = "nothing is planned here"
+            idle["tiling"] = "nothing is planned here. For a policy, choose ckpt=chunked_loss or long_context"
             idle["offload"] = "nothing is planned here. For a policy, set ckpt.rules.blocks.offload"
         limits, has_capacity = (
             self.request.policy.validate,

@@ -97,6 +97,7 @@ class Settings:
     reserve: Any
     solver: str | None
     offload: str | None
+    tiling: bool
     policies: list[str]
     measure: bool
     format: str

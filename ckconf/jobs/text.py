@@ -1,7 +1,7 @@
 """Batches of tokens: random windows of one text."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -43,6 +43,10 @@ class TextData:
     def description(self) -> str:
         source = Path(self.settings.path).name if self.settings.path else "Python's language reference"
         return f"{self.settings.batch_size} x {self.settings.seq_len:,} tokens of {source}"
+
+    def at_length(self, length: int) -> "TextData":
+        window = self.window * length // self.settings.seq_len
+        return replace(self, settings=replace(self.settings, seq_len=length), window=window)
 
     def sample(self) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(self.seed)

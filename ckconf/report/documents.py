@@ -70,6 +70,17 @@ def peaks_document(
     }
 
 
+def largest_document(trial: Trial) -> Document:
+    own, plain = trial.largest, trial.baseline_largest
+    return {
+        "largest_batch": own and own.batch,
+        "baseline_largest_batch": plain and plain.batch,
+        "longest_sequence": own and own.length,
+        "baseline_longest_sequence": plain and plain.length,
+        "longest_sequence_host_bytes": own and own.sequence and own.sequence.estimate.host_bytes,
+    }
+
+
 def estimate_document(estimate: Estimate) -> Document:
     return {
         "peak_bytes": estimate.peak_bytes,

@@ -137,6 +137,8 @@ def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, b
                 f"{format_size(size)} to {place}" for place, size in offloaded.items() if size
             ),
             "FLOPs": format_change(estimate.recomputed_fraction),
+            "Largest batch": f"{trial.largest.batch:,}" if trial.largest else "",
+            "Most tokens": trial.largest.length_text if trial.largest else "",
             "Step": f"{trial.step_seconds:.3g} s" if trial.step_seconds else "",
         }
         rows.append((trial, each, figures))

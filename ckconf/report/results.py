@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ckconf.cards import CARDS
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
+from ckconf.memory.sequence_length import LongestSequence
 from ckconf.policy import Policy, Validate, format_size
 from ckconf.transform import Assignment
 
@@ -83,6 +84,20 @@ def room_to_fit(limits: Validate, estimate: Estimate | None = None) -> Room | No
 
 
 @dataclass(frozen=True, kw_only=True)
+class Largest:
+    """The most that fits, each with the other as it is set. 0 if nothing does."""
+
+    batch: int
+    length: int | None = None  # None where the data is not tokens
+    sequence: LongestSequence | None = None
+
+    @property
+    def length_text(self) -> str:
+        is_capped = self.sequence is not None and self.sequence.is_capped
+        return "" if self.length is None else f"{self.length:,}{' (the model takes no more)' * is_capped}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     """One policy on the subject. With a `problem`, the parts that it prevented are None."""
 
@@ -91,6 +106,8 @@ class Trial:
     assignment: Assignment | None = None
     estimate: Estimate | None = None
     fit: Fit | None = None
+    largest: Largest | None = None
+    baseline_largest: Largest | None = None
     measured_peak_bytes: int | None = None
     step_seconds: float | None = None
     problem: str | None = None

@@ -15,7 +15,17 @@ from ckconf.memory.results import Estimate
 from ckconf.policy import Policy, format_size
 from ckconf.report.documents import policy_keys
 from ckconf.report.messages import width_of, wrapped
-from ckconf.report.results import Budget, Fit, RankFigures, Subject, Trial, format_change, saving, trial_notes
+from ckconf.report.results import (
+    Budget,
+    Fit,
+    Largest,
+    RankFigures,
+    Subject,
+    Trial,
+    format_change,
+    saving,
+    trial_notes,
+)
 from ckconf.report.tables import fitted
 from ckconf.report.text import printable
 from ckconf.transform import Assignment
@@ -130,6 +140,24 @@ class Terminal:
             )
         if trial.fit:
             self._fit(trial.fit)
+
+    def largest(self, own: Largest, plain: Largest) -> None:
+        self.line(
+            "Batch",
+            f"the largest that fits is {own.batch:,} with this policy, and {plain.batch:,} with no policy",
+        )
+        if own.length is None or plain.length is None:
+            return
+        at_longest = own.sequence.estimate if own.sequence else None
+        offloaded = (
+            {"of host memory": at_longest.host_bytes, "of disk": at_longest.disk_bytes} if at_longest else {}
+        )
+        needs = "".join(f", using {format_size(size)} {place}" for place, size in offloaded.items() if size)
+        self.line(
+            "Tokens",
+            f"the longest sequence that fits is {own.length_text} with this policy{needs}, "
+            f"and {plain.length_text} with no policy",
+        )
 
     def _fit(self, fit: Fit) -> None:
         size = format_size(fit.room.capacity or 0)

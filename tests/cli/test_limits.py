@@ -87,6 +87,30 @@ def test_a_comparison_for_a_card_fits_80_columns_and_its_report_has_the_same_fig
     assert "Fits t4" in shown and "In t4" in page and " over</td>" in page
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [None, "transformers"])
+def test_the_longest_sequence_fits_and_a_longer_one_does_not(ckconf, library):
+    model = SMALL
+    if library:
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "vocab_size": 999}
+        pytest.importorskip(library).LlamaConfig(num_hidden_layers=2, **sizes).save_pretrained("llama")
+        model = ("model=hf", "model.name=llama", "model.pretrained=false")
+    options = ("estimate", *model, "ckpt=long_context", "target=t4", "format=json")
+    found = ckconf(*options, "budget=1GiB").json
+    longest = found["longest_sequence"]
+    assert longest > found["baseline_longest_sequence"]
+    at, past = (ckconf(*options, f"data.seq_len={n}").json for n in (longest, int(1.02 * longest)))
+    assert at["estimated_peak_bytes"] <= 2**30 < past["estimated_peak_bytes"]
+    assert found["longest_sequence_host_bytes"] == at["estimate"]["host_bytes"] > 0
+
+
+@pytest.mark.slow
+def test_with_tiling_a_plan_reaches_a_budget_that_the_logits_are_over(ckconf):
+    options = ("plan", *SMALL, "model.args.width=8", "data.seq_len=4096", "budget=40%")
+    assert "tiling" in ckconf(*options, status=1).err
+    assert "chunked_loss" in ckconf(*options, "tiling=true").out
+
+
 @pytest.mark.parametrize(
     ("setting", "hint"),
     [("target=a100", "a100-40gb or a100-80gb"), ("budget=rtx4080", "rtx4090"), ("capacity=50%", "20GiB")],
