@@ -10,8 +10,8 @@ rules:
     match: {type: '(?i).*(peft|lora).*linear\w*'}
     mode: tiled
     optional: true
-  norms:
-    match: {role: norm}
+  norms:                        # by type, for the one after the last block too
+    match: {type: '(?i).*(rms|layer)_?norm(gated)?'}
     mode: tiled
     optional: true
   mlp:

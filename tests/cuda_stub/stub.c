@@ -38,6 +38,7 @@ static const Card CARDS[] = {
 
 static Card card;
 static int gpus;
+static size_t most_pinned;  // a larger pinned buffer is addresses alone
 static _Atomic size_t capacity;
 static _Thread_local int current;
 static _Thread_local Status last_error;
@@ -71,6 +72,7 @@ static void configure(void) {
     if (!card.sm) refuse("STUB_SM", known);
     card.sms = whole_setting("STUB_SMS", card.sms, 1024, "a whole number from 1 to 1024");
     capacity = setting("STUB_GIB", 80, 4096, "over 0 and at most 4096") * (1 << 30);
+    most_pinned = setting("STUB_PINNED_MIB", 1 << 30, 1 << 30, "over 0 and at most 2**30") * (1 << 20);
     gpus = whole_setting("STUB_GPUS", 1, MOST_GPUS, "a whole number from 1 to 16");
 }
 
@@ -173,7 +175,7 @@ static size_t room_on(int device) { return used[device] < capacity ? capacity - 
 // A device's memory is addresses alone. The host cannot read them, as on a real card, and they cost no RAM.
 static Status claim(void **start, size_t size, enum cudaMemoryType type, int device, size_t charged) {
     if (!size) return *start = NULL, 0;
-    int access = type == cudaMemoryTypeHost ? PROT_READ | PROT_WRITE : PROT_NONE;
+    int access = type == cudaMemoryTypeHost && size <= most_pinned ? PROT_READ | PROT_WRITE : PROT_NONE;
     void *mapped = MAP_FAILED;
     pthread_mutex_lock(&lock);
     if (charged <= room_on(device))
@@ -291,6 +293,15 @@ static int is_on_device(const void *address) {
     return cudaPointerGetAttributes(&found, (char *)address), found.type == cudaMemoryTypeDevice;
 }
 
+static int has_no_contents(const char *address) {
+    pthread_mutex_lock(&lock);
+    Range *range = ranges;
+    while (range && (size_t)(address - range->start) >= range->size) range = range->next;
+    int found = range && range->size > most_pinned;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 // Whole pages are given back rather than written, so that a large copy takes neither time nor RAM.
 static void clear(char *start, size_t size) {
     size_t page = 64 << 10, head = -(uintptr_t)start % page;
@@ -309,6 +320,7 @@ Status cudaMemcpyAsync(void *target, const void *source, size_t size) {
     int from_device = is_on_device(source);
     if (is_on_device(target)) return tally(from_device ? ON_DEVICE : TO_DEVICE, size);
     if (!from_device) return memmove(target, source, size), 0;
+    if (has_no_contents(target)) return tally(TO_HOST, size);
     clear(target, size);
     if (size == 1) *(char *)target = last_result_is_true();
     void (*callback)(void *, size_t) = on_read;

@@ -1,5 +1,7 @@
 """Losses as people write them. Each takes the logits, the labels and the model."""
 
+import ctypes
+
 import torch
 from torch.nn import functional as F
 
@@ -71,6 +73,21 @@ class Negated(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
+
+
+class Kernel(torch.autograd.Function):
+    """Reads its input's memory by address, as Triton does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        copy = torch.empty(x.shape, dtype=x.dtype)
+        ctypes.memmove(copy.data_ptr(), x.data_ptr(), copy.nbytes)
+        return copy.logsumexp(-1)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return ctx.saved_tensors[0].softmax(-1) * gradient[..., None]
 
 
 def hooked(x, y, model):
@@ -151,6 +168,7 @@ WHOLE = {
     "__setitem__": with_banned_words,
     "__getitem__": lambda x, y, m: plain(x[[0, 0, 1]], y),
     "flatten": lambda x, y, m: plain(Negated.apply(x), y),
+    "data_ptr": lambda x, y, m: Kernel.apply(x / m.temperature).mean() + plain(x, y),
     "register_hook": hooked,
     "a hook": hooked_afterwards,
     "create_graph": with_gradient_penalty,
