@@ -7,6 +7,7 @@ from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 
 _INDEPENDENT_OF_SIZE = ("parameters", "buffers", "optimizer state", "gradients", "communication")
+_FAR = 0.3  # of the room
 
 
 def largest_fitting(
@@ -27,7 +28,12 @@ def largest_fitting(
     def taken_at(size: int) -> int:
         if size not in estimates:
             estimates[size] = estimate_at(size)
-        return room.taken_by(estimates[size])
+        found = estimates[size]
+        # Finding what fragmentation adds takes many replays, and matters only near the limit.
+        is_far = abs(found.peak_bytes / max(room.nbytes, 1) - 1) > _FAR
+        if is_far and room.holds(found) == (found.peak_bytes <= room.nbytes):
+            return found.peak_bytes
+        return room.taken_by(found)
 
     fixed = sum(known.by_kind.get(kind, 0) for kind in _INDEPENDENT_OF_SIZE)
     fixed += taken_at(start) - known.peak_bytes

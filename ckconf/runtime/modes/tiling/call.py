@@ -1,5 +1,6 @@
 """One call of a module, made repeatable on other rows and with other tensors for its weights."""
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -68,6 +69,12 @@ class ModuleCall:
             if device != "meta"
             else None,
         )
+
+    def code(self) -> Hashable:
+        """The classes and functions that the call may run."""
+        held = (value for _, state in self._states for value in state.values() if inspect.isroutine(value))
+        forwards = ((type(module), type(module).forward) for module, _ in self._states)
+        return getattr(self.forward, "func", self.forward), *forwards, *held
 
     def run(self, inputs: Sequence[Tensor], weights: Mapping[int, Tensor], *modes: Any) -> Any:
         """Call forward on these inputs under `modes`, with `weights` for those at the same places."""

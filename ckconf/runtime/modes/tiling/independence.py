@@ -5,6 +5,7 @@ And in the first calls, tiles of real rows give the untiled module's result and 
 """
 
 import gc
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -38,6 +39,9 @@ class _Finding:
     most_rows: int = 0  # for which the ops were traced
 
 
+_traced: weakref.WeakValueDictionary[Hashable, _Finding] = weakref.WeakValueDictionary()
+
+
 def row_function(region: Region, call: ModuleCall, inputs: Sequence[Tensor], size: int) -> RowFunction:
     """What the call does to a row, if `size` rows at a time give the same. Else raises `Untileable`."""
     call.check_inputs(inputs)
@@ -50,8 +54,7 @@ def row_function(region: Region, call: ModuleCall, inputs: Sequence[Tensor], siz
         if finding is None:
             if len(findings) >= _MOST_SITUATIONS:
                 del findings[next(iter(findings))]
-            with _unobserved(call):
-                finding = findings[situation] = _Finding(_study(call, inputs))
+            finding = findings[situation] = _new_finding(call, inputs, situation)
         if row_count(inputs[0]) > finding.most_rows:
             _check_lengths(call, inputs, size)
             finding.most_rows = row_count(inputs[0])
@@ -65,6 +68,15 @@ def row_function(region: Region, call: ModuleCall, inputs: Sequence[Tensor], siz
     if finding.function.dropouts and not all(map(_is_in_row_order, inputs)):
         raise OtherDraws("its input is transposed, so dropout would draw other masks for tiles")
     return finding.function
+
+
+def _new_finding(call: ModuleCall, inputs: Sequence[Tensor], situation: Hashable) -> _Finding:
+    """Each module that trains is studied. In an estimate, one stands for those that are built like it."""
+    with _unobserved(call):
+        if call.has_values:
+            return _Finding(_study(call, inputs))
+        key = situation, call.code()
+        return _traced.get(key) or _traced.setdefault(key, _Finding(_study(call, inputs)))
 
 
 def _is_in_row_order(tensor: Tensor) -> bool:

@@ -13,8 +13,6 @@ from torch import Tensor
 # Which rows, by their place in row-major order. An array stays on the host, so nothing waits for a device.
 Places = slice | np.ndarray
 
-_TILES_TRACED = 3  # by then the accumulators exist, and the allocator has the blocks that each tile reuses
-
 
 class _Repeats(threading.local):
     count = 1
@@ -41,12 +39,12 @@ def counted(times: int) -> Iterator[None]:
 def tiles(count: int, size: int, *, has_values: bool) -> Iterator[slice]:
     """The tiles of `count` rows. Without values, one tile stands for all of those in the middle."""
     every = [slice(start, min(start + size, count)) for start in range(0, count, size)]
-    if has_values or len(every) <= _TILES_TRACED + 2:
+    if has_values or len(every) <= 3:
         yield from every
         return
-    yield from every[:_TILES_TRACED]
-    with counted(len(every) - _TILES_TRACED - 1):
-        yield every[_TILES_TRACED]
+    yield every[0]  # it makes the accumulators
+    with counted(len(every) - 2):
+        yield every[1]
     yield every[-1]
 
 
