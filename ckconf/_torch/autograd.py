@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -46,6 +47,13 @@ def backward_reaches_all_leaves() -> bool:
 
 def gradient_hooks_of(tensor: Tensor) -> list[dict[Any, Any]]:
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
+
+
+def any_has_gradient_hooks(tensors: list[Tensor]) -> bool:
+    return any(map(_hooks_before, tensors)) or any(map(_hooks_after, tensors))
+
+
+_hooks_before, _hooks_after = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
 def next_node_number() -> int:

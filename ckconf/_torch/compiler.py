@@ -19,6 +19,11 @@ def never_traced(function: _Function) -> _Function:
     return function
 
 
+def compiler_is_tracing() -> bool:
+    """For dispatch modes: the compiler switches them off as it traces, except under DDP."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def runs_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -30,6 +30,14 @@ def remove_forward_pre_hook(module: nn.Module, hook: object) -> None:
         module._forward_pre_hooks_with_kwargs.pop(key, None)
 
 
+def remove_forward_hooks(module: nn.Module, *hooks: object) -> None:
+    """By the hooks themselves, for when an interrupt has lost their handles."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in table.items() if hook in hooks]:
+            module._forward_hooks_always_called.pop(key, None)
+            del table[key]
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
+from traceback import walk_tb
 from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
+from torch.utils import _python_dispatch
+
+from ckconf._torch import tensors
 
 
 def _get_function_modes() -> list[Any]:
@@ -47,6 +52,40 @@ OP_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
 LAZY_SETTINGS = [
     place for place, (get, _) in enumerate(OP_SETTINGS) if get is torch._C._get_sdp_priority_order
 ]
+
+
+_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+_mode_flags = partial(itemgetter(*_MODE_FLAGS), vars(_python_dispatch))
+_top_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
+
+
+class ThreadState:
+    """This thread's hooks and modes, for when an interrupt comes between entering one and leaving it."""
+
+    __slots__ = ("_dispatch_modes", "_flags", "_function_modes", "_function_state", "_grad", "_hooks")
+
+    def __init__(self) -> None:
+        self._hooks = _top_hooks()
+        self._dispatch_modes = torch._C._len_torch_dispatch_stack()
+        self._flags = _mode_flags()
+        self._function_modes = _get_function_modes()
+        self._function_state = torch._C._get_torch_function_state()  # type: ignore[attr-defined]
+        self._grad = torch.is_grad_enabled()
+
+    def restore(self, error: BaseException) -> None:
+        # A guard of torch's that was never left holds until it is freed.
+        for frame, _ in walk_tb(error.__traceback__):
+            if frame.f_globals is vars(tensors):
+                frame.clear()
+        while _top_hooks() not in (None, self._hooks):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+        while torch._C._len_torch_dispatch_stack() > self._dispatch_modes:
+            torch._C._pop_torch_dispatch_stack(None)
+        vars(_python_dispatch).update(zip(_MODE_FLAGS, self._flags, strict=True))
+        torch._C._set_torch_function_state(self._function_state)  # type: ignore[attr-defined]
+        _set_function_modes(())
+        torch._C._set_grad_enabled(self._grad)
+        _set_function_modes(self._function_modes)
 
 
 def parametrization_cache() -> tuple[int, dict[Any, Any]]:

@@ -1,6 +1,7 @@
 """Versions, storages, copy-on-write, and hiding work from modes."""
 
 from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ def version_of(tensor: Tensor) -> int:
         return 0
 
 
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except RuntimeError:
+        return list(map(version_of, tensors))
+
+
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, else itself."""
     base = tensor._base
@@ -38,6 +46,13 @@ def set_version(tensor: Tensor, version: int) -> None:
 def tensors_sharing(storage: torch.UntypedStorage) -> int:
     """How many tensors lie in the storage, counting those that only C++ holds."""
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1  # type: ignore[attr-defined]
+
+
+CONJUGATE = torch.ops.aten._conj.default  # a view, which only flips a bit
+
+
+def mark_conjugated(tensor: Tensor) -> None:
+    torch._C._set_conj(tensor, True)
 
 
 def has_storage(tensor: Tensor) -> bool:

@@ -59,6 +59,8 @@ def outcome_of(model: nn.Module, step: Step) -> Outcome:
 def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Flat, and of a sharded tensor this rank's part."""
     tensor = tensor.detach()
+    if tensor.is_nested:
+        return torch.cat([host_copy(row) for row in tensor.unbind()])
     parts = dense_parts([tensor if tensor.layout == torch.strided else tensor.to_dense()])
     return torch.cat([part.cpu().flatten() for part in parts])
 

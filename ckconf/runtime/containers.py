@@ -9,7 +9,10 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 
 Contents = dict[Any, Any] | list[Any]
 

@@ -16,10 +16,12 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.selective import call_selective
 from ckconf.runtime.snapshot import Snapshot
 from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.undo import interruptible
 from ckconf.runtime.walk import LazyParameters
 
 
 @never_compiled
+@interruptible
 def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
     if inside_function_transform() or torch.jit.is_tracing():
         region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
@@ -66,18 +68,20 @@ def _call_in_mode(
         return call_tiled(region, module, forward, keeper, args, kwargs)
     if mode == "chunked_loss":
         return call_chunked(region, module, forward, args, kwargs)
-    try:
-        frame = Frame(region, forward, Snapshot(region, module, args, kwargs, rehearsing=keeper.rehearsing))
-    except LazyParameters:
-        frame = None
-    if frame is None:  # initialisation happens once, and cannot be replayed
-        return forward(*args, **kwargs)
-    if mode == "reentrant":
-        return call_reentrant(frame, keeper, args, kwargs)
-    return frame.first_run(keeper, args, kwargs)
+    with region.lock_for(module):
+        try:
+            frame = Frame(region, forward, Snapshot(region, module, args, kwargs, keeper))
+        except LazyParameters:
+            frame = None
+        if frame is None:  # initialisation happens once, and cannot be replayed
+            return forward(*args, **kwargs)
+        if mode == "reentrant":
+            return call_reentrant(frame, keeper, args, kwargs)
+        return frame.first_run(keeper, args, kwargs)
 
 
 @never_compiled
+@interruptible
 def call_dropping(forward: Forward, args: Any, kwargs: Any) -> Any:
     """Call an ancestor of a `drop_output` region, so that its own ops drop that output too."""
     if not needs_drop_hooks() or inside_function_transform():

@@ -2,19 +2,21 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ckconf._torch.autograd import next_node_number
+from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime import dropping
 from ckconf.runtime.comparison import Changed, Comparison, FirstRunRecord, RunRecord, changed_places
 from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
-from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.region import Region
 from ckconf.runtime.snapshot import Snapshot
 from ckconf.runtime.tensors import alias, is_strided, tensors_in
 from ckconf.runtime.values import Held, Value
@@ -50,10 +52,21 @@ class _Saved(Value):
     """One tensor that the first run saved and let go."""
 
     version = 0
+    raggedness: Raggedness | None = None
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.recipe, self.tensor = frame, None
         self.outline = _outline(tensor)
+        if self.outline[0] is None and tensor.layout is torch.jagged:
+            self.raggedness = Raggedness(tensor)
+
+    def receive(self, tensor: Tensor, version: int) -> None:
+        """Take a replay's tensor, which had `version` when it was saved."""
+        if self.raggedness is not None and version_of(tensor) == version:
+            tensor = self.raggedness.over(tensor)  # autograd knows the first run's ragged dimension
+            version = version_of(tensor)
+        self.version = version
+        self.fill(tensor)
 
     def get(self) -> Tensor:
         tensor = Value.get(self) if self.tensor is None else self.tensor
@@ -95,8 +108,8 @@ class Frame(Packer):
         try:
             if self.rehearsing:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
-            with self.hooks(), snapshot.watching_writes():
-                output = self.forward(*args, **kwargs)
+            with self.hooks():
+                output = snapshot.run_first(self.forward, args, kwargs)
             if not self.rehearsing:
                 snapshot.hold_inputs(keeper)
         except BaseException:
@@ -166,15 +179,7 @@ class Frame(Packer):
             self._deliver_outputs(output)
 
     def _run_again(self, replay: "_Replay") -> Any:
-        with (
-            ReplayOf(self.region),
-            self.snapshot.restored() as ((args, kwargs), inputs),
-            refusing_failures(self.region),
-            torch.enable_grad(),
-            replay.hooks(),
-            nullcontext() if self._running else self.snapshot.watching_writes(),
-        ):
-            output = replay.call(self.forward, args, kwargs)
+        output, inputs = self.snapshot.run_again(partial(replay.call, self.forward))
         replay.finish(output, self._recomputed(inputs))
         return output
 
@@ -251,13 +256,14 @@ class _Replay(Packer):
         self.went_on = False  # forward caught what should have ended it, and took some other path
 
     def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
-        try:
-            output = forward(*args, **kwargs)
-        except Exception:
-            if not self._stops:
-                raise
-            self.went_on = self._stops > 1
-            return None
+        with refusing_failures(self._region), self.hooks():
+            try:
+                output = forward(*args, **kwargs)
+            except Exception:
+                if not self._stops:
+                    raise
+                self.went_on = self._stops > 1
+                return None
         self.went_on = self._stops > 0
         return output
 
@@ -302,7 +308,6 @@ class _Replay(Packer):
         if len(self._found) < len(self.wanted):
             raise self._region.refusal("it saved fewer tensors for backward when run again", _HIDDEN_STATE)
         for place, (tensor, version) in self._found.items():
-            self.wanted[place].version = version
-            self.wanted[place].fill(tensor)
+            self.wanted[place].receive(tensor, version)
         # A hook may have kept the second run's graph, and that refers to this object.
         self.wanted, self._found = {}, {}

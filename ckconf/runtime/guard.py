@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckconf._torch.jagged import ragged_dimension_of, set_ragged_dimension
 from ckconf._torch.tensors import version_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.fingerprint import fingerprint
@@ -63,6 +64,7 @@ def describe(way: Way) -> str:
 def overwritten(region: Region, way: Way) -> RecomputeError:
     """The refusal for a tensor of which no copy was taken. Later calls take one."""
     region.written.add(way)
+    region.has_news = True
     return region.refusal(
         f"{describe(way)} was changed in place before backward",
         "Change a copy of it instead, or wrap the module that makes the change",
@@ -88,6 +90,16 @@ class _NoLeaf(torch.autograd.Function):
         return gradient
 
 
+class _Unread:
+    """Makes a tensor like the one that was let go, on a single element."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._shape, self._dtype, self._device = tensor.shape, tensor.dtype, tensor.device
+
+    def get(self) -> Tensor:
+        return torch.zeros((), dtype=self._dtype, device=self._device).expand(self._shape)
+
+
 class Guard:
     """One tensor that a region call can read. `settle` it once the first run is over."""
 
@@ -100,6 +112,7 @@ class Guard:
         "_live",
         "_lost",
         "_probe",
+        "_ragged",
         "_region",
         "_spare",
         "_version",
@@ -121,6 +134,7 @@ class Guard:
         self._held: Held | None = None
         self._probe: Probe | None = None
         self._spare: Tensor | None = None  # during the first run, of a subclass, which no probe can read
+        self._ragged = None  # if the tensor holds a jagged tensor's offsets
         self._copied = self._lost = False
 
     def arm(self, scrutiny: Scrutiny, *, can_watch: bool = True) -> CopyBeforeWrite | None:
@@ -173,6 +187,7 @@ class Guard:
             self._notice_write()
         tensor, self._live, self._spare = self._live, None, None
         assert tensor is not None
+        self._ragged = ragged_dimension_of(tensor)
         if self._probe is None:
             if self.itself is None or self._copied:
                 self._held = hold(tensor if self._copied else _apart(tensor))
@@ -194,6 +209,12 @@ class Guard:
             end = partial(Guard._end_probe, weakref.ref(self), witness, version_of(witness))
             self._last_user = weakref.ref(tensor.untyped_storage(), end)
 
+    def forget(self) -> None:
+        """In place of `settle`, for a tensor whose values the call did not read."""
+        tensor, self._live, self._probe, self.itself, self._copied = self._live, None, None, None, False
+        assert tensor is not None
+        self._held = _Unread(tensor)
+
     @staticmethod
     def _end_probe(reference: "weakref.ref[Guard]", witness: Tensor, version: int, _: object) -> None:
         if (guard := reference()) is not None and version_of(witness) == version:
@@ -207,9 +228,11 @@ class Guard:
         except Overwritten:
             self._region.touches_parameters |= self.itself is not None and is_parameter_itself(self.itself)
             earlier = None if self._probe is None else self._probe.contents()
+            error = overwritten(self._region, self.way)
+            if earlier is None and (present := self._in_memory()) is not None and is_imaginary(present):
+                earlier = duplicate(present)  # real training would have had a probe's copy
             if earlier is None:
-                raise overwritten(self._region, self.way) from None
-            self._region.written.add(self.way)
+                raise error from None
             return earlier
         if was_freed(tensor):
             raise freed(self._region, self.way)
@@ -228,9 +251,18 @@ class Guard:
                 tensor.requires_grad_()
                 # A subclass's `detach` gives a view, which a Function may not return to be written to.
                 tensor = _NoLeaf.apply(tensor) if is_strided(tensor) else tensor.clone()
+        if self._ragged is not None:
+            set_ragged_dimension(tensor, self._ragged)
         if self._attributes:
             vars(tensor).update(self._attributes)
         return tensor
+
+    def _in_memory(self) -> Tensor | None:
+        """The tensor as it is now, unless it was offloaded or dropped."""
+        held = self._held
+        if held is None:
+            return self.itself if self._live is None else self._live
+        return held.tensor if isinstance(held, Resident) else None
 
     def _find(self) -> Tensor:
         if self._lost:
@@ -284,20 +316,8 @@ class Guard:
 
 def compare_probes(guards: Iterable[Guard]) -> None:
     """Compare the guards' tensors on an accelerator with one wait, where each would otherwise take one."""
-    probed = []
-    for guard in guards:
-        if guard._probe is not None:
-            held = guard._held
-            tensor = (
-                held.tensor
-                if isinstance(held, Resident)
-                else guard.itself
-                if guard._live is None
-                else guard._live
-            )
-            if tensor is not None:
-                probed.append((guard._probe, tensor))
-    compare_at_once(probed)
+    pairs = [(guard._probe, guard._in_memory()) for guard in guards]
+    compare_at_once((probe, tensor) for probe, tensor in pairs if probe is not None and tensor is not None)
 
 
 def _apart(tensor: Tensor) -> Tensor:

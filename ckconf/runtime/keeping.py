@@ -1,14 +1,15 @@
 """Decides, op by op, what the `keep` entries of a selective region cover."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 from torch import nn
 
+from ckconf._torch.modules import remove_forward_hooks
 from ckconf.runtime.ops import OpFacts, family_named
 from ckconf.runtime.spec import KeptOps
+from ckconf.runtime.undo import Undo
 
 # Ops that torch breaks up before anything can see them, by the name that users know.
 _COMPOSITES = ("aten::linear", "aten::matmul", "aten::scaled_dot_product_attention", "aten::conv")
@@ -45,12 +46,13 @@ class KeepFilter:
         self._scalings = 0
         self._attention_kept: bool | None = None
 
-    def follow_submodules(self, module: nn.Module, undo: ExitStack) -> None:
+    def follow_submodules(self, module: nn.Module, undo: Undo) -> None:
         for entry in self._entries:
             for name in filter(None, entry.kept.inside or ()):
                 submodule = module.get_submodule(name)
-                undo.enter_context(submodule.register_forward_pre_hook(entry.enter))
-                undo.enter_context(submodule.register_forward_hook(entry.leave, always_call=True))
+                undo.callback(remove_forward_hooks, submodule, entry.enter, entry.leave)
+                submodule.register_forward_pre_hook(entry.enter)
+                submodule.register_forward_hook(entry.leave, always_call=True)
 
     def used(self) -> list[KeptOps]:
         return [entry.kept for entry in self._entries if entry.calls]

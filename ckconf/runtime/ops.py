@@ -71,6 +71,7 @@ class OpFacts:
     repeatable: bool = False
     writes: tuple[tuple[int, str], ...] = ()  # place and name of each argument that it writes to
     allocates: bool = False
+    is_custom: bool = False  # not one of torch's own
     random: bool = False
     uninitialised: bool = False
     overwrites: bool = False  # reads nothing of what it writes to
@@ -156,6 +157,7 @@ def _study(op: object) -> OpFacts:
         ),
         writes=tuple(writes),
         allocates=allocates,
+        is_custom=op.namespace not in ("aten", "prim"),
         random=torch.Tag.nondeterministic_seeded in op.tags or not is_aten,
         uninitialised=is_aten and bare in _UNINITIALISED,
         overwrites=is_aten and bare in _OVERWRITES,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.compiler import never_traced
+from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf._torch.ops import LeanDispatchMode
 from ckconf._torch.tensors import (
     copy_on_write,
@@ -25,6 +25,7 @@ from ckconf._torch.tensors import (
 from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.offload.finalizer import finalizer
 from ckconf.runtime.ops import facts_of, written_tensors
+from ckconf.runtime.settings import suspended_autocast, with_autocast
 from ckconf.runtime.tensors import ByStorage, alias, duplicate, is_parameter_itself
 
 # Up to this size, a tensor costs less to copy than to watch.
@@ -153,7 +154,9 @@ class WriteWatcher(LeanDispatchMode):
     @never_traced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(func), kwargs or {}
-        if facts.writes and not facts.ignorable:
+        if facts.is_custom and (devices := suspended_autocast()):
+            return with_autocast(devices, self.__torch_dispatch__, func, types, args, kwargs)
+        if facts.writes and not facts.ignorable and not compiler_is_tracing():
             if not all(kind is Tensor or is_fake(kind) for kind in types):
                 return NotImplemented  # the subclass goes first, and its plain ops come back here
             for tensor in written_tensors(facts, args, kwargs):

@@ -2,14 +2,20 @@
 
 import ctypes
 import random
+import sys
+import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
 from ckconf.devices import RandomState, backend_of, devices_in_use, generator_state
+from ckconf.runtime.region import Region
+from ckconf.runtime.undo import Undo
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _CPU = backend_of(torch.device("cpu")).random_state()
@@ -55,11 +61,12 @@ class _NumPyState:
         return latest
 
 
-class SharedDraws:
-    """Python's and NumPy's global state, noted as a call begins.
+_PYTHON = RandomState(random.getstate, random.setstate)
+_NUMPY = RandomState(partial(np.random.get_state, legacy=False), np.random.set_state)
 
-    Other threads draw from these too, so they are rewound only for a call during which they moved.
-    """
+
+class SharedDraws:
+    """Python's and NumPy's global state, noted as a call begins."""
 
     _numpy = _NumPyState()
 
@@ -68,10 +75,66 @@ class SharedDraws:
         self._numpy_stamp, self._numpy_state = self._numpy.get()
 
     def moved(self) -> list[tuple[RandomState, Any]]:
+        """Each of the two that something has drawn from since, with its earlier state."""
         streams = []
         if random.getstate() != self._python_state:
-            streams.append((RandomState(random.getstate, random.setstate), self._python_state))
+            streams.append((_PYTHON, self._python_state))
         if self._numpy.get()[0] != self._numpy_stamp:
-            numpy = RandomState(partial(np.random.get_state, legacy=False), np.random.set_state)
-            streams.append((numpy, self._numpy_state))
+            streams.append((_NUMPY, self._numpy_state))
         return streams
+
+
+def rewind(stream: RandomState, state: Any, undo: Undo) -> None:
+    undo.callback(stream.set, stream.get())
+    stream.set(state)
+
+
+class MovedDraws:
+    """The shared generators that moved during a first run. A loader's thread may have moved them.
+
+    That thread must not find them rewound, or it would draw its samples again.
+    """
+
+    def __init__(self, region: Region, moved: list[tuple[RandomState, Any]]) -> None:
+        self._region = region
+        self._starts = dict(moved)
+        self._python_end = random.getstate() if _PYTHON in self._starts else None
+
+    def excluding_other_threads(self) -> AbstractContextManager[Any]:
+        """The context to `rewind` in. NumPy's lock is reentrant from version 2.4."""
+        if _NUMPY not in self._starts or threading.active_count() == 1:
+            return nullcontext()
+        lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
+        return lock if isinstance(lock, type(threading.RLock())) else nullcontext()
+
+    def rewind(self, undo: Undo) -> None:
+        if _NUMPY in self._starts:
+            rewind(_NUMPY, self._starts[_NUMPY], undo)
+        if _PYTHON not in self._starts:
+            return
+        if threading.active_count() == 1 or self._region.draws_from_python or sys.getprofile() is not None:
+            self._rewind_python(undo)
+        else:  # Python's generator has no lock, so wait and see whether this thread draws at all
+            undo.callback(sys.setprofile, None)
+            sys.setprofile(partial(self._rewind_at_first_draw, undo))
+
+    def _rewind_at_first_draw(self, undo: Undo, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            owner = getattr(function, "__self__", None)
+        elif event == "call" and frame.f_globals is vars(random):
+            owner = frame.f_locals.get("self")
+        else:
+            return
+        if owner is random.random.__self__:  # type: ignore[attr-defined]
+            sys.setprofile(None)
+            self._region.draws_from_python = True
+            self._rewind_python(undo)
+
+    def _rewind_python(self, undo: Undo) -> None:
+        rewind(_PYTHON, self._starts[_PYTHON], undo)
+        if threading.active_count() > 1:
+            undo.callback(self._compare_ends)
+
+    def _compare_ends(self) -> None:
+        if random.getstate() != self._python_end:
+            self._region.note_interference()

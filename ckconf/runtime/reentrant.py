@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,9 +31,10 @@ from ckconf.runtime import noise
 from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.full import Forward, Frame, refusing_failures
 from ckconf.runtime.holding import Keeper
-from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.region import Region
 from ckconf.runtime.snapshot import Snapshot
 from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.undo import Undo
 
 _USE_FULL = "Use `mode: full`"
 _SIDE_OUTPUT = "it hands out tensors other than by its return value"
@@ -248,17 +250,6 @@ def _reads_outer_graph(outputs: list[Tensor], boundary: set[Any], first_node: in
     return False
 
 
-@contextmanager
-def _autocast_cache_off() -> Iterator[None]:
-    """A weight cast with gradients off must not be found later by code that needs its gradient."""
-    enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(enabled)
-
-
 class _Reentry:
     """One call that runs with gradients off, and again in its backward."""
 
@@ -278,11 +269,13 @@ class _Reentry:
         with (
             self._refusing_gradient_errors(),
             torch.no_grad(),
-            _autocast_cache_off(),
+            Undo() as undo,
             _TensorTracker(inputs) as tracker,
-            snapshot.watching_writes(),
         ):
-            output = self._forward(*args, **kwargs)
+            # A weight cast with gradients off must not be found later by code that needs its gradient.
+            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            output = snapshot.run_first(self._forward, args, kwargs)
         leaves = tree_leaves(output)
         outputs = _own_outputs(leaves, given)
         survivors = tracker.survivors(leaves + inputs)
@@ -313,31 +306,26 @@ class _Reentry:
         if torch.is_grad_enabled() or not backward_reaches_all_leaves():
             raise self._refusal(_SPECIAL_BACKWARD)
         replays: list[_Outcome] = []
-        outputs, inputs = self._run_again(replays)
+        outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
         while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
             if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
                 raise self._refusal(cause)
             del outputs, inputs
-            outputs, inputs = self._run_again(replays)
+            outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
         self._check.note_backward()
         pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
         if pairs:
             torch.autograd.backward(*zip(*pairs, strict=True))
         return [tensor.grad if tensor.requires_grad else None for tensor in inputs]
 
-    def _run_again(self, outcomes: list[_Outcome]) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the inputs. A checked call adds to `outcomes`."""
-        with (
-            ReplayOf(self._region),
-            self._snapshot.restored() as ((args, kwargs), inputs),
-            refusing_failures(self._region),
-            torch.enable_grad(),
-        ):
+    def _run(self, outcomes: list[_Outcome], args: Any, kwargs: Any) -> list[Tensor]:
+        """The second run's outputs. A checked call adds to `outcomes`."""
+        with refusing_failures(self._region):
             leaves = tree_leaves(self._forward(*args, **kwargs))
             outputs = [leaves[place] for place in self._places]
-            if self._first is not None:
-                outcomes.append(_Outcome.of(outputs, self._region.module))
-        return outputs, inputs
+        if self._first is not None:
+            outcomes.append(_Outcome.of(outputs, self._region.module))
+        return outputs
 
     @contextmanager
     def _refusing_gradient_errors(self) -> Iterator[None]:

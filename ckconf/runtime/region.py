@@ -4,15 +4,21 @@ import threading
 import warnings
 import weakref
 from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from ckconf._torch.autograd import in_backward
 from ckconf.errors import CkconfWarning, RecomputeError
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.schedule import CallCheck, Schedules
 from ckconf.runtime.spec import KeptOps, RegionSpec
+from ckconf.runtime.undo import replaying as replaying
+from ckconf.runtime.undo import set_replaying
+
+_CALLS_CHECKED_AFTER_INTERFERENCE = 16
 
 
 @dataclass
@@ -38,6 +44,8 @@ class Region:
         self.written: set[Hashable] = set()
         # Parameters whose version moves though their values stay, with the versions known to be alike.
         self.rebound: dict[Hashable, range] = {}
+        # Tensor attributes that forward replaces, and whether it has so far done so without reading them.
+        self.replaced: dict[Hashable, bool] = {}
         self.touches_parameters = False  # so each is guarded in every call, not only in checked ones
         self.has_news = False  # the latest call found something that the next will handle differently
         self.is_noisy = False  # a recomputed tensor has differed by what may be a kernel's noise
@@ -46,7 +54,11 @@ class Region:
         self.may_reenter = spec.mode == "reentrant"
         self.trials: dict[Hashable, Any] = {}
         self._module = weakref.ref(module)
+        self.draws_from_python = False
         self._schedules = Schedules()
+        self._lock = threading.RLock()
+        self._thread: int | None = None
+        self._calls_to_check = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has the policy, and learns the rest afresh."""
@@ -72,9 +84,29 @@ class Region:
         latest = self._schedules.latest
         return self.has_news or (latest is not None and latest.is_learning)
 
-    def begin_call(self, situation: Hashable) -> CallCheck:
+    def begin_call(self, module: nn.Module, situation: Hashable) -> CallCheck:
         """Count a call. Each situation (train or eval, frozen or not) has a schedule of its own."""
-        return CallCheck(self._schedules.of(situation))
+        check = CallCheck(self._schedules.of(situation))
+        thread = threading.get_ident()
+        if thread != self._thread and module is self._module() and not in_backward():
+            if self._thread is not None:
+                self.note_interference()
+            self._thread = thread
+        if self._calls_to_check > 0:
+            self._calls_to_check -= 1
+            check.is_on = True
+        return check
+
+    def note_interference(self) -> None:
+        """Another thread may be drawing from the same generators, so check the next calls."""
+        self._calls_to_check = _CALLS_CHECKED_AFTER_INTERFERENCE
+
+    def lock_for(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """Keeps other threads out while a replay has the module's state rolled back.
+
+        DataParallel's replicas share the region but no state, and may have to wait for each other.
+        """
+        return self._lock if module is self._module() else nullcontext()
 
     def notify(self, message: str) -> None:
         notice = f"{self.label}: {message}"
@@ -103,18 +135,6 @@ class Region:
         )
 
 
-class _Replaying(threading.local):
-    path: str | None = None
-
-
-_replaying = _Replaying()
-
-
-def replaying() -> str | None:
-    """The path of the region that this thread is recomputing."""
-    return _replaying.path
-
-
 class ReplayOf:
     """The context in which `replaying` names a region."""
 
@@ -124,7 +144,8 @@ class ReplayOf:
         self._path = region.spec.path
 
     def __enter__(self) -> None:
-        self._outer, _replaying.path = _replaying.path, self._path
+        self._outer = replaying()
+        set_replaying(self._path)
 
     def __exit__(self, *_: object) -> None:
-        _replaying.path = self._outer
+        set_replaying(self._outer)

@@ -77,11 +77,11 @@ class Schedule:
 class CallCheck:
     """One call's part in a schedule. `is_on` turns true as soon as the call does something new."""
 
-    __slots__ = ("_new", "_step", "_structure", "is_on", "is_warm_up", "schedule")
+    __slots__ = ("_new", "_step", "_structure", "_was_due", "is_on", "is_warm_up", "schedule")
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.is_on = schedule.begin_call()
+        self.is_on = self._was_due = schedule.begin_call()
         self.is_warm_up = schedule.is_warming_up
         self._structure = 0
         self._step = schedule.step
@@ -96,8 +96,8 @@ class CallCheck:
 
     def end_first_run(self) -> None:
         self.follow("end")
-        if self._new and self.schedule.learn(self._new):
-            self.schedule.check_next_step()  # this call may have been checked only in part
+        if self._new and self.schedule.learn(self._new) and not self._was_due:
+            self.schedule.check_next_step()  # this call was checked only in part
         self._new = []
 
     def note_backward(self, *, is_conclusive: bool = True) -> None:

@@ -5,7 +5,6 @@ Forward is never called again, so module state, hooks and Python's control flow 
 
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -33,6 +32,7 @@ from ckconf.runtime.tensors import (
     was_freed,
     whole_storage,
 )
+from ckconf.runtime.undo import Undo
 from ckconf.runtime.values import Held, Layout, Value
 
 _NO_TRACK = Track()
@@ -86,7 +86,9 @@ class _Unguarded:
     def get(self) -> Tensor:
         tensor = self._tensor
         if version_of(tensor) != self._version:
-            raise overwritten(self._region, self._name or _way_to(tensor))
+            error = overwritten(self._region, self._name or _way_to(tensor))
+            if not is_imaginary(tensor):
+                raise error
         if was_freed(tensor):
             raise freed(self._region, self._name or _way_to(tensor))
         return tensor
@@ -149,7 +151,7 @@ class Recording(Packer):
         self._check: CallCheck | None = None
         self.value_check: TapeCheck | None = None
         if not self.rehearsing and not any(map(is_imaginary, inputs)):
-            self._check = region.begin_call((module.training, argument_structure(args, kwargs)))
+            self._check = region.begin_call(module, (module.training, argument_structure(args, kwargs)))
         for place, tensor in enumerate(strided):
             if not is_parameter(tensor):
                 track = self._tape.track_of(tensor)
@@ -157,7 +159,7 @@ class Recording(Packer):
 
     def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         try:
-            with ExitStack() as undo:
+            with Undo() as undo:
                 self._keep.follow_submodules(module, undo)
                 with self.hooks(), self._tape:
                     output = forward(*args, **kwargs)

@@ -1,12 +1,14 @@
 """The thread's and the process's settings that decide what an op computes."""
 
 import operator
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from ckconf._torch.settings import LAZY_SETTINGS, OP_SETTINGS
+from ckconf.runtime.undo import Undo
 
 _GETTERS = [get for get, _ in OP_SETTINGS]
 _accelerator = torch.accelerator.current_accelerator()
@@ -19,6 +21,22 @@ def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:
         (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device), cache)
         for device in _AUTOCAST_DEVICES
     ]
+
+
+def suspended_autocast() -> list[str]:
+    """In a dispatch mode: the devices whose autocast was on as the op was called, and is off for the mode."""
+    with torch.overrides.enable_reentrant_dispatch():
+        devices = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
+    return [device for device in devices if not torch.is_autocast_enabled(device)]
+
+
+def with_autocast(devices: list[str], function: Callable[..., Any], *args: Any) -> Any:
+    """A custom op's kernel calls other ops, and without a mode those obey autocast."""
+    with Undo() as undo:
+        for device in devices:
+            undo.callback(torch.set_autocast_enabled, device, False)
+            torch.set_autocast_enabled(device, True)
+        return function(*args)
 
 
 class Settings:
@@ -35,20 +53,31 @@ class Settings:
         for place in LAZY_SETTINGS:
             self._values[place] = _GETTERS[place]()
 
-    def restore(self, undo: ExitStack) -> None:
+    def restore(self, undo: ExitStack | Undo) -> None:
         """Put them back until `undo`, which also mends what a replay that stops early leaves changed."""
         if self._autocast != (present := _autocast_state()):
-            for then, now in zip(self._autocast, present, strict=True):
-                if then != now:
-                    undo.enter_context(torch.autocast(*then))
-        undo.callback(_assign, _assign(self._values))
+            undo.callback(_set_autocast, present)
+            _set_autocast(self._autocast)
+        values = list(map(operator.call, _GETTERS))
+        undo.callback(_assign, values)
+        if values != self._values:
+            _assign(self._values)
 
 
-def _assign(values: list[Any]) -> list[Any]:
-    """Returns what they were."""
+def _set_autocast(state: list[tuple[str, torch.dtype, bool, bool]]) -> None:
+    """As entering or leaving `torch.autocast` does, but safe to repeat after an interrupt."""
+    for device, dtype, is_enabled, caches in state:
+        torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_enabled(device, is_enabled)
+        torch.set_autocast_cache_enabled(caches)
+    torch.autocast_increment_nesting()
+    if torch.autocast_decrement_nesting() == 0:
+        torch.clear_autocast_cache()
+
+
+def _assign(values: list[Any]) -> None:
     present = list(map(operator.call, _GETTERS))
     if present != values:
         for (_, set_), value, old in zip(OP_SETTINGS, values, present, strict=True):
             if value != old:
                 set_(value)
-    return present

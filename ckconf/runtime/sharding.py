@@ -1,12 +1,12 @@
 """Recomputing a module that FSDP2 has already resharded, as `group` and `drop_output` do."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
 from ckconf.runtime.tensors import was_freed
+from ckconf.runtime.undo import Undo
 
 
 def shards_weights(module: object) -> bool:
@@ -14,14 +14,8 @@ def shards_weights(module: object) -> bool:
     return hasattr(type(module), "unshard") and hasattr(type(module), "reshard")
 
 
-@contextmanager
-def gathered(module: Any, weights: Iterable[Tensor | None]) -> Iterator[None]:
-    """Make `weights` whole for the length of the block, if `module` shards them and has freed them."""
-    if not shards_weights(module) or not any(w is not None and was_freed(w) for w in weights):
-        yield
-        return
-    module.unshard()
-    try:
-        yield
-    finally:
-        module.reshard()
+def gather(module: Any, weights: Iterable[Tensor | None], undo: Undo) -> None:
+    """Make `weights` whole until `undo`, if `module`, which shards them, has freed them."""
+    if any(weight is not None and was_freed(weight) for weight in weights):
+        undo.callback(module.reshard)
+        module.unshard()

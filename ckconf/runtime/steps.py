@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +14,9 @@ from ckconf.runtime.dropping import withdraw_offers
 from ckconf.runtime.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.settings import Settings
-from ckconf.runtime.sharding import gathered, shards_weights
+from ckconf.runtime.sharding import gather, shards_weights
 from ckconf.runtime.tensors import whole_storage
+from ckconf.runtime.undo import Undo
 from ckconf.runtime.values import Value, View
 
 
@@ -56,6 +57,7 @@ class Step:
     rewrites: Sequence[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = ()
     draws: tuple[RandomState, Any] | None = None
     settings: Settings | None = None  # for the ops whose kernels they choose
+    obeys_autocast = False  # the tape sees torch's own ops after autocast, and custom ones before
 
     def __init__(self, owner: Call, function: Callable[..., Any]) -> None:
         self.owner = owner
@@ -84,9 +86,9 @@ class Step:
                 self._run_as_recorded()
 
     def _run_as_recorded(self) -> None:
-        with ExitStack() as undo:
+        with Undo() as undo:
             if self.owner.sharder is not None:
-                undo.enter_context(gathered(self.owner.sharder, [value.weight for value in self.inputs]))
+                gather(self.owner.sharder, [value.weight for value in self.inputs], undo)
             bases = {value: value.get() for value in self.inputs}
             if self.settings is not None:
                 self.settings.restore(undo)
@@ -99,7 +101,7 @@ class Step:
             self._run_on(bases)
 
     def _run_on(self, bases: dict[TapeValue, Tensor]) -> None:
-        with without_autocast(), without_function_modes():
+        with nullcontext() if self.obeys_autocast else without_autocast(), without_function_modes():
             for old, reusable, _ in self.rewrites:
                 if not reusable:
                     bases[old] = whole_storage(bases[old]).clone()

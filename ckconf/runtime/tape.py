@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.compiler import never_traced
+from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf._torch.ops import LeanDispatchMode, sharing_versions
 from ckconf._torch.tensors import is_fake
 from ckconf.devices import RandomState, backend_of, generator_state
 from ckconf.runtime import batch_norm
 from ckconf.runtime.keeping import KeepFilter
 from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts, facts_of, flat_results, written_tensors
-from ckconf.runtime.settings import Settings
+from ckconf.runtime.settings import Settings, suspended_autocast, with_autocast
 from ckconf.runtime.steps import Call, Step, TapeValue, Template
 from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
 from ckconf.runtime.values import View
@@ -67,7 +67,9 @@ class Tape(LeanDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts = facts_of(func)
-        if facts.ignorable or self.paused:
+        if facts.is_custom and (devices := suspended_autocast()):
+            return with_autocast(devices, self.__torch_dispatch__, func, types, args, kwargs)
+        if facts.ignorable or self.paused or compiler_is_tracing():
             return facts.run(*args, **kwargs)
         if types and not all(kind is Tensor or is_fake(kind) for kind in types):
             return NotImplemented  # the subclass goes first, and the tape sees its plain ops
@@ -215,8 +217,8 @@ class Tape(LeanDispatchMode):
             return None
         if draws is not None:
             step.draws = draws
-        if facts.family is not None:
-            step.settings = Settings()
+        if facts.family is not None or facts.is_custom:
+            step.settings, step.obeys_autocast = Settings(), facts.is_custom
         return step
 
     def _freeze(self, arguments: Iterable[Any], step: Step) -> list[Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.estimating import has_own_dispatch
+from ckconf._torch.ops import without_function_modes
 from ckconf._torch.tensors import any_mode_is_on, base_of, detach_unseen, hidden_from_modes, is_fake
 
 _REAL_TYPES = (Tensor, nn.Parameter)
@@ -85,12 +86,17 @@ def was_freed(tensor: Tensor) -> bool:
 
 def bookkeeping(tensor: Tensor) -> AbstractContextManager[None]:
     """The context for ckconf's own ops on `tensor`. Subclasses need their dispatch to work at all."""
-    return hidden_from_modes() if any_mode_is_on() and type(tensor) in _REAL_TYPES else _NOTHING
+    if type(tensor) in _REAL_TYPES:
+        return hidden_from_modes() if any_mode_is_on() else _NOTHING
+    return without_function_modes() if is_fake(tensor) else _NOTHING
 
 
 def alias(tensor: Tensor) -> Tensor:
     """The same memory and version counter, with no tie to the graph."""
-    return detach_unseen(tensor) if type(tensor) in _REAL_TYPES else tensor.detach()
+    if type(tensor) in _REAL_TYPES:
+        return detach_unseen(tensor)
+    with bookkeeping(tensor):
+        return tensor.detach()
 
 
 def version_witness(tensor: Tensor) -> Tensor | None:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, graph_is_retained, in_backward, outside_batched_backward
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.region import replaying
 from ckconf.runtime.tensors import version_witness
+from ckconf.runtime.undo import interruptible, replaying
 
 
 class Held(Protocol):
@@ -123,6 +123,7 @@ class View(Layout):
         return self.over(self.value.get())
 
 
+@interruptible
 def _make(wanted: Value) -> None:
     """Run the recipes that `wanted` depends on. A loop, as chains outgrow Python's recursion limit."""
     assert wanted.recipe is not None

@@ -7,18 +7,20 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
 from ckconf.devices import RandomState
 from ckconf.runtime import containers
-from ckconf.runtime.containers import Contents, Part
+from ckconf.runtime.containers import ATOMS, Contents, Part
 from ckconf.runtime.guard import Guard, Way
+from ckconf.runtime.probe import SMALL_BYTES
 from ckconf.runtime.randomness import GENERATORS, stream_of
+from ckconf.runtime.records import FEWEST_RECORDS, Records
 from ckconf.runtime.region import Region
+from ckconf.runtime.replaced import TensorAttribute
+from ckconf.runtime.tensors import is_parameter_itself, is_strided
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _hooks_of, _tables_of = itemgetter(*MODULE_HOOKS), itemgetter(*MODULE_TABLES)
 
 # Limits that keep a model which refers to its trainer or its data set cheap to walk.
@@ -51,7 +53,7 @@ class FrozenArgument:
         self.original = weakref.ref(target) if self.cls.__weakrefoffset__ else None
 
 
-FROZEN = frozenset({Guard, FrozenTuple, FrozenArgument})
+FROZEN = frozenset({Guard, FrozenTuple, FrozenArgument, Records})
 
 
 # What one part of one object held: the object, the part, its contents, and the keys that need thawing.
@@ -61,27 +63,44 @@ Found = tuple[Guard, Tensor, bool, int]
 
 
 class Walk:
-    def __init__(self, region: Region, *, guard_parameters: bool) -> None:
+    def __init__(self, region: Region, *, guard_parameters: bool, in_bulk: bool) -> None:
         self.cells: list[Cell] = []
         # Most of a module's tables are empty, and are cheaper to check all at once.
         self.empty_tables: list[dict[Any, Any]] = []
         self.streams: list[tuple[RandomState, Any]] = []
         self.tensors: list[Found] = []
         self.unguarded: list[tuple[Tensor, Way]] = []  # parameters
-        self.situation: list[
-            bool
-        ] = []  # which modules are training, and which tensors of theirs are trainable
+        # Which modules are training, and which tensors of theirs are trainable.
+        self.situation: list[bool] = []
+        self._in_bulk = in_bulk
+        self._attributes: list[tuple[nn.Module, str, Tensor, Guard]] = []
+        self._met_again: set[int] = set()
         self._guard_parameters = guard_parameters
         self._region = region
         self._seen: dict[int, Any] = {}
 
+    def has_met(self, identity: int) -> bool:
+        return identity in self._seen
+
+    def tensor_attributes(self) -> list[TensorAttribute]:
+        """The modules' large tensors that are neither parameters nor buffers, and have one name each."""
+        return [
+            TensorAttribute(module, name, tensor, guard)
+            for module, name, tensor, guard in self._attributes
+            if id(tensor) not in self._met_again
+            and is_strided(tensor)
+            and tensor.nbytes > SMALL_BYTES
+            and not (is_parameter_itself(tensor) or (tensor.is_leaf and tensor.requires_grad))
+        ]
+
     def freeze(self, value: Any, way: Way, is_state: bool, depth: int = 0) -> Any:
         """Note what `value` holds. Returns `value`, or a stand-in if it should not be kept as it is."""
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         known = self._seen.get(id(value))
         if known is not None:
+            self._met_again.add(id(value))
             return known
         self._seen[id(value)] = value
         if kind is nn.Parameter and is_state and not self._guard_parameters:
@@ -101,6 +120,8 @@ class Walk:
             self._module(value, way, depth)
         elif isinstance(value, tuple):
             self._tuple(value, way, is_state, depth)
+        elif kind is list and not is_state and (records := self._records(value, way, depth)):
+            self._seen[id(value)] = records
         elif parts := containers.parts_of(type(value)):
             self._object(value, parts, way, is_state, depth)
         elif isinstance(value, GENERATORS):
@@ -127,11 +148,18 @@ class Walk:
             name
             for name, value in contents.items()
             if name not in MODULE_INTERNALS
-            and type(value) not in _ATOMS
-            and not (type(value) is tuple and _ATOMS.issuperset(map(type, value)))
+            and type(value) not in ATOMS
+            and not (type(value) is tuple and ATOMS.issuperset(map(type, value)))
         ]
         frozen_keys = self._descend(contents, own, way, True, depth + 1) if own else own
+        for name in frozen_keys:
+            if type(contents[name]) is Guard:
+                self._attributes.append((module, name, vars(module)[name], contents[name]))
         self.cells.append((module, containers.ATTRIBUTES, contents, frozen_keys))
+
+    def _records(self, items: list[Any], way: Way, depth: int) -> Records | None:
+        is_long = FEWEST_RECORDS <= len(items) <= _WIDEST
+        return Records.of(items, way) if self._in_bulk and is_long and depth < _DEEPEST else None
 
     def _tuple(self, value: tuple[Any, ...], way: Way, is_state: bool, depth: int) -> None:
         items = list(value)
@@ -156,7 +184,7 @@ class Walk:
         frozen_keys = []
         for key in keys:
             value = contents[key]
-            if type(value) not in _ATOMS:
+            if type(value) not in ATOMS:
                 frozen = self.freeze(value, (way, key), is_state, depth)
                 if frozen is not value:
                     contents[key] = frozen

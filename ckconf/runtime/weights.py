@@ -1,16 +1,15 @@
 """A region's parameters. There are many and forward seldom touches them, so they are watched in bulk."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from ckconf._torch.autograd import gradient_hooks_of
-from ckconf._torch.tensors import set_version, version_of
+from ckconf._torch.autograd import any_has_gradient_hooks, gradient_hooks_of
+from ckconf._torch.tensors import set_version, version_of, versions_of
 from ckconf.runtime.guard import Way, describe, freed, overwritten
 from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import was_freed
+from ckconf.runtime.undo import Undo
 
 
 class Weights:
@@ -23,24 +22,30 @@ class Weights:
         self._unguarded = unguarded
         self._guarded = guarded
         self.tensors = [tensor for tensor, _ in unguarded + guarded]
-        self._versions = [version_of(tensor) for tensor, _ in unguarded]
+        self._versions = versions_of(self.tensors[: len(unguarded)])
         self._trainable = [tensor.requires_grad for tensor in self.tensors]
-        self._gradients = [_gradient_stamp(tensor) for tensor, _ in guarded]
+        self._gradients = [(tensor, way, _gradient_stamp(tensor)) for tensor, way in guarded]
         self._extras = [_extras_stamp(tensor) for tensor, _ in guarded]
+
+    def watch_gradients(self) -> None:
+        """Call if the first run starts a backward, so that `settle` looks at every gradient."""
+        if len(self._gradients) < len(self.tensors):
+            self._gradients += [(tensor, way, _gradient_stamp(tensor)) for tensor, way in self._unguarded]
 
     def settle(self) -> None:
         """Look at what the first run did to the guarded ones."""
-        for (tensor, way), gradient, extras in zip(self._guarded, self._gradients, self._extras, strict=True):
+        for tensor, way, gradient in self._gradients:
             if _gradient_stamp(tensor) != gradient:
                 raise self._region.refusal(
                     f"its forward changes the gradient of {describe(way)}, as a call of `backward` does, "
                     "and would do so twice",
                     "Use `mode: selective`, which does not call forward again",
                 )
+        for (tensor, _), extras in zip(self._guarded, self._extras, strict=True):
             if _extras_stamp(tensor) != extras:
                 self._region.touches_parameters = True
 
-    def restore(self, undo: ExitStack) -> None:
+    def restore(self, undo: Undo) -> None:
         for (tensor, way), version in zip(self._unguarded, self._versions, strict=True):
             if version_of(tensor) != version:
                 self._region.touches_parameters = True
@@ -55,8 +60,9 @@ class Weights:
         for tensor, way in self._guarded if self._region.rebound else ():
             if way in self._region.rebound:
                 undo.callback(set_version, tensor, version_of(tensor))
-        if self._region.touches_parameters:
-            undo.enter_context(_no_new_hooks(self.tensors))
+        if any_has_gradient_hooks(self.tensors):
+            known = {key for tensor in self.tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
+            undo.callback(_remove_new_hooks, self.tensors, known)
 
 
 def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:
@@ -69,13 +75,8 @@ def _extras_stamp(tensor: Tensor) -> tuple[int, ...]:
     return *map(len, gradient_hooks_of(tensor)), *map(id, vars(tensor).values())
 
 
-@contextmanager
-def _no_new_hooks(tensors: list[Tensor]) -> Iterator[None]:
-    known: set[Any] = {key for tensor in tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
-    try:
-        yield
-    finally:
-        for tensor in tensors:
-            for hooks in gradient_hooks_of(tensor):
-                for key in hooks.keys() - known:
-                    del hooks[key]
+def _remove_new_hooks(tensors: list[Tensor], known: set[Any]) -> None:
+    for tensor in tensors:
+        for hooks in gradient_hooks_of(tensor):
+            for key in hooks.keys() - known:
+                del hooks[key]

@@ -113,6 +113,7 @@ class _Recording:
         twin, trace, ledger = self._twin, self._trace, self._ledger
         with observed(twin, self._count), offloaded_bytes() as trace.offloaded:
             run_step(twin.model, twin.step, optimizer, self._mark)
+        trace.steady &= not any(region.learning for region in self._regions)
         self._label_gradients()
         self._rank.enter(None)
         stop = ledger.clock

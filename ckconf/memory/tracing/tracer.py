@@ -17,6 +17,7 @@ from ckconf._torch.estimating import (
     written_arguments,
 )
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
+from ckconf._torch.tensors import CONJUGATE, mark_conjugated
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import quantized, values
@@ -189,6 +190,8 @@ class Tracer(LeanDispatchMode):
             if result.base is not None:
                 base = inputs[result.base]
                 outputs.append(base if result.is_base else Phantom.viewing(result.layout, base))
+                if result.layout.dtype.is_complex and base.is_conj() != (op is CONJUGATE):
+                    mark_conjugated(outputs[-1])  # so that torch resolves it with a copy, as it really does
                 return outputs[-1]
             if recipe_arguments:
                 recipe: values.Recipe | None = values.computed(

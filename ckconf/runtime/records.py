@@ -1,0 +1,82 @@
+"""A long list of flat objects in an argument, such as a key/value cache's layers, noted in bulk.
+
+Every block is handed the whole cache. Walking it object by object would take time that grows with the
+square of the depth, so here no Python runs for each attribute.
+"""
+
+import weakref
+from itertools import chain, compress, repeat
+from typing import Any
+
+from torch import Tensor
+
+from ckconf._torch.tensors import is_fake, versions_of
+from ckconf.runtime import containers
+from ckconf.runtime.guard import Way, overwritten
+from ckconf.runtime.region import Region
+from ckconf.runtime.tensors import is_imaginary
+from ckconf.runtime.undo import Undo
+
+FEWEST_RECORDS = 8
+
+
+class Records:
+    """The attributes that the objects had. Their tensors are held as they are, and must not be written to."""
+
+    def __init__(
+        self, items: list[Any], states: list[dict[str, Any]], tensors: list[Tensor], way: Way
+    ) -> None:
+        self._kinds = list(map(type, items))
+        self._items = list(map(weakref.ref, items))  # they may come to hold the region's own graph
+        self._states, self._tensors, self._way = states, tensors, way
+        self._versions = versions_of(tensors)
+
+    @staticmethod
+    def of(items: list[Any], way: Way) -> "Records | None":
+        """None unless each item has only attributes, and each of those is a constant or a tensor."""
+        if not all(map(_is_record, set(map(type, items)))):
+            return None
+        states = list(map(dict.copy, map(vars, items)))
+        values = list(chain.from_iterable(map(dict.values, states)))
+        kinds = list(map(type, values))
+        tensor_kinds = set(kinds) - containers.ATOMS
+        if not all(kind is Tensor or is_fake(kind) for kind in tensor_kinds):
+            return None
+        return Records(items, states, list(compress(values, map(tensor_kinds.__contains__, kinds))), way)
+
+    def restore(self, region: Region, undo: Undo) -> list[Any]:
+        """The objects, with their attributes as they were until `undo`."""
+        if (versions := versions_of(self._tensors)) != self._versions:
+            self._refuse(region, versions)
+        items = [reference() for reference in self._items]
+        items = [
+            object.__new__(k) if item is None else item for k, item in zip(self._kinds, items, strict=True)
+        ]
+        undo.callback(_assign, items, list(map(vars, items)))
+        _assign(items, list(map(dict.copy, self._states)))
+        return items
+
+    def _refuse(self, region: Region, versions: list[int]) -> None:
+        changed = {
+            id(t) for t, old, new in zip(self._tensors, self._versions, versions, strict=True) if old != new
+        }
+        errors = [
+            overwritten(region, ((self._way, place), name))
+            for place, state in enumerate(self._states)
+            for name, value in state.items()
+            if id(value) in changed
+        ]
+        if not is_imaginary(self._tensors[0]):
+            raise errors[0]
+
+
+def _is_record(cls: type) -> bool:
+    return (
+        containers.parts_of(cls) == (containers.ATTRIBUTES,)
+        and containers.can_be_rebuilt(cls)
+        and bool(cls.__weakrefoffset__)
+    )
+
+
+def _assign(items: list[Any], states: list[dict[str, Any]]) -> None:
+    list(map(object.__setattr__, items, repeat("__dict__"), states))
