@@ -1,5 +1,6 @@
 """A region's parameters. There are many and forward seldom touches them, so they are watched in bulk."""
 
+import threading
 from typing import Any
 
 from torch import Tensor
@@ -25,17 +26,22 @@ class Weights:
         self._versions = versions_of(self.tensors[: len(unguarded)])
         self._trainable = [tensor.requires_grad for tensor in self.tensors]
         self._gradients = [(tensor, way, _gradient_stamp(tensor)) for tensor, way in guarded]
+        self._began_backward = False
         self._extras = [_extras_stamp(tensor) for tensor, _ in guarded]
 
     def watch_gradients(self) -> None:
         """Call if the first run starts a backward, so that `settle` looks at every gradient."""
-        if len(self._gradients) < len(self.tensors):
+        if not self._began_backward:
+            self._began_backward = True
             self._gradients += [(tensor, way, _gradient_stamp(tensor)) for tensor, way in self._unguarded]
 
     def settle(self) -> None:
         """Look at what the first run did to the guarded ones."""
         for tensor, way, gradient in self._gradients:
-            if _gradient_stamp(tensor) != gradient:
+            # Another thread's backward changes gradients too.
+            if _gradient_stamp(tensor) != gradient and (
+                self._began_backward or threading.active_count() == 1
+            ):
                 raise self._region.refusal(
                     f"its forward changes the gradient of {describe(way)}, as a call of `backward` does, "
                     "and would do so twice",

@@ -428,6 +428,91 @@ def jagged_input():
 
 
 @case
+def jagged_tensor_from_an_argument():
+    def ragged(self, values, offsets):
+        return self.body(torch.nested.nested_tensor_from_jagged(values, offsets)).values()
+
+    def call(block, h):
+        offsets = torch.tensor([0, 100, ROWS])
+        return block(block(h, offsets), offsets)
+
+    return Case(Net(Does(ragged, body=mlp()), call), "block", large_step, "torch knows offsets by identity")
+
+
+@case
+def jagged_input_beside_its_offsets():
+    def add(self, rows, offsets):
+        return self.body(rows * torch.nested.nested_tensor_from_jagged(rows.values().sin(), offsets))
+
+    def call(block, h):
+        offsets = torch.tensor([0, 100, ROWS])
+        return block(torch.nested.nested_tensor_from_jagged(h, offsets), offsets).values()
+
+    return Case(Net(Does(add, body=mlp()), call), "block", large_step, "the two must still match in a replay")
+
+
+@case
+def jagged_tensor_made_inside():
+    def ragged(self, values):
+        offsets = torch.tensor([0, 100, ROWS - 100]).cumsum(0)
+        return self.body(torch.nested.nested_tensor_from_jagged(values, offsets)).values()
+
+    return around(ragged, "each run has offsets of its own", body=mlp())
+
+
+@torch.library.custom_op("ckconf_tests::project", mutates_args=())
+def project(x: torch.Tensor) -> torch.Tensor:
+    return F.linear(x, torch.linspace(-1, 1, D * D).view(D, D)).float()
+
+
+project.register_autograd(lambda ctx, gradient: gradient)
+
+
+@case
+def custom_op_under_autocast():
+    def call(block, h):
+        with torch.autocast("cpu"):
+            return block(h).float()
+
+    return around(lambda self, x: project(x.float()).sin(), "its kernel's own ops obey autocast", call)
+
+
+@case
+def attribute_replaced_and_read_late():
+    def remember(self, x):
+        self.calls += 1
+        y = x + self.latest.mean(0) if self.calls == 3 else x
+        self.latest = x.detach() * self.latest.ndim
+        return y
+
+    layer = Does(remember, calls=0)
+    layer.latest = torch.ones(ROWS, D)
+    return Case(Net(mlp(layer)), "block", large_step, "the earlier calls did without its old value")
+
+
+class CacheLayer:
+    def __init__(self):
+        self.length, self.keys = 0, None
+
+
+@case
+def deep_cache():
+    def attend(self, x, cache, place):
+        own, next_one = cache[place], cache[place + 1]
+        own.length += len(x)
+        own.keys = x.sin() if own.keys is None else torch.cat([own.keys, x.sin()])
+        return self.body(x + cache[0].keys.mean(0) * own.length / (1 + next_one.length) / ROWS)
+
+    def call(block, h):
+        cache = [CacheLayer() for _ in range(9)]
+        for place in (0, 1, 2, 0):
+            h = block(h, cache, place)
+        return h
+
+    return Case(Net(Does(attend, body=mlp()), call), "block", large_step, "its layers are noted in bulk")
+
+
+@case
 def calls_itself():
     def recurse(self, x, depth=2):
         x = self.body(x)

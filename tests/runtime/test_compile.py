@@ -131,3 +131,20 @@ def test_a_region_may_hold_compiled_submodules(rule):
     train(model, x, 3)
     train(plain, x, 3)
     assert_same_state(model, plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_and_may_do_so_under_ddp(mode):
+    plain = Chain(2, 64, lambda width: nn.Sequential(nn.LayerNorm(width), Normed(width)))
+    model, x = copy.deepcopy(plain), torch.randn(64, 64)
+    ckconf.apply(model, policy(mode=mode))
+    for block in model.blocks:
+        block[1].compile(backend="aot_eager")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        train(nn.parallel.DistributedDataParallel(model), x, 3)
+    finally:
+        torch.distributed.destroy_process_group()
+    train(plain, x, 3)
+    assert_same_state(model, plain)

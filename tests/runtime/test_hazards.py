@@ -100,6 +100,17 @@ def test_with_every_layer_a_region_inside_another(name, inner, outer):
     assert differences(expected, observe(case.model, case.step), 1e-5 * ("reentrant" in inner)) == []
 
 
+def test_verify_takes_jagged_tensors():
+    class Ragged(Net):
+        def forward(self, rows):
+            self.latest = self.block(self.stem(rows))
+            return self.latest.values().square().mean()
+
+    batch = torch.nested.nested_tensor_from_jagged(data().detach(), torch.tensor([0, 2, 6]))
+    verification = ckconf.verify(Ragged(mlp()), ckconf.Step(batch, Ragged.__call__), policy("block"))
+    assert verification.ok, str(verification)
+
+
 def test_verify_follows_every_kind_of_generator():
     def draw(self, x):
         tensors, numbers, arrays = self.sources

@@ -1,14 +1,18 @@
 """What regions hold, and when they let go, by the allocator's count."""
 
 import gc
+import sys
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import ckconf
+from tests.runtime.rarer_hazards import CacheLayer
 from tests.runtime.support import (
     Block,
     Chain,
@@ -119,6 +123,97 @@ def test_nor_is_one_in_numpys_memory_after_the_first_steps(x, mode):
     for model in models:
         train(model, x, 2)
     assert peak_of(lambda: train(models[1], x)) < peak_of(lambda: train(models[0], x)) + INPUT
+
+
+def parametrized_for_one_call(layer):
+    """As peft adapts a mixture's experts. It moves the weight's version, and leaves its values."""
+
+    def forward(x):
+        parametrize.register_parametrization(layer, "weight", nn.Tanh())
+        try:
+            return nn.functional.linear(x, layer.weight, layer.bias)
+        finally:
+            parametrize.remove_parametrizations(layer, "weight", leave_parametrized=False)
+
+    layer.forward = forward
+
+
+DERIVED_WEIGHTS = {
+    "pruned": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    "spectral_norm": nn.utils.spectral_norm,
+    "cached": parametrizations.weight_norm,
+    "for one call": parametrized_for_one_call,
+}
+
+
+@pytest.mark.parametrize("derive", DERIVED_WEIGHTS.values(), ids=DERIVED_WEIGHTS)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_derived_weights_cost_no_more_than_under_torchs_checkpoint(derive, frozen):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.GELU()) for _ in range(6)))
+    for block in model:
+        block[0].weight.requires_grad_(not frozen)
+        derive(block[0])
+
+    def step(call):
+        def loss(model, x):
+            with parametrize.cached():
+                for block in model:
+                    x = call(block, x)
+            return x.square().mean()
+
+        return ckconf.Step(torch.randn(16, 128), loss)
+
+    ours, rule = step(nn.Module.__call__), policy(r"\d")
+    peak = ckconf.measure(model, ours, rule).peak_bytes
+    assert peak <= 1.02 * ckconf.measure(model, step(partial(checkpoint, use_reentrant=False))).peak_bytes
+    assert ckconf.estimate(model, ours, rule).peak_bytes == pytest.approx(peak, rel=0.02)
+    assert ckconf.verify(model, ours, rule).ok
+
+
+@pytest.mark.parametrize("mode", ["full", "selective"])
+def test_an_input_overwritten_afterwards_is_estimated(x, mode):
+    class AddsInPlace(Chain):
+        def forward(self, x):
+            x = self.stem(x)
+            for block in self.blocks:
+                x += block(x)
+            return x.mean()
+
+    model = AddsInPlace(4, WIDTH, lambda width: nn.Sequential(nn.Tanh(), Block(width)))
+    arguments = model, ckconf.Step(x, AddsInPlace.__call__), policy(mode=mode)
+    measured = ckconf.measure(*arguments).peak_bytes
+    assert ckconf.estimate(*arguments).peak_bytes == pytest.approx(measured, rel=0.02)
+
+
+def test_a_lazy_conjugate_is_estimated():
+    class Filter(nn.Linear):
+        def forward(self, x):
+            spectrum = torch.fft.rfft(super().forward(x))
+            return torch.fft.irfft(spectrum * (spectrum * 2).conj())
+
+    model = Chain(3, 64, lambda width: Filter(width, width))
+    arguments = model, ckconf.Step(torch.randn(ROWS, 64), Chain.__call__), policy()
+    measured = ckconf.measure(*arguments).peak_bytes
+    assert ckconf.estimate(*arguments).peak_bytes == pytest.approx(measured, rel=0.02)
+
+
+def test_the_python_that_a_call_runs_does_not_grow_with_the_depth_of_a_cache():
+    class Reads(Block):
+        def forward(self, x, cache):
+            return super().forward(x)
+
+    def functions_called(depth):
+        model, x, calls = chain(1, Reads), torch.randn(4, WIDTH), []
+        cache = [CacheLayer() for _ in range(depth)]
+        for layer in cache:
+            layer.keys = torch.ones(1)
+        for step in range(3):
+            sys.setprofile((lambda frame, event, _: calls.append(event)) if step == 2 else None)
+            model.blocks[0](x, cache).sum().backward()
+            sys.setprofile(None)
+        return calls.count("call")
+
+    assert functions_called(128) <= functions_called(16)
 
 
 @every_rule
