@@ -89,6 +89,18 @@ def written_arguments(op: OpOverload) -> tuple[tuple[int, str], ...]:
     )
 
 
+def is_only_composite(op: OpOverload) -> bool:
+    """Whether the op is made of other ops on every device."""
+    if op.namespace != "aten" or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    keys = ("CompositeImplicitAutograd", "CPU", "CUDA")
+    return [torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys] == [
+        True,
+        False,
+        False,
+    ]
+
+
 def kernel_of(op: OpOverload, key: str, *args: Any, **kwargs: Any) -> Any:
     """Calls the kernel that is registered for a dispatch key, whatever the arguments are."""
     return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)

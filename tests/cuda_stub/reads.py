@@ -16,7 +16,7 @@ from tests import cuda_stub
 
 TESTS = ("tests",)
 VERDICTS = ("ckconf.memory.verify", "ckconf.verification")
-TORCHS_READERS = ("torch.nn", "torch.optim", "torch.amp")
+TORCHS_READERS = ("torch.nn", "torch.optim", "torch.amp", "torch._inductor")
 STEPS = (
     *TORCHS_READERS,
     "torch.autograd",

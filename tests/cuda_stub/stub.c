@@ -143,6 +143,7 @@ Status cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int dev
     case cudaDevAttrComputeCapabilityMajor: return *value = all.major, 0;
     case cudaDevAttrComputeCapabilityMinor: return *value = all.minor, 0;
     case cudaDevAttrMultiProcessorCount: return *value = all.multiProcessorCount, 0;
+    case cudaDevAttrMaxRegistersPerBlock: return *value = all.regsPerBlock, 0;
     case cudaDevAttrWarpSize: return *value = all.warpSize, 0;
     case cudaDevAttrMaxThreadsPerBlock: return *value = all.maxThreadsPerBlock, 0;
     case cudaDevAttrMaxThreadsPerMultiProcessor: return *value = all.maxThreadsPerMultiProcessor, 0;
@@ -346,6 +347,7 @@ MAKES_HANDLE(cudaStreamCreateWithFlags)
 MAKES_HANDLE(cudaStreamCreateWithPriority)
 MAKES_HANDLE(cudaEventCreate)
 MAKES_HANDLE(cudaEventCreateWithFlags)
+MAKES_HANDLE(cuModuleLoad)
 MAKES_HANDLE(cuModuleLoadData)
 MAKES_HANDLE(cuModuleGetFunction)
 MAKES_HANDLE(cublasCreate_v2)
@@ -377,6 +379,19 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
 
 int cuDevicePrimaryCtxRetain(void **context, int device) {
     return counters[CONTEXTS] |= 1 << device, *context = &used[device], 0;
+}
+
+// For Triton, which compiles its kernels as ever and launches them through the driver.
+int cuInit(void) { return configure(), 0; }
+int cuDeviceGetCount(int *count) { return cudaGetDeviceCount(count); }
+int cuCtxGetDevice(int *device) { return cudaGetDevice(device); }
+int cuDriverGetVersion(int *version) { return cudaDriverGetVersion(version); }
+int cuLaunchKernelEx(void *config, const void *kernel) { return cudaLaunchKernel(kernel); }
+int cuPointerGetAttribute(void **found, int attribute, void *address) { return *found = address, 0; }
+
+int cuFuncGetAttribute(int *value, int attribute) {
+    enum { MAX_THREADS_PER_BLOCK = 0, NUM_REGS = 4 };
+    return *value = attribute == MAX_THREADS_PER_BLOCK ? 1024 : attribute == NUM_REGS ? 32 : 0, 0;
 }
 
 int nvmlDeviceGetCount_v2(int *count) { return cudaGetDeviceCount(count); }

@@ -4,6 +4,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from ckconf.cards import Card
 from ckconf.devices.requests import OpCall
@@ -70,6 +71,30 @@ def choose_attention(
     if cudnn and (major in (9, 10) or not (flash or efficient or switches.math_sdp_enabled())):
         return "cudnn"
     return "flash" if flash else "efficient" if efficient else "math"
+
+
+def choose_jagged_attention(card: Card, query: Tensor, key: Tensor, value: Tensor, *_: object) -> SDPBackend:
+    """Likewise for jagged tensors, which never try cuDNN before these two."""
+    flash = query.element_size() == 2 and card.capability[0] >= 8 and query.size(-1) == value.size(-1) <= 256
+    if flash and torch.backends.cuda.flash_sdp_enabled():
+        return SDPBackend.FLASH_ATTENTION
+    return SDPBackend.EFFICIENT_ATTENTION
+
+
+def flash_backward_by_token(call: OpCall, card: Card) -> None:
+    """flash-attn's own op, and torch's for sequences joined end to end. Heads come after tokens."""
+    grad, query, key, value = call.args[:4]
+    call.take(0 if grad.is_contiguous() else grad.nbytes)
+    call.make()
+    heads, width = query.shape[-2:]
+    if query.dim() == 4:
+        rows = len(query) * _rounded_up(query.shape[1], 128)
+    else:
+        starts = next(each for each in call.args if isinstance(each, Tensor) and each.dtype == torch.int32)
+        rows = len(query) + 128 * (len(starts) - 1)
+    row_sums = rows * heads * _FLOAT32
+    call.take(row_sums * (len(call.results) > 1), row_sums * _rounded_up(width, 32 if width <= 128 else 64))
+    call.take(*_for_each_head(*(each.movedim(-2, 1) for each in (query, key, value))))
 
 
 def flash_backward(call: OpCall, card: Card) -> None:

@@ -26,7 +26,7 @@ _FLOAT32 = 4
 
 
 def requests_of(op: OpOverload, call: OpCall, card: Card) -> tuple[Request, ...]:
-    rule = _RULES.get(op) or _RULES.get(op.overloadpacket)
+    rule = _RULES.get(op) or _RULES.get(op.overloadpacket) or _RULES.get(op.name())
     if rule is not None and any(each is not None for each in call.results):
         rule(call, card)
     return call.finished()
@@ -174,6 +174,9 @@ _RULES: dict[Any, Rule] = {
     aten.native_group_norm: _copies(0),
     aten.native_group_norm_backward: _copies(0, 1, first=True),
     # Attention
+    "flash_attn::_flash_attn_backward": attention.flash_backward_by_token,
+    "flash_attn::_flash_attn_varlen_backward": attention.flash_backward_by_token,
+    aten._flash_attention_backward: attention.flash_backward_by_token,
     aten._scaled_dot_product_cudnn_attention: attention.cudnn_forward,
     aten._scaled_dot_product_cudnn_attention_backward: attention.cudnn_backward,
     aten._scaled_dot_product_efficient_attention: attention.efficient_forward,

@@ -24,8 +24,9 @@ from ckconf._torch.estimating import (
     without_onednn,
 )
 from ckconf._torch.ops import OpOverload, without_autocast
+from ckconf._torch.stand_ins import jagged_attention_chosen_by
 from ckconf.cards import Card
-from ckconf.devices.cuda.attention import choose_attention
+from ckconf.devices.cuda.attention import choose_attention, choose_jagged_attention
 from ckconf.memory.tracing.layout import leaves, mapped
 from ckconf.memory.tracing.phantom import Phantom
 
@@ -50,7 +51,12 @@ _SOFTMAXES = {"softmax": aten._softmax.default, "log_softmax": aten._log_softmax
 
 @contextmanager
 def cuda_dispatch(card: Card) -> Iterator[None]:
-    with temporary_kernels() as library, without_onednn(), _cuda_taken_for_cpu():
+    with (
+        temporary_kernels() as library,
+        without_onednn(),
+        _cuda_taken_for_cpu(),
+        jagged_attention_chosen_by(partial(choose_jagged_attention, card)),
+    ):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
             for op, kernel in (_CHOSEN_BY_DEVICE | {_ATTENTION: partial(_attention, card)}).items():

@@ -11,12 +11,14 @@ import torch
 
 from ckconf._torch.estimating import (
     forbid_data_access,
+    has_own_dispatch,
     make_wrapper_subclass,
     no_torch_function,
     share_storage,
     without_dispatch,
 )
 from ckconf._torch.ops import OpOverload
+from ckconf._torch.stand_ins import python_dispatch_is_off
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation
@@ -77,6 +79,8 @@ class Phantom(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only outside the tracer: from another thread, or from a cache that outlived the trace."""
+        if any(has_own_dispatch(kind) and not issubclass(kind, Phantom) for kind in types):
+            return NotImplemented  # another wrapper, such as a jagged tensor, goes first
         tracer = cell_of(leaves((args, kwargs), Phantom)[0]).tracer
         if tracer.active:
             return tracer.run(op, args, kwargs or {})
@@ -99,6 +103,22 @@ class Phantom(torch.Tensor):
 
     def tolist(self) -> Any:
         return self._real().tolist()
+
+    def _as_number(self, convert: Callable[[torch.Tensor], Any]) -> Any:
+        if not python_dispatch_is_off():
+            return convert(self)
+        real = self._real()
+        with without_dispatch():
+            return convert(real)
+
+    def __index__(self) -> int:
+        return self._as_number(torch.Tensor.__index__)
+
+    def __float__(self) -> float:
+        return self._as_number(torch.Tensor.__float__)
+
+    def __bool__(self) -> bool:
+        return self._as_number(torch.Tensor.__bool__)
 
     def numpy(self, *, force: bool = False) -> Any:
         real = self._real()

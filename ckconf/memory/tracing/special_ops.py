@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.estimating import finished_collective, without_dispatch
+from ckconf._torch.estimating import finished_collective, is_only_composite, kernel_of, without_dispatch
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.layout import Layout, mapped
+from ckconf.memory.tracing.packed import pack
 from ckconf.memory.tracing.phantom import Phantom
 from ckconf.memory.tracing.values import UnknownValueError, given
 
@@ -29,6 +30,8 @@ def handler_for(op: OpOverload) -> Handler | None:
         return _collective
     if op.name().startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")):
         return _one_by_one
+    if is_only_composite(op):
+        return _taken_apart
     return _HANDLERS.get(op) or _HANDLERS.get(op.overloadpacket)
 
 
@@ -39,6 +42,12 @@ def _untraced(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
 def _collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Its caller has allocated the results, and no other rank may be kept waiting."""
     return finished_collective(op, args)
+
+
+def _taken_apart(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Autograd does this, but a tensor subclass, such as a jagged one, calls ops from below autograd."""
+    with tracer:
+        return kernel_of(op, "CompositeImplicitAutograd", *args, **kwargs)
 
 
 def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -118,6 +127,7 @@ def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> An
 _HANDLERS: dict[Any, Handler] = {
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._local_scalar_dense.default: _item,
+    aten._pack_padded_sequence.default: pack,
     aten.index.Tensor: _index,
     aten.lift_fresh.default: _constant,
     aten.masked_select.default: _masked_select,

@@ -9,12 +9,15 @@ import torch
 from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
+from ckconf._torch.stand_ins import prepare_jagged_tensors
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
 from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
 from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
+from ckconf.memory.tracing.flex import flex_attention_traced
 from ckconf.memory.tracing.ledger import Kind
+from ckconf.memory.tracing.packed import packed_sequences_traced
 from ckconf.memory.tracing.parallel import (
     Parallelism,
     is_fsdp_shard,
@@ -24,6 +27,7 @@ from ckconf.memory.tracing.parallel import (
 from ckconf.memory.tracing.phantom import Phantom
 from ckconf.memory.tracing.quantized import as_loaded
 from ckconf.memory.tracing.tracer import Tracer
+from ckconf.memory.tracing.triton_kernels import launches_skipped
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.tracing.whereabouts import OUTSIDE, ROOT, raised_in
 from ckconf.runtime.offload import standing_in_for_cuda
@@ -107,6 +111,9 @@ def twin_of(
         elif card is not None and card.capability != torch.cuda.get_device_capability(device):
             stack.enter_context(attention_of(card))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for context in (flex_attention_traced(tracer), launches_skipped(), packed_sequences_traced()):
+            stack.enter_context(context)
+        prepare_jagged_tensors()
         tracer.disown()
         tracer.whereabouts.follow(paths)
         stack.enter_context(tracer)

@@ -41,6 +41,7 @@ class Recipe:
     nbytes: int = 0
     assumptions: frozenset[str] = frozenset()
     result: torch.UntypedStorage | None = None
+    is_blank: bool = False  # empty or all zeros, as made for a kernel to fill
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,10 @@ TAKE_SHAPE_ONLY = {
     *(aten.rand_like, aten.randint_like, aten.randn_like),
     *(aten.new_full, aten.new_ones, aten.new_zeros),
 }
+_BLANKS = {
+    *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty),
+    *(aten.zeros, aten.zeros_like, aten.new_zeros),
+}
 
 
 def blank(tensor: torch.Tensor) -> Value:
@@ -82,7 +87,7 @@ def computed(op: OpOverload, arguments: Any, index: int, layout: Layout) -> Reci
     def make(args: Any, kwargs: Any) -> torch.UntypedStorage:
         return _laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
 
-    return Recipe(make, arguments, layout.span_bytes, _drawn(op))
+    return Recipe(make, arguments, layout.span_bytes, _drawn(op), is_blank=op.overloadpacket in _BLANKS)
 
 
 def copied(value: Value, layout: Layout) -> Recipe:

@@ -1,0 +1,64 @@
+"""Packed sequences, whose kernels read and write their lengths on the host without asking the dispatcher."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ckconf._torch.estimating import kernel_of, temporary_kernels, without_dispatch
+from ckconf._torch.ops import LeanDispatchMode, OpOverload
+from ckconf.memory.tracing.phantom import Phantom, cell_of
+
+if TYPE_CHECKING:
+    from ckconf.memory.tracing.tracer import Tracer
+
+aten = torch.ops.aten
+
+# Ops made of other ops, each with the position of `batch_sizes`.
+_READ_BATCH_SIZES = {
+    **dict.fromkeys([aten.gru.data, aten.lstm.data, aten.rnn_relu.data, aten.rnn_tanh.data], 1),
+    aten._pack_padded_sequence_backward.default: 2,
+    aten._pad_packed_sequence.default: 1,
+}
+
+
+def pack(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """The kernel copies the rows of each length apart, and then joins them."""
+    padded, lengths, batch_first = args
+    lengths = tracer.read(tracer.own(lengths))
+    with without_dispatch():
+        rows, batch_sizes = op(torch.empty(padded.shape[:2], device="cpu"), lengths, batch_first)
+    pieces = tracer.run(aten.new_empty.default, (padded, [len(rows), *padded.shape[2:]]), {})
+    return tracer.run(aten.clone.default, (pieces,), {}), tracer.own(batch_sizes)
+
+
+class _RealLengths(LeanDispatchMode):
+    """`_pad_packed_sequence` fills a new tensor of lengths by hand."""
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is aten.empty.memory_format and kwargs.get("dtype") == torch.int64:
+            with without_dispatch():
+                return op(*args, **kwargs)
+        return op(*args, **kwargs or {})
+
+
+def _with_real_batch_sizes(op: OpOverload, *args: Any) -> Any:
+    position, run = _READ_BATCH_SIZES[op], partial(kernel_of, op, "CompositeImplicitAutograd")
+    sizes = args[position]
+    if isinstance(sizes, Phantom):
+        args = (*args[:position], cell_of(sizes).tracer.read(sizes), *args[position + 1 :])
+    with _RealLengths():
+        return run(*args)
+
+
+@contextmanager
+def packed_sequences_traced() -> Iterator[None]:
+    with temporary_kernels() as library:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+            for op in _READ_BATCH_SIZES:
+                for key in ("AutogradCPU", "AutogradCUDA"):
+                    library.impl(op, partial(_with_real_batch_sizes, op), key)
+        yield
