@@ -282,7 +282,7 @@ void *__cudaRegisterFatBinary(void) {
 }
 
 Status cudaFuncGetAttributes(struct cudaFuncAttributes *kernel) {
-    kernel->ptxVersion = kernel->binaryVersion = card.sm;
+    kernel->ptxVersion = kernel->binaryVersion = card.sm == 89 ? 86 : card.sm;  // torch has no code for 89
     kernel->maxThreadsPerBlock = 1024, kernel->numRegs = 32, kernel->maxDynamicSharedSizeBytes = 48 << 10;
     return kernel->sharedSizeBytes = kernel->constSizeBytes = kernel->localSizeBytes = 0;
 }

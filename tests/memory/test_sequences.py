@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn.utils import rnn
 
 import ckconf
+from benchmarks import architectures
 from tests.memory import cuda_truth
 from tests.memory.truth import error
 
@@ -111,3 +112,11 @@ def test_a_tensor_made_from_a_list_of_tensors_has_their_values(dtype):
 
     expected = torch.tensor([5, 0]).to(dtype).tolist()
     ckconf.estimate(nn.Linear(2, 2), ckconf.Step(torch.tensor([0, 5, 3]), loss))
+
+
+@pytest.mark.slow
+def test_a_model_that_places_an_image_among_its_tokens():
+    pytest.importorskip("transformers")
+    model, batch, loss = architectures.build("Qwen2_5_VLForConditionalGeneration")
+    assert "image_grid_thw" in batch
+    assert error(model, ckconf.Step(batch, loss), "full") < 0.02

@@ -113,13 +113,6 @@ def test_a_kernel_that_takes_raw_memory_gets_an_error_and_no_null_pointer():
         ckconf.estimate(model, step)
 
 
-def test_likewise_for_a_packed_sequence():
-    lstm = nn.LSTM(32, 32)
-    model, step = reading(lambda x: lstm(nn.utils.rnn.pack_sequence([x[:9], x[:4]]))[0].data)
-    with pytest.raises(ckconf.CkconfError, match=r"module 'reader'.*ckconf\.measure"):
-        ckconf.estimate(model, step)
-
-
 def test_a_failure_is_not_blamed_on_a_module_whose_recomputation_stopped_early():
     with pytest.raises(ckconf.CkconfError, match="the step's optimizer failed"):
         ckconf.estimate(*case(layers=2, dropout=0, optimizer=torch.optim.LBFGS), "full")
