@@ -3,13 +3,15 @@
 The rules in ckconf/devices/cuda were written against `FITTED`. `HELD_OUT` only ever measured them.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 import ckconf
 
@@ -128,6 +130,27 @@ MODELS = FITTED | HELD_OUT
 
 
 def build(name: str, device: str) -> Built:
-    with torch.device(device):
+    """On a GPU, memory is taken as by `model.to(device)`, though the weights never exist in the host's."""
+    with torch.device("meta"):
         model, step = MODELS[name]()
+    if device != "meta":
+        moved = cache(partial(_zeros_like, device=device))  # a tied weight stays one
+        for module in _children_first(model):
+            for key, tensor in [
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            ]:
+                setattr(module, key, moved(tensor))
+        step = replace(step, batch=tree_map_only(Tensor, moved, step.batch))
     return model.train(), step
+
+
+def _zeros_like(tensor: Tensor, device: str) -> Tensor:
+    zeros = torch.zeros_like(tensor, device=device)
+    return nn.Parameter(zeros, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zeros
+
+
+def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        yield from _children_first(child)
+    yield module

@@ -25,7 +25,18 @@ from tests import cuda_stub
 from tests.memory import cuda_truth
 
 # The built-in `policy` has the very rules of `full`.
-POLICIES = ("none", "full", "selective", "every_other", "sqrt", "nested", "offload", "disk")
+POLICIES = [
+    "none",
+    "full",
+    "selective",
+    "every_other",
+    "sqrt",
+    "nested",
+    "offload",
+    "disk",
+    "chunked_loss",
+    "long_context",
+]
 ALLOCATORS = {"default": "expandable_segments:False", "expandable": "expandable_segments:True"}
 _ROOMY = 2**40
 
@@ -35,7 +46,7 @@ Row = dict[str, Any]
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cards", description=__doc__)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--policies", nargs="*", default=list(POLICIES))
+    parser.add_argument("--policies", nargs="*", default=POLICIES)
     parser.add_argument(
         "--edge", action="store_true", help="check `fits` near the least capacity that trains"
     )
@@ -64,7 +75,10 @@ def _estimate(model: str, policy: str, allocator: str) -> ckconf.memory.Estimate
 
 
 def _peaks(model: str, policy: str, allocator: str) -> Row:
-    estimate = _estimate(model, policy, allocator)
+    try:
+        estimate = _estimate(model, policy, allocator)
+    except ckconf.PolicyError as error:  # as for a model with no head
+        return {"refused": str(error)}
     row: Row = {"estimated": [estimate.peak_bytes, estimate.reserved_bytes]}
     with suppress(torch.OutOfMemoryError):
         row["measured"] = cuda_truth.train(partial(build, model, "cuda"), policy)

@@ -1,7 +1,7 @@
 """The GPUs that can be named as a target or a budget, as rows of data.
 
 `memory` is the total that CUDA reports to torch, which is less than the size on the box. It differs a little
-between drivers, so each row has the lowest that torch's out-of-memory messages show for the card. The rest is
+between drivers, so each row has a low one among those that out-of-memory messages show. The rest is
 from the document that the row names. Speeds are peaks, dense, with sums in float32.
 """
 
