@@ -155,6 +155,13 @@ def test_flash_attn_costs_what_torchs_copy_of_it_does(flash_attn, attend, shared
     assert theirs.flops == torchs.flops
 
 
+def test_attentions_flops_are_those_of_its_seven_products():
+    with_it, without = (
+        on_a100(each, shared_heads=1).flops for each in (torchs_flash, lambda q, k, v: q * k * v)
+    )
+    assert with_it - without == 3 * 7 * 2 * 4 * HEADS * 1024**2 * WIDTH  # two in forward, five in backward
+
+
 @pytest.fixture(scope="module")
 def square():
     """Autotuned Triton code that saves its input."""

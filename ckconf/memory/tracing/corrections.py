@@ -119,6 +119,11 @@ def _lstm_layer(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
     return output, *states, saved
 
 
+def _lstm_layer_backward(target: str, op: OpOverload, *args: Any) -> Any:
+    """oneDNN's gradients are float32, which torch 2.11's meta kernel does not know."""
+    return tuple(each.float() for each in op(*args))
+
+
 def _row_bytes(width: int, itemsize: int) -> int:
     """oneDNN pads a row to whole cache lines, and then away from multiples of 256 elements."""
     nbytes = _rounded_up(width * itemsize, 64)
@@ -154,6 +159,7 @@ _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.col2im.default: _folded,
     aten.huber_loss_backward.default: _contiguous_result,
     aten.mkldnn_rnn_layer.default: _lstm_layer,
+    aten.mkldnn_rnn_layer_backward.default: _lstm_layer_backward,
     aten.mse_loss.default: _reduced_loss,
     aten.native_batch_norm.default: _batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,

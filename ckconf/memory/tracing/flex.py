@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import register_flop_formula, sdpa_backward_flop_count, sdpa_flop_count
 
 from ckconf._torch.stand_ins import flex_attention_replaced, inside_compiled_function
 
@@ -31,16 +30,8 @@ def _forward_results(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor,
     return output, query.new_empty(query.shape[:3], dtype=torch.float32)
 
 
-def _for_each_head(query: Any, *shared: Any) -> list[Any]:
-    return [query, *((*query[:2], *shape[2:]) for shape in shared)]
-
-
 _library.impl("flex_attention", _forward_results, "Meta")
 _library.impl("flex_attention_backward", lambda _, *inputs: tuple(map(torch.empty_like, inputs)), "Meta")
-register_flop_formula(_ops.flex_attention)(lambda *shapes, **_: sdpa_flop_count(*_for_each_head(*shapes)))
-register_flop_formula(_ops.flex_attention_backward)(
-    lambda grad, *shapes, **_: sdpa_backward_flop_count(grad, *_for_each_head(*shapes))
-)
 
 
 class _FlexAttention(torch.autograd.Function):

@@ -9,12 +9,18 @@ from ckconf._torch.ops import OpOverload
 
 aten = torch.ops.aten
 
+# torch has no formula for some of these, and in 2.11 none for heads that share keys.
+_ATTENTION = {
+    *(f"_scaled_dot_product_{kind}_attention" for kind in ("cudnn", "efficient", "flash")),
+    *("_scaled_dot_product_flash_attention_for_cpu", "flex_attention"),
+}
+
 
 def count_flops(op: OpOverload, args: Any, kwargs: dict[str, Any], returned: Any) -> int:
     packet = op.overloadpacket
-    if packet is aten._scaled_dot_product_flash_attention_for_cpu:
+    if packet.__name__ in _ATTENTION:
         return _attention_products(*args[:3])
-    if packet is aten._scaled_dot_product_flash_attention_for_cpu_backward:
+    if packet.__name__.removesuffix("_backward") in _ATTENTION:
         query, key, value = args[1:4]
         return 2 * _attention_products(query, key, value) + _attention_products(query, key, key) // 2
     if packet is aten._grouped_mm:
