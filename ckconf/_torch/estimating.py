@@ -166,19 +166,3 @@ def finished_collective(op: OpOverload, args: Any) -> Any:
     work = torch._C._distributed_c10d.FakeWork().boxed()
     results = (*args[: len(op._schema.returns) - 1], work)
     return results if len(results) > 1 else work
-
-
-def fsdp_hooks(module: Any) -> list[Any]:
-    """The handles of the hooks through which `fully_shard` acts on a module."""
-    state = module._get_fsdp_state()
-    return [state._pre_forward_hook_handle, state._post_forward_hook_handle]
-
-
-def fsdp_settings(module: Any, *, is_root: bool) -> tuple[bool, torch.dtype | None, torch.dtype | None]:
-    """What `fully_shard` was told: whether forward reshards, and the dtypes to gather and to reduce in."""
-    state = module._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    reshards = any(group is not None and group.post_forward_mesh_info is not None for group in groups)
-    if is_root and state._auto_reshard_after_forward:
-        reshards = False
-    return reshards, state._mp_policy.param_dtype, state._mp_policy.reduce_dtype

@@ -14,6 +14,7 @@ from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.tracing.phantom import cell_of
 from ckconf.memory.tracing.twin import BATCH, Twin, twin_of
 from ckconf.memory.trial import Trial
@@ -41,7 +42,7 @@ def largest_batch(
     reserve: int | str = 0,
     target: str | None = None,
     world_size: int = 1,
-    parallel: str | None = None,
+    parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
     known: Estimate | None = None,

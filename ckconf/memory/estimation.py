@@ -10,6 +10,7 @@ from ckconf.memory.advice import advise, assumptions_of
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.results import Estimate, thin_timeline
 from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.tracing.trace import trace_step
 from ckconf.memory.tracing.twin import Twin, twin_of
 from ckconf.memory.trial import Trial
@@ -22,15 +23,16 @@ def estimate(
     *,
     target: str | None = None,
     world_size: int = 1,
-    parallel: str | None = None,
+    parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
 ) -> Estimate:
     """What one rank's device would hold during a steady-state step. The model may be on the meta device.
 
     `policy` is whatever `load_policy` takes; `None` is the model as it is. `target` is "cpu", "cuda" or a
-    card, by default the model's device, and needs no GPU. `parallel` is "ddp" or "fsdp" over `world_size`
-    ranks, each with the step's batch. `capacity` is what torch's allocator may take, by default the card's.
+    card, by default the model's device, and needs no GPU. `parallel` is "ddp", "fsdp", or a function that
+    spreads a model with `torch.distributed`, over `world_size` ranks that each have the step's batch.
+    `capacity` is what torch's allocator may take, by default the card's.
     `allocator` is a `PYTORCH_CUDA_ALLOC_CONF` string, by default this process's. The model and the random
     state are left as they were.
     """

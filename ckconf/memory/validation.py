@@ -14,6 +14,7 @@ from ckconf.memory.estimation import estimate
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import Step
+from ckconf.memory.tracing.parallel import Parallel
 from ckconf.policy import Policy, format_size, load_policy
 
 _USUAL_TOLERANCE = 0.05
@@ -44,7 +45,7 @@ def validate(
     *,
     target: str | None = None,
     world_size: int = 1,
-    parallel: str | None = None,
+    parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
 ) -> Validation:

@@ -9,6 +9,7 @@ from ckconf.cards import find_card
 from ckconf.errors import PolicyError
 from ckconf.memory import Step
 from ckconf.memory.room import refuse_unknown_card, target_of_budget
+from ckconf.memory.tracing.parallel import Parallel
 from ckconf.planner.planning import Planner
 from ckconf.policy import Policy, parse_size
 from ckconf.policy.units import parse_size_or_share
@@ -22,7 +23,7 @@ def plan(
     reserve: int | str = 0,
     target: str | None = None,
     world_size: int = 1,
-    parallel: str | None = None,
+    parallel: Parallel = None,
     offload: Literal["cpu", "disk"] | None = None,
     solver: str = "optimal",
     capacity: int | str | None = None,

@@ -17,6 +17,7 @@ from ckconf.memory import Estimate, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
 from ckconf.memory.tiling_advice import ADD_THE_RULE
+from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.tracing.twin import twin_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
@@ -65,7 +66,7 @@ class Planner:
         *,
         target: str | None = None,
         world_size: int = 1,
-        parallel: str | None = None,
+        parallel: Parallel = None,
         offload: Literal["cpu", "disk"] | None = None,
         solver: str = "optimal",
         capacity: int | str | None = None,

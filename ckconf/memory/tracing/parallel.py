@@ -1,92 +1,189 @@
-"""What data parallelism adds to, or takes from, one rank's memory. No process group is needed."""
+"""Spreads a twin over ranks with torch's own code. This process plays rank 0, and no collective runs."""
 
-import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from ckconf._torch.estimating import fsdp_hooks, fsdp_settings
+from ckconf._torch.sharding import FsdpCall, fake_world, fsdp_marks_undone, fsdp_modules, offloads_to_host
 from ckconf.errors import CkconfError
-from ckconf.transform import find_blocks
+from ckconf.memory.sharding import Objective, shard_blocks
+from ckconf.memory.state import Holdings, dense_parts
+from ckconf.memory.step import Step
+from ckconf.memory.tracing.phantom import cell_of
+from ckconf.memory.tracing.tracer import Tracer
 
-
-@dataclass(frozen=True, kw_only=True)
-class Sharding:
-    """The arguments of one `fully_shard` call."""
-
-    reshard_after_forward: bool = True
-    param_dtype: torch.dtype | None = None
-    reduce_dtype: torch.dtype | None = None
+Parallel = str | Callable[[Any], Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:
-    kind: str | None = None  # "ddp" or "fsdp"
+    kind: str | None = None  # "ddp", "fsdp" or "tp", or several of them joined by "+"
     world_size: int = 1
-    gradients_in_buckets: bool = False
-    units: dict[nn.Module, Sharding] = field(default_factory=dict)  # parents before their children
 
 
-def parallelism_of(model: nn.Module, parallel: str | None, world_size: int) -> Parallelism:
-    """A model that is already wrapped speaks for itself, but may be asked about another `world_size`."""
-    if type(world_size) is not int or world_size < 1:
-        raise CkconfError(f"world_size must be a whole number from 1 up, not {world_size!r}.")
-    asked = None if parallel is None else str(parallel).strip().lower()
-    if asked not in (None, "ddp", "fsdp"):
-        raise CkconfError(f"parallel: '{parallel}' is not one of ddp, fsdp.")
-    found = _already_wrapped(model, world_size)
-    if found is not None and asked not in (None, found.kind):
-        raise CkconfError(f"parallel: the model is already wrapped for {found.kind}, not {asked}.")
-    if found is not None:
-        return found
-    if asked is None and world_size > 1:
-        raise CkconfError(
-            f"world_size is {world_size}, so say how the ranks share the work: parallel=ddp or fsdp."
-        )
-    units = {}
-    if asked == "fsdp":
-        units = {block: Sharding() for block in find_blocks(model).values()}
-        units = {model: Sharding(reshard_after_forward=False), **units}
-    return Parallelism(kind=asked, world_size=world_size, units=units)
+class Spreading:
+    """What `parallel` and `world_size` ask of a model. One that is already spread speaks for itself."""
 
-
-def _already_wrapped(model: nn.Module, world_size: int) -> Parallelism | None:
-    if sharded := _fsdp_modules(model):
-        units = {}
-        for module in sharded:
-            reshards, param_dtype, reduce_dtype = fsdp_settings(module, is_root=module is sharded[0])
-            units[module] = Sharding(
-                reshard_after_forward=reshards, param_dtype=param_dtype, reduce_dtype=reduce_dtype
+    def __init__(self, model: nn.Module, parallel: Parallel, world_size: int) -> None:
+        if type(world_size) is not int or world_size < 1:
+            raise CkconfError(f"world_size must be a whole number from 1 up, not {world_size!r}.")
+        self._model, self._calls = model, FsdpCall.all_in(model)
+        self._placements: list[dict[Any, Any]] = []
+        self._function = parallel if callable(parallel) else None
+        self._asked = None if parallel is None or callable(parallel) else str(parallel).strip().lower()
+        if self._asked not in (None, "ddp", "fsdp"):
+            raise CkconfError(f"parallel: '{parallel}' is not one of ddp, fsdp, or a function of the model.")
+        self._found, self._ranks = _kinds_in(model), _ranks_of(model)
+        self._world_size = world_size if world_size > 1 else self._ranks
+        if self._found and (self._function or self._asked not in (None, *self._found)):
+            raise CkconfError(
+                f"parallel: the model is already wrapped for {'+'.join(self._found)}, not "
+                f"{self._asked or 'for this function'}. Leave parallel out, or pass the plain model."
             )
-        shard: Any = next(filter(is_fsdp_shard, model.parameters()), None)
-        ranks = 1 if shard is None else shard.device_mesh.size(-1)
-        return Parallelism(kind="fsdp", world_size=world_size if world_size > 1 else ranks, units=units)
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            return Parallelism(
-                kind="ddp",
-                world_size=world_size if world_size > 1 else module.process_group.size(),
-                gradients_in_buckets=module.gradient_as_bucket_view,
+        if "tp" in self._found and self._world_size != self._ranks:
+            raise CkconfError(
+                f"world_size: the model is already split over {self._ranks} ranks by tensor parallelism. "
+                f"For {world_size}, pass the plain model and parallel=function."
             )
-    return None
+        if parallel is None and not self._found and world_size > 1:
+            raise CkconfError(
+                f"world_size is {world_size}, so say how the ranks share the work: parallel=ddp or fsdp."
+            )
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """The real FSDP state must not see a trace, so the model is sharded afresh for it."""
+        with ExitStack() as stack:
+            if self._calls or self._function or self._asked == "fsdp":
+                stack.enter_context(fsdp_marks_undone(self._model))
+            if self._calls:
+                stack.callback(Holdings(self._model).put_back)
+                self._placements = [call.undo() for call in self._calls]
+            yield
+
+    def apply(self, tracer: Tracer, step: Step, stack: ExitStack) -> tuple[nn.Module, Parallelism]:
+        """Spreads the model, which by now holds phantoms. Returns what the step is to run on."""
+        root = self._model
+        if self._calls:
+            self._shard_as_before(tracer.device, stack)
+        elif self._function or self._asked == "fsdp":
+            stack.enter_context(fake_world(self._world_size, tracer.device))
+            root = self._called(self._function or partial(_fully_sharded, step, self._world_size))
+        kinds = _kinds_in(root) or [self._asked or "custom"][: bool(self._asked or self._function)]
+        for module in root.modules():
+            if isinstance(module, DistributedDataParallel | nn.DataParallel):
+                module.forward = module.module.__call__  # type: ignore[method-assign]
+            if isinstance(module, DistributedDataParallel):
+                _book_buckets(tracer, module, as_views=module.gradient_as_bucket_view)
+        if self._asked == "ddp" and not self._found:
+            _book_buckets(tracer, root, as_views=False)
+        if tracer.stands_in and any(map(offloads_to_host, fsdp_modules(root))):
+            tracer.assume("the shards, gradients and state that FSDP offloads are counted on the device")
+        tracer.meta_is_device &= "tp" not in kinds  # DTensor uses that device for shapes
+        return root, Parallelism(kind="+".join(kinds) or None, world_size=self._world_size)
+
+    def _called(self, function: Callable[[Any], Any]) -> nn.Module:
+        try:
+            result = function(self._model)
+        except CkconfError:
+            raise
+        except Exception as error:
+            name = self._asked or getattr(getattr(function, "func", function), "__name__", "the function")
+            raise CkconfError(
+                f"parallel: {name} failed on a stand-in for the model, as rank 0 of {self._world_size} "
+                f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})."
+            ) from error
+        return result if isinstance(result, nn.Module) else self._model
+
+    def _shard_as_before(self, device: torch.device, stack: ExitStack) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+
+        mesh = next((call.mesh for call in self._calls if call.mesh is not None), None)
+        is_other = mesh is None or mesh.device_type != device.type or self._world_size != self._ranks
+        if is_other:
+            stack.enter_context(fake_world(self._world_size, device))
+            shards = self._world_size if mesh is None or mesh.ndim == 1 else mesh.size(-1)
+            if self._world_size % shards:
+                raise CkconfError(
+                    f"world_size: {self._world_size} is no multiple of the model's {shards} shards."
+                )
+            shape = (shards,) if shards == self._world_size else (self._world_size // shards, shards)
+            mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
+        managed: set[Tensor] = set()
+        for call, placements in zip(self._calls, self._placements, strict=True):
+            call.repeat(mesh if is_other or call.mesh is None else call.mesh, placements, managed)
+        for call in self._calls:
+            call.repeat_prefetching()
 
 
-def _fsdp_modules(model: nn.Module) -> list[nn.Module]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and in use only if it has been
-    return [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
+def _fully_sharded(step: Step, world_size: int, model: nn.Module) -> nn.Module:
+    from torch.distributed.device_mesh import init_device_mesh
+
+    root = model if _begins_at_the_root(model, step) else Objective(model, step.loss)
+    shard_blocks(root, init_device_mesh("cpu", (world_size,)))
+    return root
 
 
-def is_fsdp_shard(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) and hasattr(tensor, "device_mesh")
+class _Called(BaseException):
+    """Ends a forward at the first module that it calls."""
 
 
-def take_parallel_wrappers_off(model: nn.Module) -> None:
-    """A trace must start no collective. The caller puts the modules' attributes and hooks back."""
-    for module in _fsdp_modules(model):
-        for handle in fsdp_hooks(module):
-            handle.remove()
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            module.forward = module.module.__call__  # type: ignore[method-assign]
+def _begins_at_the_root(model: nn.Module, step: Step) -> bool:
+    """FSDP gathers the root's weights when it is called, and a loss may call its parts or methods instead."""
+    called = []
+
+    def stop(module: nn.Module, args: Any) -> None:
+        called.append(module)
+        raise _Called
+
+    with ExitStack() as stack, suppress(_Called):
+        stack.callback(Holdings(step.batch).put_back)
+        for module in model.modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks
+                stack.enter_context(module.register_forward_pre_hook(stop, prepend=True))
+        step.loss(model, step.batch)
+    return called == [model]
+
+
+def _split_weights(model: nn.Module) -> list[Any]:
+    return [weight for weight in model.parameters() if hasattr(weight, "device_mesh")]
+
+
+def _kinds_in(model: nn.Module) -> list[str]:
+    data_axes = max((call.mesh.ndim for call in FsdpCall.all_in(model) if call.mesh is not None), default=0)
+    present = {
+        "ddp": any(isinstance(module, DistributedDataParallel) for module in model.modules()),
+        "fsdp": bool(fsdp_modules(model)),
+        "tp": any(weight.device_mesh.ndim > data_axes for weight in _split_weights(model)),
+    }
+    return [kind for kind, found in present.items() if found]
+
+
+def _ranks_of(model: nn.Module) -> int:
+    replicas = [
+        each.process_group.size() for each in model.modules() if isinstance(each, DistributedDataParallel)
+    ]
+    splits = [weight.device_mesh.size() for weight in _split_weights(model)]
+    return max(replicas, default=1) * max(splits, default=1)
+
+
+def _book_buckets(tracer: Tracer, model: nn.Module, *, as_views: bool) -> None:
+    """DDP's reducer is C++ that reads real memory. It holds buckets as large as all the gradients."""
+
+    def move_to_bucket(parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        tracer.ledger.release(cell_of(parameter.grad).allocation)
+
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            part = next(dense_parts([parameter]))
+            weight = cell_of(part).allocation
+            tracer.ledger.allocate(part.nbytes, "communication", weight.module, weight.device)
+            if as_views:
+                parameter.register_post_accumulate_grad_hook(move_to_bucket)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.estimating import finished_collective, is_only_composite, kernel_of, without_dispatch
+from ckconf._torch.estimating import is_only_composite, kernel_of, without_dispatch
 from ckconf._torch.ops import OpOverload
+from ckconf.memory.tracing import collectives
 from ckconf.memory.tracing.layout import Layout, mapped
 from ckconf.memory.tracing.packed import pack
 from ckconf.memory.tracing.phantom import Phantom
@@ -26,8 +27,8 @@ Handler = Callable[["Tracer", OpOverload, Any, dict[str, Any]], Any]
 def handler_for(op: OpOverload) -> Handler | None:
     if op.namespace == "profiler":
         return _untraced
-    if op.namespace == "c10d":
-        return _collective
+    if op.namespace in collectives.NAMESPACES:
+        return collectives.run_collective
     if op.name().startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")):
         return _one_by_one
     if is_only_composite(op):
@@ -37,11 +38,6 @@ def handler_for(op: OpOverload) -> Handler | None:
 
 def _untraced(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
-
-
-def _collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Its caller has allocated the results, and no other rank may be kept waiting."""
-    return finished_collective(op, args)
 
 
 def _taken_apart(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:

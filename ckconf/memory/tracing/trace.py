@@ -18,9 +18,8 @@ from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind
 from ckconf.memory.tracing.phantom import Phantom, cell_of
-from ckconf.memory.tracing.ranks import Rank, rank_for
 from ckconf.memory.tracing.tracer import Call
-from ckconf.memory.tracing.twin import Twin
+from ckconf.memory.tracing.twin import Twin, label_weights
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 
 _MOST_STEPS = 3
@@ -69,15 +68,15 @@ class Trace:
 
 def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
     """Runs the twin's step until one is like all later ones, which is usually the first."""
-    rank = rank_for(twin)
     optimizer = twin.build_optimizer()
     ledger = twin.tracer.ledger
     first_step = len(ledger.order)
     with warnings.catch_warnings(), _cycle_collector_off():
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
+        warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
         for index in range(_MOST_STEPS):
             last_step = len(ledger.order)
-            trace = _Recording(twin, rank, regions, is_first=index == 0).run(optimizer)
+            trace = _Recording(twin, regions, is_first=index == 0).run(optimizer)
             end = len(ledger.order)
             if trace.steady:
                 break
@@ -100,9 +99,9 @@ def _cycle_collector_off() -> Iterator[None]:
 
 
 class _Recording:
-    def __init__(self, twin: Twin, rank: Rank, regions: list[runtime.Region], is_first: bool) -> None:
+    def __init__(self, twin: Twin, regions: list[runtime.Region], is_first: bool) -> None:
         self._is_first = is_first
-        self._twin, self._rank, self._regions = twin, rank, regions
+        self._twin, self._regions = twin, regions
         self._ledger = twin.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
         self._trace = Trace(self._ledger.clock)
@@ -112,10 +111,9 @@ class _Recording:
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
         twin, trace, ledger = self._twin, self._trace, self._ledger
         with observed(twin, self._count), offloaded_bytes() as trace.offloaded:
-            run_step(twin.model, twin.step, optimizer, self._mark)
+            run_step(twin.root, twin.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)
         self._label_gradients()
-        self._rank.enter(None)
         stop = ledger.clock
         clear_gradients(twin.model, twin.step.batch)
         self._label_survivors(optimizer)
@@ -141,7 +139,8 @@ class _Recording:
     def _mark(self, phase: Phase) -> None:
         if phase != "backward":
             self._label_gradients()
-        self._rank.enter(phase)
+        if phase != "forward" and self._twin.parallelism.kind:
+            label_weights(self._twin.paths)
         if phase == "backward":
             made = self._ledger.allocations[self._first_of_phase :]
             held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]

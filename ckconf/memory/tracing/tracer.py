@@ -17,6 +17,7 @@ from ckconf._torch.estimating import (
     written_arguments,
 )
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
+from ckconf._torch.sharding import in_fake_mode
 from ckconf._torch.tensors import CONJUGATE, mark_conjugated
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
@@ -33,6 +34,7 @@ from ckconf.runtime import replaying
 
 aten = torch.ops.aten
 
+_DEFAULT_CPU_STREAM = torch.cpu.current_stream()
 _MOST_GUESSES = 2_000  # by one module, before we take it for a loop that waits on real values
 
 # Autograd does these in place, but not while any dispatch mode is watching.
@@ -57,7 +59,10 @@ def _is_really_in_place(op: OpOverload, operand: Any) -> bool:
 
 def _place(device: torch.device) -> tuple[int, int]:
     """The device's index, and the stream whose cache an allocation would come from."""
-    return (device.index or 0, current_stream_id(device)) if device.type == "cuda" else (0, 0)
+    if device.type == "cuda":
+        return device.index or 0, current_stream_id(device)
+    stream = torch.cpu.current_stream()  # FSDP switches streams on a CPU just as on a GPU
+    return 0, 0 if stream is _DEFAULT_CPU_STREAM else id(stream)
 
 
 class Call(NamedTuple):
@@ -99,6 +104,8 @@ class Tracer(LeanDispatchMode):
         self._maybe_in_place: tuple[Allocation, Allocation] | None = None
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if in_fake_mode():
+            return op(*args, **kwargs or {})
         if any(map(_is_other_wrapper, types)):
             return NotImplemented  # it comes back with the phantoms inside it
         return self.run(op, args, kwargs or {})
@@ -149,6 +156,9 @@ class Tracer(LeanDispatchMode):
             outcome = special(self, op, args, kwargs)
             if outcome is not NotImplemented:
                 return outcome
+        return self.run_kernel(op, args, kwargs)
+
+    def run_kernel(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = leaves((args, kwargs), torch.Tensor)
         if not all(isinstance(each, Phantom) and cell_of(each).tracer is self for each in inputs):
             args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)

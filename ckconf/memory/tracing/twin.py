@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -12,19 +12,16 @@ from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inne
 from ckconf._torch.stand_ins import prepare_jagged_tensors
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
+from ckconf.memory.sharding import through_objective
 from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
+from ckconf.memory.tracing.collectives import storages_resizable
 from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
 from ckconf.memory.tracing.flex import flex_attention_traced
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.packed import packed_sequences_traced
-from ckconf.memory.tracing.parallel import (
-    Parallelism,
-    is_fsdp_shard,
-    parallelism_of,
-    take_parallel_wrappers_off,
-)
-from ckconf.memory.tracing.phantom import Phantom
+from ckconf.memory.tracing.parallel import Parallel, Parallelism, Spreading
+from ckconf.memory.tracing.phantom import Phantom, cell_of
 from ckconf.memory.tracing.quantized import as_loaded
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.triton_kernels import launches_skipped
@@ -45,6 +42,7 @@ class Twin:
     tracer: Tracer
     paths: dict[nn.Module, str]
     parallelism: Parallelism
+    root: nn.Module  # what the step runs on: the model, or a parallel wrapper around it
 
     def build_optimizer(self) -> torch.optim.Optimizer | None:
         optimizer = build_optimizer(self.model, self.step)
@@ -77,7 +75,7 @@ def twin_of(
     *,
     target: str | None = None,
     world_size: int = 1,
-    parallel: str | None = None,
+    parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
 ) -> Iterator[Twin]:
@@ -86,7 +84,7 @@ def twin_of(
     On exit the model, the batch and the random state are as they were. Wrappers put on inside the block
     must come off inside it. A failure becomes a `CkconfError` that names the module.
     """
-    parallelism = parallelism_of(model, parallel, world_size)
+    spreading = Spreading(model, parallel, world_size)
     real_device = device_of(model, step.batch)
     # Only a real GPU runs backward on CUDA phantoms.
     device = real_device if real_device.type == "cuda" else torch.device("cpu")
@@ -95,16 +93,22 @@ def twin_of(
     batch = [step.batch]
     paths = canonical_names(model)
     with ExitStack() as stack:
+        stack.enter_context(spreading.unsharded())
         stack.enter_context(as_loaded(model, stands_in_for_cuda=tracer.stands_in))
         holdings = Holdings(model, batch)
-        tracer.meta_is_device = any(each.is_meta or is_fsdp_shard(each) for each in holdings.tensors)
+        tracer.meta_is_device = any(each.is_meta for each in holdings.tensors)
         stack.enter_context(random_state_kept(holdings))
         stack.callback(holdings.put_back)
         stack.callback(_retire, tracer)
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
         _swap_tensors(tracer, model, holdings, paths, batch)
-        take_parallel_wrappers_off(model)
+        tracer.disown()
+        stack.enter_context(storages_resizable())
+        step = replace(step, batch=batch[0])
+        root, parallelism = spreading.apply(tracer, step, stack)
+        if parallelism.kind:
+            label_weights(paths)
         if card is not None and tracer.stands_in:
             stack.enter_context(cuda_dispatch(card))
             stack.enter_context(standing_in_for_cuda())
@@ -114,10 +118,18 @@ def twin_of(
         for context in (flex_attention_traced(tracer), launches_skipped(), packed_sequences_traced()):
             stack.enter_context(context)
         prepare_jagged_tensors()
-        tracer.disown()
         tracer.whereabouts.follow(paths)
         stack.enter_context(tracer)
-        yield Twin(model, replace(step, batch=batch[0]), tracer, paths, parallelism)
+        step = replace(step, loss=partial(through_objective, step.loss))
+        yield Twin(model, step, tracer, paths, parallelism, root)
+
+
+def label_weights(paths: dict[nn.Module, str]) -> None:
+    """Sharding and gathering make new weights, which the ledger has taken for temporaries."""
+    for module, path in reversed(paths.items()):
+        for part in dense_parts(module.parameters(recurse=False)):
+            if isinstance(part, Phantom):
+                cell_of(part).allocation.kind, cell_of(part).allocation.module = "parameters", path or ROOT
 
 
 def _retire(tracer: Tracer) -> None:
@@ -154,9 +166,6 @@ def _swap_tensors(
     batch_bytes = storage_bytes_in_use(Holdings(batch).tensors)
 
     def stand_in(tensor: torch.Tensor, kind: Kind, path: str) -> torch.Tensor:
-        if is_fsdp_shard(tensor):
-            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            return tracer.adopt(whole, kind, path, whole.nbytes, known=False)
         if inner_tensors(tensor):
             return with_inner_tensors(tensor, lambda part: stand_in(part, kind, path))
         storage = tensor.untyped_storage()

@@ -1,0 +1,160 @@
+"""A process group that connects nothing, and FSDP2's record of how it sharded a model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+# Groups are named by a counter, and C++ keeps one table of names for the whole process.
+_FIRST_GROUP_NAME = 10**9
+_TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
+
+
+@contextmanager
+def fake_world(size: int, device: torch.device) -> Iterator[None]:
+    """This process is rank 0 of `size`, and each mesh is on `device`. A real group is hidden meanwhile."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # which registers the backend
+
+    c10d: Any = dist.distributed_c10d
+    rank = dist.get_rank() if dist.is_initialized() else -1
+    state: dict[str, Any] = {name: {} for name in _TABLES}
+    state |= {"_world": c10d._World(), "_group_count": _FIRST_GROUP_NAME}
+    state |= {name: getattr(c10d, name) for name in ("_backend", "_default_pg_init_method")}
+    with patch.multiple(c10d, **state), patch.object(sys, "excepthook", sys.excepthook), _meshes_on(device):
+        try:
+            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+            yield
+        finally:
+            for name in state["_pg_names"].values():
+                c10d._unregister_process_group(name)
+            torch._C._distributed_c10d._set_global_rank(rank)
+
+
+def _meshes_on(device: torch.device) -> Any:
+    mesh_class = dist.device_mesh.DeviceMesh
+    build = mesh_class.__init__
+
+    def init(mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        build(mesh, device.type, *args, **kwargs)
+        # DTensor caches meshes for good, by equality. A real one that equalled this would get its groups.
+        root = kwargs.get("_root_mesh")
+        names = getattr(mesh, "_dim_group_names", ())
+        mesh._thread_id = ("fake", *names) if root is None else root._thread_id
+
+    return patch.object(mesh_class, "__init__", init)
+
+
+def in_fake_mode() -> bool:
+    """DTensor works out shapes on fake tensors, which are no part of the step."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and in use only if it has been
+    return [module for module in model.modules() if fsdp and isinstance(module, fsdp.FSDPModule)]
+
+
+@contextmanager
+def fsdp_marks_undone(model: nn.Module) -> Iterator[None]:
+    """Puts back what `fully_shard` changes outside the modules' attributes: their classes, and its table."""
+    from torch.distributed._composable_state import _module_state_mapping as table
+
+    before = [(module, type(module), table.get(module)) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, kind, state in before:
+            if type(module) is not kind:
+                module.__class__ = kind
+            table.pop(module, None)
+            table.update({} if state is None else {module: state})
+
+
+def _groups_of(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def offloads_to_host(module: Any) -> bool:
+    return any(
+        each.offload_to_cpu for group in _groups_of(module._get_fsdp_state()) for each in group.fsdp_params
+    )
+
+
+@dataclass(frozen=True)
+class FsdpCall:
+    """One call of `fully_shard`, as its state remembers it."""
+
+    state: Any
+
+    @classmethod
+    def all_in(cls, model: nn.Module) -> list["FsdpCall"]:
+        """Children before their parents."""
+        states = dict.fromkeys(module._get_fsdp_state() for module in fsdp_modules(model))
+        return [cls(state) for state in reversed(states)]
+
+    @property
+    def mesh(self) -> Any:
+        return next((group.mesh_info.mesh for group in _groups_of(self.state)), None)
+
+    def undo(self) -> dict[tuple[nn.Module, str], Any]:
+        """Gives the modules whole weights on the meta device, and returns how each had been split.
+
+        Tensor parallelism stays. The caller puts the modules back as they were.
+        """
+        from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+        from torch.distributed._composable_state import _module_state_mapping
+        from torch.distributed.tensor import DTensor
+
+        self.state._pre_forward_hook_handle.remove()
+        self.state._post_forward_hook_handle.remove()
+        for module in self.state._modules:
+            module.__class__ = type(module).__bases__[-1]
+            del vars(module)[STATE_KEY], vars(module)[REGISTRY_KEY], _module_state_mapping[module]
+        placements = {}
+        for each in (each for group in _groups_of(self.state) for each in group.fsdp_params):
+            sharded = each.sharded_param
+            whole = torch.empty(each._orig_size, dtype=sharded.dtype, device="meta")
+            if each.is_dtensor:
+                spec = getattr(each, "_unsharded_dtensor_spec", None) or each._tp_spec
+                whole = DTensor(whole, spec, requires_grad=False)
+            weight = nn.Parameter(whole, sharded.requires_grad)
+            each._setattr_on_modules(weight)
+            placements[each._module_info.module, each._module_info.param_name] = each.fsdp_placement
+        return placements
+
+    def repeat(self, mesh: Any, placements: dict[Any, Any], managed: set[Tensor]) -> None:
+        """Calls `fully_shard` as before, on `mesh`. `managed` gains the weights that it shards."""
+        from torch.distributed.fsdp import fully_shard
+
+        state, modules = self.state, list(self.state._modules)
+        splits = {getattr(module, name): placement for (module, name), placement in placements.items()}
+        options = {"mp_policy": state._mp_policy, "shard_placement_fn": splits.get}
+        options["ignored_params"] = {p for m in modules for p in m.parameters()} - splits.keys() - managed
+        groups = _groups_of(state)
+        for group in groups[:1]:
+            after = group.post_forward_mesh_info
+            reshard = after is not None and (after is group.mesh_info or after.shard_mesh_size)
+            options["reshard_after_forward"] = None if state._auto_reshard_after_forward else reshard
+            options["offload_policy"] = group.offload_policy
+        fully_shard(modules if len(modules) > 1 else modules[0], mesh=mesh, **options)
+        managed.update(getattr(module, name) for module, name in placements)
+        for old, new in zip(groups, _groups_of(modules[0]._get_fsdp_state()), strict=False):
+            for switch in ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "unshard_async_op"):
+                setattr(new, switch, getattr(old, switch))
+
+    def repeat_prefetching(self) -> None:
+        """For when every call has been repeated."""
+        module = self.state._modules[0]
+        module.set_modules_to_forward_prefetch(
+            [s._modules[0] for s in self.state._states_to_forward_prefetch]
+        )
+        module.set_modules_to_backward_prefetch(
+            [s._modules[0] for s in self.state._states_to_backward_prefetch]
+        )

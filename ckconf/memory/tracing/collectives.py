@@ -1,0 +1,82 @@
+"""Collectives and FSDP2's own ops in a trace. None of them reaches another rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from ckconf._torch.estimating import finished_collective
+from ckconf._torch.ops import OpOverload
+from ckconf.memory.tracing.layout import leaves
+from ckconf.memory.tracing.ledger import Kind
+from ckconf.memory.tracing.phantom import Phantom, cell_of
+
+if TYPE_CHECKING:
+    from ckconf.memory.tracing.tracer import Tracer
+
+aten = torch.ops.aten
+
+NAMESPACES = ("c10d", "_c10d_functional", "fsdp")
+
+
+def run_collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if op.namespace == "fsdp":
+        return _fsdp_copy(tracer, name, args, kwargs)
+    if name in ("wait_tensor", "_wrap_tensor_autograd"):
+        return tracer.run(aten.alias.default, args, {})
+    if name == "all_reduce":  # a count that is read afterwards is then this rank's
+        return tracer.run(aten.clone.default, args[:1], {"memory_format": torch.contiguous_format})
+    if op.namespace == "c10d":  # its caller has allocated the results
+        result = finished_collective(op, args)
+    else:
+        result = tracer.run_kernel(op, args, kwargs)
+        _mark(result, None)
+    if tracer.target.kind == "cpu" and ("gather" in name or "reduce_scatter" in name):
+        # gloo gathers into a buffer of its own, and reduces a copy of the whole.
+        whole = max(each.nbytes for each in leaves((args, result), Tensor))
+        tracer.ledger.flash(whole, "communication", tracer.whereabouts.current())
+    return result
+
+
+def _fsdp_copy(tracer: "Tracer", name: str, args: Any, kwargs: Any) -> Any:
+    """These fill buffers that FSDP has allocated, and so tell what the buffers are for."""
+    if name == "all_gather_copy_in":
+        _, buffer, _, count, rank = args
+        _mark(buffer, "communication")
+        return tracer.run(aten.slice.Tensor, (buffer, 0, rank * count, (rank + 1) * count), {}), buffer
+    if name not in ("split_with_sizes_copy", "chunk_cat"):
+        return NotImplemented
+    _mark(kwargs["out"], "communication" if name == "chunk_cat" else "parameters")
+    tracer.ledger.clock += 1
+    return None
+
+
+def _mark(tensors: Any, kind: Kind | None) -> None:
+    """Their values come from other ranks, and are unknown."""
+    for cell in map(cell_of, leaves(tensors, Phantom)):
+        cell.recipe = None
+        cell.allocation.kind = kind or cell.allocation.kind
+
+
+@contextmanager
+def storages_resizable() -> Iterator[None]:
+    """FSDP frees a gathered weight by resizing its storage, which no dispatch mode sees."""
+    resize = torch.UntypedStorage.resize_
+
+    def resize_(storage: Any, nbytes: int) -> Any:
+        cell = getattr(storage, "cell", None)
+        if cell is None:
+            return resize(storage, nbytes)
+        old, ledger = cell.allocation, cell.tracer.ledger
+        ledger.release(old)
+        cell.allocation = ledger.allocate(nbytes, old.kind, old.module, old.device, old.stream)
+        cell.recipe = None
+        storage.size = storage.nbytes = lambda: nbytes
+        return storage
+
+    with patch.object(torch.UntypedStorage, "resize_", resize_):
+        yield
