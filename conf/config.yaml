@@ -36,6 +36,14 @@ train:
 
 parallel: null            # ddp or fsdp; to train so, start with torchrun
 world_size: null          # the ranks to estimate for; null is as many as are running
+tensor_parallel: 1        # the ranks that split each layer, by transformers' plan; FSDP shards over the rest
+fsdp:
+  param_dtype: null       # bf16 gathers the weights, and computes, in that; null is model.dtype
+  reduce_dtype: null      # of the gradients as they are reduced; null is param_dtype
+  reshard: true           # false keeps each block's weights from its forward to its backward
+  replicas: 1             # hybrid sharding: this many groups of ranks each hold the whole model
+  no_sync: false          # true reduces once a step, and holds whole gradients between its batches
+
 target: null              # the device to estimate for: cpu, cuda or a card, such as h100; null is train.device
 capacity: null            # what torch's allocator may take; null is the card's
 allocator: null           # a PYTORCH_CUDA_ALLOC_CONF string to estimate for; null is this process's

@@ -21,6 +21,7 @@ from ckconf.jobs.finetune import add_lora, freeze
 from ckconf.jobs.gpt import GPTWorkload
 from ckconf.jobs.hf import TransformersWorkload
 from ckconf.jobs.optimizers import MakeOptimizer, optimizer_for
+from ckconf.jobs.parallel import Mesh
 from ckconf.jobs.quantization import config_for, format_of, quantize
 from ckconf.jobs.ranks import Ranks
 from ckconf.jobs.resnet import ResNetWorkload
@@ -40,8 +41,8 @@ class Job:
                 settings.train.device, ranks.local_rank, has_peers=ranks.world_size > 1
             )
         self.target = settings.target or self.device.type
-        self.world_size = settings.world_size or ranks.world_size
-        self.parallel = settings.parallel or ("ddp" if self.world_size > 1 else None)
+        self.mesh = Mesh.of(settings, ranks)
+        self.world_size, self.parallel = self.mesh.world_size, self.mesh.name
         self._dtype: torch.dtype = getattr(torch, settings.model.dtype or "float32")
 
         workloads: dict[str, Callable[[Settings], Workload]] = {
@@ -85,6 +86,7 @@ class Job:
             autocast=None if train.precision == "float32" else getattr(torch, train.precision),
             accumulate=train.accumulate,
             max_grad_norm=train.max_grad_norm,
+            no_sync=self.mesh.kind == "ddp" or self.settings.fsdp.no_sync,
         )
 
     @cached_property
@@ -109,7 +111,7 @@ class Job:
         return {
             "target": self.target,
             "world_size": self.world_size,
-            "parallel": self.parallel,
+            "parallel": self.distribute if self.mesh.kind == "fsdp" else self.parallel,
             "capacity": self.settings.capacity,
             "allocator": self.settings.allocator,
         }
@@ -144,8 +146,11 @@ class Job:
             build = self.workload.build if quantized else self.workload.build_unquantized
             return self._fine_tuned(build(self._dtype), quantized)
 
+    def distribute(self, model: nn.Module) -> nn.Module:
+        return self.mesh.distribute(self.workload, self.device, model)
+
     def batches(self) -> Iterator[Batch]:
-        return self.workload.data.batches(self.ranks.rank, self.ranks.world_size)
+        return self.workload.data.batches(*self.mesh.readers(self.ranks))
 
     def placed(self, batch: Batch, device: torch.device | None) -> Batch:
         """The batch on a device, with its floats in the dtype that was asked for."""

@@ -84,12 +84,23 @@ class TrainSettings:
 
 
 @dataclass(kw_only=True)
+class FsdpSettings:
+    param_dtype: str | None = None
+    reduce_dtype: str | None = None
+    reshard: bool = True
+    replicas: int = 1
+    no_sync: bool = False
+
+
+@dataclass(kw_only=True)
 class Settings:
     model: ModelSettings
     data: DataSettings
     train: TrainSettings
     parallel: str | None
     world_size: int | None
+    tensor_parallel: int
+    fsdp: FsdpSettings
     target: str | None
     capacity: Any
     allocator: str | None
@@ -124,6 +135,8 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
             "train.accumulate": train.accumulate,
             "train.max_grad_norm": train.max_grad_norm,
             "world_size": settings.world_size,
+            "tensor_parallel": settings.tensor_parallel,
+            "fsdp.replicas": settings.fsdp.replicas,
         }
     )
     for key, kinds in _MODEL_KEYS.items():
@@ -138,7 +151,7 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
     train.precision = _dtype("train.precision", train.precision)
     train.optimizer = _optional_choice("train.optimizer", train.optimizer, _OPTIMIZERS)
     model.quantize = _optional_choice("model.quantize", model.quantize, ("nf4", "int8"))
-    settings.parallel = _optional_choice("parallel", settings.parallel, ("ddp", "fsdp"))
+    _read_parallel(settings)
     settings.target = _target(settings.target)
     settings.budget = budget_setting(settings.budget)
     settings.capacity = size_setting("capacity", settings.capacity)
@@ -161,6 +174,19 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
         elif model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:  # no ID looks like that
             raise SettingsError(f"model.name: {folder} does not exist.")
     return settings
+
+
+def _read_parallel(settings: Settings) -> None:
+    fsdp = settings.fsdp
+    fsdp.param_dtype = fsdp.param_dtype and _dtype("fsdp.param_dtype", fsdp.param_dtype)
+    fsdp.reduce_dtype = fsdp.reduce_dtype and _dtype("fsdp.reduce_dtype", fsdp.reduce_dtype)
+    settings.parallel = _optional_choice("parallel", settings.parallel, ("ddp", "fsdp"))
+    if fsdp != FsdpSettings() or settings.tensor_parallel > 1:
+        if settings.parallel == "ddp":
+            raise SettingsError(
+                "parallel: the keys of fsdp and tensor_parallel go with parallel=fsdp, not ddp."
+            )
+        settings.parallel = "fsdp"
 
 
 def number_outputs(settings: Settings, job: int) -> None:

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ckconf import runtime
 from ckconf.jobs.batches import shapes_of
 from ckconf.jobs.job import Job, seed_everything
-from ckconf.jobs.parallel import distribute
 from ckconf.jobs.workload import Batch
 from ckconf.memory import Measurement, PeakMeter, build_optimizer
 from ckconf.memory.results import Phase
-from ckconf.memory.step import clip_gradients, loss_in
+from ckconf.memory.step import clip_gradients, gradients_kept_local, loss_in
 
 # The optimizer makes its state in the first step, DDP rebuilds its buckets in the second, and in both the
 # regions check their recomputation.
@@ -29,7 +28,7 @@ class Trainer:
     def __init__(self, job: Job, batches: Iterator[Batch]) -> None:
         self.measurement: Measurement | None = None
         self._job, self._batches = job, batches
-        self._objective = distribute(job)
+        self._objective = job.distribute(job.model)
         self._regions = runtime.regions(job.model)
         self._estimated = job.sample_step()
         self._optimizer = build_optimizer(self._objective, self._estimated)
@@ -40,7 +39,7 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(job.device.type, enabled=scales)
         self._batch_to_repeat = self._estimated.batch
         self._steps_taken = self._measurements_taken = 0
-        seed_everything(job.settings.train.seed + job.ranks.rank)
+        seed_everything(job.settings.train.seed + job.mesh.readers(job.ranks)[0])
 
     def step(self) -> float:
         """Takes one optimizer step, and returns the mean loss over its batches and the ranks."""
@@ -90,8 +89,7 @@ class Trainer:
     def _step(self, batches: list[Batch], mark: Callable[[Phase], None] = lambda phase: None) -> float:
         losses = []
         for count, batch in enumerate(batches, start=1):
-            is_replicated = isinstance(self._objective, nn.parallel.DistributedDataParallel)
-            with self._objective.no_sync() if is_replicated and count < len(batches) else nullcontext():  # type: ignore[operator]
+            with gradients_kept_local(self._objective, self._estimated.no_sync and count < len(batches)):
                 mark("forward")
                 loss = self._forward(batch)
                 mark("backward")

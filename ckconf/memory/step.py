@@ -1,6 +1,6 @@
 """A training step as the user describes it, and the one way in which ckconf runs it."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field
@@ -132,7 +132,15 @@ def gradients_kept_local(model: nn.Module, enabled: bool) -> Iterator[None]:
 
 
 def clip_gradients(model: nn.Module, max_norm: float) -> None:
-    nn.utils.clip_grad_norm_(model.parameters(), max_norm)
+    """As `clip_grad_norm_`, which fails when tensor parallelism has put the gradients on several meshes."""
+    by_mesh = defaultdict(list)
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    norms: list[Any] = [nn.utils.get_total_norm([p.grad for p in each]) for each in by_mesh.values()]  # type: ignore[misc]
+    total = nn.utils.get_total_norm([n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms])
+    for parameters in by_mesh.values():
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
 
 
 def loss_in(output: Any) -> torch.Tensor:

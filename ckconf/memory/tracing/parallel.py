@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +91,8 @@ class Spreading:
 
     def _called(self, function: Callable[[Any], Any]) -> nn.Module:
         try:
-            result = function(self._model)
+            with _moves_ignored():
+                result = function(self._model)
         except CkconfError:
             raise
         except Exception as error:
@@ -120,6 +122,17 @@ class Spreading:
             call.repeat(mesh if is_other or call.mesh is None else call.mesh, placements, managed)
         for call in self._calls:
             call.repeat_prefetching()
+
+
+def _moves_ignored() -> Any:
+    """The stand-in is on its device already, which may be a GPU that this machine has not."""
+    convert = nn.Module.to
+
+    def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+        return convert(module, dtypes[0]) if dtypes else module
+
+    return patch.multiple(nn.Module, to=to, to_empty=to, cuda=to)
 
 
 def _fully_sharded(step: Step, world_size: int, model: nn.Module) -> nn.Module:

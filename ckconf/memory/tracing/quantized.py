@@ -82,6 +82,9 @@ def as_loaded(model: nn.Module, *, stands_in_for_cuda: bool) -> Iterator[None]:
             # It caches its tables on the device that first asks, which must not be the meta device.
             stack.enter_context(patch.dict(bnb.functional.name2qmap))
             _quantize_weights(bnb, model, stack)
+            stack.enter_context(
+                patch.object(bnb.nn.modules, "fix_4bit_weight_quant_state_from_module", _restate)
+            )
         if bnb is not None and stands_in_for_cuda:
             functions = sys.modules["bitsandbytes.autograd._functions"]
             stack.enter_context(patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
@@ -89,6 +92,12 @@ def as_loaded(model: nn.Module, *, stands_in_for_cuda: bool) -> Iterator[None]:
                 if getattr(module, "support_avx512bf16_for_cpu", False):
                     stack.enter_context(patch.object(module, "support_avx512bf16_for_cpu", False))
         yield
+
+
+def _restate(layer: Any) -> None:
+    """A weight that FSDP has gathered lacks its scales. The library would wrap it in a class of its own."""
+    if getattr(layer.weight, "quant_state", None) is None:
+        layer.weight.quant_state = layer.quant_state
 
 
 def _quantize_weights(bnb: Any, model: nn.Module, undo: ExitStack) -> None:

@@ -121,6 +121,8 @@ def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> An
 
 
 _HANDLERS: dict[Any, Handler] = {
+    aten._pin_memory.default: lambda tracer, op, args, kwargs: tracer.run(aten.clone.default, args[:1], {}),
+    aten.is_pinned.default: lambda tracer, op, args, kwargs: isinstance(args[0], Phantom) or NotImplemented,
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._local_scalar_dense.default: _item,
     aten._pack_padded_sequence.default: pack,

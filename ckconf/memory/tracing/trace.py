@@ -141,9 +141,12 @@ class _Recording:
             self._label_gradients()
         if phase != "forward" and self._twin.parallelism.kind:
             label_weights(self._twin.paths)
+        made = self._ledger.allocations[self._first_of_phase :]
+        held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
+        if self._twin.tracer.phase == "backward" and self._twin.step.no_sync:
+            for allocation in held:  # FSDP keeps unreduced gradients to itself
+                allocation.kind = "gradients"
         if phase == "backward":
-            made = self._ledger.allocations[self._first_of_phase :]
-            held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
             for allocation in held:
                 allocation.kind = "activations"
             self._activations = max(held, self._activations, key=lambda some: sum(a.nbytes for a in some))
