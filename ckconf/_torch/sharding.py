@@ -87,6 +87,12 @@ def offloads_to_host(module: Any) -> bool:
     )
 
 
+def has_resharded_splits(module: Any) -> bool:
+    """Whether FSDP has freed weights of the module that tensor parallelism splits, which are DTensors."""
+    groups = [group for group in _groups_of(module._get_fsdp_state()) if not group.is_unsharded]
+    return any(each.is_dtensor for group in groups for each in group.fsdp_params)
+
+
 @dataclass(frozen=True)
 class FsdpCall:
     """One call of `fully_shard`, as its state remembers it."""

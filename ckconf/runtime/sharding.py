@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ckconf._torch.sharding import has_resharded_splits
 from ckconf.runtime.tensors import was_freed
 from ckconf.runtime.undo import Undo
 
@@ -16,6 +17,6 @@ def shards_weights(module: object) -> bool:
 
 def gather(module: Any, weights: Iterable[Tensor | None], undo: Undo) -> None:
     """Make `weights` whole until `undo`, if `module`, which shards them, has freed them."""
-    if any(weight is not None and was_freed(weight) for weight in weights):
+    if any(weight is not None and was_freed(weight) for weight in weights) or has_resharded_splits(module):
         undo.callback(module.reshard)
         module.unshard()

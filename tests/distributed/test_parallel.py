@@ -1,16 +1,12 @@
 """Two real processes under torchrun, with and without a policy."""
 
-import os
-import socket
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.distributed.cases import ON_CPU, ON_GPUS, SIZED, WITH_COLLECTIVES, Case
+from tests.distributed.launching import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchrun")]
 
@@ -19,17 +15,7 @@ BLOCKS = 4
 
 def launch(device, directory):
     """Run every case, and return a function from a case to each rank's result."""
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    subprocess.run(
-        [*torchrun, *rendezvous, "-m", "tests.distributed.rank", device, directory],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback},
-        check=True,
-        timeout=900,
-    )
-    ranks = [torch.load(directory / f"rank{rank}.pt") for rank in range(2)]
+    ranks = on_ranks(2, "tests.distributed.rank", directory, device)
 
     def results(case):
         found = [rank[str(case)] for rank in ranks]
