@@ -1,7 +1,9 @@
 """Keeping code in and out of `torch.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 
@@ -28,6 +30,22 @@ def runs_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@contextmanager
+def compiled_code_run_eagerly(on_call: Callable[[], None]) -> Iterator[None]:
+    """`on_call` is told each time that a compiled function or module is entered."""
+    with torch.compiler.set_stance("force_eager"):
+        frames: Any = torch._dynamo.eval_frame
+        choose = frames._callback_from_stance
+
+        def noting(callback: Any) -> Any:
+            if callback:  # None is for code that is kept from the compiler
+                on_call()
+            return choose(callback)
+
+        with patch.object(frames, "_callback_from_stance", noting):
+            yield
 
 
 _side_effects_were_allowed: list[bool] = []

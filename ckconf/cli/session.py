@@ -24,6 +24,7 @@ from ckconf.report.json_text import Document, to_json
 from ckconf.report.results import Budget, CurvePoint, Fit, Trial, room_to_fit, shortfalls
 from ckconf.report.terminal import Terminal
 from ckconf.transform import assign
+from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +73,8 @@ class Session:
 
     @cached_property
     def baseline(self) -> Estimate:
-        return self.job.estimate(Policy())
+        with all_own_checkpointing(self.job.outline).off():
+            return self.job.estimate(Policy())
 
     def trial(self, policy: Policy, name: str | None = None) -> Trial:
         assignment = assign(self.job.outline, policy)
@@ -82,7 +84,8 @@ class Session:
     def estimated(self, trial: Trial, limited_by: Policy | None = None) -> Trial:
         """With its estimate, and how that fits the card: its own policy's, or that of `limited_by`."""
         assert trial.assignment is not None
-        estimate = self.estimate(trial.policy) if trial.assignment.specs else self.baseline
+        recomputes = trial.assignment.specs or all_own_checkpointing(self.job.outline).switches
+        estimate = self.estimate(trial.policy) if recomputes else self.baseline
         self._note_if_strict(trial.policy, shortfalls(estimate))
         room = room_to_fit(self.held_to_budget(limited_by or trial.policy).validate, estimate)
         if room is None:

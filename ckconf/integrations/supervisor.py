@@ -33,6 +33,7 @@ from ckconf.memory.step import device_of
 from ckconf.policy import Policy, PolicyLike, format_size, load_policy
 from ckconf.report.messages import say
 from ckconf.transform import Assignment, Handle, assign, idle_notes, install
+from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 
 class NoEstimate(CkconfError):
@@ -246,7 +247,8 @@ class Supervisor:
         with self._tracing():
             found = estimate(self.model, step, self.policy, **self._placement)
             if with_baseline:
-                self.baseline = estimate(self.model, step, Policy(), **self._placement)
+                with all_own_checkpointing(self.model).off():
+                    self.baseline = estimate(self.model, step, Policy(), **self._placement)
             if isinstance(card := self.policy.validate.fits, str):
                 self.on_card = estimate(self.model, step, self.policy, target=card, **self._placement)
         self.estimate, self.is_partial = found, isinstance(step.loss, CallLoss)

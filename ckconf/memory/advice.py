@@ -16,7 +16,8 @@ _STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "co
 
 # Shares of the peak from which a holder is worth a word.
 _MOSTLY_STATIC = 0.8
-_LARGE_TEMPORARIES = 0.01
+_LARGE_PART = 0.1
+_WORTH_A_WORD = 0.01
 _LARGE_OUTSIDERS = 0.01
 
 
@@ -56,22 +57,47 @@ def advise(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> tuple[str
 
 
 def _about_the_peak(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> str | None:
-    peak = _total(trace.at_peak)
+    """A remedy is named only if the step has not got it yet, and no other phase is about as high."""
+    peak, tops = _total(trace.at_peak), trace.peaks_by_phase
+    in_optimizer = tops.pop("optimizer", 0)
     if trace.peak_phase == "optimizer":
-        temporaries = _total(each for each in trace.at_peak if each.kind not in _STATIC)
-        remedies = "Sharding (fsdp), freezing weights or an optimizer with less state does"
-        if temporaries > _LARGE_TEMPORARIES * peak:
-            remedies += f"; so does a fused one (fused=True), by up to {format_size(temporaries)}"
+        static = _total(each for each in trace.at_peak if each.kind in _STATIC)
+        gain = peak - max(static, *tops.values())
+        remedies = _either(_static_remedies(twin, trace)) + " does"
+        if trace.could_be_fused and gain > _WORTH_A_WORD * peak:
+            remedies += f"; so does a fused optimizer (fused=True), by {format_size(gain)}"
         return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
-    if rule := tiling_advice(twin, trace, regions):
+    if in_optimizer < (1 - _WORTH_A_WORD) * peak and (rule := tiling_advice(twin, trace, regions)):
         return rule
-    static = _total(each for each in trace.at_peak if each.kind in _STATIC)
+    static = _total(each for each in trace.at_peak if each.kind in _STATIC and each.kind != "batch")
     if static >= _MOSTLY_STATIC * peak:
         return (
             f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy "
-            "lowers those. Sharding (fsdp), freezing weights or a lower precision does."
+            f"lowers those. {_either(_static_remedies(twin, trace))} does."
         )
     return None
+
+
+def _static_remedies(twin: Twin, trace: Trace) -> list[str]:
+    def holds_much(*kinds: str) -> bool:
+        return _total(each for each in trace.at_peak if each.kind in kinds) > _LARGE_PART * trace.levels.max()
+
+    weights = list(twin.model.parameters())
+    wide = sum(each.nbytes for each in weights if each.is_floating_point() and each.itemsize > 2)
+    frozen = sum(each.nbytes for each in weights if each.is_floating_point() and not each.requires_grad)
+    half = sum(each.nbytes for each in weights) / 2
+    remedies = {
+        "Sharding over more ranks" if "fsdp" in (twin.parallelism.kind or "") else "Sharding (fsdp)": True,
+        "freezing weights": holds_much("gradients", "optimizer state"),
+        "an optimizer with less state": holds_much("optimizer state"),
+        "a lower precision": wide > half,
+        "quantizing the frozen weights": frozen > half,
+    }
+    return [remedy for remedy, applies in remedies.items() if applies]
+
+
+def _either(choices: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
 
 
 def _total(allocations: Iterable[Allocation]) -> int:

@@ -16,6 +16,7 @@ from ckconf.memory.room import Room
 from ckconf.memory.step import Step
 from ckconf.memory.tracing.parallel import Parallel
 from ckconf.policy import Policy, format_size, load_policy
+from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 _USUAL_TOLERANCE = 0.05
 _SMALLEST_CARD = 2**30
@@ -24,7 +25,7 @@ _SMALLEST_CARD = 2**30
 @dataclass(frozen=True, kw_only=True)
 class Validation:
     estimate: Estimate
-    baseline: Estimate  # with no policy
+    baseline: Estimate  # with nothing recomputed, by a policy or by the model itself
 
     @property
     def saving(self) -> float:
@@ -52,7 +53,9 @@ def validate(
     """Estimates the step with and without the policy, and raises `BudgetError` as `check_estimate` does."""
     policy = load_policy(policy)
     run = partial(estimate, model, step, world_size=world_size, parallel=parallel, allocator=allocator)
-    with_policy, baseline = (run(each, target=target, capacity=capacity) for each in (policy, Policy()))
+    with_policy = run(policy, target=target, capacity=capacity)
+    with all_own_checkpointing(model).off():
+        baseline = run(Policy(), target=target, capacity=capacity)
     return check_estimate(policy, with_policy, baseline, on_card=lambda card: run(policy, target=card))
 
 

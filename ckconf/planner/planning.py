@@ -32,7 +32,7 @@ from ckconf.planner.tiling import rules_that_match, tiled_blocks
 from ckconf.planner.writing import rules_for
 from ckconf.policy import Policy, Rule, format_size, load_policy
 from ckconf.transform import find_blocks
-from ckconf.transform.own_checkpointing import find_own_checkpointing
+from ckconf.transform.own_checkpointing import all_own_checkpointing, find_own_checkpointing
 from ckconf.transform.tree import build_tree
 
 SOLVERS = ("optimal", "chen")
@@ -124,9 +124,12 @@ class Planner:
         other._given_time = max(flops / max(plain_flops, 1) - 1, 0.0)
         return other
 
-    @property
+    @cached_property
     def plain_peak_bytes(self) -> int:
-        return self._estimate(Policy()).peak_bytes
+        """With nothing recomputed, whatever the model's own switch says."""
+        own = all_own_checkpointing(self._model)
+        with own.off():
+            return (self._new_estimate if own.switches else self._estimate)(Policy()).peak_bytes
 
     def plan(self, budget: int | str, reserve: int = 0) -> Outcome:
         """`budget` is a size, or the card that is the target. Raises `BudgetError` if nothing fits."""

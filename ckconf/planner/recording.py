@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.autograd import next_node_number
-from ckconf._torch.estimating import running_node_number
+from ckconf._torch.estimating import inner_tensors, running_node_number, with_inner_tensors
+from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.phantom import Phantom, cell_of
@@ -169,24 +170,32 @@ class _Recorder:
         if (node := running_node_number()) is not None:
             self.recording.backward.append((node, self._ledger.clock))
 
-    def _pack(self, tensor: Tensor) -> tuple[Tensor, Saved | None]:
-        if not isinstance(tensor, Phantom):  # a subclass, such as a quantized weight, stays held
-            return tensor.detach(), None
+    def _pack(self, tensor: Tensor) -> tuple[Tensor, list[Saved]]:
+        first = len(self.recording.events)
+        stand_in = self._stand_in(tensor)
+        return stand_in, [each for each in self.recording.events[first:] if isinstance(each, Saved)]
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if inner_tensors(tensor):  # as under tensor parallelism
+            with torch.no_grad():
+                return with_inner_tensors(tensor, self._stand_in)
+        if not isinstance(tensor, Phantom):
+            return tensor.detach()
         cell, layout = cell_of(tensor), Layout.of(tensor)
         module = self._tracer.whereabouts.current()
         empty = self._tracer.new_cell(0, layout, "activations", module, cell.recipe)
-        saved = Saved(cell.allocation, module, empty.allocation)
-        self.recording.events.append(saved)
-        return Phantom.owning(layout, tensor.untyped_storage().nbytes(), empty), saved
+        self.recording.events.append(Saved(cell.allocation, module, empty.allocation))
+        return Phantom.owning(layout, tensor.untyped_storage().nbytes(), empty)
 
-    def _unpack(self, packed: tuple[Tensor, Saved | None]) -> Tensor:
-        tensor, saved = packed
-        if saved is not None and saved.unpacked is None and not self._in_forward:
-            saved.unpacked = self._ledger.clock
-            self._note_backward()
+    def _unpack(self, packed: tuple[Tensor, list[Saved]]) -> Tensor:
+        tensor, parts = packed
+        for saved in parts:
+            if saved.unpacked is None and not self._in_forward:
+                saved.unpacked = self._ledger.clock
+                self._note_backward()
         return tensor
 
 
 def _allocations(tensors: Any) -> list[Allocation]:
-    phantoms = (tensor for tensor in tensors_in(tensors) if isinstance(tensor, Phantom))
+    phantoms = (tensor for tensor in dense_parts(tensors_in(tensors)) if isinstance(tensor, Phantom))
     return list(dict.fromkeys(cell_of(phantom).allocation for phantom in phantoms))

@@ -12,7 +12,7 @@ from torch import nn
 from ckconf._torch.modules import remove_forward_pre_hook
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.roles import Roles
-from ckconf.transform.tree import Node
+from ckconf.transform.tree import Node, build_tree
 
 # What transformers and diffusers, timm, and torchvision's DenseNet call their switch.
 _SWITCHES = ("gradient_checkpointing", "grad_checkpointing", "memory_efficient")
@@ -88,6 +88,12 @@ def find_own_checkpointing(root: Node, recomputed: set[Node]) -> OwnCheckpointin
         node.tuner or node.module for node in models if node and "use_cache" in _parameters(node.module)
     ]
     return OwnCheckpointing(tuple((node.module, name) for node, name in switches), tuple(uncached))
+
+
+def all_own_checkpointing(model: nn.Module) -> OwnCheckpointing:
+    """What must be off for the step with nothing recomputed, of which savings and percentages are shares."""
+    root = build_tree(model)
+    return find_own_checkpointing(root, set(root.walk()))
 
 
 def torch_wrapper_notes(model: nn.Module, root: Node, recomputed: set[Node]) -> list[str]:

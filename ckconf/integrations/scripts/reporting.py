@@ -29,7 +29,7 @@ from ckconf.report.documents import (
 )
 from ckconf.report.messages import say
 from ckconf.report.results import Budget, Fit, room_to_fit, shortfalls
-from ckconf.transform.own_checkpointing import find_own_checkpointing
+from ckconf.transform.own_checkpointing import all_own_checkpointing
 from ckconf.transform.tree import build_tree
 
 
@@ -175,8 +175,7 @@ class ReportingSupervisor(Supervisor):
         size = parse_size_or_share(typed)
         if isinstance(size, int):
             return size
-        root = build_tree(self.model)
-        with find_own_checkpointing(root, set(root.walk())).off():
+        with all_own_checkpointing(self.model).off():
             return (
                 int(size * estimate(self.model, step, Policy(), **self._placement).peak_bytes)
                 + self.other_bytes

@@ -56,10 +56,19 @@ class Trace:
     peaks: dict[int, int] = field(default_factory=dict)  # by the device's index
     histories: list[History] = field(default_factory=list)  # of each GPU
     steady: bool = True
+    could_be_fused: bool = False  # the optimizer takes `fused=True`, and was not given it
 
     @property
     def peak_tick(self) -> int:
         return self.start + int(self.levels.argmax())
+
+    @property
+    def peaks_by_phase(self) -> dict[Phase, int]:
+        peaks: dict[Phase, int] = {}
+        parts = np.split(self.levels, [tick - self.start for tick, _ in self.phases[1:]])
+        for (_, phase), part in zip(self.phases, parts, strict=True):
+            peaks[phase] = int(part.max(initial=peaks.get(phase, 0)))
+        return peaks
 
     @property
     def peak_phase(self) -> Phase:
@@ -81,6 +90,7 @@ def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
             if trace.steady:
                 break
             gc.collect(0)
+    trace.could_be_fused = optimizer is not None and not optimizer.defaults.get("fused", True)
     if twin.tracer.target.kind == "cuda":
         trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
     return trace

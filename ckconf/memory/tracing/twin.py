@@ -8,6 +8,7 @@ from functools import cache, partial
 import torch
 from torch import nn
 
+from ckconf._torch.compiler import compiled_code_run_eagerly
 from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
 from ckconf._torch.stand_ins import prepare_jagged_tensors
 from ckconf.devices.target import target_for
@@ -32,6 +33,10 @@ from ckconf.transform import canonical_names
 
 BATCH = "(batch)"
 
+_AS_EAGER = (
+    "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
+    "peak may be far from this one: check it with ckconf.measure"
+)
 _LARGEST_KNOWN_PARAMETER = 16  # elements: a temperature or a gate may steer the forward
 
 
@@ -114,7 +119,7 @@ def twin_of(
             stack.enter_context(standing_in_for_cuda())
         elif card is not None and card.capability != torch.cuda.get_device_capability(device):
             stack.enter_context(attention_of(card))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
         for context in (flex_attention_traced(tracer), launches_skipped(), packed_sequences_traced()):
             stack.enter_context(context)
         prepare_jagged_tensors()

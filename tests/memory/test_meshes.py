@@ -1,0 +1,111 @@
+"""`parallel=function` in one process. tests/distributed/test_meshes.py holds its figures to real ranks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+import ckconf
+from tests.distributed.meshes import MESHES, RANKS, job
+
+
+def weight_bytes(model):
+    return sum(each.nbytes for each in model.parameters())
+
+
+def small():
+    model = nn.Sequential(
+        *(nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 32)) for _ in "abc")
+    )
+    return model, ckconf.Step(torch.ones(4, 32), lambda model, x: model(x).sum(), torch.optim.SGD)
+
+
+def on_blocks(model, device="cuda", **options):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh, **options)
+
+
+def test_a_function_written_for_a_cluster_runs_and_leaves_nothing_behind():
+    def parallelize(model):
+        on_blocks(model.to("cuda"))
+        return model.to_empty(device="cuda")
+
+    model, step = small()
+    before = [(module, type(module), set(vars(module))) for module in model.modules()], model(step.batch)
+    found = ckconf.estimate(model, step, target="h100", world_size=8, parallel=parallelize)
+    assert found == ckconf.estimate(model, step, target="h100", world_size=8, parallel="fsdp")
+    assert (found.parallel, found.world_size) == ("fsdp", 8)
+    assert not dist.is_initialized()
+    assert [(module, type(module), set(vars(module))) for module in model.modules()] == before[0]
+    assert torch.equal(model(step.batch), before[1])
+
+
+def test_a_function_that_fails_is_named_and_cleaned_up_after():
+    def lopsided(model):
+        on_blocks(model)
+        init_device_mesh("cuda", (3, 3))
+
+    model, step = small()
+    with pytest.raises(ckconf.CkconfError, match=r"parallel: lopsided failed .* rank 0 of 4"):
+        ckconf.estimate(model, step, world_size=4, parallel=lopsided)
+    assert not dist.is_initialized() and type(model) is nn.Sequential
+
+
+def test_a_function_may_return_a_wrapper():
+    model, step = small()
+    by_function, by_name = (
+        ckconf.estimate(model, step, world_size=4, parallel=each)
+        for each in (nn.parallel.DistributedDataParallel, "ddp")
+    )
+    assert by_function.by_kind == by_name.by_kind and by_function.parallel == "ddp"
+
+
+def test_fsdp_serves_a_loss_that_never_calls_the_model_itself():
+    model, step = small()
+    model.append(nn.Linear(32, 1))
+    model.scale = nn.Parameter(torch.ones(()))
+    step = replace(step, loss=lambda model, x: model[3](model[:3](x)).sum() * model.scale)
+    found = ckconf.estimate(model, step, world_size=2, parallel="fsdp")
+    assert found.resident_bytes - step.batch.nbytes == pytest.approx(weight_bytes(model) / 2, rel=0.01)
+
+
+def test_offloading_by_fsdp_is_said_to_be_left_out():
+    model, step = small()
+    where = {"world_size": 2, "parallel": lambda model: on_blocks(model, offload_policy=CPUOffloadPolicy())}
+    assert "FSDP offloads" in " ".join(ckconf.estimate(model, step, target="cuda", **where).assumptions)
+
+
+@pytest.mark.slow
+def test_accumulating_without_sync_holds_whole_gradients():
+    model, step = job("no_sync")
+    where = {"world_size": RANKS, "parallel": MESHES["no_sync"]}
+    held = ckconf.estimate(model, step, "full", **where)
+    synced = ckconf.estimate(model, replace(step, no_sync=False), "full", **where)
+    assert held.by_kind["gradients"] > 0.8 * weight_bytes(model) > 3 * synced.by_kind["gradients"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mixed", "fsdp_tp"])
+def test_a_plan_on_a_mesh_meets_its_budget(name):
+    model, step = job(name)
+    step = replace(step, batch=step.batch.repeat(8, 1))
+    where = {"world_size": RANKS, "parallel": MESHES[name], "target": "cuda"}
+    policy = ckconf.plan(model, step, "60%", **where)
+    planned, plain = (ckconf.estimate(model, step, each, **where).peak_bytes for each in (policy, None))
+    assert 0.45 < planned / plain <= 0.6
+
+
+@pytest.mark.slow
+def test_quantized_weights_are_sharded():
+    from tests.memory.test_quantized import stack, step_of
+
+    alone, sharded = (
+        ckconf.estimate(stack("nf4", "meta"), step_of(2), **where)
+        for where in ({}, {"world_size": 4, "parallel": "fsdp"})
+    )
+    assert sharded.resident_bytes == pytest.approx(alone.resident_bytes / 4, rel=0.2)
