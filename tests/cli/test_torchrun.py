@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tests.cli.conftest import FACTORIES, TINY, python
+from tests.cli.conftest import FACTORIES, TINY, python, write
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +47,24 @@ def test_a_budget_that_one_rank_breaks_ends_both_with_one_message(tmp_path):
     assert result.err.count("over the budget") == 1 and "error: rank 1:" in result.err
     (summary,) = tmp_path.glob("outputs/*/*/summary.json")
     assert json.loads(summary.read_text())["losses"] == []
+
+
+def test_tensor_parallelism_trains_as_one_rank_does(train, tmp_path):
+    config = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    config |= {"num_attention_heads": 4, "vocab_size": 256, "tie_word_embeddings": True}
+    write(tmp_path / "llama" / "config.json", json.dumps(config))
+    job = ("model=hf", "model.name=llama", "model.pretrained=false", "data.batch_size=2", "+ckpt=full")
+    job += ("train.steps=3", "train.accumulate=2", "train.max_grad_norm=0.1", "train.save=true")
+    sweep = ("-m", "tensor_parallel=2", "fsdp.no_sync=true", "fsdp.param_dtype=fp32,bf16")
+    result = torchrun(*job, *sweep, cwd=tmp_path)
+    assert result.status == 0, result.err
+    single = train(*job)
+    for path, tolerance in zip(
+        sorted(tmp_path.glob("multirun/*/*/*/summary.json")), (1e-4, 1e-2), strict=True
+    ):
+        summary = json.loads(path.read_text())
+        assert summary["subject"]["parallel"] == "fsdp+tp"
+        assert summary["losses"] == pytest.approx(single["losses"], rel=tolerance)
+        assert torch.load(summary["weights"]).keys() == torch.load(single["weights"]).keys()
+        for rank in summary["ranks"]:
+            assert rank["measured_peak_bytes"] == pytest.approx(rank["estimated_peak_bytes"], rel=0.03)

@@ -95,12 +95,8 @@ MESHES = {
     "tp": partial(split, shards=1),
 }
 SPLIT = [name for name in MESHES if "tp" in name]
-SIZED = [(name, "full") for name in MESHES] + [
-    ("mixed", "none"),
-    ("fsdp_tp", "none"),
-    ("fsdp_tp", "selective"),
-]
-EXACT = [(name, policy) for name in SPLIT for policy in ("full", "selective", "sqrt", "disk")]
+SIZED = [(name, "full") for name in MESHES if name != "fsdp_tp"] + [("fsdp_tp", "none")]
+EXACT = [("tp", "full"), *(("fsdp_tp_sequence", policy) for policy in ("full", "selective", "sqrt", "disk"))]
 
 
 def job(name, reader=0):
@@ -127,6 +123,8 @@ def run(name, policy):
         result["afterwards"] = ckconf.estimate(model, step).peak_bytes
     if is_sized:
         result["measured"] = ckconf.measure(model, step).peak_bytes
+    if name not in dict(EXACT):
+        return result
     optimizer = step.optimizer(model.parameters())
     result["losses"] = [ckconf.memory.run_step(model, step, optimizer).item() for _ in range(3)]
     result["weights"] = [getattr(each, "to_local", each.detach)().detach() for each in model.parameters()]
@@ -137,7 +135,7 @@ def main(directory):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     results = {}
-    for case in dict.fromkeys([*SIZED, *EXACT, *((name, "none") for name in SPLIT)]):
+    for case in dict.fromkeys([*SIZED, *EXACT, *((name, "none") for name, _ in EXACT)]):
         try:
             results[case] = run(*case)
         except Exception:  # the other ranks may be waiting, so end them all

@@ -27,6 +27,7 @@ from ckconf._torch.ops import OpOverload, without_autocast
 from ckconf._torch.stand_ins import jagged_attention_chosen_by
 from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_attention, choose_jagged_attention
+from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.layout import leaves, mapped
 from ckconf.memory.tracing.phantom import Phantom
 
@@ -109,7 +110,8 @@ def _cpu_for_cuda(device: str | torch.device) -> str | torch.device:
 
 def _for_phantoms(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Other threads, such as a data loader's, still get what the CPU does."""
-    return (kernel if isinstance(args[0], Phantom) else usual)(*args, **kwargs)
+    is_traced = isinstance(args[0], Phantom) or isinstance(next(dense_parts(args[:1]), None), Phantom)
+    return (kernel if is_traced else usual)(*args, **kwargs)
 
 
 def _autocast(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Spreads a twin over ranks with torch's own code. This process plays rank 0, and no collective runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -75,7 +75,7 @@ class Spreading:
             self._shard_as_before(tracer.device, stack)
         elif self._function or self._asked == "fsdp":
             stack.enter_context(fake_world(self._world_size, tracer.device))
-            root = self._called(self._function or partial(_fully_sharded, step, self._world_size))
+            root = self._called(self._function or partial(_fully_sharded, step, self._world_size), stack)
         kinds = _kinds_in(root) or [self._asked or "custom"][: bool(self._asked or self._function)]
         for module in root.modules():
             if isinstance(module, DistributedDataParallel | nn.DataParallel):
@@ -89,10 +89,12 @@ class Spreading:
         tracer.meta_is_device &= "tp" not in kinds  # DTensor uses that device for shapes
         return root, Parallelism(kind="+".join(kinds) or None, world_size=self._world_size)
 
-    def _called(self, function: Callable[[Any], Any]) -> nn.Module:
+    def _called(self, function: Callable[[Any], Any], stack: ExitStack) -> nn.Module:
         try:
             with _moves_ignored():
                 result = function(self._model)
+                if isinstance(result, AbstractContextManager):  # context parallelism lasts for the step
+                    result = stack.enter_context(result)
         except CkconfError:
             raise
         except Exception as error:

@@ -179,9 +179,7 @@ class Tracer(LeanDispatchMode):
             return None
         if quantized.assumes_no_outliers(op):
             self.assume(quantized.NO_OUTLIERS)
-        return lambda op, args, kwargs: composite_kernel(
-            _InsideKernel(self.device, self.target), body, args, kwargs
-        )
+        return lambda op, args, kwargs: composite_kernel(Tracer(self.device, self.target), body, args, kwargs)
 
     def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], kernel: Kernel) -> Any:
         self._settle_in_place()
@@ -301,12 +299,3 @@ class Tracer(LeanDispatchMode):
             if certain and not tensor.is_floating_point():
                 cell_of(phantom).recipe = values.given(tensor)
         return outcome
-
-
-class _InsideKernel(Tracer):
-    """A kernel runs below autograd, which is what takes an op such as `linear` apart."""
-
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self:
-            result = op.decompose(*args, **kwargs or {})
-        return super().__torch_dispatch__(op, types, args, kwargs) if result is NotImplemented else result
