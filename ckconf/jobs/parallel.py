@@ -90,6 +90,9 @@ class Mesh:
 
 def _split_layers(model: Any, mesh: Any) -> None:
     """What `from_pretrained` does for a `DistributedConfig`, on a model that is already built."""
+    for module in model.modules():  # its plan splits each use of a tied weight by itself
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(weight.detach(), weight.requires_grad))
     try:
         from transformers.distributed import DistributedConfig
         from transformers.distributed.utils import TransformersDeviceMesh
@@ -100,4 +103,4 @@ def _split_layers(model: Any, mesh: Any) -> None:
         raise SettingsError(f"tensor_parallel needs a later transformers ({error}).") from error
     except ValueError as error:
         raise SettingsError(f"tensor_parallel: {first_line(error)}") from error
-    model.tie_weights()  # the two uses of a tied weight were split apart
+    model.tie_weights()
