@@ -3,6 +3,7 @@
 import atexit
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -24,12 +25,14 @@ class StepMeter:
 
     _running: ClassVar["StepMeter | None"] = None  # a CPU has one profiler
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], *, is_in_ddp: bool) -> None:
+        """With `is_in_ddp`, the wrapper is out of sight, and its buckets are as large as the gradients."""
         self.measurement: Measurement | None = None
         self.obstacle = "no step was completed"  # why there is no measurement
         self.steps = 0
         self.is_done = False
         self._model = model
+        self._buckets = is_in_ddp * sum(each.nbytes for each in model.parameters() if each.requires_grad)
         self._optimizer: Any = Together(optimizers)
         self._meter: PeakMeter | None = None
 
@@ -51,7 +54,11 @@ class StepMeter:
         meter = self.abandon()
         self.steps += 1
         if meter is not None:
-            self.measurement = meter.measurement
+            found = meter.measurement
+            by_device = {name: peak + self._buckets for name, peak in found.by_device.items()}
+            self.measurement = replace(
+                found, peak_bytes=found.peak_bytes + self._buckets, by_device=by_device
+            )
         is_steady = meter is not None and self.steps > _UNSTEADY_STEPS and not self._is_learning
         self.is_done = is_steady or self.steps >= _MOST_STEPS
 

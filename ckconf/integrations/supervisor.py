@@ -99,7 +99,9 @@ class Supervisor:
         self._saw_a_batch = False
         self._owes_tolerance = self.policy.validate.tolerance is not None
         self._wants_batches = self.worst_case is None
-        self._meter = StepMeter(model, self._optimizers) if self._measures() else None
+        self._meter = (
+            StepMeter(model, self._optimizers, is_in_ddp=ddp_ranks > 1) if self._measures() else None
+        )
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             obstacle = "no estimate follows FSDP1; it does follow FSDP2"
         with self._stopping_on_failure():

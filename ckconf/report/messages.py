@@ -1,6 +1,7 @@
 """Errors, warnings and notes, as lines that fit the terminal. This imports no torch."""
 
 import os
+import re
 import shutil
 import textwrap
 from typing import IO
@@ -8,6 +9,7 @@ from typing import IO
 from ckconf.report.text import printable
 
 _NARROWEST = 40
+_SPACE_IN_A_SIZE = re.compile(r"(?<=\d) (?=([KMGT]i)?B\b)")
 
 
 def width_of(file: IO[str]) -> int | None:
@@ -25,7 +27,7 @@ def wrapped(text: object, width: int | None, indent: str = "  ") -> str:
     wrapper = textwrap.TextWrapper(
         width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
-    return "\n".join(map(wrapper.fill, lines))
+    return "\n".join(wrapper.fill(_SPACE_IN_A_SIZE.sub("\0", line)) for line in lines).replace("\0", " ")
 
 
 def say(text: object, file: IO[str]) -> None:

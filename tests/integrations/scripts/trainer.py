@@ -19,7 +19,7 @@ arguments = transformers.TrainingArguments(
     use_cpu=True,
     save_strategy="no",
     disable_tqdm=True,
-    gradient_checkpointing=True,
+    activation_checkpointing=True,
     ddp_backend="gloo" if "RANK" in os.environ else None,
 )
 data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (80, 64))]
