@@ -74,8 +74,10 @@ def idle_notes(regions: list[runtime.Region]) -> list[str]:
     for region in regions:
         if not region.calls:
             idle[region.spec.rule].append(region.spec.path)
+    heads = {region.spec.rule for region in regions if region.spec.mode == "chunked_loss"}
     return [
         f"rule '{rule}': {summarize_names(paths)} {NEVER_RAN}, so nothing is saved there."
+        + " A trainer that chunks the loss itself, as TRL does, needs no such rule." * (rule in heads)
         for rule, paths in idle.items()
     ]
 
