@@ -77,7 +77,8 @@ def step_of(tokens: int, device: str = "cpu") -> ckconf.Step:
 
 def estimated(card: str, label: str) -> dict[str, int]:
     policy, allocator = ROWS[label]
-    found = longest_sequence(qlora("meta"), step_of, policy, budget=card, allocator=allocator, start=32768)
+    start = CARDS[card].capacity // 2**18
+    found = longest_sequence(qlora("meta"), step_of, policy, budget=card, allocator=allocator, start=start)
     return {"tokens": found.length, "host": found.estimate.host_bytes}
 
 

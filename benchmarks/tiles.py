@@ -51,19 +51,17 @@ def _seconds(workload: Workload) -> float:
 
 
 def _compared(candidates: dict[str, Workload], repeats: int) -> list[list[str]]:
-    """Memory, FLOPs and time. The last two are against the first candidate, time as a median of pairs."""
+    """Memory, and time against the first candidate, as a median of pairs."""
     names, orders = list(candidates), np.random.default_rng(0)
     for workload in candidates.values():
         warm_up(workload)
     rounds = [{str(n): _seconds(candidates[n]) for n in orders.permutation(names)} for _ in range(repeats)]
-    flops = {name: step_work(workload).flops for name, workload in candidates.items()}
     return [
         [
             name,
             f"{step_memory(workload) / 2**20:.1f} MiB",
             f"{statistics.median(each[name] / each[names[0]] for each in rounds) - 1:+.1%}",
         ]
-        + [f"{flops[name] / flops[names[0]] - 1:+.1%}"] * (workload.loss is language_loss)
         for name, workload in candidates.items()
     ]
 
@@ -73,18 +71,21 @@ def peer(repeats: int) -> str:
     same_rows = partial(_by_hand, batch_chunk_size=128, chunking_method=None)
     candidates = {
         "`F.linear_cross_entropy`, 128 rows at a time": replace(plain, loss=same_rows),
-        "`F.linear_cross_entropy`, its default of 32": replace(plain, loss=_by_hand),
+        "`F.linear_cross_entropy`, its default rows": replace(plain, loss=_by_hand),
         "`mode: chunked_loss`, its default of 128": _with(plain, _HEAD_ALONE),
         "the model as it is": plain,
     }
-    return markdown(["loss", "step memory", "time"], (row[:3] for row in _compared(candidates, repeats)))
+    return markdown(["loss", "step memory", "time"], _compared(candidates, repeats))
 
 
 def policies(repeats: int) -> str:
     plain = _workload()
     named = {"`full`": "full", "`chunked_loss`": "chunked_loss", "and tiled MLPs": _TILED_MLPS}
     candidates = {name: _with(plain, policy) for name, policy in named.items()}
-    return markdown(["policy", "step memory", "time", "FLOPs"], _compared(candidates, repeats))
+    rows = _compared(candidates, repeats)
+    flops = [step_work(workload).flops for workload in candidates.values()]
+    rows = [[*row, f"{each / flops[0] - 1:+.1%}"] for row, each in zip(rows, flops, strict=True)]
+    return markdown(["policy", "step memory", "time", "FLOPs"], rows)
 
 
 def _gradients(workload: Workload, autocast: torch.dtype | None = None, scale: float = 1.0) -> Tensor:

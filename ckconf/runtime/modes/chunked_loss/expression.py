@@ -101,7 +101,7 @@ class Apply(Node):
         self.signature = None if None in parts else (function, *kwargs, *parts, *autocast)
 
 
-def _signature_of(argument: Any) -> Hashable:
+def _signature_of(argument: Any) -> Any:
     if isinstance(argument, Node):
         return argument.signature
     return (type(argument), argument) if isinstance(argument, _CONSTANTS) else None

@@ -165,7 +165,8 @@ def _spread(use: Use, input: Tensor, dim: Any, *, keepdim: bool = False, **optio
 
 def _topk(use: Use, input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     require(_is_columns(use, input, dim))
-    return torch.return_types.topk(use.reduced(Apply(torch.topk, use.node_of(input), k, -1, largest, sorted)))
+    values, indices = use.reduced(Apply(torch.topk, use.node_of(input), k, -1, largest, sorted))
+    return torch.return_types.topk((values, indices))
 
 
 def _gather(use: Use, input: Tensor, dim: int, index: Tensor) -> Tensor:

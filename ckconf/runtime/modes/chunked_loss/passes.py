@@ -168,7 +168,8 @@ class _Linear(_Projection):
         super().__init__(head, sums)
         function, weights = head.function, head.call.weights
         held = [self.tiler.weights.get(place, weight) for place, weight in enumerate(weights)]
-        self.weight, self.bias = (*(each.detach().to(function.dtype) for each in held), None)[:2]
+        self.weight, *bias = (each.detach().to(function.dtype) for each in held)
+        self.bias = bias[0] if bias else None
         self.numbers = {place: number for number, place in enumerate(function.trained, 1)}
 
     def rows(self, ids: np.ndarray, leaves: dict[int, Any]) -> Tensor:

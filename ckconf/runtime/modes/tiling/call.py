@@ -70,7 +70,7 @@ class ModuleCall:
             else None,
         )
 
-    def code(self) -> Hashable:
+    def code(self) -> tuple[Any, ...]:
         """The classes and functions that the call may run."""
         held = (value for _, state in self._states for value in state.values() if inspect.isroutine(value))
         forwards = ((type(module), type(module).forward) for module, _ in self._states)
@@ -143,7 +143,7 @@ def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value.copy() if type(value) in _CONTAINERS else value for name, value in attributes.items()}
 
 
-def _outlines(values: Any) -> Iterator[Hashable]:
+def _outlines(values: Any) -> Iterator[Any]:
     for value in values:
         if type(value) in _CONSTANTS:
             yield value
