@@ -16,7 +16,7 @@ from torch.nn import functional as F
 import ckconf
 from benchmarks.isolation import in_own_process
 from benchmarks.measuring import step, step_memory, step_work, warm_up
-from benchmarks.models import Batch, Workload, language_loss, llama, token_batch
+from benchmarks.models import Batch, Workload, llama, token_batch
 from benchmarks.publish import ROOT, markdown, rewrite
 
 _WORDS, _TOKENS = 32_000, 2048

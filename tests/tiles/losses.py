@@ -130,6 +130,7 @@ BY_ROWS = {
     "no rows": lambda x, y, m: F.cross_entropy(x[y < 0], y[y < 0], reduction="sum") + plain(x, y),
     "padded vocabulary": lambda x, y, m: plain(x[..., :90], y % 90),
     "some words": lambda x, y, m: plain(x[:, 2:, [5, 7, 9]], y[:, 2:] % 3),
+    "twice": lambda x, y, m: plain(x, y, reduction="none").square().mean() + plain(x, ignoring(y.flip(0))),
     "soft cap": lambda x, y, m: plain(torch.tanh(x / 3.0) * 3.0, y),
     "learnt scale and bias": lambda x, y, m: plain(x / m.temperature + m.offset, y),
     "learnt scale, by token": lambda x, y, m: log_probabilities(x * m.temperature, y).exp().sum(),

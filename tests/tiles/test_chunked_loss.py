@@ -237,3 +237,11 @@ def test_bad_arguments_get_torchs_own_error():
         F.cross_entropy(model(tokens()).flatten(0, 1), tokens()[0])
     with pytest.raises(RuntimeError, match="view size is not compatible"):
         model(tokens())[:, 1:].view(-1, VOCAB)
+
+
+def test_cross_entropy_holds_one_tile_of_the_logits_at_a_time():
+    model = nn.ModuleDict({"head": nn.Linear(2, 4000).requires_grad_(False)})
+    rows, labels = torch.randn(300, 2, requires_grad=True), torch.zeros(300, dtype=torch.long)
+    one_step = ckconf.Step(rows, lambda model, rows: F.cross_entropy(model.head(rows), labels))
+    found = ckconf.measure(model, one_step, chunked(100))
+    assert found.peak_bytes - found.resident_bytes == pytest.approx(100 * 4000 * 4, rel=0.05)

@@ -101,6 +101,10 @@ class Apply(Node):
         self.signature = None if None in parts else (function, *kwargs, *parts, *autocast)
 
 
+class Overwriting(Apply):
+    """Its function takes `overwrite=True` if nothing else needs its first argument's memory."""
+
+
 def _signature_of(argument: Any) -> Any:
     if isinstance(argument, Node):
         return argument.signature

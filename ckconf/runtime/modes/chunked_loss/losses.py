@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ckconf.runtime.modes.chunked_loss.expression import Apply
+from ckconf.runtime.modes.chunked_loss.expression import Apply, Overwriting
 from ckconf.runtime.modes.chunked_loss.logits import Logits
 from ckconf.runtime.modes.chunked_loss.use import Use, require
 from ckconf.runtime.modes.tiling.gradients import wide
@@ -17,22 +17,27 @@ def _by_class(tile: Tensor, target: Tensor, loss: Any, **options: Any) -> Tensor
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Turns its log-probabilities into the gradient in place, where torch's makes two more such tensors."""
+    """Turns the logits into their gradient in place, where torch's makes three more such tensors."""
 
     @staticmethod
-    def forward(ctx: Any, tile: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-        ctx.log_probabilities, ctx.target, ctx.is_counted = (
-            tile.log_softmax(1),
-            target,
-            target != ignore_index,
-        )
-        return F.nll_loss(ctx.log_probabilities, target[:, 0], ignore_index=ignore_index, reduction="none")
+    def forward(ctx: Any, tile: Tensor, target: Tensor, ignore_index: int, overwrite: bool) -> Tensor:
+        ctx.is_counted = target != ignore_index
+        ctx.target, highest = target * ctx.is_counted, tile.amax(1, keepdim=True)
+        shifted = tile.detach().sub_(highest) if overwrite else tile - highest
+        picked = shifted.gather(1, ctx.target)
+        ctx.exponentials = shifted.exp_()
+        ctx.sums = ctx.exponentials.sum(1, keepdim=True)
+        return torch.where(ctx.is_counted, ctx.sums.log() - picked, 0)[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         factors = torch.where(ctx.is_counted, gradient[:, None], 0)
-        gradient = vars(ctx).pop("log_probabilities").exp_().mul_(factors)
-        return gradient.scatter_add_(1, ctx.target * ctx.is_counted, -factors), None, None
+        gradient = vars(ctx).pop("exponentials").mul_(factors / ctx.sums)
+        return gradient.scatter_add_(1, ctx.target, -factors), None, None, None
+
+
+def _cross_entropy(tile: Tensor, target: Tensor, ignore_index: int, *, overwrite: bool = False) -> Tensor:
+    return _CrossEntropy.apply(tile, target, ignore_index, overwrite)
 
 
 def _takes_plain_reduction(options: dict[str, Any]) -> None:
@@ -62,7 +67,7 @@ def classification(
         is_plain = use.function is F.cross_entropy and weight is None and not options.get("label_smoothing")
         # In half precision, each step in place would round.
         if is_plain and input.dtype == count.dtype and target.dtype == torch.int64:
-            node = Apply(_CrossEntropy.apply, tile, classes, ignored)
+            node = Overwriting(_cross_entropy, tile, classes, ignored)
         else:
             node = Apply(_by_class, tile, classes, use.function, weight=weights, **options)
         counted = target != ignored

@@ -15,7 +15,15 @@ from torch.nn import functional as F
 from ckconf._torch.autograd import in_backward
 from ckconf._torch.ops import without_autocast
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, Apply, Node, Operand, Paired, RowIds
+from ckconf.runtime.modes.chunked_loss.expression import (
+    OUTPUT,
+    Apply,
+    Node,
+    Operand,
+    Overwriting,
+    Paired,
+    RowIds,
+)
 from ckconf.runtime.modes.chunked_loss.head import Head
 from ckconf.runtime.modes.tiling.call import restore_settings
 from ckconf.runtime.modes.tiling.gradients import GradientSums, private_graph, wide
@@ -120,6 +128,8 @@ class _Tile:
         if isinstance(node, Apply):
             args = [self.value(each, ids) for each in node.args]
             kwargs = {name: self.value(each, ids) for name, each in node.kwargs.items()}
+            if isinstance(node, Overwriting):
+                kwargs["overwrite"] = self._is_private(node.args[0])
             with ExitStack() as undo:
                 restore_settings(node.settings, undo)
                 return node.function(*args, **kwargs)
@@ -131,6 +141,11 @@ class _Tile:
         if len(ids) < len(self.ids):
             return take_rows(self.value(OUTPUT, self.ids), np.searchsorted(self.ids, ids))
         return self._pass.projection(self._head).rows(ids, self._pass.leaves)
+
+    def _is_private(self, node: Node) -> bool:
+        """Whether its value is a new tensor that has one user, and that autograd has not saved."""
+        is_copy = isinstance(node, Apply) and node.function is Tensor.to
+        return node.key not in self._pass.shared and (is_copy or (node is OUTPUT and self._head.is_linear))
 
     def _operand(self, node: Operand, ids: np.ndarray) -> Tensor:
         if version_of(node.tensor) != node.version:
