@@ -39,29 +39,24 @@ def _arguments() -> argparse.Namespace:
     for name, choices in narrowed.items():
         parser.add_argument(f"--{name}", nargs="*", choices=choices, default=list(choices))
     parser.add_argument("--redo", action="store_true", help="work out the saved figures again")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--output", type=Path, help="put the results here, and leave docs/ alone")
-    arguments = parser.parse_args()
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU")
-    return arguments
+    return parser.parse_args()
 
 
-def _machine(device: str) -> str:
+def _machine() -> str:
     kernels = torch.backends.cpu.get_cpu_capability()
-    name = torch.cuda.get_device_name() if device == "cuda" else f"one {platform.machine()} core ({kernels})"
-    return f"{name}, torch {torch.__version__.partition('+')[0]}"
+    return f"one {platform.machine()} core ({kernels}), torch {torch.__version__.partition('+')[0]}"
 
 
 def _fill(path: Path, model: str, arguments: argparse.Namespace) -> None:
-    saved, machine = load(path), _machine(arguments.device)
+    saved, machine = load(path), _machine()
     if saved.get("machine") != machine:
         saved = {"machine": machine}
     for precision, policy in product(arguments.precisions, arguments.policies):
         row = saved.setdefault(f"{policy} {precision}", {})
         for column in arguments.columns:
             if column not in row or arguments.redo:
-                row[column] = COLUMNS[column](model, policy, precision, arguments.device)
+                row[column] = COLUMNS[column](model, policy, precision)
                 save(path, saved)
                 print(model, policy, precision, column, row[column], file=sys.stderr, flush=True)
 
@@ -113,13 +108,13 @@ def tables(directory: Path) -> str:
 def main() -> None:
     arguments = _arguments()
     torch.set_num_threads(1)
-    directory = (arguments.output or ROOT / "benchmarks" / "results") / f"estimate_{arguments.device}"
+    directory = (arguments.output or ROOT / "benchmarks" / "results") / "estimate_cpu"
     for model in arguments.models:
         _fill(directory / f"{model}.json", model, arguments)
     text = tables(directory)
     print(text)
     if arguments.output is None:
-        rewrite(ROOT / "docs" / "memory.md", {arguments.device: text})
+        rewrite(ROOT / "docs" / "memory.md", {"cpu": text})
 
 
 if __name__ == "__main__":

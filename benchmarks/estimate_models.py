@@ -107,10 +107,8 @@ ARCHITECTURES: dict[str, Callable[[], Workload]] = MODELS | {
 CONVOLUTIONAL = ("resnet50", "densenet121", "convnext", "efficientnet", "unet")
 
 
-def build(name: str, device: str = "cpu") -> Workload:
+def build(name: str) -> Workload:
     """Build one of `ARCHITECTURES` in train mode, with the same weights and batch every time."""
     torch.manual_seed(0)
     workload = ARCHITECTURES[name]()
-    moved = {id(tensor): tensor.to(device) for tensor in workload.batch.values()}
-    batch = {key: moved[id(tensor)] for key, tensor in workload.batch.items()}
-    return Workload(workload.model.to(device).train(), batch, workload.loss, [])
+    return Workload(workload.model.train(), workload.batch, workload.loss, [])

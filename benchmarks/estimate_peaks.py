@@ -1,7 +1,7 @@
 """Three ways to a step's peak: the allocator's own count, ckconf's estimate, and torch's `MemTracker`."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,65 +23,54 @@ class Peaks(NamedTuple):
     adamw: int
 
 
-def _backward(workload: Workload, precision: str, device: str) -> None:
+def _backward(workload: Workload, precision: str) -> None:
     dtype = PRECISIONS[precision]
-    with torch.autocast(device, dtype, enabled=dtype is not None):
+    with torch.autocast("cpu", dtype, enabled=dtype is not None):
         loss = workload.loss(workload.model, workload.batch)
     loss.backward()
 
 
-def _held(tensors: Iterable[Tensor | None], device: str) -> int:
-    storages = {each.untyped_storage() for each in tensors if each is not None and each.device.type == device}
-    granule = 512 if device == "cuda" else 1
-    return sum(-(-storage.nbytes() // granule) * granule for storage in storages)
+def _held(tensors: Iterable[Tensor | None]) -> int:
+    storages = {each.untyped_storage() for each in tensors if each is not None}
+    return sum(storage.nbytes() for storage in storages)
 
 
 def _state(optimizer: torch.optim.Optimizer) -> Iterator[Tensor]:
     return (tensor for state in optimizer.state.values() for tensor in state.values())
 
 
-def _rise(run: Callable[[], object], device: str) -> int:
-    if device == "cpu":
-        return peak_bytes(run)
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    run()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def measured(name: str, policy: str, precision: str, device: str) -> Peaks:
+def measured(name: str, policy: str, precision: str) -> Peaks:
     """One real step gives both figures, since AdamW's state only lies there during forward and backward."""
-    workload = build(name, device)
+    workload = build(name)
     model = workload.model
     ckconf.apply(model, policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0)
-    # A region checks its first two steps, of any size. cuBLAS takes its workspaces in them.
+    # A region checks its first two steps, of any size.
     small = replace(workload, batch={key: tensor[:1] for key, tensor in workload.batch.items()})
     for _ in range(2):
-        _backward(small, precision if device == "cuda" else "fp32", device)
+        _backward(small, "fp32")
         optimizer.step()
         optimizer.zero_grad()
     gc.collect()  # or an earlier model's gradients may be freed in this step, and count against it
-    resident = _held([*model.parameters(), *model.buffers(), *workload.batch.values()], device)
-    plain = resident + _rise(lambda: _backward(workload, precision, device), device)
-    gradients = _held((parameter.grad for parameter in model.parameters()), device)
-    stepping = resident + gradients + _rise(optimizer.step, device)
-    return Peaks(plain, max(plain, stepping) + _held(_state(optimizer), device))
+    resident = _held([*model.parameters(), *model.buffers(), *workload.batch.values()])
+    plain = resident + peak_bytes(lambda: _backward(workload, precision))
+    gradients = _held(parameter.grad for parameter in model.parameters())
+    stepping = resident + gradients + peak_bytes(optimizer.step)
+    return Peaks(plain, max(plain, stepping) + _held(_state(optimizer)))
 
 
-def estimated(name: str, policy: str, precision: str, device: str) -> Peaks:
-    """Always from a model on the CPU, which is what a user with no GPU has."""
+def estimated(name: str, policy: str, precision: str) -> Peaks:
     workload = build(name)
     steps = (
         ckconf.Step(workload.batch, workload.loss, optimizer, PRECISIONS[precision])
         for optimizer in (None, torch.optim.AdamW)
     )
-    return Peaks(*(ckconf.estimate(workload.model, step, policy, target=device).peak_bytes for step in steps))
+    return Peaks(*(ckconf.estimate(workload.model, step, policy).peak_bytes for step in steps))
 
 
-def memtracker(name: str, policy: str, precision: str, device: str) -> Peaks | None:
+def memtracker(name: str, policy: str, precision: str) -> Peaks | None:
     """On fake tensors, as torch's own example has it. None if the model does not run on those."""
-    workload = build(name, device)
+    workload = build(name)
     model = workload.model
     ckconf.apply(model, policy)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
@@ -89,20 +78,20 @@ def memtracker(name: str, policy: str, precision: str, device: str) -> Peaks | N
             for table in (module._parameters, module._buffers):
                 table.update({key: mode.from_tensor(each) for key, each in table.items() if each is not None})
         batch = {key: mode.from_tensor(tensor) for key, tensor in workload.batch.items()}
-        optimizer = torch.optim.AdamW(model.parameters(), foreach=device == "cuda")
+        optimizer = torch.optim.AdamW(model.parameters())
         tracker = MemTracker()
         tracker.track_external(model, *batch.values())
 
         def peak() -> int:
             snapshot = tracker.get_tracker_snapshot("peak")
-            return next(sizes["Total"] for place, sizes in snapshot.items() if place.type == device)
+            return next(sizes["Total"] for place, sizes in snapshot.items() if place.type == "cpu")
 
         try:
             with tracker:
-                _backward(replace(workload, batch=batch), precision, device)
+                _backward(replace(workload, batch=batch), precision)
                 plain = peak()
                 optimizer.step()
-                return Peaks(plain, max(plain + _held(_state(optimizer), device), peak()))
+                return Peaks(plain, max(plain + _held(_state(optimizer)), peak()))
         except RuntimeError:
             return None
 
