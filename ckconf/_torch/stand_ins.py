@@ -1,4 +1,7 @@
-"""The places at which a trace takes over `flex_attention` and attention on jagged tensors."""
+"""The places at which a trace takes over `flex_attention` and attention on jagged tensors.
+
+Their modules take a second to import, which a model that is never estimated is spared.
+"""
 
 import sys
 import traceback
@@ -10,8 +13,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.nested._internal import nested_tensor, sdpa
-from torch.nn.attention import SDPBackend, flex_attention
+from torch.nn.attention import SDPBackend
 
 
 def python_dispatch_is_off() -> bool:
@@ -30,6 +32,8 @@ def inside_compiled_function() -> bool:
 @contextmanager
 def flex_attention_replaced(kernel: Callable[..., Any], *, as_cuda: bool) -> Iterator[None]:
     """`flex_attention` checks its arguments as ever, and hands `kernel` those of its higher-order op."""
+    from torch.nn.attention import flex_attention
+
     changes: dict[str, Any] = {
         "flex_attention_hop": kernel,
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
@@ -66,9 +70,13 @@ def _to_blocks(usual: Any, mask: Tensor, **options: Any) -> Any:
 
 def prepare_jagged_tensors() -> None:
     """torch keeps the first one that it makes for good, so it must not be made of phantoms."""
+    from torch.nested._internal import nested_tensor
+
     nested_tensor._nt_view_dummy()
 
 
 def jagged_attention_chosen_by(choose: Callable[..., SDPBackend]) -> Any:
     """`choose` takes the query, key, value, mask, dropout, `is_causal` and `enable_gqa`."""
+    from torch.nested._internal import sdpa
+
     return patch.object(sdpa, "_select_sdp_backend", choose)

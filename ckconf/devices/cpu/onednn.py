@@ -68,7 +68,7 @@ def _problem(
     op: OpOverload, call: Call, subscripts: _Subscripts, short: dict[str, int], each: float
 ) -> Problem:
     """`each` is the work at one point of the axes."""
-    arguments = {**dict(enumerate(call.args)), **call.kwargs}
+    arguments: dict[int | str, Any] = dict([*enumerate(call.args), *call.kwargs.items()])
     named = {
         key: list(zip(letters[len(letters) - tensor.dim() :], tensor.shape, strict=True))
         for key, letters in subscripts.items()
