@@ -1,9 +1,11 @@
 """`verify`: the same steps with and without a policy, compared."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch import nn
@@ -102,6 +104,17 @@ class _UnrepeatableError(Exception):
     """The plain model does not give the same result twice."""
 
 
+@contextmanager
+def _repeatable_seeds() -> Iterator[None]:
+    """Make `torch.seed()`, with which Reformer's layers reseed themselves, give the same series each time.
+
+    A replay still gets another seed than its first run did, as it would in training.
+    """
+    seeds = itertools.count(1)
+    with mock.patch.object(torch, "seed", lambda: torch.manual_seed(next(seeds)).initial_seed()):
+        yield
+
+
 class _Trials:
     def __init__(self, model: nn.Module, step: Step, regions: list[runtime.Region]) -> None:
         self.model = model
@@ -147,6 +160,7 @@ class _Trials:
     def _trial(self, *, plain: bool) -> Iterator[None]:
         with (
             preserved(self.model, self.step.batch),
+            _repeatable_seeds(),
             runtime.installed(self.model, {}) if plain else nullcontext(),
         ):
             yield
@@ -169,7 +183,7 @@ class _Trials:
             if wobble.error > _LOUDEST_NOISE * rounding.allowance(wobble):
                 raise _UnrepeatableError(
                     f"even without the policy, two runs from the same state differ: {wobble}. The model "
-                    "or the loss reads something that cannot be put back, such as a global counter."
+                    "or the loss reads something that cannot be put back, such as a global counter or a fresh seed."
                 )
         if not noise:
             return remaining

@@ -26,7 +26,7 @@ from ckconf._torch.autograd import (
 )
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
-from ckconf._torch.tensors import base_of
+from ckconf._torch.tensors import base_of, is_fake
 from ckconf.runtime import noise
 from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.full import Forward, Frame, refusing_failures
@@ -80,6 +80,8 @@ class _TensorTracker(TorchFunctionMode):
         tensors = [item for item in accounted if isinstance(item, Tensor)]
         known = {id(item) for tensor in tensors for item in (tensor, base_of(tensor))}
         alive = [t for reference in made.values() if (t := reference()) is not None and id(t) not in known]
+        # Torch keeps the middle one of a view of a view alive, if it is of a subclass.
+        alive = [t for t in alive if not (is_fake(t) and id(base_of(t)) in known)]
         return [t for t in alive if _can_have_gradient(t) and not isinstance(t, torch.nn.Parameter)]
 
 

@@ -185,6 +185,16 @@ def test_an_input_overwritten_afterwards_is_estimated(x, mode):
     assert ckconf.estimate(*arguments).peak_bytes == pytest.approx(measured, rel=0.02)
 
 
+def test_reentrant_is_estimated_as_it_runs_when_it_returns_a_view_of_a_view(x):
+    class Reshapes(Block):
+        def forward(self, x):
+            return super().forward(x).view(8, -1, WIDTH).flatten(0, 1)
+
+    arguments = Chain(3, WIDTH, Reshapes), ckconf.Step(x, Chain.__call__), policy(mode="reentrant")
+    measured = ckconf.measure(*arguments).peak_bytes
+    assert ckconf.estimate(*arguments).peak_bytes == pytest.approx(measured, rel=0.01)
+
+
 def test_a_lazy_conjugate_is_estimated():
     class Filter(nn.Linear):
         def forward(self, x):
