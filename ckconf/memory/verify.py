@@ -183,7 +183,8 @@ class _Trials:
             if wobble.error > _LOUDEST_NOISE * rounding.allowance(wobble):
                 raise _UnrepeatableError(
                     f"even without the policy, two runs from the same state differ: {wobble}. The model "
-                    "or the loss reads something that cannot be put back, such as a global counter or a fresh seed."
+                    "or the loss reads something that cannot be put back, such as a global counter "
+                    "or a fresh seed."
                 )
         if not noise:
             return remaining

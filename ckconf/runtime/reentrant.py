@@ -82,7 +82,9 @@ class _TensorTracker(TorchFunctionMode):
         alive = [t for reference in made.values() if (t := reference()) is not None and id(t) not in known]
         # Torch keeps the middle one of a view of a view alive, if it is of a subclass.
         alive = [t for t in alive if not (is_fake(t) and id(base_of(t)) in known)]
-        return [t for t in alive if _can_have_gradient(t) and not isinstance(t, torch.nn.Parameter)]
+        return [
+            t for t in alive if _can_have_gradient(t) and t.numel() and not isinstance(t, torch.nn.Parameter)
+        ]
 
 
 def _can_have_gradient(value: Any) -> bool:

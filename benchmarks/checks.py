@@ -1,0 +1,79 @@
+"""What the self-checks after the warm-up add to the time of a long run.
+
+    python -m benchmarks.checks [--steps 1000] [--tokens 128]
+
+Two copies of a small Llama take turns, step by step, and are timed in CPU time. One runs as ckconf does.
+The other has its warm-up, and then neither the checked steps nor the tests for a call that looks new.
+"""
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import torch
+import transformers
+
+import ckconf
+from ckconf.runtime import schedule
+
+
+@contextmanager
+def without_later_checks() -> Iterator[None]:
+    with (
+        patch.object(schedule, "is_checked_step", lambda step: False),
+        patch.object(schedule.CallCheck, "follow", lambda check, event: None),
+        patch("ckconf.runtime.snapshot.argument_structure", lambda args, kwargs: None),
+        patch("ckconf.runtime.selective.argument_structure", lambda args, kwargs: None),
+    ):
+        yield
+
+
+def step_times(policy: str, steps: int, tokens: int) -> tuple[list[float], list[float]]:
+    """With the checks, and without."""
+    config = transformers.LlamaConfig(
+        hidden_size=128, intermediate_size=352, num_hidden_layers=2, num_attention_heads=4, vocab_size=128
+    )
+    checked = transformers.LlamaForCausalLM(config)
+    models, ids = (checked, copy.deepcopy(checked)), torch.randint(128, (1, tokens))
+    for model in models:
+        ckconf.apply(model, policy)
+    times: tuple[list[float], list[float]] = [], []
+    for step in range(steps):
+        for which in (step % 2, 1 - step % 2):
+            models[which].zero_grad()
+            with without_later_checks() if which else nullcontext():
+                start = time.process_time()
+                models[which](ids, labels=ids, use_cache=False).loss.backward()
+                times[which].append(time.process_time() - start)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--policies", nargs="+", default=["full", "selective"])
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    print("| policy | ms a step | a checked step | the checked steps | the tests in every call | in all |")
+    print("| --- " * 6 + "|")
+    for policy in arguments.policies:
+        ours, bare = (
+            times[schedule.WARMUP_STEPS :] for times in step_times(policy, arguments.steps, arguments.tokens)
+        )
+        usual = statistics.median(bare)
+        added: dict[bool, list[float]] = {True: [], False: []}
+        for step, (one, other) in enumerate(zip(ours, bare, strict=True), schedule.WARMUP_STEPS + 1):
+            added[schedule.is_checked_step(step)].append((one - other) / usual)
+        one_check, every_call = statistics.median(added[True]), statistics.median(added[False])
+        checks = one_check * len(added[True]) / arguments.steps
+        shares = " | ".join(f"{share:+.2%}" for share in (one_check, checks, every_call, checks + every_call))
+        print(f"| `{policy}` | {usual * 1e3:.1f} | {shares} |")
+
+
+if __name__ == "__main__":
+    main()
