@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import zipfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -65,6 +66,12 @@ def exit_status(stop: SystemExit) -> int:
         return stop.code or 0
     print(stop.code, file=sys.stderr)
     return 1
+
+
+def wait_for_threads() -> None:
+    """As Python does before it exits. A join would hang on a pool's threads, which wait for the exit."""
+    if any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate()):
+        threading._shutdown()  # type: ignore[attr-defined]
 
 
 def _begin(folder: str, argv: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ckconf.cli.failures import describe, status_of
-from ckconf.cli.interpreter import exit_status, print_uncaught, program_for
+from ckconf.cli.interpreter import exit_status, print_uncaught, program_for, wait_for_threads
 from ckconf.cli.run_settings import USAGE, read_command_line
 from ckconf.cli.status import Status
 from ckconf.errors import CkconfError, CkconfWarning
@@ -35,6 +35,8 @@ def run(argv: Sequence[str]) -> int:
     with Exchange.opened(request) as exchange:
         with closing(Attachment(str(exchange.folder))):
             status, uncaught = _outcome(program)
+            if not status:
+                wait_for_threads()
         if os.getpid() != process:  # a fork that has come to the script's end
             sys.stdout.flush()
             os._exit(status)

@@ -61,7 +61,9 @@ def run(line, ckconf):
     status = int(found[1]) if (found := re.search(r"#.*exits with (\d)", line)) else 0
     line = _TRAINS.sub(r"\1 train.steps=3", line)
     words = shlex.split(re.sub(r"^python -m ckconf\.?", "ckconf ", line), comments=True)
-    if words[0] != "ckconf" or {"|", "&&"} & set(words):
+    if words[:2] == ["ckconf", "run"]:  # it takes over `__main__`
+        line = f"python -m {line.removeprefix('python -m ')}"
+    if words[0] != "ckconf" or {"|", "&&", "run"} & set(words):
         done = subprocess.run(
             ["bash", "-o", "pipefail", "-c", line], capture_output=True, text=True, timeout=300
         )

@@ -110,13 +110,15 @@ def test_two_ranks_plan_for_a_budget_and_save_the_plan(start, tmp_path):
 
 
 GAN = """
-import torch
+import threading, torch
 from torch import nn
 first, second = (nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2, None, False) for _ in "12")
 optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()])
-second(first(torch.randn(4, 2, 8))).sum().backward()
-optimizer.step()
-print("forward" in vars(first.layers[0]), "forward" in vars(second.layers[0]))
+def train():
+    second(first(torch.randn(4, 2, 8))).sum().backward()
+    optimizer.step()
+    print("forward" in vars(first.layers[0]), "forward" in vars(second.layers[0]))
+threading.Timer(0.1, train).start()  # Python waits for it
 """
 
 
@@ -124,7 +126,8 @@ print("forward" in vars(first.layers[0]), "forward" in vars(second.layers[0]))
 def test_of_several_models_one_is_chosen_by_name(start):
     refused = start(*RUN, "ckpt=full", "--", "-c", GAN)
     assert refused.status == 2 and "model=first" in refused.err
-    assert start(*RUN, "ckpt=full", "model=second", "--", "-c", GAN).out == "False True\n"
+    chosen = start(*RUN, "ckpt=full", "model=second", "--", "-c", GAN)
+    assert (chosen.status, chosen.out) == (0, "False True\n"), chosen.err
 
 
 @pytest.mark.slow
