@@ -1,5 +1,6 @@
 """The CPU allocator's events."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C._profiler import RecordScope, _EventType
+
+_ERRORS_ONLY = 2
 
 
 class AllocatorEvent(NamedTuple):
@@ -33,7 +36,8 @@ def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
     torch.autograd._prepare_profiler(config, activities)
     torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
     try:
-        yield events
+        with _native_warnings_off():
+            yield events
     finally:
         pending: list[Any] = list(torch.autograd._disable_profiler().experimental_event_tree())
     while pending:
@@ -44,3 +48,17 @@ def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
         elif (fields := event.extra_fields).device.type == "cpu":
             events.append(AllocatorEvent(event.start_time_ns, fields.ptr, fields.alloc_size))
     events.sort(key=lambda event: event.time)
+
+
+@contextmanager
+def _native_warnings_off() -> Iterator[None]:
+    """The allocator logs a warning when a block older than the profiler is freed, as in any loop."""
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):  # a build that logs through glog
+        level = ctypes.c_int()
+    earlier, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = earlier

@@ -25,7 +25,8 @@ from ckconf.jobs.saving import save_weights, weights_path
 from ckconf.jobs.settings import SettingsError
 from ckconf.jobs.trainer import Trainer
 from ckconf.jobs.workload import Batch
-from ckconf.memory import Measurement, check_estimate, check_measurement
+from ckconf.memory import Measurement, Step, check_estimate, check_measurement
+from ckconf.policy import Policy
 from ckconf.report.documents import (
     assignment_document,
     estimate_document,
@@ -181,20 +182,18 @@ class _Run:
         for batch in batches:
             if has_memory_limit(trial.policy) and bytes_of(batch) > largest:
                 largest = bytes_of(batch)
-                estimate = partial(job.estimate, trial.policy, job.step(job.placed(batch, device=None)))
-                budget_alone = replace(
-                    trial.policy, validate=replace(trial.policy.validate, min_saving=-math.inf)
-                )
                 try:
-                    check_estimate(
-                        budget_alone,
-                        estimate(),
-                        self.session.baseline,
-                        on_card=lambda card, run=estimate: run(card=card),
-                    )
+                    self._check_larger(trial.policy, job.step(job.placed(batch, device=None)))
                 except BudgetError as error:
                     raise BudgetError(f"step {len(self.losses) + 1} has a larger batch. {error}") from error
             yield batch
+
+    def _check_larger(self, policy: Policy, step: Step) -> None:
+        estimate = partial(self.session.job.estimate, policy, step)
+        memory_alone = replace(policy, validate=replace(policy.validate, min_saving=-math.inf))
+        check_estimate(
+            memory_alone, estimate(), self.session.baseline, on_card=lambda card: estimate(card=card)
+        )
 
     def _loop(self, trainer: Trainer, trial: Trial, *, saves: bool) -> None:
         """With weights to save, SIGTERM waits for the step to end: halfway, only some are updated."""

@@ -102,7 +102,7 @@ class Job:
 
     def estimate(self, policy: Policy, step: Step | None = None, *, card: str | None = None) -> Estimate:
         """For the job's target, or for `card`."""
-        where = self.placement | ({"target": card} if card else {})
+        where: dict[str, Any] = self.placement | ({"target": card} if card else {})
         return estimate(self.outline, step or self.sample_step(), policy, **where)
 
     @property

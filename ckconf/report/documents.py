@@ -87,6 +87,7 @@ def estimate_document(estimate: Estimate) -> Document:
         "reserved_bytes": estimate.reserved_bytes,
         "by_device": dict(estimate.by_device),
         "target": estimate.target,
+        "world_size": estimate.world_size,
         "capacity_bytes": estimate.capacity_bytes,
         "fits": estimate.fits,
         "peak_phase": estimate.peak_phase,

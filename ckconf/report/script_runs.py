@@ -21,7 +21,7 @@ _NOT_IN_SUMMARY = ("rank", "error", "is_bad_input", "policy_yaml", "regions", "h
 def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[str]:
     """What was applied, and the estimated peak beside the measured one, for each model and rank."""
     trained = sorted((each for each in reports if "model" in each), key=lambda each: each["rank"])
-    has_ranks = any(each["rank"] for each in trained)
+    has_ranks = any(each["rank"] or (each["estimate"] or {}).get("world_size", 1) > 1 for each in trained)
     for report in trained:
         measured, estimated = report["measured_peak_bytes"], report["estimated_peak_bytes"]
         if has_failed and measured is None:

@@ -103,7 +103,8 @@ def test_a_plain_loop_with_a_teacher_and_an_average(start, tmp_path):
 @pytest.mark.slow
 def test_two_ranks_plan_for_a_budget_and_save_the_plan(start, tmp_path):
     result = start(*TWO_RANKS, *RUN, "budget=70%", "out=out", "--", SCRIPTS / "distil.py")
-    assert printed(result)["wrapped"] == ["student"]
+    assert printed(result)["losses"] == printed(start(*TWO_RANKS, SCRIPTS / "distil.py"))["losses"]
+    assert result.err.splitlines() == [f"ckconf: {line}" for line in said(result)]
     plan, figures = load_policy(tmp_path / "out/policy.yaml"), summary(tmp_path)
     assert figures["measured_peak_bytes"] <= plan.validate.budget < figures["baseline_peak_bytes"]
     assert (tmp_path / "out/summary-rank1.json").exists()

@@ -3,7 +3,7 @@
 import gc
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from torch.optim import Optimizer
@@ -72,7 +72,7 @@ def named(name: str, within: nn.Module | None = None) -> list[nn.Module]:
         for attribute in path:
             value = getattr(value, attribute, None)
         if issubclass(type(value), nn.Module):
-            return [value]
+            return [cast(nn.Module, value)]
     modules = live_modules() if within is None else within.modules()
     return [each for each in modules if any(kind.__name__ == name for kind in type(each).__mro__)]
 
