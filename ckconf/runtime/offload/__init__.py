@@ -1,6 +1,6 @@
 """Tensors wait for backward in host memory or on disk.
 
-`scheduler` decides when they leave and return, `cargo` and `layout` what moves, and `host` and `disk` how.
+`scheduler` decides when they leave and return, `storage` and `layout` what moves, and `host` and `disk` how.
 """
 
 from ckconf.runtime.offload.ledger import OffloadedBytes, offloaded_bytes

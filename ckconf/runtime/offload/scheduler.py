@@ -19,11 +19,11 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.tensors import is_fake
 from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.runtime.offload import host
-from ckconf.runtime.offload.cargo import Cargo
 from ckconf.runtime.offload.disk import DiskStore
 from ckconf.runtime.offload.finalizer import raise_interrupt
 from ckconf.runtime.offload.layout import Layout, is_movable
 from ckconf.runtime.offload.ledger import Entry, Kind, OffloadedBytes
+from ckconf.runtime.offload.storage import OffloadedStorage
 from ckconf.runtime.offload.stores import Nowhere, Store, fakes_are_cuda
 from ckconf.runtime.tensors import ByStorage
 
@@ -52,10 +52,10 @@ class Offloader:
         # The graph alone keeps anything alive: every reference from here is weak. The dicts are plain
         # ones, as `weakref`'s are slower, and clean up in Python code, which could swallow a Ctrl-C.
         self._parked: dict[int, weakref.ref[_Away]] = {}
-        self._by_storage: ByStorage[dict[weakref.ref[Cargo], None]] = ByStorage()
-        self._unsent: list[weakref.ref[Cargo]] = []
+        self._by_storage: ByStorage[dict[weakref.ref[OffloadedStorage], None]] = ByStorage()
+        self._unsent: list[weakref.ref[OffloadedStorage]] = []
         # What takes device memory, least recently needed first, with the shipment that needed it.
-        self._on_device: dict[weakref.ref[Cargo], int] = {}
+        self._on_device: dict[weakref.ref[OffloadedStorage], int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Offloader, (self._kind, self._directory)
@@ -77,20 +77,20 @@ class Offloader:
                 self._send()
                 self._release_all_but(self._window(self._recent()))
             layout = Layout.of(tensor)
-            cargo = self._carrier(tensor, layout)
+            storage = self._storage_holding(tensor, layout)
             scattered = None
-            if cargo is None and layout.is_scattered:
+            if storage is None and layout.is_scattered:
                 scattered, tensor = layout, layout.pack(tensor)
                 layout = Layout.of(tensor)
-            if cargo is None:
-                cargo = Cargo(tensor, layout, store, Entry(self._kind, self._account))
-                if (cargoes := self._by_storage.find(tensor)) is None:
-                    cargoes = self._by_storage.add(tensor, {})
-                cargoes[weakref.ref(cargo, cargoes.pop)] = None
-                self._queue(cargo, shipment)
-            elif cargo.join(tensor, layout):
-                self._queue(cargo, shipment)
-            parked = _Away(self, cargo, layout, scattered, shipment, next(self._positions))
+            if storage is None:
+                storage = OffloadedStorage(tensor, layout, store, Entry(self._kind, self._account))
+                if (storages := self._by_storage.find(tensor)) is None:
+                    storages = self._by_storage.add(tensor, {})
+                storages[weakref.ref(storage, storages.pop)] = None
+                self._queue(storage, shipment)
+            elif storage.join(tensor, layout):
+                self._queue(storage, shipment)
+            parked = _Away(self, storage, layout, scattered, shipment, next(self._positions))
             self._parked[parked.position] = weakref.ref(parked, partial(self._parked.pop, parked.position))
             return parked
 
@@ -105,18 +105,20 @@ class Offloader:
         with self._lock:
             self._send()
             upcoming = self._upcoming(parked)
-            upcoming.pop(parked.cargo, None)
+            upcoming.pop(parked.storage, None)
             ahead = self._window(upcoming)
-            wanted = [parked.cargo, *ahead]
+            wanted = [parked.storage, *ahead]
             # A region's tensors are not always read in reverse, nor only once.
-            behind = self._window([cargo for cargo in self._recent(parked.shipment) if cargo not in wanted])
+            behind = self._window(
+                [storage for storage in self._recent(parked.shipment) if storage not in wanted]
+            )
             self._release_all_but([*wanted, *behind])
-            for cargo in wanted:
-                cargo.fetch()
-            for cargo in reversed(ahead):
-                self._note_needed(cargo, upcoming[cargo])
-            self._note_needed(parked.cargo, parked.shipment)
-            return parked.cargo.tensor(parked.layout)
+            for storage in wanted:
+                storage.fetch()
+            for storage in reversed(ahead):
+                self._note_needed(storage, upcoming[storage])
+            self._note_needed(parked.storage, parked.shipment)
+            return parked.storage.tensor(parked.layout)
 
     def _store_for(self, tensor: Tensor) -> Store | None:
         device = tensor.device
@@ -136,38 +138,38 @@ class Offloader:
                 self._disk = DiskStore(self._directory)
             return self._disk
 
-    def _carrier(self, tensor: Tensor, layout: Layout) -> Cargo | None:
-        cargoes = [reference() for reference in list(self._by_storage.find(tensor) or ())]
-        fitting = [cargo for cargo in cargoes if cargo and cargo.can_carry(tensor, layout)]
-        return min(fitting, key=lambda cargo: (cargo.nbytes, cargo.extent.start), default=None)
+    def _storage_holding(self, tensor: Tensor, layout: Layout) -> OffloadedStorage | None:
+        storages = [reference() for reference in list(self._by_storage.find(tensor) or ())]
+        fitting = [storage for storage in storages if storage and storage.contains(tensor, layout)]
+        return min(fitting, key=lambda storage: (storage.nbytes, storage.extent.start), default=None)
 
-    def _queue(self, cargo: Cargo, shipment: int) -> None:
+    def _queue(self, storage: OffloadedStorage, shipment: int) -> None:
         self._stored_bytes = self._account.held[self._kind]
-        self._unsent.append(weakref.ref(cargo))
-        self._note_needed(cargo, shipment)
+        self._unsent.append(weakref.ref(storage))
+        self._note_needed(storage, shipment)
 
     def _send(self) -> None:
         unsent, self._unsent = self._unsent, []
         for reference in unsent:
-            if cargo := reference():
-                cargo.send()
+            if storage := reference():
+                storage.send()
 
-    def _note_needed(self, cargo: Cargo, shipment: int) -> None:
-        reference = weakref.ref(cargo)
+    def _note_needed(self, storage: OffloadedStorage, shipment: int) -> None:
+        reference = weakref.ref(storage)
         self._on_device.pop(reference, None)
         self._on_device[reference] = shipment
 
-    def _recent(self, shipment: int | None = None) -> list[Cargo]:
+    def _recent(self, shipment: int | None = None) -> list[OffloadedStorage]:
         """What is on the device, for one shipment or for all, most recently needed first."""
         return [
-            cargo
+            storage
             for reference, needer in reversed(self._on_device.items())
-            if (shipment is None or needer == shipment) and (cargo := reference()) is not None
+            if (shipment is None or needer == shipment) and (storage := reference()) is not None
         ]
 
-    def _upcoming(self, parked: "_Away") -> dict[Cargo, int]:
+    def _upcoming(self, parked: "_Away") -> dict[OffloadedStorage, int]:
         """What backward will want next: the earlier puts of this region, then of the region before."""
-        upcoming: dict[Cargo, int] = {}
+        upcoming: dict[OffloadedStorage, int] = {}
         own = before = parked.shipment
         positions = range(parked.position - 1, parked.position - 1 - _LOOKAHEAD, -1)
         for reference in filter(None, map(self._parked.get, positions)):
@@ -177,29 +179,29 @@ class Offloader:
                     if before != own:
                         break
                     before = shipment
-                upcoming[earlier.cargo] = shipment
+                upcoming[earlier.storage] = shipment
         return upcoming
 
-    def _window(self, cargoes: Iterable[Cargo]) -> list[Cargo]:
+    def _window(self, storages: Iterable[OffloadedStorage]) -> list[OffloadedStorage]:
         """The first of these, up to and including the one that fills the window."""
-        taken: list[Cargo] = []
+        taken: list[OffloadedStorage] = []
         nbytes = largest = 0
         share = WINDOW_SHARE * self._stored_bytes
-        for cargo in cargoes:
-            taken.append(cargo)
-            nbytes += cargo.nbytes
-            if cargo.nbytes > largest:
-                largest = cargo.nbytes
+        for storage in storages:
+            taken.append(storage)
+            nbytes += storage.nbytes
+            if storage.nbytes > largest:
+                largest = storage.nbytes
             if (nbytes >= share and nbytes >= WINDOW_TENSORS * largest) or nbytes >= WINDOW_MAX_BYTES:
                 break
         return taken
 
-    def _release_all_but(self, kept: list[Cargo]) -> None:
+    def _release_all_but(self, kept: list[OffloadedStorage]) -> None:
         staying = set(map(weakref.ref, kept))
         try:
             for reference in [each for each in self._on_device if each not in staying]:
-                if (cargo := reference()) is not None:
-                    cargo.release()
+                if (storage := reference()) is not None:
+                    storage.release()
                 del self._on_device[reference]
         except CkconfError:
             # The writes behind a failed one fail too. Those tensors stay, and trouble no later step.
@@ -246,17 +248,17 @@ class _Away:
     def __init__(
         self,
         offloader: Offloader,
-        cargo: Cargo,
+        storage: OffloadedStorage,
         layout: Layout,
         scattered: Layout | None,
         shipment: int,
         position: int,
     ) -> None:
-        self.cargo = cargo
+        self.storage = storage
         self.layout = layout
         self.shipment = shipment
         self.position = position
-        self._scattered = scattered  # the tensor's own layout, if the cargo is a packed copy of it
+        self._scattered = scattered  # the tensor's own layout, if the storage is a packed copy of it
         self._offloader = offloader
 
     def get(self) -> Tensor:

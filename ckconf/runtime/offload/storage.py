@@ -15,12 +15,12 @@ from ckconf.runtime.offload.stores import Replica, Store
 from ckconf.runtime.tensors import bookkeeping, version_witness
 
 
-class Cargo:
+class OffloadedStorage:
     """Goes through `send`, then `release` and `fetch` in turn. Its replica goes when it does."""
 
     def __init__(self, tensor: Tensor, layout: Layout, store: Store, entry: Entry) -> None:
         self._replica: Replica | None = None
-        self._replicas: list[Replica] = []  # for the finalizer, which must not refer to the cargo
+        self._replicas: list[Replica] = []  # for the finalizer, which must not refer to the storage
         self._finalizer = finalizer(partial(_clean_up, self._replicas, entry))
         storage = tensor.untyped_storage()
         self.extent = layout.extent(storage.nbytes())
@@ -38,7 +38,7 @@ class Cargo:
         self._sent_from = 0
         entry.open(self.nbytes)
 
-    def can_carry(self, tensor: Tensor, layout: Layout) -> bool:
+    def contains(self, tensor: Tensor, layout: Layout) -> bool:
         """Whether another tensor in the same storage lies within these bytes, unchanged since."""
         return (
             self.extent.start <= layout.start
@@ -48,7 +48,7 @@ class Cargo:
         )
 
     def join(self, tensor: Tensor, layout: Layout) -> bool:
-        """Carry this tensor too, and say whether the bytes must be sent for its sake.
+        """Hold this tensor too, and say whether the bytes must be sent for its sake.
 
         A gap between the earlier tensors' elements may have been filled unseen, by a raw kernel or
         through an alias with a version of its own (as in `LSTMCell`).
