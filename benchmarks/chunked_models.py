@@ -63,6 +63,7 @@ def verdicts(name: str) -> dict[str, str]:
         tiny = build(name, tokens=_TOKENS, vocab=_WORDS)
     except NotTiny:
         return dict.fromkeys(POLICIES, NOT_BUILT)
+    _outcome(tiny)  # a model may rebuild parts of itself in its first steps, as BigBird does
     state = {key: value.clone() for key, value in tiny.model.state_dict().items()}
     expected, found = _outcome(tiny), {}
     for label, policy in POLICIES.items():

@@ -41,6 +41,7 @@ def step_of(length):
     return ckconf.Step(torch.zeros(1, length, dtype=torch.long), lambda model, x: cross_entropy(model(x), x))
 
 
+@pytest.mark.slow
 def test_the_longest_sequence_really_fits_and_a_longer_one_does_not():
     model, asked = Language(), []
     found = longest_sequence(model, lambda n: asked.append(n) or step_of(n), "chunked_loss", budget="4MiB")
@@ -51,6 +52,7 @@ def test_the_longest_sequence_really_fits_and_a_longer_one_does_not():
     assert str(found).startswith(f"{found.length:,} tokens fit, at")
 
 
+@pytest.mark.slow
 def test_the_longest_sequence_on_a_card_names_the_host_memory():
     model = Language()
     found = longest_sequence(model, step_of, "long_context", budget="t4", capacity="256MiB")
@@ -117,6 +119,7 @@ def test_no_rule_is_named_where_one_tile_would_be_the_whole():
     assert not ckconf.estimate(Language(), step_of(128), "full").advice
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("vocab", "hidden", "budget", "modes"),
     [

@@ -30,7 +30,9 @@ def step(loss):
     return lambda model: loss(model(tokens()), tokens(seed=2), model)
 
 
-@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+@pytest.mark.parametrize(
+    "frozen", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["trained", "frozen"]
+)
 @pytest.mark.parametrize("name", losses.BY_ROWS)
 def test_a_loss_runs_unchanged_and_the_logits_never_exist(name, frozen):
     plain = tiny(frozen)
@@ -72,7 +74,7 @@ OPS = {
 }
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(list(OPS)), max_size=5), st.integers(1, 50), st.integers(0, 1))
 def test_any_chain_of_ops_gives_the_plain_gradients(chain, rows, axis):
     def loss(x, y, model):

@@ -13,7 +13,7 @@ from tests import zoo
 from tests.tiles.losses import plain as cross_entropy
 from tests.tiles.support import Tiny, Watch, assert_same, chunked, outcome, tokens, with_policy
 
-pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")]
 
 
 def small_tiles(rows=8, **blocks):
@@ -43,7 +43,7 @@ def with_adapters(model, **options):
         ("lora", "lm_head"),
         ("bert", "cls.predictions.decoder"),
         ("t5", "lm_head"),
-        pytest.param("resnet50", "fc", marks=pytest.mark.slow),
+        ("resnet50", "fc"),
     ],
 )
 def test_the_head_is_found(name, head):
@@ -101,7 +101,7 @@ def quantized(model):
     return model
 
 
-@pytest.mark.parametrize("prepare", [lambda model: model, pytest.param(quantized, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("prepare", [lambda model: model, quantized])
 def test_adapters_with_dropout_on_every_projection_and_the_head(prepare):
     case = zoo.build("llama", layers=1, vocab_size=128, hidden_size=64, intermediate_size=192)
     model = with_adapters(prepare(case.model), lora_dropout=0.2)
@@ -172,7 +172,6 @@ def test_a_saved_model_keeps_its_tiles():
     assert watch.most_rows == 5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("compiled", ["model", "blocks", "mlps", "loss"])
 def test_under_torch_compile_it_works_or_says_that_it_stands_aside(compiled):
     torch.compiler.reset()

@@ -1,0 +1,49 @@
+"""Tiles on torch's CUDA allocator and streams."""
+
+import pytest
+import torch
+
+import ckconf
+from benchmarks.long_context import qlora, step_of
+from ckconf.memory import build_optimizer, run_step
+from tests.tiles.losses import plain as cross_entropy
+from tests.tiles.support import Tiny, assert_same, chunked, outcome, tiled, tokens, with_policy
+
+BOTH = {"rules": tiled()["rules"] | chunked()["rules"]}
+
+
+@pytest.mark.cuda
+def test_a_later_step_never_waits_for_the_device(stub):
+    model, _ = with_policy(Tiny().cuda(), BOTH)
+    ids = tokens().cuda()
+    for _ in range(3):
+        with stub.counting() as counts:
+            cross_entropy(model(ids)[:, :-1], ids[:, 1:]).backward()
+    assert counts.launches and not counts.syncs
+
+
+@pytest.mark.cuda
+def test_a_layer_of_llama_8b_in_4_bits_takes_what_was_estimated():
+    for library in ("bitsandbytes", "peft"):
+        pytest.importorskip(library)
+    before = torch.cuda.memory_allocated()
+    model, step = qlora("cuda", layers=1), step_of(32768, "cuda")
+    estimated = ckconf.estimate(model, step, "long_context")
+    handle, optimizer = ckconf.apply(model, "long_context"), build_optimizer(model, step)
+    for _ in range(2):
+        torch.cuda.reset_peak_memory_stats()
+        run_step(model, step, optimizer)
+    assert torch.cuda.max_memory_allocated() - before == pytest.approx(estimated.peak_bytes, rel=0.02)
+    assert not handle.notes
+
+
+@pytest.mark.gpu
+def test_tiles_give_the_plain_gradients_with_the_fused_dropout():
+    plain = Tiny()
+    plain.mlp.append(torch.nn.Dropout(0.3))
+    model, _ = with_policy(plain.cuda(), BOTH)
+
+    def loss(model):
+        return cross_entropy(model(tokens().cuda()), tokens().cuda())
+
+    assert_same(outcome(model, loss), outcome(plain, loss), 1e-5)
