@@ -7,8 +7,8 @@ from ckconf.errors import BudgetError, CkconfError, CkconfWarning, PolicyError, 
 
 if TYPE_CHECKING:
     from ckconf.api import apply
-    from ckconf.memory import Step, estimate, measure
-    from ckconf.memory.verify import verify
+    from ckconf.memory import Estimate, Measurement, Step, estimate, measure
+    from ckconf.memory.verify import Verification, verify
     from ckconf.planner import plan
     from ckconf.policy import Policy, load_policy
     from ckconf.transform import Handle
@@ -17,11 +17,14 @@ __all__ = [
     "BudgetError",
     "CkconfError",
     "CkconfWarning",
+    "Estimate",
     "Handle",
+    "Measurement",
     "Policy",
     "PolicyError",
     "RecomputeError",
     "Step",
+    "Verification",
     "apply",
     "estimate",
     "load_policy",
@@ -32,9 +35,12 @@ __all__ = [
 
 # Imported on first use, so that loading and checking a policy does not wait for torch.
 _HOMES = {
+    "Estimate": "ckconf.memory",
     "Handle": "ckconf.transform",
+    "Measurement": "ckconf.memory",
     "Policy": "ckconf.policy",
     "Step": "ckconf.memory",
+    "Verification": "ckconf.memory.verify",
     "apply": "ckconf.api",
     "estimate": "ckconf.memory",
     "load_policy": "ckconf.policy",

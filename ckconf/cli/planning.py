@@ -1,6 +1,7 @@
 """`ckconf plan`, and `budget=` in place of a policy."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from ckconf.cards import CARDS
 from ckconf.cli.session import Session
@@ -68,7 +69,9 @@ def planned(session: Session) -> Choice:
     }
     if settings.solver:
         options["solver"] = settings.solver
-    planner = Planner(job.outline, job.sample_step(), **options)
+    planner = Planner(
+        job.outline, job.sample_step(), progress=partial(session.terminal.line, "Planning"), **options
+    )
     outcome = planner.plan(card or limits.budget or 0, limits.reserve)
     if settings.report is None or outcome.extra_time is None:
         return Choice(outcome.policy)

@@ -1,19 +1,20 @@
 """Lists what a policy can do to a chain, and prices each move in bytes and seconds."""
 
 import math
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import pairwise, product
 from typing import Literal
 
-import numpy as np
 from torch import nn
 
 from ckconf.planner.chain import Chain, Link
 from ckconf.planner.costs import Costs
 from ckconf.planner.footprint import Footprint, Member, footprint
-from ckconf.planner.problem import Move, Problem, Shared, claims_of
+from ckconf.planner.problem import Move, Problem, Shared, claims_of, load_of
 from ckconf.planner.tradeoffs import best_keeps, routing_entries
 from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
 from ckconf.policy import FAMILIES
@@ -22,6 +23,8 @@ from ckconf.transform.tree import Node
 
 _KEEPS_ALONE, _KEEPS_IN_RUNS = 12, 4  # for each kind of block
 _RUN_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
+_LONG_CHAIN = 256  # links. On a longer one, a run begins only at a multiple of its length.
+_WINDOW_SIZES, _WINDOW_RATIO = 14, 1.5
 _RULE_PRICE = 0.001  # as a share of the step's time: a rule must gain this much to be worth reading
 _LEAST_GAIN = 0.0002  # as a share of all activations: a move that saves less is not listed
 
@@ -39,7 +42,9 @@ class Moves:
         self._footprint = cache(lambda members: footprint(members, costs))
         self._treatments: Callable[..., list[Treatment]] = cache(self._best_treatments)
         self._shared = {each: Shared(each.nbytes, start) for each, start in chain.free_from.items()}
-        self._window = cache(lambda nbytes: Shared(nbytes, chain.links[0].forward))
+        self._is_group = cache(self._are_siblings)
+        self._member = cache(Member)
+        self._places = sorted((self._order[module], module) for module in self._calls)
         self._rule = cache(lambda *identity: Shared(seconds=_RULE_PRICE * chain.seconds))
 
     def problem(self, offload: Literal["cpu", "disk"] | None = None) -> Problem:
@@ -67,7 +72,7 @@ class Moves:
         return replace(
             parts[0],
             treatments=dict.fromkeys(numbers, treatment),
-            load=np.sum([part.load for part in parts], axis=0),
+            load=load_of(parts),
             claims=claims_of(parts),
             seconds=sum(part.seconds for part in parts),
         )
@@ -126,13 +131,12 @@ class Moves:
         return [PLAIN] + [t for t in treatments if max(held - extent(t)[0], peak - extent(t)[1]) > least]
 
     def _runs(self) -> Iterator[range]:
-        longest = 2 * math.isqrt(len(self._links)) + 2
-        for first in range(len(self._links)):
-            stop = first + 1
-            while stop < len(self._links) and self.borrowed[stop]:
-                stop += 1
-                if stop - first in _RUN_LENGTHS and stop - first <= max(longest, 6):
-                    yield range(first, stop)
+        longest = max(2 * math.isqrt(len(self._links)) + 2, 6)
+        for first, length in product(range(len(self._links)), _RUN_LENGTHS):
+            may_begin = len(self._links) <= _LONG_CHAIN or first % length == 0
+            is_linked = may_begin and all(self.borrowed[first + 1 : first + length])
+            if is_linked and length <= min(longest, len(self._links) - first):
+                yield range(first, first + length)
 
     def _run_moves(self, run: range) -> Iterator[Move]:
         links = self._links[run.start : run.stop]
@@ -160,13 +164,15 @@ class Moves:
         has_parts = bool(link.outline.parts)
         return (has_parts or not treatment.nested) and (not (routing and self._costs.host_runs_ahead))
 
-    def _is_group(self, numbers: range) -> bool:
+    def _are_siblings(self, numbers: range) -> bool:
         """`group` counts siblings in the order of `named_modules()`."""
         modules = [self._links[number].module for number in numbers]
         parent = self._nodes[modules[0]].parent
         places = [self._order[module] for module in modules]
-        between = (m for m in self._calls if places[0] <= self._order[m] <= places[-1])
-        siblings = [module for module in between if self._nodes[module].parent is parent]
+        between = self._places[
+            slice(*(bisect_left(self._places, (at,)) for at in (places[0], places[-1] + 1)))
+        ]
+        siblings = [module for _, module in between if self._nodes[module].parent is parent]
         return places == sorted(places) and Counter(siblings) == Counter(modules)
 
     # What a move costs
@@ -176,11 +182,11 @@ class Moves:
         links = [self._links[number] for number in treatments]
         members = self._members(treatments)
         found = self._footprint(members)
-        load = np.zeros(len(self._chain.floor), np.int64)
+        levels: dict[int, int] = {}  # each holds up to the next
         stages = [(link.forward, stage) for link, stage in zip(links, found.forward, strict=True)]
         stages += [(link.backward, stage) for link, stage in zip(links, found.backward, strict=True)][::-1]
         for segment, stage in stages:
-            load[segment], load[segment + 1 :] = stage
+            levels[segment], levels[segment + 1] = stage
         claims = {
             self._rule(treatment, link.is_block): 1
             for link, treatment in zip(links, treatments.values(), strict=True)
@@ -188,14 +194,17 @@ class Moves:
         }
         seconds = found.seconds
         if (store := treatments[first].offload) != "none":
-            claims |= self._offload(links[0], found, load)
+            claims |= self._offload(links[0], found, levels)
             seconds += self._costs.offloading(store, sum(found.held_sizes), links[0].outline.seconds)
         else:
             for link, storages in reversed(list(zip(links, found.shared, strict=True))):
                 claims |= self._holdings(link, storages)
         return Move(
             treatments=treatments,
-            load=load,
+            load={
+                at: after - before
+                for at, before, after in zip(levels, [0, *levels.values()], levels.values(), strict=False)
+            },
             claims=claims,
             seconds=seconds,
             likeness=(members, tuple(treatments.values())),
@@ -205,7 +214,7 @@ class Moves:
     def _members(self, treatments: dict[int, Treatment]) -> tuple[Member, ...]:
         """With no more than decides the footprint, so that like runs share one."""
         return tuple(
-            Member(
+            self._member(
                 self._links[number].outline,
                 Treatment(treatment.mode, treatment.keep, treatment.nested),
                 self.borrowed[number] if place else (),
@@ -222,12 +231,23 @@ class Moves:
         }
         return {shared: stop for shared, stop in stops.items() if stop > shared.start}
 
-    def _offload(self, link: Link, found: Footprint, load: np.ndarray) -> dict[Shared, int]:
+    def _offload(self, link: Link, found: Footprint, levels: dict[int, int]) -> dict[Shared, int]:
         """Only what is in flight stays: a share of all that is stored, and a few tensors at the least."""
         held = sum(found.held_sizes)
         share = min(WINDOW_SHARE, WINDOW_MAX_BYTES / max(self._activation_bytes, 1))
-        load[link.forward + 1 : link.backward] = share * held
+        if link.forward + 1 < link.backward:
+            levels[link.forward + 1] = int(share * held)
         storages = (link.outline.storages[each] for each in found.shared[0])
-        load[link.backward] += sum(storage.nbytes for storage in storages if storage.scope == "imported")
+        levels[link.backward] += sum(storage.nbytes for storage in storages if storage.scope == "imported")
         window = min(WINDOW_TENSORS * max(found.held_sizes, default=0), held)
-        return {self._window(window): link.backward}
+        return {
+            part: link.backward for size, part in self._window_parts if size <= window * _WINDOW_RATIO**0.5
+        }
+
+    @cached_property
+    def _window_parts(self) -> list[tuple[int, Shared]]:
+        """All offloading shares one window. Each size that it may have, with what that adds to the last."""
+        largest = max(sum(storage.nbytes for storage in link.outline.storages) for link in self._links)
+        sizes = [int(largest / _WINDOW_RATIO**power) for power in reversed(range(_WINDOW_SIZES))]
+        start = self._links[0].forward
+        return [(size, Shared(size - less, start)) for less, size in pairwise([0, *sizes])]

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
@@ -72,6 +72,7 @@ class Planner:
         capacity: int | str | None = None,
         allocator: str | None = None,
         tiling: bool = False,
+        progress: Callable[[str], None] = lambda stage: None,
     ) -> None:
         check_arguments(model, step)
         _check_options(offload, solver, tiling)
@@ -79,7 +80,7 @@ class Planner:
         self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
         self._placement |= {"capacity": capacity, "allocator": allocator}
         self._capacity = capacity
-        self._tiling = tiling
+        self._tiling, self._progress = tiling, progress
         self._estimate = cache(self._new_estimate)
         self._record(given=())
         self._plain_seconds, self._given_time = self.chain.seconds, 0.0
@@ -87,6 +88,7 @@ class Planner:
     def _record(self, given: tuple[Rule, ...]) -> None:
         """Traces the step under rules that every plan will end with."""
         model, step, offload, self._given = self._model, self._step, self._offload, given
+        self._progress("tracing the step")
         root = build_tree(model)
         nodes, self._blocks = list(root.walk()), find_blocks(model)
         bare = Trial(Trial.of(model, Policy(rules=given)).specs, find_own_checkpointing(root, set(nodes)))
@@ -107,6 +109,7 @@ class Planner:
     def solver(self) -> Solver | ChenSolver:
         if self._solver_name == "chen":
             return ChenSolver(self.chain, self._moves)
+        self._progress(f"pricing the choices for {len(self.chain.links)} modules")
         return Solver(self._moves.problem(self._offload))
 
     @cached_property
@@ -231,7 +234,9 @@ class Planner:
         limit = aim = resident + (room - resident) / (1 + self._margin)
         fitting: list[Outcome] = []
         for misses in range(_MOST_ROUNDS if self.chain.links else 0):
-            plan = self.solver.fastest(limit)
+            solver = self.solver
+            self._progress(f"searching within {format_size(int(limit))}")
+            plan = solver.fastest(limit)
             if plan is None:
                 break
             outcome = self._outcome(plan)
@@ -286,6 +291,7 @@ class Planner:
             yield self._confirmed(load_policy(f"builtin:{name}").rules + self._given, None)
 
     def _new_estimate(self, policy: Policy) -> Estimate:
+        self._progress("checking a candidate by estimate")
         with warnings.catch_warnings(action="ignore", category=CkconfWarning):
             return estimate(self._model, self._step, policy, **self._placement)
 

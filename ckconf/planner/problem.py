@@ -17,12 +17,12 @@ class Shared:
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False, slots=True)
 class Move:
     """Treatments that stand or fall together: one link's, a group's, or all calls of one module."""
 
     treatments: dict[int, Treatment]  # by the link's number
-    load: np.ndarray  # the bytes that it adds to each segment's peak
+    load: dict[int, int]  # the bytes that it adds to the segments' peaks, as the change at each
     claims: dict[Shared, int]  # each with the segment up to which it is held, which is above its start
     seconds: float
     likeness: Hashable  # moves that are alike in this can trade places
@@ -39,13 +39,24 @@ class Problem:
     moves: list[Move]
 
     def peak(self, plan: Plan) -> int:
-        levels = self.floor + sum(move.load for move in plan)
+        changes = np.zeros(len(self.floor) + 1, np.int64)
+        for segment, change in load_of(plan).items():
+            changes[segment] = change
+        levels = self.floor + changes.cumsum()[:-1]
         for shared, stop in claims_of(plan).items():
             levels[shared.start : stop] += shared.nbytes
         return int(levels.max())
 
     def seconds(self, plan: Plan) -> float:
         return sum(move.seconds for move in plan) + sum(shared.seconds for shared in claims_of(plan))
+
+
+def load_of(moves: Plan) -> dict[int, int]:
+    load: dict[int, int] = {}
+    for move in moves:
+        for segment, change in move.load.items():
+            load[segment] = load.get(segment, 0) + change
+    return load
 
 
 def claims_of(moves: Plan) -> dict[Shared, int]:

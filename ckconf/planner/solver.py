@@ -10,22 +10,34 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckconf.planner.problem import Move, Plan, Problem, Shared, claims_of
+from ckconf.planner.problem import Move, Plan, Problem, claims_of
 
 # How many partial plans go on from one place. On a long chain they are fewer, to bound the work.
 _MOST_PARTIAL_PLANS, _FEWEST_PARTIAL_PLANS = 400, 40
-_MOST_WORK = 500_000_000  # levels added up in one solve
+_MOST_WORK = 500_000_000  # partial plans, times moves, times segments
+_MOST_OVER = 4  # times as many may go on, if each is the best of its kind
 _RULES_OF_SLACK = 3  # a beaten partial plan may yet win, if it has paid for rules that it will use again
+
+
+_Moves = tuple[Move, "_Moves"] | None  # the last, and those before it
 
 
 @dataclass(frozen=True)
 class _Partials:
     """Plans for the chain up to one place, a row each."""
 
-    changes: np.ndarray  # of the level, from each segment to the next
+    levels: np.ndarray  # the peak of each segment
     stops: np.ndarray  # how far each shared thing is claimed
     seconds: np.ndarray
-    plans: list[tuple[Move, ...]]
+    plans: list[_Moves]
+
+
+class _Summary(NamedTuple):
+    """Partial plans as the next moves see them: segments that none of those tells apart are merged."""
+
+    partials: _Partials
+    cuts: np.ndarray  # the first segment of each merged one
+    levels: np.ndarray
 
 
 class _Extensions(NamedTuple):
@@ -45,15 +57,23 @@ class Solver:
         firsts = sorted({min(move.treatments) for move in problem.moves})
         places = {link: place for place, link in enumerate(firsts)}
         self._starts = {move: places[min(move.treatments)] for move in problem.moves}
+        self._starting_at: list[list[Move]] = [[] for _ in firsts]
         self._ending_at: list[list[Move]] = [[] for _ in firsts]
-        for move in problem.moves:
-            self._ending_at[max(places.get(link, 0) for link in move.treatments)].append(move)
+        self._last_end = [0] * len(firsts)  # of the moves that start at each place
+        for move, start in self._starts.items():
+            last = max(places.get(link, 0) for link in move.treatments)
+            self._starting_at[start].append(move)
+            self._ending_at[last].append(move)
+            self._last_end[start] = max(self._last_end[start], last + 1)
         self._columns = {shared: column for column, shared in enumerate(claims_of(problem.moves))}
         self._sizes = np.array([shared.nbytes for shared in self._columns], np.int64)
         self._last_claimed = np.zeros(len(self._columns), np.int64)
+        self._first_claimed = np.full(len(self._columns), len(firsts))
+        self._segments = np.arange(len(problem.floor))
         for move, start in self._starts.items():
             columns = [self._columns[shared] for shared in move.claims]
             self._last_claimed[columns] = np.maximum(self._last_claimed[columns], start)
+            self._first_claimed[columns] = np.minimum(self._first_claimed[columns], start)
         affordable = _MOST_WORK // max(len(problem.moves) * len(problem.floor), 1)
         self._most = min(max(affordable, _FEWEST_PARTIAL_PLANS), _MOST_PARTIAL_PLANS)
         self._slack = _RULES_OF_SLACK * max((shared.seconds for shared in self._columns), default=0)
@@ -69,68 +89,99 @@ class Solver:
 
     def _solve(self, limit: float | None) -> Plan | None:
         """The cost is time within a limit, and the peak without one."""
-        changes = np.diff(self.problem.floor, prepend=0, append=0)[None]
-        reached = {0: _Partials(changes, np.zeros((1, len(self._columns)), np.int32), np.zeros(1), [()])}
+        stops = np.zeros((1, len(self._columns)), np.int32)
+        partials: _Partials | None = _Partials(self.problem.floor[None], stops, np.zeros(1), [None])
+        reached: dict[int, _Summary] = {}
         for end, moves in enumerate(self._ending_at, 1):
-            open_sizes = self._sizes * (self._last_claimed >= end)
-            starts = {self._starts[move] for move in moves} & reached.keys()
-            prepaid = {start: (reached[start].stops > 0) @ open_sizes for start in starts}
-            found = [
-                self._extensions(reached[start], move, limit, prepaid[start], open_sizes)
-                for move in moves
-                if (start := self._starts[move]) in starts
+            if partials is not None:
+                reached[end - 1] = self._summary(partials, self._starting_at[end - 1])
+            reached = {start: each for start, each in reached.items() if self._last_end[start] >= end}
+            partials = self._advanced(reached, moves, end, limit)
+        if partials is None:
+            return None
+        plan, rest = [], partials.plans[0]
+        while rest is not None:
+            move, rest = rest
+            plan.append(move)
+        return plan[::-1]
+
+    def _advanced(
+        self, reached: dict[int, _Summary], moves: list[Move], end: int, limit: float | None
+    ) -> _Partials | None:
+        """The promising plans that end with one of these moves."""
+        open_sizes = self._sizes * (self._last_claimed >= end)
+        is_open = np.flatnonzero(open_sizes * (self._first_claimed < end))
+        starts = {self._starts[move] for move in moves} & reached.keys()
+        prepaid = {
+            start: (reached[start].partials.stops[:, is_open] > 0) @ open_sizes[is_open] for start in starts
+        }
+        found = [
+            self._extensions(reached[start], move, limit, prepaid[start], open_sizes)
+            for move in moves
+            if (start := self._starts[move]) in starts
+        ]
+        found = [each for each in found if len(each.rows)]
+        if not found:
+            return None
+        slack = 0 if limit is None else self._slack
+        chosen = _cheapest(found) if end == len(self._ending_at) else _promising(found, self._most, slack)
+        return _joined(
+            [
+                self._extended(reached[self._starts[move]].partials, rows, move)
+                for move, rows in chosen.items()
             ]
-            if found := [each for each in found if len(each.rows)]:
-                is_last = end == len(self._ending_at)
-                slack = 0 if limit is None else self._slack
-                chosen = _cheapest(found) if is_last else _promising(found, self._most, slack)
-                reached[end] = _joined(
-                    [self._extended(reached[self._starts[move]], rows, move) for move, rows in chosen.items()]
-                )
-        return reached[len(self._ending_at)].plans[0] if len(self._ending_at) in reached else None
+        )
+
+    def _summary(self, partials: _Partials, moves: list[Move]) -> _Summary:
+        claims = {(shared, stop) for move in moves for shared, stop in move.claims.items() if shared.nbytes}
+        cuts = {0, self.problem.turn, self.problem.turn + 1}.union(*(move.load for move in moves))
+        cuts.update(segment for shared, stop in claims for segment in (shared.start, stop))
+        cuts.update(
+            np.unique(partials.stops[:, list({self._columns[shared] for shared, _ in claims})]).tolist()
+        )
+        ordered = np.array(sorted(cut for cut in cuts if cut < len(self.problem.floor)))
+        return _Summary(partials, ordered, np.maximum.reduceat(partials.levels, ordered, axis=1))
 
     def _extensions(
-        self,
-        partials: _Partials,
-        move: Move,
-        limit: float | None,
-        prepaid: np.ndarray,
-        open_sizes: np.ndarray,
+        self, summary: _Summary, move: Move, limit: float | None, prepaid: np.ndarray, open_sizes: np.ndarray
     ) -> _Extensions:
-        changes, seconds = self._with_move(partials, slice(None), move)
-        levels = changes.cumsum(axis=1, out=changes)
+        partials = summary.partials
+        added, seconds = self._added_by(move, partials, slice(None), summary.cuts)
+        levels = summary.levels + added
         peaks = levels.max(axis=1)
         for shared in move.claims:
             if size := open_sizes[column := self._columns[shared]]:
                 prepaid = prepaid + size * (partials.stops[:, column] == 0)
         rows = np.flatnonzero(peaks <= (np.inf if limit is None else limit))
         cost = peaks if limit is None else seconds
-        return _Extensions(move, rows, cost[rows], levels[rows, self.problem.turn], prepaid[rows])
+        held = levels[rows, summary.cuts.searchsorted(self.problem.turn)]
+        return _Extensions(move, rows, cost[rows], held, prepaid[rows])
 
     def _extended(self, partials: _Partials, rows: np.ndarray, move: Move) -> _Partials:
-        changes, seconds = self._with_move(partials, rows, move)
+        added, seconds = self._added_by(move, partials, rows, self._segments)
         stops = partials.stops[rows]
         for shared, stop in move.claims.items():
             stops[:, self._columns[shared]] = stops[:, self._columns[shared]].clip(min=stop)
-        return _Partials(changes, stops, seconds, [(*partials.plans[row], move) for row in rows])
+        plans: list[_Moves] = [(move, partials.plans[row]) for row in rows]
+        return _Partials(partials.levels[rows] + added, stops, seconds, plans)
 
-    def _with_move(
-        self, partials: _Partials, rows: np.ndarray | slice, move: Move
+    def _added_by(
+        self, move: Move, partials: _Partials, rows: np.ndarray | slice, cuts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        changes = partials.changes[rows] + np.diff(move.load, prepend=0, append=0)
+        """The bytes that the move adds between each two cuts, and the seconds with it."""
         seconds = partials.seconds[rows] + move.seconds
+        changes = np.zeros((len(seconds), len(cuts) + 1), np.int64)
+        changes[:, cuts.searchsorted(list(move.load))] = list(move.load.values())
         for shared, stop in move.claims.items():
-            _claim(changes, seconds, partials.stops[rows, self._columns[shared]], shared, stop)
-        return changes, seconds
-
-
-def _claim(changes: np.ndarray, seconds: np.ndarray, claimed: np.ndarray, shared: Shared, stop: int) -> None:
-    if shared.seconds:
-        seconds += shared.seconds * (claimed == 0)
-    if shared.nbytes:
-        rows = np.flatnonzero(claimed < stop)
-        changes[rows, np.maximum(claimed[rows], shared.start)] += shared.nbytes
-        changes[rows, stop] -= shared.nbytes
+            claimed = partials.stops[rows, self._columns[shared]]
+            if shared.seconds:
+                seconds += shared.seconds * (claimed == 0)
+            if shared.nbytes and len(further := np.flatnonzero(claimed < stop)):
+                changes[further, cuts.searchsorted(np.maximum(claimed[further], shared.start))] += (
+                    shared.nbytes
+                )
+                changes[further, cuts.searchsorted(stop)] -= shared.nbytes
+        return changes.cumsum(axis=1, out=changes)[:, :-1], seconds
 
 
 def _cheapest(found: list[_Extensions]) -> dict[Move, np.ndarray]:
@@ -145,11 +196,14 @@ def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Move, 
     order = np.lexsort((cost, held))
     if len(order) > most:
         # Only plans that have prepaid as much can be compared.
-        classes = [order[prepaid[order] == each] for each in np.unique(prepaid)]
+        order = order[np.argsort(prepaid[order], kind="stable")]
+        classes = np.split(order, np.flatnonzero(np.diff(prepaid[order])) + 1)
         width = (held.max() - held.min()) / (most / 2) or 1
         ranked = [_ranked(members, cost, held, width, slack) for members in classes]
         order, ranks = (np.concatenate(column) for column in zip(*ranked, strict=True))
-        order = order[np.argsort(ranks, kind="stable")[: max(most, np.sum(ranks <= 0))]]
+        order = order[
+            np.argsort(ranks, kind="stable")[: np.clip(np.sum(ranks <= 0), most, _MOST_OVER * most)]
+        ]
     chosen = defaultdict(list)
     for each in order:
         chosen[found[origins[each]].move].append(rows[each])
@@ -190,7 +244,7 @@ def _lower_hull(x: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def _joined(parts: list[_Partials]) -> _Partials:
     return _Partials(
-        np.concatenate([part.changes for part in parts]),
+        np.concatenate([part.levels for part in parts]),
         np.concatenate([part.stops for part in parts]),
         np.concatenate([part.seconds for part in parts]),
         [plan for part in parts for plan in part.plans],

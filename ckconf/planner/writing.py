@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from ckconf.planner.chain import Link
 from ckconf.planner.outline import Outline
@@ -47,11 +46,16 @@ def rules_for(plan: Plan, links: Sequence[Link], blocks: Sequence[str]) -> tuple
 
 
 def _layered(rules: list[Rule], blocks: int) -> list[Rule]:
-    """In place of a long list of indices, the first so many, with the rules for earlier blocks on top."""
+    """In place of a list of indices, all blocks or the first so many, with the other rules on top."""
 
     def places(rule: Rule) -> Sequence[int]:
         return selected_places(rule.select or Select(first=blocks), blocks) if rule.match.role else ()
 
+    widest = max(rules, key=lambda rule: len(places(rule)), default=None)
+    is_alone = widest and widest.select and not (widest.group or widest.drop_output)
+    if widest and is_alone and sum(len(places(rule)) for rule in rules) == blocks:
+        # With no `select`, the rule also serves a model of another depth.
+        return [replace(widest, select=None), *_layered([r for r in rules if r is not widest], blocks)]
     layered: list[Rule] = []
     covered: set[int] = set()
     for rule in sorted(rules, key=lambda rule: max(places(rule), default=-1)):
@@ -110,13 +114,20 @@ def _select(paths: Sequence[str], blocks: Sequence[str]) -> Select | None:
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """A regex for exactly these, with the segments that they all begin with written once."""
-    names = list(dict.fromkeys(names))
-    if len(names) == 1:
-        return re.escape(names[0])
-    columns = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    stem = "".join(f"{column[0]}." for column in takewhile(lambda column: len(set(column)) == 1, columns))
-    return f"{re.escape(stem)}({'|'.join(re.escape(name.removeprefix(stem)) for name in names)})"
+    """A regex for exactly these. Names that go on alike share what follows: `(q|k)\\.(a|b)`."""
+    rests: dict[tuple[str, bool], list[str]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        first, dot, rest = name.partition(".")
+        rests[first, bool(dot)].append(rest)
+    firsts: dict[str, list[str]] = defaultdict(list)
+    for (first, goes_on), following in rests.items():
+        firsts[rf"\.{_any_of(following)}" if goes_on else ""].append(re.escape(first))
+    ends = firsts.pop("", [])
+    return _either([*(_either(some) + rest for rest, some in firsts.items()), *ends])
+
+
+def _either(patterns: list[str]) -> str:
+    return patterns[0] if len(patterns) == 1 else f"({'|'.join(patterns)})"
 
 
 def _keep(entries: Iterable[Entry], outlines: Sequence[Outline]) -> tuple[Keep, ...]:

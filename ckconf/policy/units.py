@@ -64,9 +64,11 @@ def format_size(size: int) -> str:
 
 
 def exact_size(size: int) -> str:
-    """The shortest text that `parse_size` reads back as `size`."""
-    spellings = (f"{(Decimal(size) / each).normalize():f}{unit}" for unit, each in SIZE_UNITS.items())
-    return min(spellings, key=lambda text: (len(text.rstrip("TGMKkiB")), not text.endswith("iB")))
+    """The text with the fewest digits that `parse_size` reads back as `size`, in the largest such unit."""
+    units = sorted(SIZE_UNITS, key=lambda unit: (unit.endswith("iB"), SIZE_UNITS[unit]), reverse=True)
+    numbers = {unit: f"{(Decimal(size) / SIZE_UNITS[unit]).normalize():f}" for unit in units}
+    unit = min(units, key=lambda unit: (SIZE_UNITS[unit] > max(size, 1), len(numbers[unit].replace(".", ""))))
+    return numbers[unit] + unit
 
 
 def exact_percent(fraction: float) -> str:
