@@ -28,7 +28,7 @@ from ckconf.integrations.steps import (
     optimizer_like,
     unwrapped,
 )
-from ckconf.memory import Estimate, Step, check_estimate, check_measurement, estimate, measure
+from ckconf.memory import Estimate, Step, Validation, check_estimate, check_measurement, estimate, measure
 from ckconf.memory.step import device_of
 from ckconf.policy import Policy, PolicyLike, format_size, load_policy
 from ckconf.report.messages import say
@@ -60,6 +60,7 @@ class Supervisor:
         self.estimate: Estimate | None = None
         self.baseline: Estimate | None = None
         self.on_card: Estimate | None = None  # for the card that `validate.fits` names
+        self._known: tuple[Extents, Validation] | None = None  # which may spare the measured step a trace
         self._offload_dir = offload_dir
         self._meter: StepMeter | None = None
 
@@ -96,6 +97,7 @@ class Supervisor:
         self._largest: Extents = {}
         self._largest_in_step: Step | None = None
         self._measured_step: Step | None = None
+        self.as_measured: Validation | None = None  # the estimates of the step that was measured
         self._saw_a_batch = False
         self._owes_tolerance = self.policy.validate.tolerance is not None
         self._wants_batches = self.worst_case is None
@@ -212,6 +214,7 @@ class Supervisor:
         return bool(stated_limits(self.policy))
 
     def _apply(self) -> None:
+        self.as_measured, self._known = None, None
         self.assignment: Assignment = assign(self.model, self.policy)
         own = self.assignment.own_checkpointing
         for warning in self.assignment.warnings:
@@ -251,10 +254,10 @@ class Supervisor:
             if with_baseline:
                 with all_own_checkpointing(self.model).off():
                     self.baseline = estimate(self.model, step, Policy(), **self._placement)
+                self._known = extents_of(step.batch), Validation(estimate=found, baseline=self.baseline)
             if isinstance(card := self.policy.validate.fits, str):
                 self.on_card = estimate(self.model, step, self.policy, target=card, **self._placement)
         self.estimate, self.is_partial = found, isinstance(step.loss, CallLoss)
-        self._estimated_extents = extents_of(step.batch)
 
     def _go_without_estimate(self, reason: str) -> None:
         self._wants_batches = False
@@ -286,15 +289,23 @@ class Supervisor:
                 self.warn(f"{source}: unchecked: validate.tolerance. No step was estimated and measured.")
 
     def _estimate_of_measured_step(self) -> Estimate | None:
+        """Sets `as_measured` too. The batch that was measured need not be one that was validated."""
         step = self._measured_step
         if step is None or self.estimate is None or self.worst_case is not None:
             return None
-        if extents_of(step.batch) != self._estimated_extents:
+        if self._known and extents_of(step.batch) == self._known[0]:
+            self.as_measured = self._known[1]
+        elif self.as_measured is None:
             try:
-                self._estimate(step, with_baseline=True)
+                with self._tracing(warns=False):
+                    found, baseline = (
+                        estimate(self.model, step, each, **self._placement)
+                        for each in (self.policy, Policy())
+                    )
             except (NoEstimate, SkippedBatch):
                 return None
-        return self.estimate
+            self.as_measured = Validation(estimate=found, baseline=baseline)
+        return self.as_measured.estimate
 
     def _report_idle_regions(self) -> None:
         regions = runtime.regions(self.model)

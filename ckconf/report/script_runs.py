@@ -46,6 +46,8 @@ def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[
 
 
 def _remarks(report: Document) -> Iterator[str]:
+    if (validated := report["validated_peak_bytes"] or 0) > (report["estimated_peak_bytes"] or 0):
+        yield f"a larger batch than the measured one was estimated at {format_size(validated)}."
     if report["card"] and report["fits"]:
         yield f"it fits the {report['card']}, with {format_size(report['spare_bytes'])} to spare."
     if report["estimate_is_partial"]:

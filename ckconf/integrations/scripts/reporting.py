@@ -91,14 +91,20 @@ class ReportingSupervisor(Supervisor):
         limits = with_less_room(self.policy, self.other_bytes).validate
         room, judged = room_to_fit(limits, self.estimate), self.on_card or self.estimate
         fit = Fit.of(room, judged) if room and judged else None
+        validated = peaks_document(self.estimate, self.baseline, Budget.of(limits), fit)
+        like = self.as_measured
+        beside_measured = peaks_document(like.estimate, like.baseline, None) if like else {}
+        shown = like.estimate if like else self.estimate
         return {
             "model": build_tree(self.model).cls.__name__,
-            **peaks_document(self.estimate, self.baseline, Budget.of(limits), fit),
+            **validated,
+            **{key: value for key, value in beside_measured.items() if value is not None},
+            "validated_peak_bytes": validated["estimated_peak_bytes"],
             **measurement_document(measurement),
             "unmeasured_because": None if measurement else self._meter.obstacle,
             "other_models_bytes": self.other_bytes,
             "estimate_is_partial": self.is_partial,
-            "estimate": self.estimate and estimate_document(self.estimate),
+            "estimate": shown and estimate_document(shown),
             **assignment_document(self.assignment),
             "notes": list(self.handle.notes),
             "policy_yaml": self.policy.to_yaml(),
