@@ -131,6 +131,8 @@ class Supervisor:
 
         With `has_fallback`, raises `NoEstimate` if the step cannot be traced, and expects another.
         """
+        if self.is_active:
+            runtime.reinstate(self.model)
         if not self.is_active or not (self._wants_batches or self._is_measuring):
             return
         # A third forward peaks no higher than the second.

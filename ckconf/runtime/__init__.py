@@ -1,6 +1,6 @@
 """What runs in every step: recomputation, the replay of state, and offloading."""
 
-from ckconf.runtime.install import install, installed, regions, remove, uninstall
+from ckconf.runtime.install import install, installed, regions, reinstate, remove, uninstall
 from ckconf.runtime.modes.tiling.rows import repeats
 from ckconf.runtime.region import Region, replaying
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
@@ -13,6 +13,7 @@ __all__ = [
     "install",
     "installed",
     "regions",
+    "reinstate",
     "remove",
     "repeats",
     "replaying",

@@ -21,6 +21,12 @@ def regions(model: nn.Module) -> list[Region]:
     return [wrapper.region for wrapper in _wrappers(model) if wrapper.region is not None]
 
 
+def reinstate(model: nn.Module) -> None:
+    """transformers sets its layers' `forward` anew at each change between `train()` and `eval()`."""
+    for wrapper in _wrappers(model):
+        wrapper.reinstate()
+
+
 def uninstall(model: nn.Module) -> None:
     for wrapper in _wrappers(model):
         wrapper.take_off()

@@ -111,6 +111,14 @@ class Wrapper:
         self.active = True  # if it was not, it is still in place under someone else's wrapper
         self.intercept_copies()
 
+    def reinstate(self) -> None:
+        """Go back on if `forward` was deleted, or replaced by a kernel of the `kernels` library."""
+        attributes = vars(self.module)
+        found = attributes.get("forward")
+        if found is None or (type(found) is MethodType and "_kernel_repo" in attributes):
+            self.active = True
+            self.put_on()
+
     def intercept_copies(self) -> None:
         """A shallow copy of the module would share this wrapper, and so run the original."""
         vars(self.module).update({REPLICATE_METHOD: _Replicator(self), _REDUCE_METHOD: _Reducer(self)})

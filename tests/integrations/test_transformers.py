@@ -2,6 +2,7 @@ import copy
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -124,6 +125,27 @@ def test_the_trainers_own_loss_is_what_is_estimated(tmp_path, calls_the_inner_mo
     with pytest.raises(ckconf.BudgetError, match="estimated peak"):
         trainer.train()
     assert trainer.state.global_step == 0 and trainer.compute_loss is compute_loss
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+def test_a_policy_outlasts_the_kernels_that_transformers_sets_between_steps(tmp_path):
+    model, calls = zoo.build("llama").model, []
+    first, second = (layer.mlp for layer in model.model.layers[:2])
+
+    def kernel(module, hidden):
+        calls.append(1)
+        return type(module).forward(module, hidden)
+
+    class Kernelize(transformers.TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            calls.clear()
+            vars(first).pop("forward")
+            vars(second).update(forward=types.MethodType(kernel, second), _kernel_repo="acme/mlp")
+
+    callbacks = [PolicyCallback({"rules": {"mlp": {"match": {"role": "mlp"}}}}), Kernelize()]
+    trainer_for(model, tmp_path, callbacks, rows(32, 32)).train()
+    assert len(calls) == 2
 
 
 @pytest.mark.slow
