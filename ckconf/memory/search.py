@@ -1,12 +1,18 @@
 """Finds the largest size of a step that fits, from as few traces as possible."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from math import isclose
+from typing import Any
 
 from ckconf.errors import BudgetError
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 
 _INDEPENDENT_OF_SIZE = ("parameters", "buffers", "optimizer state", "gradients", "communication")
+_MOST_INTERPOLATIONS = 3
+_AGREEMENT = 0.002  # between the bytes foreseen and those traced
+_STRIDE = 0.0066  # of the size. With rounding, a stride is at most 1%.
 _FAR = 0.3  # of the room
 
 
@@ -25,19 +31,24 @@ def largest_fitting(
         known = estimate_at(start := min(start, most))
     estimates = {start: known}
 
-    def taken_at(size: int) -> int:
+    def traced(size: int) -> Estimate:
         if size not in estimates:
             estimates[size] = estimate_at(size)
-        found = estimates[size]
+        return estimates[size]
+
+    def taken_at(size: int) -> int:
+        found = traced(size)
         # Finding what fragmentation adds takes many replays, and matters only near the limit.
         is_far = abs(found.peak_bytes / max(room.nbytes, 1) - 1) > _FAR
         if is_far and room.holds(found) == (found.peak_bytes <= room.nbytes):
             return found.peak_bytes
         return room.taken_by(found)
 
-    fixed = sum(known.by_kind.get(kind, 0) for kind in _INDEPENDENT_OF_SIZE)
-    fixed += taken_at(start) - known.peak_bytes
-    size = search(taken_at, room.nbytes, start, most=most, fixed=fixed, tolerance=tolerance)
+    guess, size = _first_guess(known, start, room.nbytes, most, tolerance), None
+    if room.capacity == room.nbytes + room.reserve and known.reservation is not None:
+        size = _by_interpolation(traced, room, (start, guess), most, tolerance)
+    if size is None:
+        size = search(taken_at, room.nbytes, [*estimates, guess], most=most, tolerance=tolerance)
     if not size:
         least = estimates[1]
         raise BudgetError(
@@ -46,17 +57,79 @@ def largest_fitting(
     return size, estimates[size]
 
 
+def _first_guess(known: Estimate, size: int, room: int, most: int, tolerance: float) -> int:
+    """Where the peak or the forward would fill the room. At a small size the peak may hardly grow at all."""
+    fixed = sum(known.by_kind.get(kind, 0) for kind in _INDEPENDENT_OF_SIZE)
+    forward = max(sample.bytes for sample in known.timeline if sample.phase == "forward")
+    lines = [(fixed, known.peak_bytes), (known.resident_bytes, forward)]
+    limit = min(size * (room - base) / max(top - base, 1) for base, top in lines)
+    return min(max(_rounded(limit * (1 - tolerance / 3), tolerance / 3), 1), most)
+
+
+def _by_interpolation(
+    traced: Callable[[int], Estimate], room: Room, sizes: tuple[int, int], most: int, tolerance: float
+) -> int | None:
+    """For a card, where fragmentation sets the limit and no line leads to it. None if this finds no answer.
+
+    Each request to the allocator is linear in the size, so two traces give the requests at any size. Those
+    are replayed in place of further traces, and a last trace confirms them.
+    """
+    assert room.capacity is not None
+    capacity, (first, second) = room.capacity - room.reserve, sizes
+    for _ in range(_MOST_INTERPOLATIONS):
+        if first == second or (
+            first + 1 == second and room.holds(traced(first)) > room.holds(traced(second))
+        ):
+            return first if first != second else None
+        line = partial(_between, traced, first, second)
+        if line(second) is None:  # another kernel, or a copy that a batch of one spares
+            step = max(1, int(tolerance * second))
+            first, second = second, second + step if room.holds(traced(second)) else second - step
+        else:
+            size = _largest_on(line, capacity, second, most, tolerance)
+            foreseen, found = line(size or 1), traced(size or 1)
+            assert foreseen is not None and found.reservation is not None
+            is_confirmed = isclose(
+                foreseen.requested_bytes, found.reservation.requested_bytes, rel_tol=_AGREEMENT
+            )
+            if is_confirmed and room.holds(found) == bool(size):
+                return size
+            first, second = second, size
+        if not 1 <= second <= most:
+            break
+    return None
+
+
+def _between(traced: Callable[[int], Estimate], first: int, second: int, size: int) -> Any:
+    one, other = traced(first).reservation, traced(second).reservation
+    assert one is not None and other is not None
+    return one.towards(other, (size - first) / (second - first))
+
+
+def _largest_on(line: Callable[[int], Any], capacity: int, near: int, most: int, tolerance: float) -> int:
+    """Steps down from where the requests alone fill the capacity, since a size may fit and a smaller not."""
+    size = search(lambda size: line(size).requested_bytes, capacity, [near], most=most)
+    size, exceeds = size if size == most else _rounded(size, tolerance / 3), size + 1
+    while size and not line(size).fits(capacity):
+        size, exceeds = min(_rounded(size * (1 - _STRIDE), _STRIDE / 2), size - 1), size
+    while not tolerance and exceeds - size > 1:
+        middle = (size + exceeds) // 2
+        size, exceeds = (middle, exceeds) if line(middle).fits(capacity) else (size, middle)
+    return size
+
+
 def search(
-    taken_at: Callable[[int], int], room: int, size: int, *, most: int, fixed: int, tolerance: float = 0.0
+    taken_at: Callable[[int], int], room: int, trials: Sequence[int], *, most: int, tolerance: float = 0.0
 ) -> int:
     """The largest size up to `most` that takes at most `room`, or one within `tolerance` of that. 0 if none.
 
-    The bytes are nearly linear in the size, so each trial is where the line through the last two meets the
-    room. The first line starts from `fixed` bytes at size 0.
+    It begins with `trials`. The bytes are nearly linear in the size, so each further one is where the line
+    through the last two meets the room.
     """
     fits, exceeds = 0, most + 1
     taken: dict[int, int] = {}
-    earlier = 0, fixed
+    size, *waiting = trials
+    earlier = 0, 0
     while exceeds - fits > max(1, tolerance * fits):
         now = taken[size] = taken_at(size)
         fits, exceeds = (size, exceeds) if now <= room else (fits, size)
@@ -65,6 +138,9 @@ def search(
         slope = (now - earlier[1]) / (size - earlier[0])
         earlier = size, now
         limit = size + (room - now) / slope if slope > 0 else -1
+        if waiting := [each for each in waiting if fits < each < exceeds]:
+            size = waiting.pop(0)
+            continue
         if fits <= limit and (limit <= exceeds or exceeds > most):
             size = _rounded(limit * (1 - tolerance / 3), tolerance / 3)
         elif exceeds > most:

@@ -6,9 +6,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import ckconf
-from ckconf.memory import check_measurement, largest_batch, validate
+from ckconf.memory import check_measurement, largest_batch, longest_sequence, validate
 from ckconf.memory.search import search
 from tests.memory.truth import allocator_peak, case
 
@@ -70,7 +71,7 @@ def test_when_no_batch_fits_the_error_says_what_holds_the_memory():
     floor=st.integers(0, 10**9),
     room=st.integers(0, 10**9),
     start=st.integers(1, 64),
-    guessed=st.integers(0, 10**9),
+    guessed=st.integers(1, 10**9),
     tolerance=st.sampled_from([0, 0.01]),
 )
 def test_the_search_is_exact_and_short_for_any_peak_that_grows(lines, floor, room, start, guessed, tolerance):
@@ -81,6 +82,25 @@ def test_the_search_is_exact_and_short_for_any_peak_that_grows(lines, floor, roo
         return max(floor, *(fixed + each * size for fixed, each in lines))
 
     expected = 0 if floor > room else max(min((room - fixed) // each for fixed, each in lines), 0)
-    found = search(peak_at, room, start, most=2**30, fixed=guessed, tolerance=tolerance)
+    found = search(peak_at, room, [start, guessed], most=2**30, tolerance=tolerance)
     assert (1 - tolerance) * expected <= found <= expected
     assert len(tried) <= 24
+
+
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True"])
+def test_for_a_card_interpolated_requests_find_what_traces_would(allocator):
+    traced = []
+
+    def make_step(rows):
+        traced.append(rows)
+        return ckconf.Step(torch.empty(rows, 512, device="meta"), lambda model, x: model(x).square().mean())
+
+    with torch.device("meta"):
+        model = nn.Sequential(
+            *(nn.Sequential(nn.Linear(512, 1536), nn.GELU(), nn.Linear(1536, 512)) for _ in "abc")
+        )
+    where = {"target": "t4", "capacity": "1GiB", "allocator": allocator}
+    found = longest_sequence(model, make_step, budget="t4", **where)
+    assert found.estimate.fits and len(traced) <= 4
+    larger = (ckconf.estimate(model, make_step(int(found.length * share)), **where) for share in (1.02, 1.05))
+    assert not any(each.fits for each in larger)

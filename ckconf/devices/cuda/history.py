@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,23 @@ class History:
         once = {key for key, _ in survivors if key not in self._successors}.union(*replaced.values())
         self._later = _packed(event for event in step if event.key not in once)
 
+    def towards(self, other: "History", share: float) -> "History | None":
+        """Each request's size `share` of the way to its size in `other`. None if the requests differ."""
+        if not np.array_equal(self._first[:, ::2], other._first[:, ::2]) or len(self._later) != len(
+            other._later
+        ):
+            return None
+        between = copy(self)
+        between._first = _interpolated(self._first, other._first, share)
+        between._later = _interpolated(self._later, other._later, share)
+        return between
+
+    def most_requested(self) -> int:
+        """The peak of the bytes asked for, with no allocator in between."""
+        keys, sizes, _ = self._first.T
+        size_of = np.bincount(keys, sizes)
+        return int(np.where(sizes > 0, sizes, -size_of[keys]).cumsum().max(initial=0))
+
     def replay(self, settings: AllocatorSettings, capacity: float = float("inf")) -> Replay:
         allocator = CachingAllocator(settings, capacity)
         live: dict[int, Block] = {}
@@ -54,6 +72,12 @@ class History:
             live.update({old: live.pop(new) for new, old in self._successors.items()})
             completed = _play(later, allocator, live)
         return Replay(completed, allocator.peak_allocated, allocator.peak_reserved)
+
+
+def _interpolated(events: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:
+    sizes, between = events[:, 1], events.copy()
+    between[:, 1] = np.where(sizes > 0, (sizes + share * (others[:, 1] - sizes)).round().clip(min=1), 0)
+    return between
 
 
 def _packed(events: Iterable[Event]) -> np.ndarray:

@@ -43,7 +43,7 @@ class Reservation:
     def fits(self, capacity: int) -> bool:
         if capacity not in self._verdicts:
             rooms = [int(share * (capacity - self._headroom)) for share in _SHARES_TRIED]
-            self._verdicts[capacity] = all(
+            self._verdicts[capacity] = self.requested_bytes <= rooms[0] and all(
                 unhindered.reserved_bytes <= room or history.replay(self.settings, room).completed
                 for history, unhindered in zip(self._histories, self._unhindered, strict=True)
                 for room in rooms
@@ -59,6 +59,18 @@ class Reservation:
             middle = (low + high) // 2
             low, high = (low, middle) if self.fits(middle) else (middle, high)
         return high
+
+    def towards(self, other: "Reservation", share: float) -> "Reservation | None":
+        """For a step whose size lies `share` of the way to the other's, if the two make the same requests."""
+        pairs = zip(self._histories, other._histories, strict=True)
+        histories = [found for mine, theirs in pairs if (found := mine.towards(theirs, share))]
+        is_whole = len(histories) == len(self._histories)
+        return Reservation(histories, self.settings, self._headroom) if is_whole else None
+
+    @cached_property
+    def requested_bytes(self) -> int:
+        """A lower bound of `allocated_bytes`, which takes no replay."""
+        return max(history.most_requested() for history in self._histories)
 
     def with_expandable_segments(self) -> "Reservation":
         settings = replace(self.settings, expandable=True, max_split_size=float("inf"))

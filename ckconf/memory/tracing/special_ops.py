@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.estimating import is_only_composite, kernel_of, without_dispatch
+from ckconf._torch.estimating import is_only_composite, kernel_of, without_dispatch, written_arguments
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing import collectives
-from ckconf.memory.tracing.layout import Layout, mapped
+from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.packed import pack
-from ckconf.memory.tracing.phantom import Phantom
+from ckconf.memory.tracing.phantom import Phantom, cell_of
 from ckconf.memory.tracing.values import UnknownValueError, given
 
 if TYPE_CHECKING:
@@ -51,6 +51,13 @@ def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any
     count = len(args[0]) if isinstance(args[0], list) else 1
     if count < 2 or any(isinstance(each, Tensor) and each.dim() for each in args):
         return NotImplemented
+    if tracer.phase == "optimizer" and written_arguments(op) and any(each.dim() for each in args[0]):
+        # An update in place allocates nothing, and depends on the gradients.
+        for position, _ in written_arguments(op):
+            for tensor in leaves(args[position : position + 1], Phantom):
+                cell_of(tensor).recipe = None
+        tracer.ledger.clock += 1
+        return None
     results = [
         tracer.run(op, [each[i : i + 1] if isinstance(each, list) else each for each in args], kwargs)
         for i in range(count)

@@ -137,7 +137,7 @@ class _Recording:
         return trace
 
     def _count(self, call: Call) -> None:
-        if flops := call.kernel.flops * runtime.repeats():
+        if flops := call.kernel.flops and call.kernel.flops * runtime.repeats():
             self._trace.flops += flops
             if call.replaying is None:
                 shape = call.outputs[0].shape if call.outputs and call.outputs[0].ndim else torch.Size([1])

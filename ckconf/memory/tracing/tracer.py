@@ -159,10 +159,12 @@ class Tracer(LeanDispatchMode):
         return self.run_kernel(op, args, kwargs)
 
     def run_kernel(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        inputs = leaves((args, kwargs), torch.Tensor)
-        if not all(isinstance(each, Phantom) and cell_of(each).tracer is self for each in inputs):
-            args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)
-            inputs = leaves((args, kwargs), torch.Tensor)
+        inputs = leaves((args, kwargs) if kwargs else args, torch.Tensor)
+        for each in inputs:
+            if not isinstance(each, Phantom) or cell_of(each).tracer is not self:
+                args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)
+                inputs = leaves((args, kwargs), torch.Tensor)
+                break
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
         try:
@@ -190,7 +192,7 @@ class Tracer(LeanDispatchMode):
         recipe_arguments: Any = None
         if op.overloadpacket in values.TAKE_SHAPE_ONLY:
             recipe_arguments = mapped((args, kwargs), torch.Tensor, values.blank)
-        elif all(cell_of(each).recipe is not None for each in inputs):
+        elif None not in [cell_of(each).recipe for each in inputs]:
             recipe_arguments = mapped((args, kwargs), torch.Tensor, value_of)
         outputs: list[Phantom] = []
 
@@ -217,7 +219,8 @@ class Tracer(LeanDispatchMode):
             self._reshape(inputs[index], layout, kind, module)
         since = len(self.ledger.order)
         returned = mapped(kernel.results, Result, make)
-        device, stream = _place(outputs[0].device) if outputs else (0, 0)
+        has_scratch = outputs and (kernel.requests or kernel.workspace_bytes)
+        device, stream = _place(outputs[0].device) if has_scratch else (0, 0)
         if kernel.requests:
             made = [cell_of(each).allocation for each in outputs]
             made = [each if each in self.ledger.order[since:] else None for each in made]  # type: ignore[misc]
