@@ -5,6 +5,7 @@ python -m benchmarks.published_jobs [PART_OF_A_NAME]
 Only the figures and the settings come from the sources. The models are written here to their description.
 """
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, parallel
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ckconf
 from ckconf.jobs.quantization import quantize
@@ -24,10 +26,20 @@ from ckconf.jobs.quantization import quantize
 GIB, BF16 = 2**30, torch.bfloat16
 WIDTH, INNER, HEAD, SHARED_HEADS, LAYERS, WORDS, TOKENS = 4096, 14336, 128, 8, 32, 128256, 8192
 MIXED = MixedPrecisionPolicy(BF16, torch.float32)
-PER_OP = {
-    "defaults": ["selective"],
-    "rules": {"blocks": {"keep": ["attention", {"ops": "matmul", "every": 2}]}},
-}
+MATMUL = torch.ops.aten.mm.default
+KEPT = ("scaled_dot_product", "reduce_scatter")
+
+
+def per_op() -> Any:
+    """torchtitan's recipe, on torch's own checkpoint: attention, reduce-scatters and each second matmul."""
+    matmuls = {False: itertools.count(), True: itertools.count()}
+
+    def keeps(context: Any, op: Any, *args: Any, **kwargs: Any) -> bool:
+        if op is MATMUL:
+            return next(matmuls[context.is_recompute]) % 2 == 0
+        return any(part in op.name() for part in KEPT)
+
+    return create_selective_checkpoint_contexts(keeps)
 
 
 class WidenedNorm(nn.RMSNorm):
@@ -73,6 +85,9 @@ class Block(nn.Module):
         self.norm1, self.attention, self.norm2, self.mlp = norm(WIDTH), Attention(), norm(WIDTH), Mlp()
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
+        return checkpoint(self._both_halves, x, turns, use_reentrant=False, context_fn=per_op)
+
+    def _both_halves(self, x: Tensor, turns: Tensor) -> Tensor:
         x = x + self.attention(self.norm1(x), turns)
         return x + self.mlp(self.norm2(x))
 
@@ -135,7 +150,7 @@ def titan(spread: Callable[..., Any], rows: int = 1, is_recent: bool = False) ->
     optimizer = partial(torch.optim.AdamW, fused=is_recent or None)
     step = ckconf.Step(torch.ones(rows, TOKENS, dtype=torch.long), loss, optimizer, max_grad_norm=1.0)
     where = {"target": "h100", "allocator": "expandable_segments:True", "world_size": 8, "parallel": spread}
-    reserved = ckconf.estimate(model, step, PER_OP, **where).reserved_bytes
+    reserved = ckconf.estimate(model, step, **where).reserved_bytes
     assert reserved is not None
     return reserved
 

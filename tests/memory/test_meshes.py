@@ -109,3 +109,22 @@ def test_quantized_weights_are_sharded():
         for where in ({}, {"world_size": 4, "parallel": "fsdp"})
     )
     assert sharded.resident_bytes == pytest.approx(alone.resident_bytes / 4, rel=0.2)
+
+
+class Attending(nn.Linear):
+    def forward(self, x):
+        heads = super().forward(x).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+
+
+@pytest.mark.slow
+def test_context_parallelism_gathers_the_keys_and_values_of_every_rank():
+    from torch.distributed.tensor.experimental import context_parallel
+
+    def ring(model):
+        return context_parallel(init_device_mesh("cuda", (dist.get_world_size(),)))
+
+    model = Attending(128, 384, device="meta", dtype=torch.bfloat16)
+    step = ckconf.Step(torch.ones(1, 1024, 128).bfloat16(), lambda model, x: model(x).sum())
+    few, many = (ckconf.estimate(model, step, target="cuda", world_size=n, parallel=ring) for n in (8, 16))
+    assert many.peak_bytes - few.peak_bytes == pytest.approx(8 * 2 * step.batch.nbytes, rel=0.05)
