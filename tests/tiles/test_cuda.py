@@ -6,8 +6,10 @@ import torch
 import ckconf
 from benchmarks.long_context import qlora, step_of
 from ckconf.memory import build_optimizer, run_step
+from tests import zoo
 from tests.tiles.losses import plain as cross_entropy
 from tests.tiles.support import Tiny, assert_same, chunked, outcome, tiled, tokens, with_policy
+from tests.tiles.test_models import small_tiles
 
 BOTH = {"rules": tiled()["rules"] | chunked()["rules"]}
 
@@ -35,6 +37,31 @@ def test_a_layer_of_llama_8b_in_4_bits_takes_what_was_estimated():
         run_step(model, step, optimizer)
     assert torch.cuda.max_memory_allocated() - before == pytest.approx(estimated.peak_bytes, rel=0.02)
     assert not handle.notes
+
+
+@pytest.mark.cuda(devices=2)
+@pytest.mark.parametrize(
+    "moved", [("model.layers.1", "model.norm", "lm_head"), ("model.norm", "lm_head"), ("lm_head",)], ids=len
+)
+def test_a_model_that_spans_two_devices_keeps_its_logits_chunked(moved):
+    accelerate = pytest.importorskip("accelerate")
+    case = zoo.build("llama", layers=2, tie_word_embeddings=False)
+    parts = (
+        "model.embed_tokens",
+        "model.rotary_emb",
+        "model.layers.0",
+        "model.layers.1",
+        "model.norm",
+        "lm_head",
+    )
+    model = accelerate.dispatch_model(case.model, {part: int(part in moved) for part in parts})
+    handle = ckconf.apply(model, small_tiles())
+    ids = case.batch["labels"].cuda()
+    output = model(ids, labels=ids)
+    assert output.logits.device == ids.device
+    (output.loss + output.logits.logsumexp(-1).mean()).backward()
+    assert all(weight.grad.device == weight.device for weight in model.parameters())
+    assert not [note for note in handle.notes if "adapters" not in note]
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import ckconf
 from ckconf.transform import find_roles
 from tests import zoo
 from tests.tiles.losses import plain as cross_entropy
-from tests.tiles.support import Tiny, Watch, assert_same, chunked, outcome, tokens, with_policy
+from tests.tiles.support import VOCAB, Tiny, Watch, assert_same, chunked, outcome, tokens, with_policy
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")]
 
@@ -190,3 +190,21 @@ def test_under_torch_compile_it_works_or_says_that_it_stands_aside(compiled):
     with Watch(zoo.VOCAB, [case.model.lm_head.weight]) if compiled == "loss" else torch.enable_grad():
         assert_same(outcome(case.model, lambda model: loss(model(labels).logits, labels)), expected, 1e-5)
     assert_same(outcome(case.model, lambda model: loss(model(labels).logits, labels)), expected, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{"bf16": True}, {"label_smoothing_factor": 0.1}], ids=str)
+def test_transformers_trainer_never_holds_the_logits(options, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    case = zoo.build("llama", layers=1, vocab_size=VOCAB)
+    examples = [{"input_ids": ids, "labels": ids} for ids in tokens((4, 20))]
+    settings = {"max_steps": 2, "per_device_train_batch_size": 2, "use_cpu": True, "save_strategy": "no"}
+
+    def loss(model):
+        arguments = transformers.TrainingArguments(str(tmp_path), disable_tqdm=True, **settings, **options)
+        return transformers.Trainer(model, arguments, train_dataset=examples).train().training_loss
+
+    model, _ = with_policy(case.model, small_tiles())
+    with Watch(weights=[model.lm_head.weight]) as watch:
+        found = loss(model)
+    assert found == pytest.approx(loss(case.model), rel=1e-3)
+    assert watch.most_rows == 8

@@ -62,7 +62,7 @@ class _TiledCall:
         # The inputs are saved before any tile runs, so a replay of the block around it can stop there.
         with keeper.hooks():
             shape = (*first.shape[:-1], function.width)
-            place = _Recompute.apply(self, (shape, function.dtype, first.device), *inputs, *self.trained)
+            place = _Recompute.apply(self, (shape, function.dtype, function.device), *inputs, *self.trained)
         if function.dropouts:
             streams = torch_streams([first.device] if self._call.has_values else [])
             self._draws = [(stream, stream.get()) for stream in streams]

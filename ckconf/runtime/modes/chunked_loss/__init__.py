@@ -56,7 +56,7 @@ def _linear_function(call: ModuleCall, rows: Tensor) -> RowFunction | None:
     op, operand = (torch.ops.aten.mm.default, 0) if len(weights) == 1 else (torch.ops.aten.addmm.default, 1)
     trained = tuple(place for place, weight in enumerate(call.weights) if weight.requires_grad)
     width, dtype = sample.shape[-1], sample.dtype
-    return RowFunction(width, dtype, trained, unread={0: Product(op, operand, width, dtype)})
+    return RowFunction(width, dtype, sample.device, trained, unread={0: Product(op, operand, width, dtype)})
 
 
 def _stand_in_for(head: Head) -> Logits:

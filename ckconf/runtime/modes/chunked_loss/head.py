@@ -54,7 +54,7 @@ class Head:
     ) -> None:
         self.region, self.call, self.function, self.inputs = region, call, function, inputs
         self.is_linear = is_linear
-        self.count, self.device = row_count(inputs[0]), inputs[0].device
+        self.count, self.device = row_count(inputs[0]), function.device
         self.size = tile_size(region, call, inputs[0])
         self.tensors = [*inputs, *(call.weights[place] for place in function.trained)]
         self.needed = [tensor.requires_grad for tensor in self.tensors]

@@ -82,7 +82,7 @@ def _cast(use: Use, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     result = use.function(blank, *args, **kwargs)
     if not isinstance(result, Tensor):  # `type()` gives a name
         return result
-    if result.device != input.device:
+    if result.is_cpu and not input.is_cpu:
         return _read(use)
     if use.name == "contiguous":
         require(not kwargs)
@@ -90,8 +90,8 @@ def _cast(use: Use, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if result is blank:
         return input
     if len(use.tensors) > 1:
-        return input.to(result.dtype, copy=True)
-    return use.mapped(Apply(Tensor.to, use.node_of(input), result.dtype, copy=True))
+        return input.to(result.device, result.dtype, copy=True)
+    return use.mapped(Apply(Tensor.to, use.node_of(input), result.device, result.dtype, copy=True))
 
 
 def _read(use: Use, *args: Any, **kwargs: Any) -> Any:

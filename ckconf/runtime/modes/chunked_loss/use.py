@@ -79,8 +79,9 @@ class Use:
                 like = torch.empty_like(self.layout(), dtype=sample.dtype, memory_format=layout)
             else:
                 like = torch.empty(shape, dtype=sample.dtype, device="meta")
-        require(sample.device == self.first.device)
-        return self.result(node, like, self.source.rows, self.source.axis, is_view=False)
+        return self.result(
+            node, like, self.source.rows, self.source.axis, is_view=False, device=sample.device
+        )
 
     def layout(self) -> Tensor:
         """A meta tensor with the first stand-in's shape and strides. Use it hidden from modes."""
@@ -88,7 +89,16 @@ class Use:
             self.first.shape, self.first.stride(), dtype=self.first.dtype, device="meta"
         )
 
-    def result(self, node: Any, like: Tensor, rows: RowIds, axis: int, *, is_view: bool) -> Logits:
+    def result(
+        self,
+        node: Any,
+        like: Tensor,
+        rows: RowIds,
+        axis: int,
+        *,
+        is_view: bool,
+        device: torch.device | None = None,
+    ) -> Logits:
         require(rows is self.source.rows or rows.are_distinct)
         is_inexact = like.is_floating_point() or like.is_complex()
         if not (torch.is_grad_enabled() and is_inexact):
@@ -96,7 +106,7 @@ class Use:
         aliases = self.source.aliases if is_view else weakref.WeakValueDictionary()
         meaning = replace(self._meaning(self.function), node=node, rows=rows, axis=axis, aliases=aliases)
         has_graph = node.reaches_head or node.trained
-        return make_logits(meaning, like, self.first.device, self.tensors if has_graph else ())
+        return make_logits(meaning, like, device or self.first.device, self.tensors if has_graph else ())
 
     def overwrite(self, node: Apply, function: Callable[..., Any]) -> Logits:
         """Make the first stand-in mean `node`, which is `function` of the arguments."""

@@ -67,6 +67,8 @@ def row_function(region: Region, call: ModuleCall, inputs: Sequence[Tensor], siz
         raise
     if finding.function.dropouts and not all(map(_is_in_row_order, inputs)):
         raise OtherDraws("its input is transposed, so dropout would draw other masks for tiles")
+    if finding.function.dropouts and finding.function.device != inputs[0].device:
+        raise OtherDraws("it moves its input to another device, and applies dropout")
     return finding.function
 
 
@@ -137,7 +139,8 @@ def _probe(call: ModuleCall, inputs: Sequence[Tensor], sizes: Any) -> tuple[RowF
     if not isinstance(output, Tensor) or output.shape[:-1] != leading:
         raise Untileable("its result is not one tensor with a row for each token")
     tracker.check_result(output)
-    node, width, dtype = output.grad_fn, output.shape[-1], output.dtype
+    node = output.view_as(output).grad_fn  # in torch 2.11, a custom Function's node dies with its output
+    layout = output.shape[-1], output.dtype, output.device
     del output, rows
     # With only the graph left, whatever is still alive is what backward reads.
     unread = {
@@ -150,7 +153,7 @@ def _probe(call: ModuleCall, inputs: Sequence[Tensor], sizes: Any) -> tuple[RowF
     if tracker.holds_rows and (gc.collect(), tracker.holds_rows)[1]:
         raise Untileable("an attribute or a hook keeps one of its activations, and would get only a tile")
     trained = tuple(place for place, weight in weights.items() if id(weight) in reached)
-    return RowFunction(width, dtype, trained, tuple(masks.met), unread), tracker.steps
+    return RowFunction(*layout, trained, tuple(masks.met), unread), tracker.steps
 
 
 def _leaves_of(node: Any) -> set[int]:

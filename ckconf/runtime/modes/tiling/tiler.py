@@ -24,6 +24,7 @@ class RowFunction:
 
     width: int
     dtype: torch.dtype
+    device: torch.device  # not the input's, where a hook of accelerate moves that to the weights
     trained: tuple[int, ...]  # the places of the weights that get a gradient
     dropouts: tuple[Dropout, ...] = ()
     unread: Mapping[int, Product] = field(default_factory=dict)  # matmuls whose results backward never reads
@@ -74,8 +75,10 @@ class Tiler:
         return self.call.run(rows, self.weights, *modes).reshape(-1, self.function.width)
 
     def forward(self) -> Tensor:
-        first = self.inputs[0]
-        output = first.new_empty((*first.shape[:-1], self.function.width), dtype=self.function.dtype)
+        first, function = self.inputs[0], self.function
+        output = first.new_empty(
+            (*first.shape[:-1], function.width), dtype=function.dtype, device=function.device
+        )
         with torch.no_grad():
             for places in tiles(row_count(first), self.size, has_values=self.call.has_values):
                 put_rows(output, places, self.run(self.input_rows(places), places))
