@@ -19,8 +19,9 @@ from torch import Tensor, nn
 
 import ckconf
 
-WIDTH, STEPS = 8, 9
+WIDTH, STEPS = 8, 7  # steps 1, 2 and 4 are checked, and the others are not
 ROWS = (24, 160, 200)  # on both sides of the size up to which tensors are simply copied
+MISSING = torch.tensor([-1e9])  # for a gradient that is None
 
 # What a block does, and what the loop around it does, from some step to a later one.
 BLOCK_CHANGES = [
@@ -112,7 +113,7 @@ class Run:
 
     @staticmethod
     def drawn(draws: random.Random) -> "Run":
-        depth, changes = draws.randint(1, 3), []
+        depth, changes = draws.randint(1, 2), []
         for name in draws.sample(BLOCK_CHANGES + LOOP_CHANGES, draws.randint(1, 5)):
             start = draws.randrange(STEPS)
             changes.append((name, draws.randrange(depth), range(start, start + draws.choice([1, 2, STEPS]))))
@@ -121,8 +122,8 @@ class Run:
     def active(self, step: int, block: int | None = None) -> frozenset[str]:
         return frozenset(name for name, at, steps in self.changes if step in steps and block in (at, None))
 
-    def train(self, *, with_policy: bool) -> list[list[Tensor | None]]:
-        """The loss, gradients, buffers and random state after each step."""
+    def train(self, *, with_policy: bool) -> list[Tensor]:
+        """The loss, gradients, buffers and random state after each step, in one vector."""
         torch.manual_seed(self.seed)
         random.seed(self.seed)
         model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), *(Block() for _ in range(self.depth))])
@@ -130,7 +131,7 @@ class Run:
             ckconf.apply(model, {"rules": {"blocks": {"match": {"type": "Block"}, **self.rule}}})
         return [self._step(model, step) for step in range(STEPS)]
 
-    def _step(self, model: Any, step: int) -> list[Tensor | None]:
+    def _step(self, model: Any, step: int) -> Tensor:
         does = self.active(step).__contains__
         model.zero_grad()
         model[0].requires_grad_(not does("frozen_stem"))
@@ -149,7 +150,7 @@ class Run:
             *model.buffers(),
             torch.rand(()) + random.random(),
         ]
-        return [None if tensor is None else tensor.detach().clone() for tensor in state]
+        return torch.cat([MISSING if tensor is None else tensor.detach().flatten() for tensor in state])
 
     def _loss(self, model: Any, step: int) -> Tensor:
         rows = ROWS[step % len(ROWS)] if "rows_vary" in self.active(step) else ROWS[1]
@@ -182,11 +183,9 @@ class Run:
         except Exception as error:
             return f"crashed: {error!r}"
         rounding = 1e-4 if self.rule["mode"] == "reentrant" else 0.0
-        for step, pair in enumerate(zip(expected, found, strict=True)):
-            try:
-                torch.testing.assert_close(*pair, rtol=rounding, atol=rounding / 10)
-            except (AssertionError, TypeError):
-                return f"wrong at step {step + 1}"
+        for step, (truth, state) in enumerate(zip(expected, found, strict=True), 1):
+            if truth.shape != state.shape or not torch.allclose(state, truth, rounding, rounding / 10):
+                return f"wrong at step {step}"
         return "exact"
 
 

@@ -67,11 +67,27 @@ class FirstRunRecord(RunRecord):
     def read_again(self, saved: Mapping[int, Tensor]) -> RunRecord:
         """A record of a replay's tensors, at the places that this one has."""
         record = RunRecord()
-        record.saved = {place: measured(tensor) for place, tensor in saved.items() if place in self.saved}
+        record.saved = _measure_each(
+            {place: tensor for place, tensor in saved.items() if place in self.saved}
+        )
         return record
 
     def _read(self, storage: Any) -> None:
-        self.saved.update((place, measured(tensor)) for place, tensor in self._in_use.pop(storage).items())
+        self.saved.update(_measure_each(self._in_use.pop(storage)))
+
+
+def _measure_each(tensors: Mapping[int, Tensor]) -> dict[int, Fingerprint | None]:
+    """A tensor that several ops have saved is read once."""
+    known: dict[Any, Fingerprint | None] = {}
+    found = {}
+    for place, t in tensors.items():
+        key = (
+            (t.untyped_storage(), t.storage_offset(), t.shape, t.stride(), t.dtype)
+            if is_strided(t)
+            else place
+        )
+        found[place] = known[key] if key in known else known.setdefault(key, measured(t))
+    return found
 
 
 def changed_places(one: RunRecord, other: RunRecord) -> list[int]:

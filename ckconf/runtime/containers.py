@@ -125,7 +125,8 @@ def items_part(table: object) -> Part:
 
 
 def is_shared_between_threads(instance: object) -> bool:
-    return any(isinstance(value, _LOCKS) for value in getattr(instance, "__dict__", {}).values())
+    kinds = set(map(type, getattr(instance, "__dict__", {}).values())) - ATOMS
+    return any(issubclass(kind, _LOCKS) for kind in kinds)
 
 
 def can_be_rebuilt(cls: type) -> bool:

@@ -4,18 +4,21 @@ On an accelerator it is made and compared there. It takes under 1 KiB, and nothi
 until a batch of digests is compared.
 """
 
+import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ckconf._torch.ops import without_autocast
-from ckconf._torch.tensors import hidden_from_modes
-from ckconf.runtime.tensors import is_imaginary, is_strided, plain_data, was_freed
+from ckconf._torch.tensors import address_of, has_storage, hidden_from_modes
+from ckconf.runtime.tensors import is_imaginary, is_strided, plain_data, span_of
 
 _MOST_CHUNKS = 64
 # Sums over every so-manieth element see the order inside a chunk. Few widths are multiples of a prime.
@@ -41,17 +44,23 @@ class Fingerprint:
 def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | None:
     """None where there are no values to read. `magnitudes` lets `noise` say how far two tensors differ."""
     tensor = plain_data(tensor)
-    if not is_strided(tensor) or is_imaginary(tensor) or tensor.numel() == 0 or was_freed(tensor):
+    if not is_strided(tensor) or is_imaginary(tensor) or not has_storage(tensor) or tensor.numel() == 0:
         return None
+    if tensor.untyped_storage().nbytes() < tensor.element_size() * (
+        tensor.storage_offset() + span_of(tensor)
+    ):
+        return None  # freed, as by FSDP
+    if tensor.is_cpu and not magnitudes and tensor.is_contiguous():
+        return _of_dense_memory(tensor)
     with hidden_from_modes(), without_autocast():
         values = _in_memory_order(tensor.detach())
+        if tensor.is_cpu and not magnitudes and values.is_contiguous():
+            return _of_dense_memory(values)
         bits = values.view(_INTEGER_OF_WIDTH[values.element_size()])
         chunks = columns = 0
         if magnitudes and values.is_floating_point() and values.element_size() > 1:
             parts = [*_magnitudes(values), _sums(_chunked(bits))]
             chunks, columns = len(parts[0]), len(parts[2])
-        elif tensor.is_cpu and bits.ndim == 1 and bits.is_contiguous():
-            parts = _dense_checksums(bits)
         else:
             parts = _checksums(bits)
         data = torch.cat([part.view(torch.uint8) for part in parts])
@@ -109,13 +118,14 @@ def _checksums(bits: Tensor) -> list[Tensor]:
     return [_sums(chunks), chunks.amax(tuple(range(1, chunks.ndim))), _column_sums(bits, bits.dtype)]
 
 
-def _dense_checksums(bits: Tensor) -> list[Tensor]:
-    """One pass. The number of rows is odd, so that flipping every sign does not cancel out."""
-    rows = (len(bits) // _CPU_COLUMNS - 1) | 1
-    if rows < 1:
-        return [bits]
-    head = rows * _CPU_COLUMNS
-    return [bits[:head].view(rows, _CPU_COLUMNS).sum(0, dtype=bits.dtype), bits[head:]]
+def _of_dense_memory(tensor: Tensor) -> Fingerprint:
+    """One pass over a CPU's memory. Unlike `Tensor.numpy`, it leaves the storage resizable and shared."""
+    memory: Any = (ctypes.c_char * tensor.nbytes).from_address(address_of(tensor))
+    # The number of rows is odd, so that flipping every sign does not cancel out.
+    rows = max(0, (len(memory) // (8 * _CPU_COLUMNS) - 1) | 1)
+    words = np.frombuffer(memory, np.uint64, rows * _CPU_COLUMNS).reshape(rows, _CPU_COLUMNS)
+    data = np.add.reduce(words).tobytes() + bytes(memory[words.nbytes :])
+    return Fingerprint(data, tensor.dtype, tensor.numel(), is_cpu=True)
 
 
 def _magnitudes(values: Tensor) -> list[Tensor]:

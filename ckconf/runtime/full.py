@@ -76,7 +76,7 @@ class _Saved(Value):
 
 
 def _outline(tensor: Tensor) -> tuple[Any, ...]:
-    return (None if tensor.is_nested else tuple(tensor.shape), tensor.dtype)
+    return (None if tensor.is_nested else tensor.shape, tensor.dtype)
 
 
 class Frame(Packer):
@@ -143,7 +143,7 @@ class Frame(Packer):
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
         if (check := self._check) is not None:
-            check.follow((place, tensor.dtype))
+            check.follow(place)
             if check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.add(place, tensor)
@@ -272,7 +272,10 @@ class _Replay(Packer):
         self._count += 1
         if (saved := self.wanted.get(place)) is not None:
             if _outline(tensor) != saved.outline:
-                cause = f"it saved {saved.outline} for backward, and {_outline(tensor)} when run again"
+                then, now = (
+                    f"{dtype}{list(shape or ())}" for shape, dtype in (saved.outline, _outline(tensor))
+                )
+                cause = f"it saved {then} for backward, and {now} when run again"
                 raise self._region.refusal(cause, _HIDDEN_STATE)
             self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
             if held.version == 0 and not tensor.requires_grad and tensor.is_floating_point():

@@ -128,9 +128,12 @@ class CopyBeforeWrite(Probe):
             self._copy = duplicate(self.original)
 
     def differs_from(self, tensor: Tensor) -> bool:
-        if self._copy is None and tensor.untyped_storage() is not self.original.untyped_storage():
+        if self._copy is not None:
+            return True
+        has_changed = super().differs_from(tensor)
+        if has_changed and tensor.untyped_storage() is not self.original.untyped_storage():
             self._copy = self.original
-        return self._copy is not None or super().differs_from(tensor)
+        return has_changed
 
     def contents(self) -> Tensor | None:
         return self._copy

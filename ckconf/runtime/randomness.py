@@ -4,7 +4,7 @@ import ctypes
 import random
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
@@ -46,42 +46,40 @@ def _raw_fields(instance: object) -> bytes:
     return ctypes.string_at(id(instance) + header, type(instance).__basicsize__ - header)
 
 
-class _NumPyState:
-    """NumPy's global state. Exporting it takes as long as a small layer, so it waits for a draw."""
+class _LazyState:
+    """A global generator's state. Exporting it takes as long as a small layer, so that waits for a draw."""
 
-    def __init__(self) -> None:
-        self._latest: tuple[bytes, Any] = b"", None
+    def __init__(self, stream: RandomState, stamp: Callable[[], Any]) -> None:
+        self.stream = stream
+        self.stamp = stamp  # which changes with every draw
+        self._latest: tuple[Any, Any] = None, None
 
-    def get(self) -> tuple[bytes, Any]:
-        owner = np.random.get_state.__self__  # type: ignore[attr-defined]
-        stamp = _raw_fields(owner) + _raw_fields(np.random.get_bit_generator())  # type: ignore[attr-defined]
-        latest = self._latest
+    def get(self) -> tuple[Any, Any]:
+        stamp, latest = self.stamp(), self._latest
         if stamp != latest[0]:
-            self._latest = latest = stamp, np.random.get_state(legacy=False)
+            self._latest = latest = stamp, self.stream.get()
         return latest
 
 
+_PYTHONS: Any = random.random.__self__  # type: ignore[attr-defined]
+_NUMPYS = np.random.get_state.__self__  # type: ignore[attr-defined]
 _PYTHON = RandomState(random.getstate, random.setstate)
 _NUMPY = RandomState(partial(np.random.get_state, legacy=False), np.random.set_state)
+_SHARED = (
+    _LazyState(_PYTHON, lambda: (_raw_fields(_PYTHONS), _PYTHONS.gauss_next)),
+    _LazyState(_NUMPY, lambda: _raw_fields(_NUMPYS) + _raw_fields(np.random.get_bit_generator())),  # type: ignore[attr-defined]
+)
 
 
 class SharedDraws:
     """Python's and NumPy's global state, noted as a call begins."""
 
-    _numpy = _NumPyState()
-
     def __init__(self) -> None:
-        self._python_state = random.getstate()
-        self._numpy_stamp, self._numpy_state = self._numpy.get()
+        self._noted = [(source, *source.get()) for source in _SHARED]
 
     def moved(self) -> list[tuple[RandomState, Any]]:
         """Each of the two that something has drawn from since, with its earlier state."""
-        streams = []
-        if random.getstate() != self._python_state:
-            streams.append((_PYTHON, self._python_state))
-        if self._numpy.get()[0] != self._numpy_stamp:
-            streams.append((_NUMPY, self._numpy_state))
-        return streams
+        return [(source.stream, state) for source, stamp, state in self._noted if source.stamp() != stamp]
 
 
 def rewind(stream: RandomState, state: Any, undo: Undo) -> None:
@@ -125,7 +123,7 @@ class MovedDraws:
             owner = frame.f_locals.get("self")
         else:
             return
-        if owner is random.random.__self__:  # type: ignore[attr-defined]
+        if owner is _PYTHONS:
             sys.setprofile(None)
             self._region.draws_from_python = True
             self._rewind_python(undo)

@@ -6,6 +6,7 @@ square of the depth, so here no Python runs for each attribute.
 
 import weakref
 from itertools import chain, compress, repeat
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -36,7 +37,7 @@ class Records:
         """None unless each item has only attributes, and each of those is a constant or a tensor."""
         if not all(map(_is_record, set(map(type, items)))):
             return None
-        states = list(map(dict.copy, map(vars, items)))
+        states: list[Any] = list(map(dict.copy, map(attrgetter("__dict__"), items)))
         values = list(chain.from_iterable(map(dict.values, states)))
         kinds = list(map(type, values))
         tensor_kinds = set(kinds) - containers.ATOMS

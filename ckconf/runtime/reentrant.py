@@ -319,7 +319,7 @@ class _Reentry:
         self._check.note_backward()
         pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
         if pairs:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
         return [tensor.grad if tensor.requires_grad else None for tensor in inputs]
 
     def _run(self, outcomes: list[_Outcome], args: Any, kwargs: Any) -> list[Tensor]:

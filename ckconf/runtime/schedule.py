@@ -1,10 +1,9 @@
 """Decides which calls of a region have their recomputation checked against their first run."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from itertools import islice
 from typing import Any
 
-import torch
 from torch import Tensor
 
 WARMUP_STEPS = 2
@@ -124,16 +123,19 @@ class Schedules:
 
 def argument_structure(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """What kinds of arguments a call has. Sizes and numbers are left out, as they vary in any run."""
-    return *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values())
+    return _kinds_of((*args, *kwargs.values()), 0), *kwargs
 
 
-def _kind_of(value: Any, depth: int = 0) -> Hashable:
-    kind = type(value)
-    if kind is Tensor or isinstance(value, Tensor):
-        return value.dtype, value.ndim, value.requires_grad
-    if value is None or kind is bool or kind is torch.dtype:
-        return value
-    if depth < 2 and isinstance(value, (tuple, list, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return tuple([_kind_of(item, depth + 1) for item in islice(items, _ITEMS_LOOKED_AT)])
-    return kind
+def _kinds_of(values: Iterable[Any], depth: int) -> Hashable:
+    kinds: list[Any] = []
+    for value in values:
+        if value is None or (kind := type(value)) is bool:
+            kinds.append(value)
+        elif kind is Tensor or isinstance(value, Tensor):
+            kinds += value.dtype, value.ndim, value.requires_grad
+        elif depth < 2 and isinstance(value, (tuple, list, dict)):
+            items = value.values() if isinstance(value, dict) else value
+            kinds.append(_kinds_of(islice(items, _ITEMS_LOOKED_AT), depth + 1))
+        else:
+            kinds.append(kind)
+    return tuple(kinds)

@@ -219,7 +219,7 @@ class Recording(Packer):
         reference = weakref.ref(saved)
         self._saved.append(reference)
         if (check := self._check) is not None:
-            check.follow(tensor.dtype)
+            check.follow(tensor.ndim)
         if check is None or not check.is_on:
             track.watchers += (partial(_watch, reference),)
         else:
@@ -340,10 +340,8 @@ class Recording(Packer):
         if guard.dropped is None:
             value.held = _Guarded(guard)
         else:
-            values = self.value_check
-            value.recipe = _Borrowed(
-                self._call, guard.dropped, value, values and values.expect_input(detached)
-            )
+            on_fill = None if self.value_check is None else self.value_check.expect_input(detached)
+            value.recipe = _Borrowed(self._call, guard.dropped, value, on_fill)
 
 
 def _needed_for(roots: Iterable[Value | None]) -> set[Value]:

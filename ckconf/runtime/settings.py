@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -25,7 +25,9 @@ def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:
 
 def suspended_autocast() -> list[str]:
     """In a dispatch mode: the devices whose autocast was on as the op was called, and is off for the mode."""
-    with torch.overrides.enable_reentrant_dispatch():
+    devices = []
+    # It raises if Python called the mode directly, which suspends nothing.
+    with suppress(RuntimeError), torch.overrides.enable_reentrant_dispatch():
         devices = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
     return [device for device in devices if not torch.is_autocast_enabled(device)]
 

@@ -69,7 +69,7 @@ class Tape(LeanDispatchMode):
         facts = facts_of(func)
         if facts.is_custom and (devices := suspended_autocast()):
             return with_autocast(devices, self.__torch_dispatch__, func, types, args, kwargs)
-        if facts.ignorable or self.paused or compiler_is_tracing():
+        if facts.ignorable or self.paused or ((types or facts.is_factory) and compiler_is_tracing()):
             return facts.run(*args, **kwargs)
         if types and not all(kind is Tensor or is_fake(kind) for kind in types):
             return NotImplemented  # the subclass goes first, and the tape sees its plain ops

@@ -118,8 +118,8 @@ def whole_storage(tensor: Tensor) -> Tensor:
 
 def span_of(tensor: Tensor) -> int:
     """How many elements of storage lie from the tensor's first to its last."""
-    if tensor.numel() == 0:
-        return 0
+    if tensor.is_contiguous() or tensor.numel() == 0:
+        return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 

@@ -60,19 +60,27 @@ def _run(actions: list[Callable[[], Any]], start: int) -> None:
         actions.pop()
 
 
+def undo_since(start: int, path: str | None) -> None:
+    """Carry out the `Undo`s that were left after `mark` gave these."""
+    _run(_pending.actions, start)
+    _pending.replaying = path
+
+
+def mark() -> tuple[int, str | None]:
+    return len(_pending.actions), _pending.replaying
+
+
 def interruptible(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Whatever ends `function`, its `Undo`s are carried out and it leaves no hook or mode active."""
 
     @wraps(function)
     def guarded(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        actions = _pending.actions
-        start, path, state = len(actions), _pending.replaying, ThreadState()
+        marked, state = mark(), ThreadState()
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            _run(actions, start)
+            undo_since(*marked)
             state.restore(error)
-            _pending.replaying = path
             raise
 
     return guarded

@@ -16,7 +16,7 @@ from torch import Tensor
 from ckconf._torch.autograd import after_backward, graph_is_retained, in_backward, outside_batched_backward
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.tensors import version_witness
-from ckconf.runtime.undo import interruptible, replaying
+from ckconf.runtime.undo import mark, replaying, undo_since
 
 
 class Held(Protocol):
@@ -123,19 +123,22 @@ class View(Layout):
         return self.over(self.value.get())
 
 
-@interruptible
 def _make(wanted: Value) -> None:
     """Run the recipes that `wanted` depends on. A loop, as chains outgrow Python's recursion limit."""
     assert wanted.recipe is not None
     if replaying() is None:
         _scratch.begin(wanted.recipe.owner)
-    pending = [wanted]
-    with outside_batched_backward():
-        while pending:
-            if pending[-1].is_at_hand():
-                pending.pop()
-            else:
-                pending.extend(_run_or_list_missing(pending[-1].recipe))
+    pending, marked = [wanted], mark()
+    try:
+        with outside_batched_backward():
+            while pending:
+                if pending[-1].is_at_hand():
+                    pending.pop()
+                else:
+                    pending.extend(_run_or_list_missing(pending[-1].recipe))
+    except BaseException:
+        undo_since(*marked)
+        raise
 
 
 def _run_or_list_missing(recipe: Recipe | None) -> list[Value]:

@@ -146,9 +146,8 @@ class Walk:
                 self.cells.append((table, containers.items_part(table), items, frozen_keys))
         own = [
             name
-            for name, value in contents.items()
-            if name not in MODULE_INTERNALS
-            and type(value) not in ATOMS
+            for name in filterfalse(MODULE_INTERNALS.__contains__, contents)
+            if type(value := contents[name]) not in ATOMS
             and not (type(value) is tuple and ATOMS.issuperset(map(type, value)))
         ]
         frozen_keys = self._descend(contents, own, way, True, depth + 1) if own else own
@@ -183,8 +182,7 @@ class Walk:
     def _descend(self, contents: Any, keys: Any, way: Way, is_state: bool, depth: int) -> list[Any]:
         frozen_keys = []
         for key in keys:
-            value = contents[key]
-            if type(value) not in ATOMS:
+            if type(value := contents[key]) not in ATOMS:
                 frozen = self.freeze(value, (way, key), is_state, depth)
                 if frozen is not value:
                     contents[key] = frozen

@@ -52,12 +52,9 @@ class Weights:
                 self._region.touches_parameters = True
 
     def restore(self, undo: Undo) -> None:
-        for (tensor, way), version in zip(self._unguarded, self._versions, strict=True):
-            if version_of(tensor) != version:
-                self._region.touches_parameters = True
-                raise overwritten(self._region, way)
-            if was_freed(tensor):
-                raise freed(self._region, way)
+        unguarded = self.tensors[: len(self._unguarded)]
+        if versions_of(unguarded) != self._versions or any(map(was_freed, unguarded)):
+            self._refuse_changes()
         # A GAN's critic is frozen for one forward, and thawed before that forward's backward.
         for tensor, trainable in zip(self.tensors, self._trainable, strict=True):
             if tensor.requires_grad != trainable and tensor.is_leaf:
@@ -69,6 +66,14 @@ class Weights:
         if any_has_gradient_hooks(self.tensors):
             known = {key for tensor in self.tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
             undo.callback(_remove_new_hooks, self.tensors, known)
+
+    def _refuse_changes(self) -> None:
+        for (tensor, way), version in zip(self._unguarded, self._versions, strict=True):
+            if version_of(tensor) != version:
+                self._region.touches_parameters = True
+                raise overwritten(self._region, way)
+            if was_freed(tensor):
+                raise freed(self._region, way)
 
 
 def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:

@@ -1,6 +1,7 @@
 """An accelerator's checks on a CPU's values: a change is refused, and the noise of atomics is not."""
 
 import itertools
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -112,6 +113,23 @@ def test_selective_refuses_an_unseen_write_however_small(factor, steps):
 
     with pytest.raises(ckconf.RecomputeError, match="Triton"):
         trained(Unseen, RULES["selective"], torch.float32, steps)
+
+
+def test_a_weight_that_is_released_after_each_use_is_not_held():
+    """As DeepSpeed's stage 3 does: the weight is fetched ahead of its block, and emptied by a hook."""
+    model, x = Chain(1, WIDTH), torch.randn(ROWS, WIDTH)
+    weight, fetched = model.blocks[0].norm.weight, []
+
+    def fetch(*_):
+        if not weight.numel():
+            weight.data = torch.ones(WIDTH)
+        fetched.append(weakref.ref(weight.untyped_storage()))
+
+    model.stem.register_forward_pre_hook(fetch)
+    model.blocks[0].up.register_forward_hook(lambda *_: setattr(weight, "data", torch.empty(0)))
+    ckconf.apply(model, policy())
+    losses = [model(x) for _ in range(2)]
+    assert [storage() for storage in fetched] == [None] * len(losses)
 
 
 @settings(max_examples=150)
