@@ -1,5 +1,6 @@
 """One call of a wrapped module, outside torch.compile."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -68,7 +69,8 @@ def _call_in_mode(
         return call_tiled(region, module, forward, keeper, args, kwargs)
     if mode == "chunked_loss":
         return call_chunked(region, module, forward, args, kwargs)
-    with region.lock_for(module):
+    # An outer replay may run on the device's thread while this region's own forward waits for it.
+    with nullcontext() if keeper.rehearsing else region.lock_for(module):
         try:
             frame = Frame(region, forward, Snapshot(region, module, args, kwargs, keeper))
         except LazyParameters:

@@ -148,29 +148,17 @@ class Guard:
             self._live, self._copied = duplicate(tensor), True
         elif region.rebound and self.way in region.rebound and is_strided(tensor):
             self._probe = CopyBeforeWrite(tensor, fingerprint(tensor) if scrutiny else None)
-            return self._probe
         elif not (scrutiny or is_buffer):
             return None
-        elif not _can_probe(tensor):
-            if (
-                scrutiny is Scrutiny.UNDO
-                and self.itself is None
-                and not (is_strided(tensor) or is_wrapper(tensor))
-            ):
-                self._spare = duplicate(tensor)
-        elif scrutiny is Scrutiny.UNDO or (is_buffer and is_cheap_to_probe(tensor)):
-            self._probe = LazyCopy.of(tensor)
-            # Quantized weights are buffers of integers or of 8-bit floats.
-            is_weight = is_parameter_itself(tensor) or (
-                is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)
-            )
-            if self._probe is None and is_weight and can_watch and not is_cheap_to_probe(tensor):
-                self._probe = CopyBeforeWrite(tensor, fingerprint(tensor))
-                return self._probe
-            self._probe = self._probe or HostCopy(tensor)
-        elif scrutiny:
-            self._probe = Probe(fingerprint(tensor))
-        return None
+        elif _can_probe(tensor):
+            self._probe = _choose_probe(tensor, scrutiny, is_buffer=is_buffer, can_watch=can_watch)
+        elif (
+            scrutiny is Scrutiny.UNDO
+            and self.itself is None
+            and not (is_strided(tensor) or is_wrapper(tensor))
+        ):
+            self._spare = duplicate(tensor)
+        return self._probe if isinstance(self._probe, CopyBeforeWrite) else None
 
     @property
     def was_written(self) -> bool:
@@ -318,6 +306,18 @@ def compare_probes(guards: Iterable[Guard]) -> None:
     """Compare the guards' tensors on an accelerator with one wait, where each would otherwise take one."""
     pairs = [(guard._probe, guard._in_memory()) for guard in guards]
     compare_at_once((probe, tensor) for probe, tensor in pairs if probe is not None and tensor is not None)
+
+
+def _choose_probe(tensor: Tensor, scrutiny: Scrutiny, *, is_buffer: bool, can_watch: bool) -> Probe | None:
+    if scrutiny is not Scrutiny.UNDO and not (is_buffer and is_cheap_to_probe(tensor)):
+        return Probe(fingerprint(tensor)) if scrutiny else None
+    if (lazy := LazyCopy.of(tensor)) is not None:
+        return lazy
+    # Quantized weights are buffers of integers or of 8-bit floats.
+    is_quantized = is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)
+    if can_watch and (is_quantized or is_parameter_itself(tensor)) and not is_cheap_to_probe(tensor):
+        return CopyBeforeWrite(tensor, fingerprint(tensor))
+    return HostCopy(tensor)
 
 
 def _apart(tensor: Tensor) -> Tensor:
