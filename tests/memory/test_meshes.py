@@ -122,7 +122,8 @@ def test_context_parallelism_gathers_the_keys_and_values_of_every_rank():
     from torch.distributed.tensor.experimental import context_parallel
 
     def ring(model):
-        return context_parallel(init_device_mesh("cuda", (dist.get_world_size(),)))
+        mesh = init_device_mesh("cuda", (dist.get_world_size(),))
+        return context_parallel(mesh, buffers=[torch.arange(1024 * mesh.size())], buffer_seq_dims=[0])
 
     model = Attending(128, 384, device="meta", dtype=torch.bfloat16)
     step = ckconf.Step(torch.ones(1, 1024, 128).bfloat16(), lambda model, x: model(x).sum())
