@@ -12,7 +12,7 @@ from ckconf.memory.room import Room
 _INDEPENDENT_OF_SIZE = ("parameters", "buffers", "optimizer state", "gradients", "communication")
 _MOST_INTERPOLATIONS = 3
 _AGREEMENT = 0.002  # between the bytes foreseen and those traced
-_STRIDE = 0.0066  # of the size. With rounding, a stride is at most 1%.
+_STRIDE = 0.035  # of the size
 _FAR = 0.3  # of the room
 
 
@@ -111,9 +111,9 @@ def _largest_on(line: Callable[[int], Any], capacity: int, near: int, most: int,
     size = search(lambda size: line(size).requested_bytes, capacity, [near], most=most)
     size, exceeds = size if size == most else _rounded(size, tolerance / 3), size + 1
     while size and not line(size).fits(capacity):
-        size, exceeds = min(_rounded(size * (1 - _STRIDE), _STRIDE / 2), size - 1), size
-    while not tolerance and exceeds - size > 1:
-        middle = (size + exceeds) // 2
+        size, exceeds = min(_rounded(size * (1 - _STRIDE), tolerance / 3), size - 1), size
+    while exceeds - size > max(1, tolerance * size):
+        middle = max(_rounded((size + exceeds) / 2, tolerance / 3), size + 1)
         size, exceeds = (middle, exceeds) if line(middle).fits(capacity) else (size, middle)
     return size
 

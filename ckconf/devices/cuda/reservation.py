@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 
 from ckconf.devices.cuda.allocator_settings import AllocatorSettings
 from ckconf.devices.cuda.history import History, Replay
@@ -43,9 +44,13 @@ class Reservation:
     def fits(self, capacity: int) -> bool:
         if capacity not in self._verdicts:
             rooms = [int(share * (capacity - self._headroom)) for share in _SHARES_TRIED]
+            # A run that is known never to reach the room need not be replayed in it.
+            known = [each.reserved_bytes for each in vars(self).get("_unhindered", ())]
             self._verdicts[capacity] = self.requested_bytes <= rooms[0] and all(
-                unhindered.reserved_bytes <= room or history.replay(self.settings, room).completed
-                for history, unhindered in zip(self._histories, self._unhindered, strict=True)
+                reserved <= room or history.replay(self.settings, room).completed
+                for history, reserved in zip(
+                    self._histories, known or [inf] * len(self._histories), strict=True
+                )
                 for room in rooms
             )
         return self._verdicts[capacity]
