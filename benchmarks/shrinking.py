@@ -39,6 +39,7 @@ _LIMITS = [
     ),
     (r"(\w+_)?(image|img)_size", IMAGE),
     (r"(\w+_)?chunk_size|sliding_window(_size)?|attention_window(_size)?|num_queries", 16),
+    (r"max_source_positions", 64),
     (r"max_(\w+_)?position_embeddings|n_positions", 1024),
 ]
 

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from ckconf import runtime
+from ckconf._torch.modules import remove_forward_pre_hook
 from ckconf.policy import Policy
 from ckconf.transform.assignment import Assignment
 from ckconf.transform.decide import assign
@@ -42,6 +44,7 @@ class Handle:
             runtime.remove(self._model, self._regions)
             covered = {each for region in runtime.regions(self._model) for each in region.module.modules()}
             resume(each for each in self._model.modules() if each not in covered)
+            _outlast_kernels(self._model)
 
     def _is_live(self) -> bool:
         return not set(self._regions).isdisjoint(runtime.regions(self._model))
@@ -89,7 +92,22 @@ def install(
     regions = runtime.install(model, assignment.specs, offload_dir=_directory(offload_dir))
     resume(model.modules())
     _own_checkpointing(model).suspend()
+    _outlast_kernels(model)
     return Handle(model, assignment, regions)
+
+
+def _outlast_kernels(model: nn.Module) -> None:
+    """With `use_kernels`, transformers takes the wrappers off norms and MLPs at `train()` and `eval()`."""
+    for module in model.modules():
+        remove_forward_pre_hook(module, reinstate_wrappers)
+    if runtime.regions(model) and any(vars(each).get("_use_kernels") for each in model.modules()):
+        model.register_forward_pre_hook(reinstate_wrappers)
+
+
+def reinstate_wrappers(model: nn.Module, args: object) -> None:
+    """A forward pre-hook. Saved models refer to it by this name."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        runtime.reinstate(model)
 
 
 def _own_checkpointing(model: nn.Module) -> OwnCheckpointing:

@@ -240,6 +240,17 @@ def test_the_handle_notices_own_checkpointing_that_is_turned_on_later():
     assert "recomputed twice" in str(handle)
 
 
+def test_a_policy_outlasts_the_forwards_that_transformers_resets_for_its_kernels():
+    case = zoo.build("gpt")
+    case.model._use_kernels = True
+    handle = ckconf.apply(case.model, "full")
+    del case.model.layers[1].forward
+    assert all(recomputed(case))
+    handle.remove()
+    assert not any(recomputed(case))
+    assert not case.model._forward_pre_hooks
+
+
 def test_torchs_checkpoint_wrapper_is_reported():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
