@@ -77,8 +77,9 @@ hydra:
   help:
     app_name: ckconf
     header: |
-      usage: ckconf train|explain|estimate|verify|plan|compare [KEY=VALUE ...] [--multirun]
+      usage: ckconf train|explain|estimate|verify|plan|compare [KEY=VALUE ...]
              python -m ckconf.train [KEY=VALUE ...] [--multirun]
 
       Choose a policy with ckpt=NAME or ckpt=FILE, and change a key of it with
-      ckpt.rules.blocks.mode=selective or ckpt.validate.budget=20GiB. `ckconf --help` lists the verbs.
+      ckpt.rules.blocks.mode=selective or ckpt.validate.fits=h100.
+      `ckconf --help` lists the verbs.

@@ -40,7 +40,14 @@ def _parser(verb: str) -> argparse.ArgumentParser:
     if verb == "import":
         parser.description = "Print another trainer's checkpointing settings as a policy."
         parser.add_argument("file", type=Path, help="its whole config: YAML, TOML, JSON, shell or Python")
-        parser.add_argument("--from", dest="peer", type=str.lower, choices=PEERS, help="whose config it is")
+        parser.add_argument(
+            "--from",
+            dest="peer",
+            type=str.lower,
+            choices=PEERS,
+            metavar="PEER",
+            help=f"whose config it is: {', '.join(PEERS)}",
+        )
         parser.add_argument("--section", default="", metavar="KEY", help="read only what is under this key")
         parser.add_argument("--layers", type=int, metavar="N", help="the model's depth, if the file lacks it")
         return parser

@@ -31,7 +31,7 @@ def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[
             yield f"{report['policy_source']} on {report['model']}: {regions}"
         figures = [f"estimated {_size(estimated)}", f"measured {_size(measured)}"]
         if measured and estimated:
-            figures[1] += f" ({measured / estimated - 1:+.1%})"
+            figures[1] += f" ({round(measured / estimated - 1, 3) or 0:+.1%})"
         if baseline := report["baseline_peak_bytes"]:
             figures.append(f"no policy {format_size(baseline)}")
         rank = f"rank {report['rank']}: " if has_ranks else ""

@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import signal
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from ckconf import CkconfError
 from ckconf.jobs.corpus import read_text
 from ckconf.jobs.trainer import Trainer
 from tests.cli.conftest import write
+from tests.offload.test_disk import files_limited_to
 
 SMALL = ("model.args.layers=1", "model.args.width=16", "data.seq_len=16", "ckpt=none")
 
@@ -44,16 +44,6 @@ def test_sigterm_leaves_a_summary_and_the_weights_of_a_whole_step(train, monkeyp
     summary = train(*SMALL, "train.steps=9", status=143)
     assert (summary["error"], len(summary["losses"])) == ("SIGTERM.", 1)
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-
-
-@contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("name", ["weights.pt", "weights.safetensors"])
