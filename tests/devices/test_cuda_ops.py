@@ -64,6 +64,7 @@ ON_ROWS = {
     "roll": lambda x: x.roll((3, 3), (1, 2)),
     "flip": lambda x: x.flip(1),
     "cat": lambda x: torch.cat([x, x], -1),
+    "repeat by expanding": lambda x: x[:, None].expand(-1, 2, -1, -1).flatten(0, 1),
     "repeat_interleave": lambda x: x.repeat_interleave(2, 0),
     "where": lambda x: torch.where(mask(x), x, 0.0),
     "masked_fill": lambda x: x.masked_fill(mask(x), 0),

@@ -27,7 +27,8 @@ def _pointwise(target: str, op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """The meta kernel first widens an expanded operand to a contiguous one, and then follows its layout."""
     result = op(*args, **kwargs)
     operands = [each for each in args if isinstance(each, Tensor) and each.dim()]
-    if not isinstance(result, Tensor) or written_arguments(op) or all(all(x.stride()) for x in operands):
+    is_expanded = not all(all(each.stride()) for each in operands)
+    if len(operands) < 2 or not is_expanded or not isinstance(result, Tensor) or written_arguments(op):
         return result
     return result.new_empty_strided(result.shape, pointwise_strides(*torch.broadcast_tensors(*operands)))
 
