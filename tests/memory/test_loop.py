@@ -82,8 +82,8 @@ def test_an_output_without_a_loss_is_refused(output, words):
 
 @pytest.mark.parametrize(
     "make",
-    [torch.optim.SGD, partial(torch.optim.AdamW, fused=True), torch.optim.Adafactor],
-    ids=["sgd", "fused", "adafactor"],
+    [torch.optim.SGD, partial(torch.optim.AdamW, fused=True), torch.optim.Adafactor, torch.optim.Muon],
+    ids=["sgd", "fused", "adafactor", "muon"],
 )
 def test_optimizers_after_clipping(make):
     model, batch = classifier(rows=2)

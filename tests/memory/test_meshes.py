@@ -1,6 +1,8 @@
 """`parallel=function` in one process. tests/distributed/test_meshes.py holds its figures to real ranks."""
 
 from dataclasses import replace
+from functools import partial
+from operator import is_
 
 import pytest
 import torch
@@ -10,7 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import ckconf
-from tests.distributed.meshes import MESHES, RANKS, job
+from ckconf._torch.sharding import fake_world
+from tests.distributed.meshes import MESHES, MIXED, RANKS, job
 
 
 def weight_bytes(model):
@@ -54,6 +57,20 @@ def test_a_function_that_fails_is_named_and_cleaned_up_after():
     with pytest.raises(ckconf.CkconfError, match=r"parallel: lopsided failed .* rank 0 of 4"):
         ckconf.estimate(model, step, world_size=4, parallel=lopsided)
     assert not dist.is_initialized() and type(model) is nn.Sequential
+
+
+def test_a_sharded_model_is_estimated_as_it_is_or_for_other_ranks():
+    options = {"mp_policy": MIXED, "reshard_after_forward": False}
+    (plain, step), (sharded, _) = small(), small()
+    with fake_world(2, torch.device("cpu")):
+        on_blocks(sharded, **options)
+        weights, group = list(sharded.parameters()), dist.group.WORLD
+        for ranks in (2, 8):
+            expected = ckconf.estimate(plain, step, world_size=ranks, parallel=partial(on_blocks, **options))
+            assert ckconf.estimate(sharded, step, world_size=ranks) == expected
+        assert dist.group.WORLD is group and all(map(is_, sharded.parameters(), weights))
+        step.loss(sharded, step.batch).backward()
+        assert all(each.grad.device_mesh.size() == 2 for each in weights)
 
 
 def test_a_function_may_return_a_wrapper():

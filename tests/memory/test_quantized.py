@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import ckconf
@@ -48,6 +50,21 @@ def test_weights_take_the_bits_that_their_format_defines(kind, bits):
     found = ckconf.estimate(stack(kind, "meta"), step_of(2))
     others = 2 * WIDTH * 4 * 3 + found.by_kind["batch"]
     assert found.resident_bytes - others == pytest.approx(3 * WIDTH * INNER * bits / 8, rel=0.01)
+
+
+@settings(max_examples=10, deadline=None)
+@given(
+    widths=st.tuples(st.integers(4, 200), st.integers(4, 200)),
+    compressed=st.booleans(),
+    storage=st.sampled_from([torch.uint8, torch.bfloat16]),
+)
+def test_any_4_bit_weight_has_the_size_that_the_library_gives_it(widths, compressed, storage):
+    def resident(layer):
+        model = nn.Sequential(nn.LayerNorm(widths[0]), layer)
+        return ckconf.estimate(model, ckconf.Step(torch.ones(2, widths[0]), step_of(2).loss)).resident_bytes
+
+    layer = bnb.nn.Linear4bit(*widths, compress_statistics=compressed, quant_storage=storage)
+    assert resident(layer) == resident(layer.to("cpu"))
 
 
 def test_a_quantized_product_counts_its_flops():
