@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 # Groups are named by a counter, and C++ keeps one table of names for the whole process.
-_FIRST_GROUP_NAME = 10**9
+_NAMES_SKIPPED = 10**9
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 
 
@@ -24,7 +24,7 @@ def fake_world(size: int, device: torch.device) -> Iterator[None]:
     c10d: Any = dist.distributed_c10d
     rank = dist.get_rank() if dist.is_initialized() else -1
     state: dict[str, Any] = {name: {} for name in _TABLES}
-    state |= {"_world": c10d._World(), "_group_count": _FIRST_GROUP_NAME}
+    state |= {"_world": c10d._World(), "_group_count": c10d._group_count + _NAMES_SKIPPED}
     state |= {name: getattr(c10d, name) for name in ("_backend", "_default_pg_init_method")}
     with patch.multiple(c10d, **state), patch.object(sys, "excepthook", sys.excepthook), _meshes_on(device):
         try:

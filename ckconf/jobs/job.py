@@ -120,6 +120,17 @@ class Job:
         """Estimates may be for any machine, and real steps only for this one."""
         with _blaming_the_device():
             require_present(self.device)
+        if self.mesh.kind == "fsdp" and (name := self.settings.train.optimizer) in (
+            "adafactor",
+            "adamw_8bit",
+        ):
+            raise SettingsError(
+                f"train.optimizer: {name} fails on FSDP2's shards. Use adamw, or parallel=ddp."
+            )
+        if self.mesh.kind == "fsdp" and format_of(self.outline):
+            raise SettingsError(
+                "parallel: quantized weights can be estimated under fsdp, but train only under ddp."
+            )
         if self.settings.allocator is not None:
             raise SettingsError(
                 "allocator= is for estimates. For a real step, set PYTORCH_CUDA_ALLOC_CONF before it starts."

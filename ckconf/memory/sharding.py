@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ckconf.transform import find_blocks
 
@@ -27,17 +29,49 @@ def through_objective(loss: Callable[[Any, Any], Any], model: nn.Module, batch: 
 
 
 def shard_blocks(root: nn.Module, mesh: Any, *, reshard: bool = True, **options: Any) -> None:
-    """`fully_shard` on each block and then on the root, which also takes the blocks that share a weight."""
+    """`fully_shard` on each block and then on the root, which also takes the blocks that share a weight.
+
+    FSDP2 refuses a weight that is not contiguous, a scalar, and a call whose trained weights differ in dtype.
+    So the first is made contiguous, the second stays whole, and a layer of a rarer dtype gets its own call.
+    """
     from torch.distributed.fsdp import fully_shard
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
         return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
     everywhere = uses(root)
-    scalars = {weight for weight in everywhere if not weight.dim()}  # which FSDP cannot split
+    scalars = {weight for weight in everywhere if not weight.dim()}
+    for weight in everywhere:
+        if not weight.is_contiguous():
+            weight.data = weight.data.contiguous()
+        if weight in scalars:
+            weight.data = weight.data.to(mesh.device_type)
+        if weight in scalars and weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(partial(_average_gradient, mesh))
     blocks = find_blocks(root.model if isinstance(root, Objective) else root).values()
-    holders = Counter(module for _, module in root.named_modules(remove_duplicate=False))
-    for block in reversed(blocks):
-        if all(count * holders[block] == everywhere[weight] for weight, count in uses(block).items()):
-            fully_shard(block, mesh=mesh, reshard_after_forward=reshard, ignored_params=scalars, **options)
+    calls = Counter(module for _, module in root.named_modules(remove_duplicate=False))
+    units = [
+        unit
+        for unit in dict.fromkeys([*_layers_of_rarer_dtypes(root), *reversed(blocks)])
+        if all(count * calls[unit] == everywhere[weight] for weight, count in uses(unit).items())
+    ]
+    for unit in units:
+        fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, ignored_params=scalars, **options)
     fully_shard(root, mesh=mesh, ignored_params=scalars, **options)
+
+
+def _layers_of_rarer_dtypes(root: nn.Module) -> list[nn.Module]:
+    trained = [weight for weight in root.parameters() if weight.requires_grad]
+    usual = max(trained, key=Tensor.numel).dtype if trained else None
+    return [
+        layer
+        for layer in root.modules()
+        if not list(layer.children())
+        and any(p.requires_grad and p.dtype != usual for p in layer.parameters())
+    ]
+
+
+def _average_gradient(mesh: Any, weight: Tensor) -> None:
+    assert weight.grad is not None
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(weight.grad.div_(group.size()), group=group)

@@ -95,3 +95,17 @@ def test_each_optimizer_learns_as_estimated(name, train):
     settings = (f"train.optimizer={name}", "train.max_grad_norm=1", "train.steps=12", "train.lr=0.01")
     losses = train(*TINY, "data.batch_size=2", *settings, "ckpt.validate.tolerance=2%")["losses"]
     assert max(losses[-3:]) < losses[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (("tensor_parallel=2", "world_size=2"), "for model=hf"),
+        (("fsdp.replicas=3", "world_size=8"), "not a multiple"),
+        (("fsdp.reshard=false", "parallel=ddp"), "go with parallel=fsdp"),
+        (("fsdp.param_dtype=int8",), "fsdp.param_dtype: 'int8' is not one of"),
+        (("model.quantize=nf8",), "model.quantize: 'nf8' is not one of nf4, int8"),
+    ],
+)
+def test_settings_that_cannot_go_together_are_refused(settings, words, ckconf):
+    assert words in " ".join(ckconf("estimate", *TINY, *settings, status=2).err.split())

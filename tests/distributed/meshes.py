@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn import functional
 
 import ckconf
+from ckconf.memory.sharding import shard_blocks
 
 RANKS, WIDTH, HEAD, WORDS = 4, 128, 32, 256
 MIXED = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -131,10 +132,20 @@ def run(name, policy):
     return result
 
 
+def scalar_gradient():
+    """FSDP2 leaves a scalar to whoever shards the model."""
+    model = nn.Linear(4, 1)
+    model.scale = nn.Parameter(torch.ones(()))
+    shard_blocks(model, init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards")))
+    for _ in range(2):
+        (model(torch.ones(4)).sum() + dist.get_rank() * model.scale).backward()
+    return model.scale.grad.item()
+
+
 def main(directory):
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    results = {}
+    results = {"scalar": scalar_gradient()}
     for case in dict.fromkeys([*SIZED, *EXACT, *((name, "none") for name, _ in EXACT)]):
         try:
             results[case] = run(*case)

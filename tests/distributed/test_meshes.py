@@ -26,3 +26,7 @@ def test_policies_train_exactly_under_tensor_parallelism(ranks, case):
         found, plain = rank[case], rank[case[0], "none"]
         assert found["losses"] == plain["losses"]
         torch.testing.assert_close(found["weights"], plain["weights"], rtol=0, atol=0)
+
+
+def test_the_gradient_of_a_scalar_is_averaged_over_the_ranks(ranks):
+    assert [rank["scalar"] for rank in ranks] == [2 * sum(range(RANKS)) / RANKS] * RANKS

@@ -91,6 +91,18 @@ def test_fsdp_serves_a_loss_that_never_calls_the_model_itself():
     assert found.resident_bytes - step.batch.nbytes == pytest.approx(weight_bytes(model) / 2, rel=0.01)
 
 
+def test_fsdp_by_name_serves_weights_and_optimizers_that_torch_refuses():
+    model, step = small()
+    model[0][0].bfloat16()
+    model[1][1].weight.data = model[1][1].weight.data.T
+    step = replace(
+        step, optimizer=torch.optim.Adafactor, autocast=torch.bfloat16, batch=step.batch.bfloat16()
+    )
+    found = ckconf.estimate(model, step, target="cuda", world_size=2, parallel="fsdp")
+    assert found.by_kind["optimizer state"] and "plain shards" in " ".join(found.assumptions)
+    assert not model[1][1].weight.is_contiguous()
+
+
 def test_offloading_by_fsdp_is_said_to_be_left_out():
     model, step = small()
     where = {"world_size": 2, "parallel": lambda model: on_blocks(model, offload_policy=CPUOffloadPolicy())}

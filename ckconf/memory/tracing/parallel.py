@@ -188,6 +188,31 @@ def _ranks_of(model: nn.Module) -> int:
     return max(replicas, default=1) * max(splits, default=1)
 
 
+def step_on_local_shards(optimizer: torch.optim.Optimizer, tracer: Tracer) -> None:
+    """Adafactor and bitsandbytes' optimizers fail on DTensors. This gives them the plain shards."""
+    if not isinstance(optimizer, torch.optim.Adafactor) and not type(optimizer).__module__.startswith(
+        "bitsandbytes"
+    ):
+        return
+    shards: dict[Tensor, Any] = {}
+    for group in optimizer.param_groups:
+        for index, weight in enumerate(group["params"]):
+            if hasattr(weight, "device_mesh"):
+                group["params"][index] = shard = weight.detach().to_local()
+                shards[shard] = weight
+
+    def lend_gradients(lends: bool, *_: Any) -> None:
+        for shard, weight in shards.items():
+            shard.grad = weight.grad.to_local() if lends and weight.grad is not None else None
+
+    if shards:
+        optimizer.register_step_pre_hook(partial(lend_gradients, True))
+        optimizer.register_step_post_hook(partial(lend_gradients, False))
+        tracer.assume(
+            f"{type(optimizer).__name__} steps on plain shards, though it fails on torch's DTensors"
+        )
+
+
 def _book_buckets(tracer: Tracer, model: nn.Module, *, as_views: bool) -> None:
     """DDP's reducer is C++ that reads real memory. It holds buckets as large as all the gradients."""
 

@@ -21,7 +21,7 @@ from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
 from ckconf.memory.tracing.flex import flex_attention_traced
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.packed import packed_sequences_traced
-from ckconf.memory.tracing.parallel import Parallel, Parallelism, Spreading
+from ckconf.memory.tracing.parallel import Parallel, Parallelism, Spreading, step_on_local_shards
 from ckconf.memory.tracing.phantom import Phantom, cell_of
 from ckconf.memory.tracing.quantized import as_loaded
 from ckconf.memory.tracing.tracer import Tracer
@@ -70,6 +70,8 @@ class Twin:
         if getattr(optimizer, "is_paged", False):  # bitsandbytes would allocate past torch
             optimizer.is_paged = False  # type: ignore[union-attr]
             self.tracer.assume("a paged optimizer's state is all on the device")
+        if optimizer is not None:
+            step_on_local_shards(optimizer, self.tracer)
         return optimizer
 
 
