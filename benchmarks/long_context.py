@@ -25,18 +25,16 @@ LLAMA_8B = {
     "max_position_embeddings": 131072,
 }
 MEASURED_CARDS = ("rtx4090", "h100")
-EXPANDABLE = "expandable_segments:True"
-# A label, a policy and the allocator's settings.
-ROWS = {
-    "`full`": ("full", ""),
-    "`chunked_loss`": ("chunked_loss", ""),
-    "`long_context` without offload": (
-        {"defaults": ["long_context"], "rules": {"blocks": {"offload": "none"}}},
-        "",
-    ),
-    "`long_context`": ("long_context", ""),
-    "`long_context`, expandable segments": ("long_context", EXPANDABLE),
+POLICIES = {
+    "`full`": "full",
+    "`chunked_loss`": "chunked_loss",
+    "`long_context`, `offload: none`": {
+        "defaults": ["long_context"],
+        "rules": {"blocks": {"offload": "none"}},
+    },
+    "`long_context`": "long_context",
 }
+_ALLOCATOR = "expandable_segments:True"
 _STEPS = 3
 
 
@@ -76,9 +74,8 @@ def step_of(tokens: int, device: str = "cpu") -> ckconf.Step:
 
 
 def estimated(card: str, label: str) -> dict[str, int]:
-    policy, allocator = ROWS[label]
-    start = CARDS[card].capacity // 2**18
-    found = longest_sequence(qlora("meta"), step_of, policy, budget=card, allocator=allocator, start=start)
+    where = {"budget": card, "allocator": _ALLOCATOR, "start": CARDS[card].capacity // 2**32 * 2**14}
+    found = longest_sequence(qlora("meta"), step_of, POLICIES[label], **where)
     return {"tokens": found.length, "host": found.estimate.host_bytes}
 
 
@@ -116,7 +113,7 @@ def tables(lengths: dict[str, Any], steps: dict[str, Any]) -> dict[str, str]:
         return f"{found['tokens']:,}" + (f" (host: {_gib(found['host'])})" if found["host"] else "")
 
     by_policy = (
-        [label, *(cell(lengths.get(f"{card} {label}")) for card in MEASURED_CARDS)] for label in ROWS
+        [label, *(cell(lengths.get(f"{card} {label}")) for card in MEASURED_CARDS)] for label in POLICIES
     )
     sizes = ("estimated", "allocated", "reserved", "pinned")
     runs = (
@@ -135,7 +132,9 @@ def tables(lengths: dict[str, Any], steps: dict[str, Any]) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.long_context", description=__doc__)
     parser.add_argument("--cards", nargs="+", choices=MEASURED_CARDS, default=MEASURED_CARDS)
-    parser.add_argument("--rows", nargs="+", type=int, choices=range(len(ROWS)), help="of the first table")
+    parser.add_argument(
+        "--rows", nargs="+", type=int, choices=range(len(POLICIES)), help="of the first table"
+    )
     parser.add_argument("--tokens", type=int)
     arguments = parser.parse_args()
     if arguments.tokens is not None and not torch.cuda.is_available():
@@ -152,7 +151,7 @@ def main() -> None:
         if arguments.tokens is not None:
             saved = save("steps", f"{card} {arguments.tokens}", stepped(card, arguments.tokens))
             continue
-        for label in [list(ROWS)[place] for place in arguments.rows or range(len(ROWS))]:
+        for label in [list(POLICIES)[place] for place in arguments.rows or range(len(POLICIES))]:
             saved = save("lengths", f"{card} {label}", estimated(card, label))
     parts = tables(**saved)
     print("\n\n".join(parts.values()))
