@@ -120,7 +120,8 @@ def _memory_over_own(tiny: Tiny) -> Row:
     except Exception:
         return {}
     ckconf.apply(model, "full")
-    full = ckconf.measure(model, step)
+    with _random_state_uncounted():  # the switch stays on outside the blocks
+        full = ckconf.measure(model, step)
     return {
         "peak": round(full.peak_bytes / own.peak_bytes, 3),
         "held": round(full.activation_bytes / own.activation_bytes, 3),
