@@ -158,3 +158,19 @@ def test_context_parallelism_gathers_the_keys_and_values_of_every_rank():
     step = ckconf.Step(torch.ones(1, 1024, 128).bfloat16(), lambda model, x: model(x).sum())
     few, many = (ckconf.estimate(model, step, target="cuda", world_size=n, parallel=ring) for n in (8, 16))
     assert many.peak_bytes - few.peak_bytes == pytest.approx(8 * 2 * step.batch.nbytes, rel=0.05)
+
+
+@pytest.mark.cuda
+def test_fsdp_on_a_gpu_takes_what_was_estimated_from_the_cpu():
+    def parallelize(model):
+        mesh = init_device_mesh("cuda", (RANKS,))
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh, mp_policy=MIXED)
+
+    model, step = job("mixed")
+    step = replace(step, batch=step.batch.repeat(32, 4))
+    found = ckconf.estimate(model, step, "full", target="cuda", world_size=RANKS, parallel=parallelize)
+    with fake_world(RANKS, torch.device("cuda")):
+        parallelize(model)
+        measured = ckconf.measure(model, replace(step, batch=step.batch.cuda()), "full")
+    assert found.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.02)

@@ -130,3 +130,11 @@ def test_torchao_without_weights(policy):
     step = step_of(64)
     measured = ckconf.measure(build("cpu"), step, policy).peak_bytes
     assert ckconf.estimate(build("meta"), step, policy).peak_bytes == pytest.approx(measured, rel=0.02)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_the_figure_for_a_gpu_is_that_of_the_librarys_cuda_code(kind):
+    measured = ckconf.measure(stack(kind).to("cuda"), step_of(4096, "cuda"), BLOCKS).peak_bytes
+    found = ckconf.estimate(stack(kind, "meta"), step_of(4096), BLOCKS, target="cuda")
+    assert found.peak_bytes == pytest.approx(measured, rel=0.02)
