@@ -10,7 +10,8 @@ from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 
 _INDEPENDENT_OF_SIZE = ("parameters", "buffers", "optimizer state", "gradients", "communication")
-_MOST_INTERPOLATIONS = 3
+_MOST_ROUNDS = 8  # of a trace each
+_SPACING = 1 / 16  # of the size, between the two traces. At such round sizes nothing is padded.
 _AGREEMENT = 0.002  # between the bytes foreseen and those traced
 _STRIDE = 0.035  # of the size
 _FAR = 0.3  # of the room
@@ -76,26 +77,33 @@ def _by_interpolation(
     """
     assert room.capacity is not None
     capacity, (first, second) = room.capacity - room.reserve, sizes
-    for _ in range(_MOST_INTERPOLATIONS):
-        if first == second or (
-            first + 1 == second and room.holds(traced(first)) > room.holds(traced(second))
-        ):
-            return first if first != second else None
-        line = partial(_between, traced, first, second)
-        if line(second) is None:  # another kernel, or a copy that a batch of one spares
-            step = max(1, int(tolerance * second))
-            first, second = second, second + step if room.holds(traced(second)) else second - step
-        else:
-            size = _largest_on(line, capacity, second, most, tolerance)
-            foreseen, found = line(size or 1), traced(size or 1)
-            assert foreseen is not None and found.reservation is not None
-            is_confirmed = isclose(
-                foreseen.requested_bytes, found.reservation.requested_bytes, rel_tol=_AGREEMENT
+    second = second if second == most else _rounded(second, _SPACING)
+    for _ in range(_MOST_ROUNDS):
+        if second == most and room.holds(traced(most)):
+            return most
+        if first + 1 == second and room.holds(traced(first)) and not room.holds(traced(second)):
+            return first
+        if first == second or _between(traced, first, second, second) is None:
+            # Another kernel, or a copy that a batch of one spares. A neighbour is more alike.
+            step = _grain(second, _SPACING)
+            first, second = (
+                second,
+                second + (step if second + step <= most and room.holds(traced(second)) else -step),
             )
-            if is_confirmed and room.holds(found) == bool(size):
+        else:
+            line = partial(_between, traced, first, second)
+            size = _largest_on(line, capacity, second, most, tolerance)
+            found = traced(size or 1)
+            assert found.reservation is not None
+            if not isclose(
+                line(size or 1).requested_bytes, found.reservation.requested_bytes, rel_tol=_AGREEMENT
+            ):
+                first, second = second, size
+            elif room.holds(found) == bool(size):
                 return size
-            first, second = second, size
-        if not 1 <= second <= most:
+            else:  # the line is right, and a few bytes cut the cache up otherwise
+                most = size - _grain(size, tolerance)
+        if min(most, second) < 1:
             break
     return None
 
@@ -162,5 +170,9 @@ def _is_at_limit(taken: Mapping[int, int], fits: int, room: int, slack: float) -
 
 def _rounded(size: float, share: float) -> int:
     """Down by at most that share, to a multiple of a power of two, as some kernels pad other sizes."""
-    grain = 1 << max(int(size * share).bit_length() - 1, 0)
+    grain = _grain(size, share)
     return int(size) // grain * grain
+
+
+def _grain(size: float, share: float) -> int:
+    return 1 << max(int(size * share).bit_length() - 1, 0)
