@@ -208,3 +208,15 @@ def test_transformers_trainer_never_holds_the_logits(options, tmp_path):
         found = loss(model)
     assert found == pytest.approx(loss(case.model), rel=1e-3)
     assert watch.most_rows == 8
+
+
+@pytest.mark.parametrize("blocks", ["none", "full", "selective", "reentrant"])
+@pytest.mark.parametrize("name", [r".*\.mlp", r"model\.norm", r".*\.q_proj"])
+def test_chunked_loss_on_a_module_that_no_loss_follows_is_right_and_says_so(name, blocks):
+    case = zoo.build("llama", layers=2)
+    rules = {"blocks": {"match": {"role": "block"}, "mode": blocks, "nested": True}} | chunked(name=name)[
+        "rules"
+    ]
+    model, handle = with_policy(case.model, {"rules": rules})
+    assert_same(outcome(model, stepping(case)), outcome(case.model, stepping(case)), 1e-5)
+    assert any("nothing is saved there" in note for note in handle.notes)
