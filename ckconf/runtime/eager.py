@@ -11,6 +11,7 @@ from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.full import Forward, Frame
 from ckconf.runtime.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.modes.chunked_loss import call_chunked
+from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
 from ckconf.runtime.modes.tiled import call_tiled
 from ckconf.runtime.reentrant import call_reentrant
 from ckconf.runtime.region import Region
@@ -63,6 +64,7 @@ def _call_in_mode(
     if mode == "none":
         with keeper.hooks():
             return forward(*args, **kwargs)
+    args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
     if mode == "selective":
         return call_selective(region, module, forward, keeper, args, kwargs)
     if mode == "tiled":

@@ -143,6 +143,13 @@ def note_whole(head: Head, cause: str) -> None:
     )
 
 
+def whole_arguments(args: Any, kwargs: Any, rule: str) -> Any:
+    """For a region that will run again, which must find its arguments as it did the first time."""
+    if Logits not in map(type, (*args, *kwargs.values())):
+        return args, kwargs
+    return history.replace((args, kwargs), Logits, lambda each: _whole(each, f"rule {rule}"))
+
+
 def _whole(logits: Logits, user: str) -> Tensor:
     """The real tensor. All that are made from the same head follow, before any of them can be written to."""
     if logits.whole is None:
