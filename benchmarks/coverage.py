@@ -10,6 +10,7 @@ import copy
 import json
 import random
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 import ckconf
@@ -153,9 +155,17 @@ def summary(rows: list[Row]) -> str:
     return "\n".join([*lines, *(json.dumps(row) for row in rows if has_fault(row))])
 
 
-def _record(row: Row, rows: dict[str, Row], path: Path) -> None:
-    rows[row["name"]] = row
-    path.write_text("".join(f"{json.dumps(rows[name])}\n" for name in sorted(rows)))
+def _read(path: Path) -> dict[str, Row]:
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {row["name"]: row for row in map(json.loads, lines)}
+
+
+def _record(row: Row, path: Path) -> None:
+    with FileLock(Path(tempfile.gettempdir()) / "ckconf-coverage.lock"):
+        rows = _read(path) | {row["name"]: row}
+        draft = path.with_suffix(".tmp")
+        draft.write_text("".join(f"{json.dumps(rows[name])}\n" for name in sorted(rows)))
+        draft.replace(path)
 
 
 def main() -> None:
@@ -164,21 +174,30 @@ def main() -> None:
     parser.add_argument("--again", action="store_true", help="also repeat those that had a fault")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="begin no model after this long")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the file to go on from")
+    parser.add_argument(
+        "--shard", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="be process I of N, from 0"
+    )
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
     warnings.simplefilter("ignore")
-    lines = options.results.read_text().splitlines() if options.results.exists() else []
-    rows = {row["name"]: row for row in map(json.loads, lines)}
-    everything = dict.fromkeys([*causal_classes(), *transformers_classes(), *timm_families()])
-    waiting = [name for name in everything if name not in rows or (options.again and has_fault(rows[name]))]
+    rows = _read(options.results)
+    everything = list(dict.fromkeys([*causal_classes(), *transformers_classes(), *timm_families()]))
+    random.Random(0).shuffle(everything)  # so that a part of the sweep is a sample of the whole
+    index, shards = options.shard
+    waiting = [
+        name
+        for name in everything[index::shards]
+        if name not in rows or (options.again and has_fault(rows[name]))
+    ]
     for name in options.names or waiting:
         if time.monotonic() > deadline:
             break
         print(name, file=sys.stderr)
-        _record({"name": name, "full": "the process ended", "selective": "not run"}, rows, options.results)
-        _record(examine(name), rows, options.results)
+        _record({"name": name, "full": "the process ended", "selective": "not run"}, options.results)
+        _record(examine(name), options.results)
+    rows = _read(options.results)
     print(summary(list(rows.values())))
-    print(f"{len(everything.keys() - rows.keys())} are still to be examined")
+    print(f"{len(set(everything) - rows.keys())} are still to be examined")
 
 
 if __name__ == "__main__":

@@ -18,4 +18,4 @@ def is_recording() -> bool:
 
 def is_scripting() -> bool:
     """Whether `torch.jit.script` is compiling. `torch.jit.is_scripting` is true only in its result."""
-    return not torch.jit._script._TOPLEVEL
+    return not torch.jit._script._TOPLEVEL  # type: ignore[attr-defined]
