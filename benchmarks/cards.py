@@ -52,7 +52,9 @@ def _arguments() -> argparse.Namespace:
     )
     parser.add_argument("--allocator", choices=ALLOCATORS, default="default")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="begin no step after this long")
-    parser.add_argument("--redo", action="store_true", help="work out the saved figures again")
+    parser.add_argument(
+        "--redo", nargs="?", const="all", choices=["all", "estimates"], help="work out saved figures again"
+    )
     parser.add_argument("--output", type=Path, help="put the results here, and leave docs/ alone")
     arguments = parser.parse_args()
     if arguments.models and not torch.cuda.is_available():
@@ -74,14 +76,14 @@ def _estimate(model: str, policy: str, allocator: str) -> ckconf.memory.Estimate
     return ckconf.estimate(*build(model, "meta"), policy, target="cuda", allocator=ALLOCATORS[allocator])
 
 
-def _peaks(model: str, policy: str, allocator: str) -> Row:
+def _peaks(model: str, policy: str, allocator: str, earlier: Row) -> Row:
     try:
         estimate = _estimate(model, policy, allocator)
     except ckconf.PolicyError as error:  # as for a model with no head
         return {"refused": str(error)}
-    row: Row = {"estimated": [estimate.peak_bytes, estimate.reserved_bytes]}
+    row = earlier | {"estimated": [estimate.peak_bytes, estimate.reserved_bytes]}
     with suppress(torch.OutOfMemoryError):
-        row["measured"] = cuda_truth.train(partial(build, model, "cuda"), policy)
+        row["measured"] = row.get("measured") or cuda_truth.train(partial(build, model, "cuda"), policy)
     return row
 
 
@@ -100,11 +102,13 @@ def _edge(model: str, policy: str, allocator: str) -> Row:
 def _fill(path: Path, arguments: argparse.Namespace) -> None:
     rows, stop = saved.load(path), time.monotonic() + arguments.seconds
     rows["machine"] = f"{_device()}, torch {torch.__version__.partition('+')[0]}"
-    kind, work = ("edge", _edge) if arguments.edge else ("peaks", _peaks)
+    kind = "edge" if arguments.edge else "peaks"
     for policy, model in product(arguments.policies, arguments.models):
         key = "|".join([kind, model, policy, arguments.allocator])
         if (key not in rows or arguments.redo) and time.monotonic() < stop:
-            rows[key] = work(model, policy, arguments.allocator)
+            step = model, policy, arguments.allocator
+            earlier = rows.get(key, {}) if arguments.redo == "estimates" else {}
+            rows[key] = _edge(*step) if arguments.edge else _peaks(*step, earlier)
             saved.save(path, rows)
             print(key, _errors(rows[key]) or rows[key], file=sys.stderr, flush=True)
 

@@ -1,6 +1,6 @@
 """Compares what a call saved and returned with what its replays save and return."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +10,15 @@ from ckconf._torch.tensors import tensors_sharing
 from ckconf.runtime import noise
 from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.tensors import alias, is_strided, tensors_in
+
+# Tensors without data are not checked. These are told of each that `FirstRunRecord` would have held, and get
+# None where it would have finished.
+unchecked_save_listeners: list[Callable[[Tensor | None], None]] = []
+
+
+def note_unchecked_save(tensor: Tensor | None) -> None:
+    for listener in unchecked_save_listeners:
+        listener(tensor)
 
 
 def measured(tensor: Tensor) -> Fingerprint | None:

@@ -14,7 +14,14 @@ from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime import dropping
-from ckconf.runtime.comparison import Changed, Comparison, FirstRunRecord, RunRecord, changed_places
+from ckconf.runtime.comparison import (
+    Changed,
+    Comparison,
+    FirstRunRecord,
+    RunRecord,
+    changed_places,
+    note_unchecked_save,
+)
 from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.region import Region
 from ckconf.runtime.snapshot import Snapshot
@@ -123,6 +130,8 @@ class Frame(Packer):
             if self._check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.finish(self._count, output, self._recomputed(inputs))
+        elif not snapshot.has_values:
+            note_unchecked_save(None)
         if not self.rehearsing and dropping.offers_outputs(self.region):
             self._offer(output, inputs)
         if snapshot.check is not None and not self.saved and not self.outputs:
@@ -147,6 +156,8 @@ class Frame(Packer):
             if check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.add(place, tensor)
+        elif not self.snapshot.has_values:
+            note_unchecked_save(tensor)
         return saved
 
     def skip(self, tensor: Tensor) -> None:

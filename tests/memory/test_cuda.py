@@ -163,7 +163,7 @@ def test_estimate_and_measure_against_the_cuda_allocator(policy, autocast, optim
 @pytest.mark.cuda
 @pytest.mark.parametrize(
     ("name", "policy"),
-    [("Llama-3.2-1B", "full"), ("GPT-2", "selective"), ("ConvNeXt-T", "none"), ("ViT-B/16", "offload")],
+    [("Llama-3.2-1B", "full"), ("GPT-2", "selective"), ("Swin-T", "every_other"), ("ViT-B/16", "offload")],
 )
 def test_real_sizes_against_the_cuda_allocator(name, policy):
     estimate = on_cuda(*card_models.build(name, "meta"), policy)

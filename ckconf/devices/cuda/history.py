@@ -28,10 +28,13 @@ class Replay(NamedTuple):
 
 
 class History:
-    """`start` has the events before the last step that was traced. Every later step repeats that `step`."""
+    """`start` has the events before the last step that was traced. Every later step repeats that `step`.
 
-    def __init__(self, start: Sequence[Event], step: Sequence[Event]) -> None:
-        self._first = _packed([*start, *step])
+    `checked` is the same step when regions check themselves in it, and so free some tensors later.
+    """
+
+    def __init__(self, start: Sequence[Event], step: Sequence[Event], checked: Sequence[Event]) -> None:
+        self._first = _packed([*start, *checked])
         sizes = {key: nbytes for key, nbytes, _ in start if nbytes}
         freed = {key for key, nbytes, _ in step if not nbytes}
         # What outlives the step either replaces something of its size from the step before, or is made once.
@@ -42,12 +45,14 @@ class History:
         survivors = [(key, nbytes) for key, nbytes, _ in step if nbytes and key not in freed]
         self._successors = {key: replaced[nbytes].popleft() for key, nbytes in survivors if replaced[nbytes]}
         once = {key for key, _ in survivors if key not in self._successors}.union(*replaced.values())
-        self._later = _packed(event for event in step if event.key not in once)
+        kinds = [step] if step == checked else [checked, step]
+        self._later = np.stack([_packed(event for event in kind if event.key not in once) for kind in kinds])
 
     def towards(self, other: "History", share: float) -> "History | None":
         """Each request's size `share` of the way to its size in `other`. None if the requests differ."""
-        if not np.array_equal(self._first[:, ::2], other._first[:, ::2]) or len(self._later) != len(
-            other._later
+        if (
+            not np.array_equal(self._first[:, ::2], other._first[:, ::2])
+            or self._later.shape != other._later.shape
         ):
             return None
         between = copy(self)
@@ -69,14 +74,16 @@ class History:
         seen: list[list[list[int]]] = []
         while completed and len(seen) < _MOST_REPEATS and (cache := allocator.free_sizes()) not in seen:
             seen.append(cache)
-            live.update({old: live.pop(new) for new, old in self._successors.items()})
-            completed = _play(later, allocator, live)
+            for step in later:
+                live.update({old: live.pop(new) for new, old in self._successors.items()})
+                if not (completed := _play(step, allocator, live)):
+                    break
         return Replay(completed, allocator.peak_allocated, allocator.peak_reserved)
 
 
 def _interpolated(events: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:
-    sizes, between = events[:, 1], events.copy()
-    between[:, 1] = np.where(sizes > 0, (sizes + share * (others[:, 1] - sizes)).round().clip(min=1), 0)
+    sizes, between = events[..., 1], events.copy()
+    between[..., 1] = np.where(sizes > 0, (sizes + share * (others[..., 1] - sizes)).round().clip(min=1), 0)
     return between
 
 

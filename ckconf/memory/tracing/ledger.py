@@ -1,7 +1,9 @@
 """The record of a trace: when each storage came and went, and what it was for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Literal
 
 import numpy as np
@@ -47,6 +49,11 @@ class Ledger:
         self.allocations: list[Allocation] = []
         self.order: list[Allocation] = []  # each appears when it is allocated, and again when it is freed
         self._reused: dict[Allocation, Allocation] = {}  # results, with the operand that each overwrote
+        self._checked: set[Allocation] = set()  # what a checked step would hold for its fingerprint
+        self._due: list[Allocation] = []
+        self._freed_late: dict[
+            Allocation, int
+        ] = {}  # with the position in `order` of its free in such a step
         self._libraries: set[tuple[int, int, str]] = set()
 
     def allocate(self, nbytes: int, kind: Kind, module: str, device: int = 0, stream: int = 0) -> Allocation:
@@ -63,6 +70,17 @@ class Ledger:
         if allocation.died == NEVER:
             allocation.died = self.clock
             self.order.append(allocation)
+            if allocation in self._checked:
+                self._due.append(allocation)
+
+    def note_checked_save(self, allocation: Allocation | None) -> None:
+        """A checked step frees a saved tensor only at the next save after its last use, or the call's end."""
+        self._freed_late |= dict.fromkeys(self._due, len(self.order))
+        self._due.clear()
+        if allocation is None:
+            self._checked.clear()
+        else:
+            self._checked.add(allocation)
 
     def flash(self, nbytes: int, kind: Kind, module: str, device: int = 0) -> None:
         """Bytes that are held for one tick of the clock. They are not put in `order`."""
@@ -131,20 +149,26 @@ class Ledger:
         keys: dict[Allocation, int] = {}
         overwritten = set(self._reused.values())
 
-        def events(entries: list[Allocation]) -> list[Event]:
-            found = []
-            for each in entries:
-                if not each.nbytes or each.device != device:
+        def events(entries: Iterable[tuple[int, Allocation]]) -> list[tuple[float, Event]]:
+            """Each with its position in a checked step."""
+            found: list[tuple[float, Event]] = []
+            for position, each in entries:
+                if not each.nbytes or each.device != device or (each in keys and each in overwritten):
                     continue
                 if each in keys:
-                    found += [] if each in overwritten else [Event(keys[each], 0)]
+                    found.append((self._freed_late.get(each, position + 0.5) - 0.5, Event(keys[each], 0)))
                 elif each in self._reused:
                     keys[each] = keys[self._reused[each]]
                 else:
                     keys[each] = len(keys)
-                    found.append(Event(keys[each], each.nbytes, each.stream))
+                    found.append((position, Event(keys[each], each.nbytes, each.stream)))
             return found
 
-        return History(
-            events([*loaded, *self.order[first_step:last_step]]), events(self.order[last_step:end])
+        def as_checked(found: list[tuple[float, Event]]) -> list[Event]:
+            return [event for _, event in sorted(found, key=itemgetter(0))]
+
+        start = events(
+            chain(zip(repeat(-1), loaded), enumerate(self.order[first_step:last_step], first_step))
         )
+        step = events(enumerate(self.order[last_step:end], last_step))
+        return History(as_checked(start), [event for _, event in step], as_checked(step))

@@ -16,10 +16,11 @@ from ckconf.errors import CkconfWarning
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
-from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind
+from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.phantom import Phantom, cell_of
 from ckconf.memory.tracing.tracer import Call
 from ckconf.memory.tracing.twin import Twin, label_weights
+from ckconf.runtime.comparison import unchecked_save_listeners
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 
 _MOST_STEPS = 3
@@ -80,7 +81,7 @@ def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
     optimizer = twin.build_optimizer()
     ledger = twin.tracer.ledger
     first_step = len(ledger.order)
-    with warnings.catch_warnings(), _cycle_collector_off():
+    with warnings.catch_warnings(), _cycle_collector_off(), _checks_followed(ledger):
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
         for index in range(_MOST_STEPS):
@@ -94,6 +95,19 @@ def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
     if twin.tracer.target.kind == "cuda":
         trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
     return trace
+
+
+@contextmanager
+def _checks_followed(ledger: Ledger) -> Iterator[None]:
+    def note(tensor: torch.Tensor | None) -> None:
+        if tensor is None or isinstance(tensor, Phantom):
+            ledger.note_checked_save(None if tensor is None else cell_of(tensor).allocation)
+
+    unchecked_save_listeners.append(note)
+    try:
+        yield
+    finally:
+        unchecked_save_listeners.remove(note)
 
 
 @contextmanager
