@@ -110,7 +110,11 @@ class _Cutter:
     def _saved_bytes(self, places: range) -> int:
         events = self._recording.events[places.start : places.stop]
         saved = {event.allocation for event in events if isinstance(event, Saved)}
-        return sum(each.nbytes for each in saved if each.born >= self._start)
+        return sum(each.nbytes for each in saved if not self._is_weight(each))
+
+    def _is_weight(self, allocation: Allocation) -> bool:
+        """Or else no policy's concern. FSDP gathers and frees a weight whether or not autograd saves it."""
+        return allocation.born < self._start or allocation.kind == "parameters" or not allocation.nbytes
 
     def _backward_of(self, visit: Visit) -> range:
         first, stop = (bisect_left(self._backward, (node,)) for node in (visit.nodes.start, visit.nodes.stop))
@@ -123,7 +127,7 @@ class _Cutter:
         """For the storages that are saved, leaving out the saves at those places among the events."""
         deaths: dict[Allocation, int] = {}
         for place, event in enumerate(self._recording.events):
-            if isinstance(event, Saved) and place not in but:
+            if isinstance(event, Saved) and place not in but and event.allocation.kind != "parameters":
                 allocation = event.allocation
                 deaths[allocation] = max(deaths.get(allocation, allocation.died), event.stand_in.died)
         return deaths
@@ -174,7 +178,7 @@ class _Cutter:
         return list(dict.fromkeys(met))
 
     def _scope(self, allocation: Allocation, visit: Visit) -> Scope:
-        if allocation.born < self._start or not allocation.nbytes:
+        if self._is_weight(allocation):
             return "weight"
         if allocation.born < visit.ticks.start:
             return "imported"
@@ -255,7 +259,7 @@ class _Cutter:
     def _moments(self, events: list[Ran | Saved], backward: range) -> tuple[Moment, ...]:
         released, unpacked = defaultdict(list), defaultdict(list)
         for place, event in enumerate(events):
-            if isinstance(event, Saved) and event.allocation.born >= self._start and event.allocation.nbytes:
+            if isinstance(event, Saved) and not self._is_weight(event.allocation):
                 earliest = backward.start
                 if event.unpacked is not None and event.unpacked in backward:
                     unpacked[event.unpacked].append(place)

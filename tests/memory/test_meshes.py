@@ -13,6 +13,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import ckconf
 from ckconf._torch.sharding import fake_world
+from ckconf.planner.planning import Planner
 from tests.distributed.meshes import MESHES, MIXED, RANKS, job
 
 
@@ -101,6 +102,12 @@ def test_fsdp_by_name_serves_weights_and_optimizers_that_torch_refuses():
     found = ckconf.estimate(model, step, target="cuda", world_size=2, parallel="fsdp")
     assert found.by_kind["optimizer state"] and "plain shards" in " ".join(found.assumptions)
     assert not model[1][1].weight.is_contiguous()
+
+
+def test_the_planner_knows_that_fsdp_frees_the_weights_that_autograd_saves():
+    model, step = small()
+    planner = Planner(model, step, target="cuda", world_size=8, parallel="fsdp")
+    assert planner.chain.plain_peak_bytes == planner.plain_peak_bytes
 
 
 def test_offloading_by_fsdp_is_said_to_be_left_out():
