@@ -73,13 +73,30 @@ class HostCopy(Probe):
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(fingerprint(tensor))
         self._device = tensor.device
-        self._copy = duplicate(tensor, torch.device("cpu"), non_blocking=tensor.nbytes <= _MOST_PINNED_BYTES)
+        self._view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        is_large = tensor.nbytes > _MOST_PINNED_BYTES
+        shared = self._earlier_copy(tensor) if is_large else None
+        self._copy: Tensor = (
+            duplicate(tensor, torch.device("cpu"), non_blocking=not is_large) if shared is None else shared
+        )
+
+    def _earlier_copy(self, tensor: Tensor) -> Tensor | None:
+        """Every block may be given the same attention mask, and one copy serves them all."""
+        known = _host_copies.find(tensor)
+        earlier = None if known is None else known()
+        if earlier is None or earlier._view != self._view or differing([(earlier._before, self._before)]):
+            _host_copies.add(tensor, weakref.ref(self))
+            return None
+        return earlier._copy
 
     def is_free(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu
 
     def contents(self) -> Tensor:
         return self._copy if self._device == self._copy.device else duplicate(self._copy, self._device)
+
+
+_host_copies: ByStorage[weakref.ref[HostCopy]] = ByStorage()
 
 
 class LazyCopy(Probe):
