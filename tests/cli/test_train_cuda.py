@@ -26,6 +26,7 @@ def test_the_other_precisions_train(train, precision):
 
 @pytest.mark.cuda(devices=2)
 def test_a_second_device_trains_and_the_first_holds_nothing_more(train):
+    torch.cuda.init()
     torch.cuda.reset_peak_memory_stats(0)
     before = torch.cuda.memory_allocated(0)
     assert_trained_as_estimated(train("train.device=cuda:1", "train.precision=bf16", "+ckpt=offload"))
