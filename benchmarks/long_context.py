@@ -35,7 +35,7 @@ POLICIES = {
     "`long_context`": "long_context",
 }
 _ALLOCATOR = "expandable_segments:True"
-_STEPS = 3
+_STEPS, _CHECKED_STEPS, _SHORT = 3, 2, 1024
 
 
 def qlora(device: str, layers: int = 32) -> nn.Module:
@@ -79,8 +79,8 @@ def estimated(card: str, label: str) -> dict[str, int]:
     return {"tokens": found.length, "host": found.estimate.host_bytes}
 
 
-def stepped(card: str, tokens: int, layers: int = 32) -> dict[str, Any]:
-    """Training from its first step, with the allocator held to the card's capacity."""
+def stepped(card: str, tokens: int, layers: int = 32, *, begins_short: bool = False) -> dict[str, Any]:
+    """Training with the allocator held to the card's capacity."""
     guess = ckconf.estimate(qlora("meta", layers), step_of(tokens), "long_context", target=card)
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction(min(CARDS[card].capacity / total, 1.0))
@@ -88,6 +88,8 @@ def stepped(card: str, tokens: int, layers: int = 32) -> dict[str, Any]:
     handle = ckconf.apply(model, "long_context")
     optimizer = build_optimizer(model, step)
     torch.cuda.reset_peak_memory_stats()
+    for _ in range(_CHECKED_STEPS * begins_short):
+        run_step(model, step_of(_SHORT, "cuda"), optimizer)
     for _ in range(_STEPS):
         run_step(model, step, optimizer)
     assert not handle.notes, handle.notes
@@ -136,6 +138,9 @@ def main() -> None:
         "--rows", nargs="+", type=int, choices=range(len(POLICIES)), help="of the first table"
     )
     parser.add_argument("--tokens", type=int)
+    parser.add_argument(
+        "--begin-short", action="store_true", help="take the two checked steps on 1,024 tokens"
+    )
     arguments = parser.parse_args()
     if arguments.tokens is not None and not torch.cuda.is_available():
         parser.error("--tokens needs a CUDA device, real or from tests/cuda_stub/run")
@@ -149,7 +154,8 @@ def main() -> None:
 
     for card in arguments.cards:
         if arguments.tokens is not None:
-            saved = save("steps", f"{card} {arguments.tokens}", stepped(card, arguments.tokens))
+            run = stepped(card, arguments.tokens, begins_short=arguments.begin_short)
+            saved = save("steps", f"{card} {arguments.tokens}", run)
             continue
         for label in [list(POLICIES)[place] for place in arguments.rows or range(len(POLICIES))]:
             saved = save("lengths", f"{card} {label}", estimated(card, label))
