@@ -13,12 +13,12 @@ from ckconf.runtime.tensors import alias, is_strided, tensors_in
 
 # Tensors without data are not checked. These are told of each that `FirstRunRecord` would have held, and get
 # None where it would have finished.
-unchecked_save_listeners: list[Callable[[Tensor | None], None]] = []
+unchecked_save_listeners: list[Callable[[int, Tensor | None], None]] = []
 
 
-def note_unchecked_save(tensor: Tensor | None) -> None:
+def note_unchecked_save(call: object, tensor: Tensor | None) -> None:
     for listener in unchecked_save_listeners:
-        listener(tensor)
+        listener(id(call), tensor)
 
 
 def measured(tensor: Tensor) -> Fingerprint | None:

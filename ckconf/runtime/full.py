@@ -130,8 +130,8 @@ class Frame(Packer):
             if self._check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.finish(self._count, output, self._recomputed(inputs))
-        elif not snapshot.has_values:
-            note_unchecked_save(None)
+        elif not (snapshot.has_values or self.rehearsing):
+            note_unchecked_save(self, None)
         if not self.rehearsing and dropping.offers_outputs(self.region):
             self._offer(output, inputs)
         if snapshot.check is not None and not self.saved and not self.outputs:
@@ -156,8 +156,8 @@ class Frame(Packer):
             if check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.add(place, tensor)
-        elif not self.snapshot.has_values:
-            note_unchecked_save(tensor)
+        elif not (self.snapshot.has_values or self.rehearsing):
+            note_unchecked_save(self, tensor)
         return saved
 
     def skip(self, tensor: Tensor) -> None:

@@ -49,8 +49,7 @@ class Ledger:
         self.allocations: list[Allocation] = []
         self.order: list[Allocation] = []  # each appears when it is allocated, and again when it is freed
         self._reused: dict[Allocation, Allocation] = {}  # results, with the operand that each overwrote
-        self._checked: set[Allocation] = set()  # what a checked step would hold for its fingerprint
-        self._due: list[Allocation] = []
+        self._checked: dict[int, set[Allocation]] = {}  # what each call would hold for its fingerprints
         self._freed_late: dict[
             Allocation, int
         ] = {}  # with the position in `order` of its free in such a step
@@ -70,17 +69,14 @@ class Ledger:
         if allocation.died == NEVER:
             allocation.died = self.clock
             self.order.append(allocation)
-            if allocation in self._checked:
-                self._due.append(allocation)
 
-    def note_checked_save(self, allocation: Allocation | None) -> None:
-        """A checked step frees a saved tensor only at the next save after its last use, or the call's end."""
-        self._freed_late |= dict.fromkeys(self._due, len(self.order))
-        self._due.clear()
-        if allocation is None:
-            self._checked.clear()
-        else:
-            self._checked.add(allocation)
+    def note_checked_save(self, call: int, allocation: Allocation | None) -> None:
+        """A checked call frees a saved tensor only at its next save after the last use, or at its end."""
+        held = self._checked.pop(call, set())
+        dead = {each for each in held if each.died != NEVER}
+        self._freed_late |= dict.fromkeys(dead, len(self.order))
+        if allocation is not None:
+            self._checked[call] = (held - dead) | {allocation}
 
     def flash(self, nbytes: int, kind: Kind, module: str, device: int = 0) -> None:
         """Bytes that are held for one tick of the clock. They are not put in `order`."""

@@ -99,9 +99,9 @@ def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
 
 @contextmanager
 def _checks_followed(ledger: Ledger) -> Iterator[None]:
-    def note(tensor: torch.Tensor | None) -> None:
+    def note(call: int, tensor: torch.Tensor | None) -> None:
         if tensor is None or isinstance(tensor, Phantom):
-            ledger.note_checked_save(None if tensor is None else cell_of(tensor).allocation)
+            ledger.note_checked_save(call, None if tensor is None else cell_of(tensor).allocation)
 
     unchecked_save_listeners.append(note)
     try:
