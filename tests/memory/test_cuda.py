@@ -184,6 +184,17 @@ def test_what_fits_trains_and_little_more_does(allocator, stub, with_allocator):
             assert trains(partial(build, "cuda"), "full") is expected
 
 
+@pytest.mark.cuda
+def test_a_step_that_fails_in_more_room_than_it_trains_in_is_not_said_to_fit(stub):
+    build = partial(card_models.build, "ResNet-50")
+    estimate = on_cuda(*build("meta"), "full")
+    verdicts = []
+    for capacity in range(2780 * 2**20, 2840 * 2**20, 25 * 2**20):
+        with stub.capacity(capacity):
+            verdicts.append((estimate.fits_in(capacity), trains(partial(build, "cuda"), "full")))
+    assert (False, False) in verdicts and (True, False) not in verdicts
+
+
 class Stage(nn.Linear):
     def forward(self, x):
         return super().forward(x.to(self.weight.device)).relu()

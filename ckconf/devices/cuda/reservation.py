@@ -44,6 +44,8 @@ class Reservation:
     def fits(self, capacity: int) -> bool:
         if capacity not in self._verdicts:
             rooms = [int(share * (capacity - self._headroom)) for share in _SHARES_TRIED]
+            # More room can do harm, as the cache is then freed later. And cuDNN may not want its part.
+            rooms += [capacity] if self._headroom else []
             # A run that is known never to reach the room need not be replayed in it.
             known = [each.reserved_bytes for each in vars(self).get("_unhindered", ())]
             self._verdicts[capacity] = self.requested_bytes <= rooms[0] and all(
