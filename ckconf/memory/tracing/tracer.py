@@ -224,7 +224,7 @@ class Tracer(LeanDispatchMode):
         if kernel.requests:
             made = [cell_of(each).allocation for each in outputs]
             made = [each if each in self.ledger.order[since:] else None for each in made]  # type: ignore[misc]
-            thread = "backward" if self.phase == "backward" else "main"  # autograd has one for each GPU
+            thread = "autograd" if running_node_name() else "main"  # autograd has one for each GPU
             self.ledger.reorder(since, kernel.requests, made, (device, stream, thread))  # type: ignore[arg-type]
         self.convolved |= op is aten.convolution.default
         self._note_writes(op, args, kwargs, inputs, recipe_arguments)
