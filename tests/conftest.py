@@ -7,6 +7,9 @@ from tests import cuda_stub
 from tests.cuda_stub.reads import forbidden_reads
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Messages wrap at COLUMNS, which readline exports behind the back of `os.environ`.
+os.environ.pop("COLUMNS", None)
+os.unsetenv("COLUMNS")
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
