@@ -15,7 +15,7 @@ _NOT_SPACE = re.compile(r"\S")
 _FIELDS_SHOWN = 8
 
 
-def read_text(path: str | None, field: str) -> str:
+def read_text(path: str | None, field: str = "text") -> str:
     """Records are joined by an empty line."""
     if path is None:
         from pydoc_data.topics import topics  # what help("with") prints

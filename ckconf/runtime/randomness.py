@@ -75,7 +75,11 @@ class SharedDraws:
     """Python's and NumPy's global state, noted as a call begins."""
 
     def __init__(self) -> None:
-        self._noted = [(source, *source.get()) for source in _SHARED]
+        python, numpy = _SHARED
+        outer = getattr(getattr(sys.getprofile(), "func", None), "__self__", None)
+        # A replay around this call may be waiting to rewind, and would take a read of the state for a draw.
+        start = (None, outer.python_start) if isinstance(outer, MovedDraws) else python.get()
+        self._noted = [(python, *start), (numpy, *numpy.get())]
 
     def moved(self) -> list[tuple[RandomState, Any]]:
         """Each of the two that something has drawn from since, with its earlier state."""
@@ -97,6 +101,10 @@ class MovedDraws:
         self._region = region
         self._starts = dict(moved)
         self._python_end = random.getstate() if _PYTHON in self._starts else None
+
+    @property
+    def python_start(self) -> Any:
+        return self._starts[_PYTHON]
 
     def excluding_other_threads(self) -> AbstractContextManager[Any]:
         """The context to `rewind` in. NumPy's lock is reentrant from version 2.4."""

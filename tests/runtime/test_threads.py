@@ -211,3 +211,32 @@ def test_an_interrupt_anywhere_leaves_nothing_behind(x, rule, stride):
         seed()
         train(each, x)
     torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, plain)))
+
+
+@pytest.mark.parametrize("inner", ["full", "selective"])
+def test_a_region_inside_a_replay_draws_as_it_first_did_while_another_thread_lives(inner):
+    class Draws(nn.Linear):
+        def forward(self, x):
+            return super().forward(x * random.random()).tanh()
+
+    def build():
+        seed()
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), Draws(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+
+    def step(model):
+        loss = model(torch.randn(ROWS, WIDTH)).square().mean()
+        loss.backward()
+        return loss
+
+    rules = {
+        "whole": {"match": {"name": "()"}, "nested": True},
+        "part": {"match": {"name": "1"}, "mode": inner},
+    }
+    expected, model = observe(build(), step, steps=3), build()
+    ckconf.apply(model, {"rules": rules})
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        assert differences(expected, observe(model, step, steps=3), 0.0) == []
+    finally:
+        done.set()
