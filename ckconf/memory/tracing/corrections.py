@@ -9,6 +9,7 @@ from torch import Tensor
 from ckconf._torch.estimating import pointwise_strides, written_arguments
 from ckconf._torch.ops import OpOverload
 from ckconf.devices.cpu.convolution import memory_format_of
+from ckconf.devices.cuda.layers import convolution_layout
 
 aten = torch.ops.aten
 
@@ -82,6 +83,19 @@ def _like(tensor: Tensor) -> Tensor:
     return torch.empty(
         tensor.shape, dtype=tensor.dtype, device=tensor.device, memory_format=memory_format_of(tensor)
     )
+
+
+def _convolution(target: str, op: OpOverload, *args: Any) -> Any:
+    """cuDNN's results are channels last if the input or the weight is. The meta kernel asks the CPU."""
+    results = op(*args)
+    if target != "cuda":
+        return results
+    if isinstance(results, Tensor):
+        return results.contiguous(memory_format=convolution_layout(*args[:2]))
+    layout = convolution_layout(*args[1:3])
+    return *(
+        None if each is None else each.contiguous(memory_format=layout) for each in results[:2]
+    ), results[2]
 
 
 def _group_norm_backward(target: str, op: OpOverload, grad: Tensor, input: Tensor, *args: Any) -> Any:
@@ -158,6 +172,8 @@ _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten._softmax_backward_data.default: _contiguous_result,
     aten.binary_cross_entropy.default: _reduced_loss,
     aten.col2im.default: _folded,
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution,
     aten.huber_loss_backward.default: _contiguous_result,
     aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten.mkldnn_rnn_layer_backward.default: _lstm_layer_backward,
