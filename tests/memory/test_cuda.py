@@ -147,7 +147,9 @@ def gpu_peak(model, step, policy):
 @pytest.mark.cuda
 @pytest.mark.parametrize("policy", [*BUILT_IN, on_blocks(mode="reentrant")], ids=str)
 @pytest.mark.parametrize(("autocast", "optimizer"), [(None, torch.optim.AdamW), (BF16, None)])
-def test_estimate_and_measure_against_the_cuda_allocator(policy, autocast, optimizer):
+def test_estimate_and_measure_against_the_cuda_allocator(policy, autocast, optimizer, with_allocator):
+    # Otherwise a block can be up to 1 MiB more than was asked for, by what happens to be cached.
+    with_allocator("expandable_segments:True")
     model, step = case(width=512, seq_len=2048, autocast=autocast, optimizer=optimizer)
     from_the_cpu = on_cuda(model, step, policy).peak_bytes
     truth = gpu_peak(model, step, policy)
@@ -186,6 +188,8 @@ def test_what_fits_trains_and_little_more_does(allocator, stub, with_allocator):
 
 @pytest.mark.cuda
 def test_a_step_that_fails_in_more_room_than_it_trains_in_is_not_said_to_fit(stub):
+    if torch.cuda.get_device_capability() != (8, 0):
+        pytest.skip("the capacities are those at which an A100 does so")
     build = partial(card_models.build, "ResNet-50")
     estimate = on_cuda(*build("meta"), "full")
     verdicts = []

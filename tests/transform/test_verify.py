@@ -220,7 +220,7 @@ def test_a_meta_model_is_refused():
         verify(case._replace(model=case.model.to("meta")))
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize(("error", "ok"), [(0, True), (0.01, False)])
 def test_on_a_gpu(error, ok):
     case = faulty(error)
