@@ -63,7 +63,7 @@ def running_node_number() -> int | None:
 
 def running_node_name() -> str:
     node = torch._C._current_autograd_node()
-    return "" if node is None else node.name()
+    return "" if node is None else type(node).__name__  # a custom Function may have set `ctx.name`
 
 
 @contextmanager

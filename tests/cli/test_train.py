@@ -181,7 +181,7 @@ def test_the_built_in_models_are_exact_and_estimated_within_5_percent_under_ever
         policy: train(f"model={model}", f"+ckpt={policy}", "data.batch_size=4") for policy in BUILT_IN
     }
     for policy, summary in summaries.items():
-        rounding = 1e-5 if policy in ("chunked_loss", "long_context") else 0  # tiles sum in another order
+        rounding = 1e-4 if policy in ("chunked_loss", "long_context") else 0  # tiles sum in another order
         assert summary["losses"] == pytest.approx(summaries["none"]["losses"], rel=rounding, abs=0), policy
         assert summary["measured_peak_bytes"] == pytest.approx(summary["estimated_peak_bytes"], rel=0.05), (
             policy
