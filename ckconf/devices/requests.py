@@ -64,6 +64,10 @@ class OpCall:
         return tuple(self.requests)
 
 
+def rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
 def excess_bytes(requests: Sequence[Request], result_bytes: Sequence[int]) -> int:
     """The most that the op holds at once, beyond its results."""
     level = peak = 0

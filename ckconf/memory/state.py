@@ -15,8 +15,7 @@ from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, versions_kept
 from ckconf.devices import RandomState
-from ckconf.devices.backend import backend_of, devices_in_use
-from ckconf.runtime.randomness import GENERATORS, stream_of
+from ckconf.runtime.randomness import GENERATORS, stream_of, torch_streams
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
 # still reach a cache's layers or a quantized weight's scales.
@@ -173,16 +172,14 @@ def clear_gradients(model: nn.Module, batch: Any) -> None:
 def random_state_kept(holdings: Holdings) -> Iterator[None]:
     """Puts back torch's, Python's and NumPy's random state, and that of the held generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    states = [(generator, generator.get()) for generator in holdings.generators]
-    devices = {tensor.device for tensor in holdings.tensors} | {torch.device("cpu"), *devices_in_use()}
-    defaults = [backend_of(device).random_state() for device in devices if device.type != "meta"]
-    default_states = [(generator, generator.get()) for generator in defaults]
+    generators = [*torch_streams(tensor.device for tensor in holdings.tensors), *holdings.generators]
+    states = [(generator, generator.get()) for generator in generators]
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        for generator, state in (*default_states, *states):
+        for generator, state in states:
             generator.set(state)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-import ckconf
+from tests.memory.truth import plain_loop
 
 STEPS = 4
 
@@ -33,22 +33,12 @@ def set_allocator(settings):
 def train(build, policy, steps=STEPS):
     """`build()` gives a model and a step on the GPU."""
     empty_device()
-    model, step = build()
-    ckconf.apply(model, policy)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = step.optimizer and step.optimizer(trainable)
+    run, _ = plain_loop(*build(), policy)
     reserved = 0
     for _ in range(steps):
         reserved = max(reserved, torch.cuda.max_memory_reserved())
         torch.cuda.reset_peak_memory_stats()
-        for _ in range(step.accumulate):
-            with torch.autocast("cuda", step.autocast, enabled=step.autocast is not None):
-                loss = step.loss(model, step.batch)
-            loss.backward()
-            del loss
-        if optimizer:
-            optimizer.step()
-        model.zero_grad()
+        run()
     peak, held = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
     reserved = max(reserved, torch.cuda.max_memory_reserved())
     torch._C._cuda_clearCublasWorkspaces()

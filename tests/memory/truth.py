@@ -48,9 +48,8 @@ def storage_bytes(*trees):
     return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
-def warmed_up(model, step, policy):
-    """A function that runs a steady-state step of a copy of the model, and what is held between steps."""
-    model = copy.deepcopy(model)
+def plain_loop(model, step, policy):
+    """A function that runs one step of the model under the policy, and its optimizer."""
     if policy is not None:
         ckconf.apply(model, policy)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -66,6 +65,13 @@ def warmed_up(model, step, policy):
             optimizer.step()
         model.zero_grad()
 
+    return run, optimizer
+
+
+def warmed_up(model, step, policy):
+    """A function that runs a steady-state step of a copy of the model, and what is held between steps."""
+    model = copy.deepcopy(model)
+    run, optimizer = plain_loop(model, step, policy)
     run()
     run()
     state = list(optimizer.state.values()) if optimizer else []

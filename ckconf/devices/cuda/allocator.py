@@ -9,6 +9,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 
 from ckconf.devices.cuda.allocator_settings import GRANULE, MIB, AllocatorSettings
+from ckconf.devices.requests import rounded_up
 
 _LARGEST_SMALL = MIB
 _SMALL_SEGMENT = 2 * MIB
@@ -154,7 +155,7 @@ class CachingAllocator:
         page = self._page(size <= _LARGEST_SMALL)
         if self._settings.expandable:
             return self._expand(pool, size, page)
-        size = page if size < _LEAST_WITH_OWN_SEGMENT else _rounded_up(size, _DRIVER_PAGE)
+        size = page if size < _LEAST_WITH_OWN_SEGMENT else rounded_up(size, _DRIVER_PAGE)
         return pool.merge_in(self._segment(pool, size)) if self._reserve(size) else None
 
     def _page(self, small: bool) -> int:
@@ -196,11 +197,11 @@ class CachingAllocator:
             if size > self._capacity:
                 return None
             span = int(min(self._capacity * _SPAN, _ADDRESS_SPACE // 2))
-            block = pool.merge_in(self._segment(pool, _rounded_up(span, page), mapped=False))
+            block = pool.merge_in(self._segment(pool, rounded_up(span, page), mapped=False))
         while not block.mapped or block.size < size:
             gap = block.after if block.mapped else block
             assert gap is not None
-            wanted = min(_rounded_up(size - block.size * block.mapped, page), gap.size)
+            wanted = min(rounded_up(size - block.size * block.mapped, page), gap.size)
             if not self._reserve(wanted):
                 return None
             pool.remove(gap)
@@ -213,7 +214,7 @@ class CachingAllocator:
     def _unmap(self, block: Block, page: int) -> None:
         """Hands back the whole pages of a free block."""
         pool, offset = block.pool, block.address % _ADDRESS_SPACE
-        start, stop = _rounded_up(offset, page), (offset + block.size) // page * page
+        start, stop = rounded_up(offset, page), (offset + block.size) // page * page
         if start >= stop:
             return
         pool.remove(block)
@@ -235,7 +236,3 @@ def _unused_from(block: Block | None, size: int) -> bool:
     while size > 0 and block is not None and block.free:
         size, block = size - block.size, block.after
     return size <= 0
-
-
-def _rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

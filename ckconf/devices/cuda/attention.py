@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from ckconf.cards import Card
-from ckconf.devices.requests import OpCall
+from ckconf.devices.requests import OpCall, rounded_up
 
 Backend = Literal["cudnn", "flash", "efficient", "math"]
 
@@ -88,12 +88,12 @@ def flash_backward_by_token(call: OpCall, card: Card) -> None:
     call.make()
     heads, width = query.shape[-2:]
     if query.dim() == 4:
-        rows = len(query) * _rounded_up(query.shape[1], 128)
+        rows = len(query) * rounded_up(query.shape[1], 128)
     else:
         starts = next(each for each in call.args if isinstance(each, Tensor) and each.dtype == torch.int32)
         rows = len(query) + 128 * (len(starts) - 1)
     row_sums = rows * heads * _FLOAT32
-    call.take(row_sums * (len(call.results) > 1), row_sums * _rounded_up(width, 32 if width <= 128 else 64))
+    call.take(row_sums * (len(call.results) > 1), row_sums * rounded_up(width, 32 if width <= 128 else 64))
     call.take(*_for_each_head(*(each.movedim(-2, 1) for each in (query, key, value))))
 
 
@@ -103,8 +103,8 @@ def flash_backward(call: OpCall, card: Card) -> None:
     call.take(_by_token(grad), _by_token(output))
     call.make()
     batch, heads, length, width = query.shape
-    rows = batch * heads * _rounded_up(length, 128)
-    call.take(rows * _FLOAT32, rows * _rounded_up(width, 32 if width <= 128 else 64) * _FLOAT32)
+    rows = batch * heads * rounded_up(length, 128)
+    call.take(rows * _FLOAT32, rows * rounded_up(width, 32 if width <= 128 else 64) * _FLOAT32)
     call.take(*_for_each_head(query, key, value))
 
 
@@ -134,7 +134,7 @@ def efficient_backward(call: OpCall, card: Card) -> None:
     floats = -(-length // rows) * -(-width // columns) * (rows * columns + 4)
     if half and widest > rows:  # so the keys' and values' gradients leave the registers too
         splits = max(min(-(-key.shape[2] // columns), 200 // (batch * heads)), 1)
-        floats += splits * columns * (_rounded_up(width, rows) + _rounded_up(value.shape[-1], rows))
+        floats += splits * columns * (rounded_up(width, rows) + rounded_up(value.shape[-1], rows))
     call.take(batch * heads * floats * _FLOAT32)
 
 
@@ -157,7 +157,3 @@ def _by_token(tensor: Tensor) -> int:
 def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> list[int]:
     sharing = query.shape[1] // key.shape[1]
     return [sharing * each.nbytes for each in (key, value) if sharing > 1]
-
-
-def _rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -10,6 +10,7 @@ from ckconf._torch.estimating import pointwise_strides, written_arguments
 from ckconf._torch.ops import OpOverload
 from ckconf.devices.cpu.convolution import memory_format_of
 from ckconf.devices.cuda.layers import convolution_layout
+from ckconf.devices.requests import rounded_up
 
 aten = torch.ops.aten
 
@@ -130,7 +131,7 @@ def _lstm_layer(target: str, op: OpOverload, input: Tensor, *args: Any) -> Any:
         of_gates = [steps * _row_bytes(width, own) for width in (4 * hidden, hidden)]
         states_rows = [*(_row_bytes(widest, size) for size in (own, 4, 4)), hidden * own, hidden * 4]
         sizes = [*of_gates, *(2 * (steps + 1) * row for row in states_rows)]
-        saved = saved.new_empty(sum(_rounded_up(batch * size, _PAGE) for size in sizes))
+        saved = saved.new_empty(sum(rounded_up(batch * size, _PAGE) for size in sizes))
     return output, *states, saved
 
 
@@ -141,7 +142,7 @@ def _lstm_layer_backward(target: str, op: OpOverload, *args: Any) -> Any:
 
 def _row_bytes(width: int, itemsize: int) -> int:
     """oneDNN pads a row to whole cache lines, and then away from multiples of 256 elements."""
-    nbytes = _rounded_up(width * itemsize, 64)
+    nbytes = rounded_up(width * itemsize, 64)
     return nbytes if nbytes % (256 * itemsize) else nbytes + 64
 
 
@@ -157,10 +158,6 @@ def _folded(target: str, op: OpOverload, columns: Tensor, *args: Any) -> Tensor:
     """The image is written into a storage that was made as large as the columns."""
     image = op(columns, *args)
     return image.new_empty(max(columns.numel(), image.numel())).as_strided(image.shape, image.stride())
-
-
-def _rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
