@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import ckconf
-from ckconf.runtime import schedule
+from ckconf.runtime.checks import schedule
 
 
 @contextmanager
@@ -26,8 +26,8 @@ def without_later_checks() -> Iterator[None]:
     with (
         patch.object(schedule, "is_checked_step", lambda step: False),
         patch.object(schedule.CallCheck, "follow", lambda check, event: None),
-        patch("ckconf.runtime.snapshot.argument_structure", lambda args, kwargs: None),
-        patch("ckconf.runtime.selective.argument_structure", lambda args, kwargs: None),
+        patch("ckconf.runtime.state.snapshot.argument_structure", lambda args, kwargs: None),
+        patch("ckconf.runtime.modes.selective.call.argument_structure", lambda args, kwargs: None),
     ):
         yield
 

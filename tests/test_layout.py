@@ -13,6 +13,7 @@ LAYERS = [
     "policy",
     "_torch",
     "devices",
+    "graph",
     "runtime",
     "transform",
     "memory",

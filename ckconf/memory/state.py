@@ -15,7 +15,7 @@ from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, versions_kept
 from ckconf.devices import RandomState
-from ckconf.runtime.randomness import GENERATORS, stream_of, torch_streams
+from ckconf.runtime.state.randomness import GENERATORS, stream_of, torch_streams
 
 # A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
 # still reach a cache's layers or a quantized weight's scales.

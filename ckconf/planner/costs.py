@@ -12,8 +12,8 @@ from functools import cache
 import torch
 
 from ckconf.cards import Card
+from ckconf.graph.ops import facts_of
 from ckconf.memory.tracing.tracer import Call
-from ckconf.runtime.ops import facts_of
 
 # These read no more of their source than they return.
 _GATHERS = re.compile(r"embedding|index|index_select|gather|.*_like|new_.*")
@@ -30,7 +30,9 @@ class Costs:
     offload_drag: float  # the share of a hidden transfer's time that it takes from the computation
     op: float  # to start any op
     per_element: Mapping[str, float]  # by a regex for the op's name, where arithmetic outweighs traffic
-    repeats_norms_quickly: bool  # from the statistics that it found: see `runtime/batch_norm.py`
+    repeats_norms_quickly: (
+        bool  # from the statistics that its first run found
+    )
     recording: float  # a selective region's own work for each op, and again to replay it
     packing: float  # any region's for each saved tensor
     region: float  # and for each call

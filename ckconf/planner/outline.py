@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts
-from ckconf.runtime.tape import FEW_BYTES
+from ckconf.graph.ops import STATISTIC_RATIO, OpFacts
+from ckconf.runtime.modes.selective.tape import FEW_BYTES
 
 # A weight is held anyway, as buffers and the batch are. What is private dies within the call unless it is
 # saved, and what is exported outlives it.
@@ -90,7 +90,7 @@ class Outline:
 
     @cached_property
     def statistics(self) -> frozenset[int]:
-        """The small results that a selective region always holds: see `runtime/tape.py`."""
+        """The small results that a selective region always holds: see `runtime/modes/selective/tape.py`."""
         found: set[int] = set()
         first = self.storages[self.arguments[0]].nbytes if self.arguments else 0
         for op in self.ops.values():

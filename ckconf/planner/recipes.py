@@ -1,6 +1,6 @@
 """What the runtime would hold for one link under a treatment, and how it would make the rest.
 
-This follows `runtime/tape.py`, `selective.py` and `full.py` on sizes alone, which is a thousand times
+This follows the runtime on sizes alone, which is a thousand times
 quicker than a trace. A property test holds the two together.
 """
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.autograd import next_node_number
 from ckconf._torch.estimating import inner_tensors, running_node_number, with_inner_tensors
+from ckconf.graph.ops import OpFacts, facts_of
 from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation
@@ -23,7 +24,6 @@ from ckconf.memory.tracing.trace import observed, trace_step
 from ckconf.memory.tracing.tracer import Call
 from ckconf.memory.tracing.twin import Twin
 from ckconf.planner.costs import Costs
-from ckconf.runtime.ops import OpFacts, facts_of
 from ckconf.runtime.tensors import tensors_in
 
 

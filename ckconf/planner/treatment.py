@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ckconf.planner.outline import Outline
-from ckconf.runtime.keeping import KeepFilter
+from ckconf.runtime.modes.selective.keeping import KeepFilter
 from ckconf.runtime.spec import KeptOps
 
 

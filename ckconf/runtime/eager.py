@@ -8,18 +8,18 @@ from torch import nn
 
 from ckconf._torch.autograd import inside_function_transform
 from ckconf._torch.compiler import never_compiled
-from ckconf.runtime.full import Forward, Frame
-from ckconf.runtime.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.modes.chunked_loss import call_chunked
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
+from ckconf.runtime.modes.full import Forward, Frame
+from ckconf.runtime.modes.reentrant import call_reentrant
+from ckconf.runtime.modes.selective.call import call_selective
 from ckconf.runtime.modes.tiled import call_tiled
-from ckconf.runtime.reentrant import call_reentrant
 from ckconf.runtime.region import Region
-from ckconf.runtime.selective import call_selective
-from ckconf.runtime.snapshot import Snapshot
+from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
+from ckconf.runtime.state.snapshot import Snapshot
+from ckconf.runtime.state.walk import LazyParameters
 from ckconf.runtime.tensors import is_strided
 from ckconf.runtime.undo import interruptible
-from ckconf.runtime.walk import LazyParameters
 
 
 @never_compiled

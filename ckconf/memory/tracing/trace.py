@@ -20,7 +20,7 @@ from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.phantom import Phantom, cell_of
 from ckconf.memory.tracing.tracer import Call
 from ckconf.memory.tracing.twin import Twin, label_weights
-from ckconf.runtime.comparison import unchecked_save_listeners
+from ckconf.runtime.checks.comparison import unchecked_save_listeners
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 
 _MOST_STEPS = 3

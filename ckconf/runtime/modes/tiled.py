@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.tensors import version_of
 from ckconf.errors import RecomputeError
-from ckconf.runtime.holding import Keeper
 from ckconf.runtime.modes.tiling.call import ModuleCall, Untileable, inputs_of, stand_in
 from ckconf.runtime.modes.tiling.dropout import OtherDraws, draw_masks
 from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, placeholder
@@ -18,8 +17,9 @@ from ckconf.runtime.modes.tiling.independence import row_function
 from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import module_tile_rows
 from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
-from ckconf.runtime.randomness import torch_streams
 from ckconf.runtime.region import Region
+from ckconf.runtime.saved.holding import Keeper
+from ckconf.runtime.state.randomness import torch_streams
 from ckconf.runtime.tensors import is_strided, was_freed
 
 

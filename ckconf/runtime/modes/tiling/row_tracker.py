@@ -16,9 +16,9 @@ from torch import Tensor
 
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode, OpOverload, schema_of, tree_leaves
+from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes.tiling.call import Untileable
 from ckconf.runtime.modes.tiling.dropout import OtherDraws
-from ckconf.runtime.ops import facts_of
 from ckconf.runtime.tensors import is_imaginary, is_wrapper
 
 

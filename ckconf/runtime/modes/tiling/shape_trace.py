@@ -13,9 +13,9 @@ from torch import Tensor
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode
 from ckconf._torch.tiling import without_dispatch_modes
+from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes.tiling.call import ModuleCall
 from ckconf.runtime.modes.tiling.row_tracker import step_of
-from ckconf.runtime.ops import facts_of
 
 
 class _Meta(NamedTuple):

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode
+from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes.tiling.call import ModuleCall
 from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
 from ckconf.runtime.modes.tiling.gradients import GradientSums, gradients_with_graph, private_graph
 from ckconf.runtime.modes.tiling.row_tracker import Product
 from ckconf.runtime.modes.tiling.rows import Places, put_rows, row_count, take_rows, tiles
-from ckconf.runtime.ops import facts_of
 from ckconf.runtime.region import Region, ReplayOf
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from ckconf._torch.ops import without_autocast, without_function_modes
 from ckconf.devices import RandomState
-from ckconf.runtime.dropping import withdraw_offers
-from ckconf.runtime.ops import flat_results
+from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
-from ckconf.runtime.settings import Settings
+from ckconf.runtime.saved.dropping import withdraw_offers
+from ckconf.runtime.saved.values import Value, View
 from ckconf.runtime.sharding import gather, shards_weights
+from ckconf.runtime.state.settings import Settings
 from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.undo import Undo
-from ckconf.runtime.values import Value, View
 
 
 class Call:

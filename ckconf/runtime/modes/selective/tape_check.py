@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, in_backward
 from ckconf.errors import RecomputeError
-from ckconf.runtime import noise
-from ckconf.runtime.comparison import measured
-from ckconf.runtime.fingerprint import Fingerprint, Pair, differing
-from ckconf.runtime.schedule import CallCheck
-from ckconf.runtime.steps import Call, Step
+from ckconf.runtime.checks import noise
+from ckconf.runtime.checks.comparison import measured
+from ckconf.runtime.checks.fingerprint import Fingerprint, Pair, differing
+from ckconf.runtime.checks.schedule import CallCheck
+from ckconf.runtime.modes.selective.steps import Call, Step
+from ckconf.runtime.saved.values import Layout, Value
 from ckconf.runtime.tensors import whole_storage
-from ckconf.runtime.values import Layout, Value
 
 
 class TapeCheck:

@@ -12,10 +12,10 @@ from torch import Tensor
 from ckconf._torch.autograd import after_backward, in_backward, saved_tensor_hooks
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.dropping import find_dropped, has_offers
 from ckconf.runtime.region import Region
+from ckconf.runtime.saved.dropping import find_dropped, has_offers
+from ckconf.runtime.saved.values import Held
 from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
-from ckconf.runtime.values import Held
 
 
 class Overwritten(RuntimeError):

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ckconf._torch.modules import remove_forward_hooks
-from ckconf.runtime.ops import OpFacts, family_named
+from ckconf.graph.ops import OpFacts, family_named
 from ckconf.runtime.spec import KeptOps
 from ckconf.runtime.undo import Undo
 

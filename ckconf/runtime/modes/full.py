@@ -13,8 +13,7 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
-from ckconf.runtime import dropping
-from ckconf.runtime.comparison import (
+from ckconf.runtime.checks.comparison import (
     Changed,
     Comparison,
     FirstRunRecord,
@@ -22,11 +21,12 @@ from ckconf.runtime.comparison import (
     changed_places,
     note_unchecked_save,
 )
-from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.region import Region
-from ckconf.runtime.snapshot import Snapshot
+from ckconf.runtime.saved import dropping
+from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.saved.values import Held, Value
+from ckconf.runtime.state.snapshot import Snapshot
 from ckconf.runtime.tensors import alias, is_strided, tensors_in
-from ckconf.runtime.values import Held, Value
 
 Forward = Callable[..., Any]
 

@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from ckconf._torch.tensors import is_fake, versions_of
-from ckconf.runtime import containers
-from ckconf.runtime.guard import Way, overwritten
 from ckconf.runtime.region import Region
+from ckconf.runtime.state import containers
+from ckconf.runtime.state.guard import Way, overwritten
 from ckconf.runtime.tensors import is_imaginary
 from ckconf.runtime.undo import Undo
 

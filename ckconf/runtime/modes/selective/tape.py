@@ -15,13 +15,13 @@ from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf._torch.ops import LeanDispatchMode, sharing_versions
 from ckconf._torch.tensors import is_fake
 from ckconf.devices import RandomState, backend_of, generator_state
-from ckconf.runtime import batch_norm
-from ckconf.runtime.keeping import KeepFilter
-from ckconf.runtime.ops import STATISTIC_RATIO, OpFacts, facts_of, flat_results, written_tensors
-from ckconf.runtime.settings import Settings, suspended_autocast, with_autocast
-from ckconf.runtime.steps import Call, Step, TapeValue, Template
+from ckconf.graph.ops import STATISTIC_RATIO, OpFacts, facts_of, flat_results, written_tensors
+from ckconf.runtime.modes.selective import batch_norm
+from ckconf.runtime.modes.selective.keeping import KeepFilter
+from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue, Template
+from ckconf.runtime.saved.values import View
+from ckconf.runtime.state.settings import Settings, suspended_autocast, with_autocast
 from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
-from ckconf.runtime.values import View
 
 FEW_BYTES = 512  # no more than a GPU's smallest allocation
 

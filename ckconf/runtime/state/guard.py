@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from ckconf._torch.jagged import ragged_dimension_of, set_ragged_dimension
 from ckconf._torch.tensors import version_of
 from ckconf.errors import RecomputeError
-from ckconf.runtime.fingerprint import fingerprint
-from ckconf.runtime.holding import Overwritten, Resident
-from ckconf.runtime.probe import (
+from ckconf.runtime.checks.fingerprint import fingerprint
+from ckconf.runtime.region import Region
+from ckconf.runtime.saved.holding import Overwritten, Resident
+from ckconf.runtime.saved.values import Held, Value, View
+from ckconf.runtime.state.probe import (
     SMALL_BYTES,
     CopyBeforeWrite,
     HostCopy,
@@ -27,7 +29,6 @@ from ckconf.runtime.probe import (
     compare_at_once,
     is_cheap_to_probe,
 )
-from ckconf.runtime.region import Region
 from ckconf.runtime.tensors import (
     alias,
     duplicate,
@@ -38,7 +39,6 @@ from ckconf.runtime.tensors import (
     version_witness,
     was_freed,
 )
-from ckconf.runtime.values import Held, Value, View
 
 # The way to a tensor from a call's module or arguments: a name, or (the parent's way, a key).
 Way = Hashable

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
 from ckconf.devices import RandomState
-from ckconf.runtime import containers
-from ckconf.runtime.containers import ATOMS, Contents, Part
-from ckconf.runtime.guard import Guard, Way
-from ckconf.runtime.probe import SMALL_BYTES
-from ckconf.runtime.randomness import GENERATORS, stream_of
-from ckconf.runtime.records import FEWEST_RECORDS, Records
 from ckconf.runtime.region import Region
-from ckconf.runtime.replaced import TensorAttribute
+from ckconf.runtime.state import containers
+from ckconf.runtime.state.containers import ATOMS, Contents, Part
+from ckconf.runtime.state.guard import Guard, Way
+from ckconf.runtime.state.probe import SMALL_BYTES
+from ckconf.runtime.state.randomness import GENERATORS, stream_of
+from ckconf.runtime.state.records import FEWEST_RECORDS, Records
+from ckconf.runtime.state.replaced import TensorAttribute
 from ckconf.runtime.tensors import is_parameter_itself, is_strided
 
 _hooks_of, _tables_of = itemgetter(*MODULE_HOOKS), itemgetter(*MODULE_TABLES)

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.settings import parametrization_cache, set_parametrization_cache
-from ckconf.runtime import containers
-from ckconf.runtime.containers import Contents, Part
-from ckconf.runtime.guard import Guard, Scrutiny, compare_probes
-from ckconf.runtime.holding import Keeper
-from ckconf.runtime.probe import CopyBeforeWrite, WriteWatcher
-from ckconf.runtime.randomness import MovedDraws, SharedDraws, rewind, torch_streams
-from ckconf.runtime.records import Records
+from ckconf.runtime.checks.schedule import CallCheck, argument_structure
 from ckconf.runtime.region import Region, ReplayOf
-from ckconf.runtime.schedule import CallCheck, argument_structure
-from ckconf.runtime.settings import Settings
+from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.sharding import gather, shards_weights
+from ckconf.runtime.state import containers
+from ckconf.runtime.state.containers import Contents, Part
+from ckconf.runtime.state.guard import Guard, Scrutiny, compare_probes
+from ckconf.runtime.state.probe import CopyBeforeWrite, WriteWatcher
+from ckconf.runtime.state.randomness import MovedDraws, SharedDraws, rewind, torch_streams
+from ckconf.runtime.state.records import Records
+from ckconf.runtime.state.settings import Settings
+from ckconf.runtime.state.walk import FROZEN, Found, FrozenArgument, FrozenTuple, Walk
+from ckconf.runtime.state.weights import Weights
 from ckconf.runtime.tensors import is_imaginary, is_strided
 from ckconf.runtime.undo import Undo, interruptible
-from ckconf.runtime.walk import FROZEN, Found, FrozenArgument, FrozenTuple, Walk
-from ckconf.runtime.weights import Weights
 
 # A key/value cache hands each layer the tensors of all earlier ones. Probing them all would be quadratic.
 _MOST_PROBED_NESTED_BYTES = 1 << 28

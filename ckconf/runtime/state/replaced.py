@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import hidden_from_modes
-from ckconf.runtime.guard import Guard
 from ckconf.runtime.region import Region
+from ckconf.runtime.state.guard import Guard
 
 _METADATA = {
     Tensor.dim,

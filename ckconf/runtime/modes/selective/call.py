@@ -11,17 +11,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckconf._torch.tensors import base_of, version_of
-from ckconf.runtime import dropping
-from ckconf.runtime.comparison import measured
-from ckconf.runtime.fingerprint import Fingerprint
-from ckconf.runtime.guard import Guard, Scrutiny, freed, overwritten
-from ckconf.runtime.holding import Keeper, Overwritten, Packer, Resident
-from ckconf.runtime.keeping import KeepFilter
+from ckconf.runtime.checks.comparison import measured
+from ckconf.runtime.checks.fingerprint import Fingerprint
+from ckconf.runtime.checks.schedule import CallCheck, argument_structure
+from ckconf.runtime.modes.selective.keeping import KeepFilter
+from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue
+from ckconf.runtime.modes.selective.tape import Tape, Track
+from ckconf.runtime.modes.selective.tape_check import TapeCheck
 from ckconf.runtime.region import Region
-from ckconf.runtime.schedule import CallCheck, argument_structure
-from ckconf.runtime.steps import Call, Step, TapeValue
-from ckconf.runtime.tape import Tape, Track
-from ckconf.runtime.tape_check import TapeCheck
+from ckconf.runtime.saved import dropping
+from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.saved.values import Held, Layout, Value
+from ckconf.runtime.state.guard import Guard, Scrutiny, freed, overwritten
 from ckconf.runtime.tensors import (
     alias,
     is_imaginary,
@@ -33,7 +34,6 @@ from ckconf.runtime.tensors import (
     whole_storage,
 )
 from ckconf.runtime.undo import Undo
-from ckconf.runtime.values import Held, Layout, Value
 
 _NO_TRACK = Track()
 

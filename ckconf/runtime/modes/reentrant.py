@@ -27,12 +27,12 @@ from ckconf._torch.autograd import (
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
-from ckconf.runtime import noise
-from ckconf.runtime.fingerprint import Fingerprint, differing, fingerprint
-from ckconf.runtime.full import Forward, Frame, refusing_failures
-from ckconf.runtime.holding import Keeper
+from ckconf.runtime.checks import noise
+from ckconf.runtime.checks.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.modes.full import Forward, Frame, refusing_failures
 from ckconf.runtime.region import Region
-from ckconf.runtime.snapshot import Snapshot
+from ckconf.runtime.saved.holding import Keeper
+from ckconf.runtime.state.snapshot import Snapshot
 from ckconf.runtime.tensors import is_strided
 from ckconf.runtime.undo import Undo
 

@@ -1,0 +1,1 @@
+"""The self-check: which calls have their recomputation compared with their first run, and how."""

@@ -1,0 +1,1 @@
+"""What a recomputation must find as the first run found it."""
