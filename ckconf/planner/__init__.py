@@ -1,7 +1,7 @@
 """A trace and a budget -> the fastest Policy that fits.
 
-`recording` traces the plain step, and `chain` cuts it into module calls. `tradeoffs` finds the `keep` lists
-worth having, and `moves` prices every treatment of every call by its `footprint`. `solver` chooses among
+`recording` traces the plain step, and `chain` cuts it into module calls. `keep_search` finds the `keep` lists
+worth having, and `options` prices every strategy of every call by its `simulation`. `solver` chooses among
 them, `writing` turns the choice into rules, and `planning` has `estimate` confirm those. `tiling` has the
 rules with tiles.
 """

@@ -1,6 +1,6 @@
 """The baseline: Algorithm 3 of Chen et al. 2016 (arXiv 1604.06174), with the search of its appendix.
 
-The candidate split points are the links' outputs. A segment is recomputed once and whole, which is what
+The candidate split points are the stages' outputs. A segment is recomputed once and whole, which is what
 a selective group that keeps nothing does.
 """
 
@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ckconf.planner.chain import Chain
-from ckconf.planner.moves import Moves
-from ckconf.planner.problem import Move, Plan
-from ckconf.planner.tradeoffs import routing_entries
-from ckconf.planner.treatment import PLAIN, Treatment
+from ckconf.planner.keep_search import routing_entries
+from ckconf.planner.options import Options
+from ckconf.planner.problem import Option, Plan
+from ckconf.planner.strategy import PLAIN, Strategy
 
 _GRID = 6
 
@@ -25,7 +25,7 @@ class Split(NamedTuple):
 
 
 def split(sizes: list[int], outputs: list[int], may_continue: list[bool], budget: float) -> Split:
-    """Ends a segment as soon as its sizes pass `budget`, or where it may not go on to the next link."""
+    """Ends a segment as soon as its sizes pass `budget`, or where it may not go on to the next stage."""
     segments = []
     start = total = between = within = 0
     for place, size in enumerate(sizes):
@@ -48,16 +48,16 @@ def searched_splits(sizes: list[int], outputs: list[int], may_continue: list[boo
 class ChenSolver:
     """Chooses among the plans that the search meets."""
 
-    def __init__(self, chain: Chain, moves: Moves) -> None:
-        self._chain, self._moves = chain, moves
-        outlines = [link.outline for link in chain.links]
+    def __init__(self, chain: Chain, options: Options) -> None:
+        self._chain, self._options = chain, options
+        outlines = [stage.outline for stage in chain.stages]
         outputs = [
             sum(o.storages[n].nbytes for n in o.results if o.storages[n].is_made_here) for o in outlines
         ]
         sizes = [outline.saved_bytes + output for outline, output in zip(outlines, outputs, strict=True)]
-        may_continue = [bool(borrowed) for borrowed in moves.borrowed[1:]] + [False]
+        may_continue = [bool(borrowed) for borrowed in options.borrowed[1:]] + [False]
         self._plans = [self._plan(found.segments) for found in searched_splits(sizes, outputs, may_continue)]
-        self.problem = moves.problem_of([move for plan in self._plans for move in plan])
+        self.problem = options.problem_of([option for plan in self._plans for option in plan])
 
     def fastest(self, limit: float) -> Plan | None:
         fitting = (plan for plan in self._plans if self.problem.peak(plan) <= limit)
@@ -67,15 +67,17 @@ class ChenSolver:
         return min(self._plans, key=self.problem.peak)
 
     def _plan(self, segments: list[range]) -> Plan:
-        moves = (self._move(segment) for segment in segments)
-        return list({min(move.treatments): move for move in moves}.values())  # a module's calls share one
+        options = (self._option(segment) for segment in segments)
+        return list(
+            {min(option.strategies): option for option in options}.values()
+        )  # a module's calls share one
 
-    def _move(self, segment: range) -> Move:
-        outlines = [self._chain.links[number].outline for number in segment]
-        treatment = Treatment("selective", frozenset().union(*map(routing_entries, outlines)))
+    def _option(self, segment: range) -> Option:
+        outlines = [self._chain.stages[number].outline for number in segment]
+        strategy = Strategy("selective", frozenset().union(*map(routing_entries, outlines)))
         if len(segment) == 1:
-            calls = self._moves.calls_of(segment[0])
-            return self._moves.alone(calls, treatment if outlines[0].saved_bytes else PLAIN)
-        move = self._moves.run(segment, treatment)
-        assert move is not None
-        return move
+            calls = self._options.calls_of(segment[0])
+            return self._options.alone(calls, strategy if outlines[0].saved_bytes else PLAIN)
+        option = self._options.run(segment, strategy)
+        assert option is not None
+        return option

@@ -30,9 +30,7 @@ class Costs:
     offload_drag: float  # the share of a hidden transfer's time that it takes from the computation
     op: float  # to start any op
     per_element: Mapping[str, float]  # by a regex for the op's name, where arithmetic outweighs traffic
-    repeats_norms_quickly: (
-        bool  # from the statistics that its first run found
-    )
+    repeats_norms_quickly: bool  # from the statistics that its first run found
     recording: float  # a selective region's own work for each op, and again to replay it
     packing: float  # any region's for each saved tensor
     region: float  # and for each call

@@ -52,7 +52,7 @@ class Part(NamedTuple):
     arguments: tuple[int, ...]
 
 
-class Moment(NamedTuple):
+class BackwardSpan(NamedTuple):
     """A stretch of backward that begins as saves are released and unpacked, each known by its event.
 
     The levels are of all that the saves do not account for, less the highest such level in this backward.
@@ -73,7 +73,7 @@ class Outline:
     results: tuple[int, ...]
     parts: tuple[Part, ...]
     forward_levels: tuple[int, ...]  # the highest from each event on, less the highest of all
-    backward: tuple[Moment, ...]
+    backward: tuple[BackwardSpan, ...]
 
     @cached_property
     def ops(self) -> dict[int, Op]:

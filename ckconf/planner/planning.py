@@ -24,9 +24,9 @@ from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
 from ckconf.planner.costs import costs_for
 from ckconf.planner.description import describe
-from ckconf.planner.moves import Moves
+from ckconf.planner.options import Options
 from ckconf.planner.problem import Plan
-from ckconf.planner.recording import Ran, record
+from ckconf.planner.recording import RecordedOp, record
 from ckconf.planner.solver import Solver
 from ckconf.planner.tiling import rules_that_match, tiled_blocks
 from ckconf.planner.writing import rules_for
@@ -98,19 +98,19 @@ class Planner:
             if offload is not None and offload not in costs.offload_bytes:
                 raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
             recording = record(twin, costs)
-        ops = [each for each in recording.events if isinstance(each, Ran) and not each.facts.ignorable]
+        ops = [each for each in recording.events if isinstance(each, RecordedOp) and not each.facts.ignorable]
         convolves = any(each.facts.family == "conv" for each in ops)
         on_a_cpu = _MARGIN_WITH_CONVOLUTIONS if convolves else _MARGIN
         self._margin = on_a_cpu if self._target.kind == "cpu" else _MARGIN_ON_A_GPU
         self.chain = find_chain(recording, set(self._blocks.values()))
-        self._moves = Moves(self.chain, nodes, costs.for_forward(len(ops), sum(op.seconds for op in ops)))
+        self._options = Options(self.chain, nodes, costs.for_forward(len(ops), sum(op.seconds for op in ops)))
 
     @cached_property
     def solver(self) -> Solver | ChenSolver:
         if self._solver_name == "chen":
-            return ChenSolver(self.chain, self._moves)
-        self._progress(f"pricing the choices for {len(self.chain.links)} modules")
-        return Solver(self._moves.problem(self._offload))
+            return ChenSolver(self.chain, self._options)
+        self._progress(f"pricing the choices for {len(self.chain.stages)} modules")
+        return Solver(self._options.problem(self._offload))
 
     @cached_property
     def _chunked(self) -> "Planner | None":
@@ -167,7 +167,7 @@ class Planner:
         return min(outcomes, key=lambda outcome: outcome.estimate.peak_bytes)
 
     def _smallest(self) -> Outcome:
-        if not self.chain.links:
+        if not self.chain.stages:
             return self._outcome([])
         plan = self._smallest_plan
         outcomes = [self._outcome(plan)]
@@ -178,7 +178,7 @@ class Planner:
 
     def curve(self) -> list[tuple[int, float]]:
         """The peak and extra time of the fastest plans, from the plain peak down to the least."""
-        plain = self._moves.plain()
+        plain = self._options.plain()
         if not plain:
             return []
         problem = self.solver.problem
@@ -233,7 +233,7 @@ class Planner:
         resident = self.chain.resident_bytes
         limit = aim = resident + (room - resident) / (1 + self._margin)
         fitting: list[Outcome] = []
-        for misses in range(_MOST_ROUNDS if self.chain.links else 0):
+        for misses in range(_MOST_ROUNDS if self.chain.stages else 0):
             solver = self.solver
             self._progress(f"searching within {format_size(int(limit))}")
             plan = solver.fastest(limit)
@@ -254,7 +254,7 @@ class Planner:
 
     def _outcome(self, plan: Plan) -> Outcome:
         plan = self._in_order(plan) if plan else plan
-        rules = rules_for(plan, self.chain.links, list(self._blocks))
+        rules = rules_for(plan, self.chain.stages, list(self._blocks))
         return self._confirmed(rules + self._given, self._extra_time(plan))
 
     def _confirmed(self, rules: tuple[Rule, ...], extra_time: float | None) -> Outcome:
@@ -268,23 +268,23 @@ class Planner:
     def _in_order(self, plan: Plan) -> Plan:
         """Like blocks trade places until the leanest come first, which reads best and seldom costs memory."""
         problem = self.solver.problem
-        placed = {(move.likeness, min(move.treatments)): move for move in problem.moves}
-        moves = sorted(plan, key=lambda move: min(move.treatments))
+        placed = {(option.signature, min(option.strategies)): option for option in problem.options}
+        options = sorted(plan, key=lambda option: min(option.strategies))
         stretches = defaultdict(list)
-        for move in moves:
-            outlines = frozenset(self.chain.links[number].outline for number in move.treatments)
-            stretches[outlines].append(move)
+        for option in options:
+            outlines = frozenset(self.chain.stages[number].outline for number in option.strategies)
+            stretches[outlines].append(option)
         for stretch in stretches.values():
-            free = sorted(number for move in stretch for number in move.treatments)
+            free = sorted(number for option in stretch for number in option.strategies)
             ordered = []
-            for move in sorted(stretch, key=lambda move: (move.held_by_link, move.seconds)):
-                ordered.append(placed.get((move.likeness, free[0])))
-                free = free[len(move.treatments) :]
-            trial = [move for move in moves if move not in stretch] + list(filter(None, ordered))
-            covered = sorted(number for move in trial for number in move.treatments)
-            if covered == list(range(len(self.chain.links))) and problem.peak(trial) <= problem.peak(plan):
-                moves = trial
-        return moves
+            for option in sorted(stretch, key=lambda option: (option.held_by_stage, option.seconds)):
+                ordered.append(placed.get((option.signature, free[0])))
+                free = free[len(option.strategies) :]
+            trial = [option for option in options if option not in stretch] + list(filter(None, ordered))
+            covered = sorted(number for option in trial for number in option.strategies)
+            if covered == list(range(len(self.chain.stages))) and problem.peak(trial) <= problem.peak(plan):
+                options = trial
+        return options
 
     def _built_in(self) -> Iterator[Outcome]:
         for name in ("full", "sqrt", "nested") if self._blocks else ():
@@ -296,7 +296,7 @@ class Planner:
             return estimate(self._model, self._step, policy, **self._placement)
 
     def _extra_time(self, plan: Plan) -> float:
-        return sum(move.seconds for move in plan) / self._plain_seconds + self._given_time
+        return sum(option.seconds for option in plan) / self._plain_seconds + self._given_time
 
     def _error(self, plan: Plan, outcome: Outcome) -> int:
         return outcome.estimate.peak_bytes - self.solver.problem.peak(plan)

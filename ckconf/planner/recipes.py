@@ -1,4 +1,4 @@
-"""What the runtime would hold for one link under a treatment, and how it would make the rest.
+"""What the runtime would hold for one stage under a strategy, and how it would make the rest.
 
 This follows the runtime on sizes alone, which is a thousand times
 quicker than a trace. A property test holds the two together.
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Op, Outline, Save
-from ckconf.planner.treatment import Treatment, kept_ops
+from ckconf.planner.strategy import Strategy, kept_ops
 
 
 @dataclass(slots=True, eq=False)
@@ -19,7 +19,7 @@ class Value:
     storage: int
     nbytes: int
     recipe: "Recipe | None" = None
-    is_copy: bool = False  # packed, or taken before a write: the link's own, whoever made the storage
+    is_copy: bool = False  # packed, or taken before a write: the stage's own, whoever made the storage
     read: bool = False
     claimed: bool = False
     source: "Value | None" = None  # the kept result that it could be held in place of
@@ -42,11 +42,11 @@ class Recipes:
     passing: list[Value] = field(default_factory=list)  # held until the forward ends, needed or not
 
 
-def recipes_for(outline: Outline, treatment: Treatment, costs: Costs, *, offers: bool = False) -> Recipes:
-    if treatment.mode == "selective":
-        return selective(outline, kept_ops(outline, treatment.keep), costs, offers=offers)
-    if treatment.mode == "full":
-        return _full(outline, costs, nested=treatment.nested, offers=offers)
+def recipes_for(outline: Outline, strategy: Strategy, costs: Costs, *, offers: bool = False) -> Recipes:
+    if strategy.mode == "selective":
+        return selective(outline, kept_ops(outline, strategy.keep), costs, offers=offers)
+    if strategy.mode == "full":
+        return _full(outline, costs, nested=strategy.nested, offers=offers)
     held = [Value(number, storage.nbytes) for number, storage in enumerate(outline.storages)]
     return Recipes({place: held[save.storage] for place, save in outline.saves.items()}, {})
 

@@ -28,7 +28,7 @@ from ckconf.runtime.tensors import tensors_in
 
 
 @dataclass(slots=True, eq=False)
-class Ran:
+class RecordedOp:
     """An op of the forward."""
 
     name: str
@@ -45,7 +45,7 @@ class Ran:
 
 
 @dataclass(slots=True, eq=False)
-class Saved:
+class RecordedSave:
     """A tensor that autograd saved."""
 
     allocation: Allocation
@@ -55,7 +55,7 @@ class Saved:
 
 
 @dataclass(eq=False)
-class Visit:
+class ModuleCall:
     """One call of a module. Each range is half open, and complete once the call has ended."""
 
     module: nn.Module
@@ -65,7 +65,7 @@ class Visit:
     ticks: range
     nodes: range  # of the autograd graph
     results: list[Allocation] = field(default_factory=list)
-    children: list["Visit"] = field(default_factory=list)
+    children: list["ModuleCall"] = field(default_factory=list)
 
 
 @dataclass
@@ -73,8 +73,8 @@ class Recording:
     """The step's last forward and what follows it. Earlier forwards hold less, having fewer gradients."""
 
     start: int = 0
-    events: list[Ran | Saved] = field(default_factory=list)
-    visits: list[Visit] = field(default_factory=list)  # the outermost
+    events: list[RecordedOp | RecordedSave] = field(default_factory=list)
+    calls: list[ModuleCall] = field(default_factory=list)  # the outermost
     backward: list[tuple[int, int]] = field(default_factory=list)  # the node and tick of each op and unpack
     seconds: float = 0.0  # of the forward and the backward
     allocations: list[Allocation] = field(default_factory=list)
@@ -99,7 +99,7 @@ class _Recorder:
         self.recording = Recording()
         self._twin, self._costs = twin, costs
         self._tracer, self._ledger = twin.tracer, twin.tracer.ledger
-        self._open: list[Visit] = []
+        self._open: list[ModuleCall] = []
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -126,19 +126,19 @@ class _Recorder:
         if self._in_forward:
             starts = len(self.recording.events), self._ledger.clock, next_node_number()
             events, ticks, nodes = (range(start, start) for start in starts)
-            visit = Visit(
+            call = ModuleCall(
                 module, self._twin.paths[module], _allocations((args, kwargs)), events, ticks, nodes
             )
-            (self._open[-1].children if self._open else self.recording.visits).append(visit)
-            self._open.append(visit)
+            (self._open[-1].children if self._open else self.recording.calls).append(call)
+            self._open.append(call)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._open and self._open[-1].module is module:
-            visit = self._open.pop()
-            visit.events = range(visit.events.start, len(self.recording.events))
-            visit.ticks = range(visit.ticks.start, self._ledger.clock)
-            visit.nodes = range(visit.nodes.start, next_node_number())
-            visit.results = _allocations(output)
+            call = self._open.pop()
+            call.events = range(call.events.start, len(self.recording.events))
+            call.ticks = range(call.ticks.start, self._ledger.clock)
+            call.nodes = range(call.nodes.start, next_node_number())
+            call.results = _allocations(output)
 
     def _observe(self, call: Call) -> None:
         if call.phase == "optimizer":
@@ -151,7 +151,7 @@ class _Recorder:
         facts = facts_of(call.op)
         reads, results = _allocations(call.inputs), _allocations(call.outputs)
         self.recording.events.append(
-            Ran(
+            RecordedOp(
                 name=call.op.name().partition(".")[0],
                 facts=facts,
                 module=call.module,
@@ -170,10 +170,10 @@ class _Recorder:
         if (node := running_node_number()) is not None:
             self.recording.backward.append((node, self._ledger.clock))
 
-    def _pack(self, tensor: Tensor) -> tuple[Tensor, list[Saved]]:
+    def _pack(self, tensor: Tensor) -> tuple[Tensor, list[RecordedSave]]:
         first = len(self.recording.events)
         stand_in = self._stand_in(tensor)
-        return stand_in, [each for each in self.recording.events[first:] if isinstance(each, Saved)]
+        return stand_in, [each for each in self.recording.events[first:] if isinstance(each, RecordedSave)]
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         if inner_tensors(tensor):  # as under tensor parallelism
@@ -184,10 +184,10 @@ class _Recorder:
         cell, layout = cell_of(tensor), Layout.of(tensor)
         module = self._tracer.whereabouts.current()
         empty = self._tracer.new_cell(0, layout, "activations", module, cell.recipe)
-        self.recording.events.append(Saved(cell.allocation, module, empty.allocation))
+        self.recording.events.append(RecordedSave(cell.allocation, module, empty.allocation))
         return Phantom.owning(layout, tensor.untyped_storage().nbytes(), empty)
 
-    def _unpack(self, packed: tuple[Tensor, list[Saved]]) -> Tensor:
+    def _unpack(self, packed: tuple[Tensor, list[RecordedSave]]) -> Tensor:
         tensor, parts = packed
         for saved in parts:
             if saved.unpacked is None and not self._in_forward:

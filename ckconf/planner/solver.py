@@ -1,6 +1,6 @@
 """A dynamic programme along the chain.
 
-What the earlier links were given matters to the later ones through the bytes that they leave held. So at
+What the earlier stages were given matters to the later ones through the bytes that they leave held. So at
 each place it is enough to go on from the partial plans that no other beats on both bytes and cost.
 """
 
@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckconf.planner.problem import Move, Plan, Problem, claims_of
+from ckconf.planner.problem import Option, Plan, Problem, claims_of
 
 # How many partial plans go on from one place. On a long chain they are fewer, to bound the work.
 _MOST_PARTIAL_PLANS, _FEWEST_PARTIAL_PLANS = 400, 40
-_MOST_WORK = 500_000_000  # partial plans, times moves, times segments
+_MOST_WORK = 500_000_000  # partial plans, times options, times segments
 _MOST_OVER = 4  # times as many may go on, if each is the best of its kind
 _RULES_OF_SLACK = 3  # a beaten partial plan may yet win, if it has paid for rules that it will use again
 
 
-_Moves = tuple[Move, "_Moves"] | None  # the last, and those before it
+_Options = tuple[Option, "_Options"] | None  # the last, and those before it
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class _Partials:
     levels: np.ndarray  # the peak of each segment
     stops: np.ndarray  # how far each shared thing is claimed
     seconds: np.ndarray
-    plans: list[_Moves]
+    plans: list[_Options]
 
 
 class _Summary(NamedTuple):
-    """Partial plans as the next moves see them: segments that none of those tells apart are merged."""
+    """Partial plans as the next options see them: segments that none of those tells apart are merged."""
 
     partials: _Partials
     cuts: np.ndarray  # the first segment of each merged one
@@ -41,40 +41,40 @@ class _Summary(NamedTuple):
 
 
 class _Extensions(NamedTuple):
-    """Partial plans with one move more, as no more than it takes to rank them."""
+    """Partial plans with one option more, as no more than it takes to rank them."""
 
-    move: Move
+    option: Option
     rows: np.ndarray
     cost: np.ndarray
     held: np.ndarray
-    prepaid: np.ndarray  # the part of `held` that later moves may claim for free
+    prepaid: np.ndarray  # the part of `held` that later options may claim for free
 
 
 class Solver:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         # A module that is called again has its place at its first call.
-        firsts = sorted({min(move.treatments) for move in problem.moves})
-        places = {link: place for place, link in enumerate(firsts)}
-        self._starts = {move: places[min(move.treatments)] for move in problem.moves}
-        self._starting_at: list[list[Move]] = [[] for _ in firsts]
-        self._ending_at: list[list[Move]] = [[] for _ in firsts]
-        self._last_end = [0] * len(firsts)  # of the moves that start at each place
-        for move, start in self._starts.items():
-            last = max(places.get(link, 0) for link in move.treatments)
-            self._starting_at[start].append(move)
-            self._ending_at[last].append(move)
+        firsts = sorted({min(option.strategies) for option in problem.options})
+        places = {stage: place for place, stage in enumerate(firsts)}
+        self._starts = {option: places[min(option.strategies)] for option in problem.options}
+        self._starting_at: list[list[Option]] = [[] for _ in firsts]
+        self._ending_at: list[list[Option]] = [[] for _ in firsts]
+        self._last_end = [0] * len(firsts)  # of the options that start at each place
+        for option, start in self._starts.items():
+            last = max(places.get(stage, 0) for stage in option.strategies)
+            self._starting_at[start].append(option)
+            self._ending_at[last].append(option)
             self._last_end[start] = max(self._last_end[start], last + 1)
-        self._columns = {shared: column for column, shared in enumerate(claims_of(problem.moves))}
+        self._columns = {shared: column for column, shared in enumerate(claims_of(problem.options))}
         self._sizes = np.array([shared.nbytes for shared in self._columns], np.int64)
         self._last_claimed = np.zeros(len(self._columns), np.int64)
         self._first_claimed = np.full(len(self._columns), len(firsts))
         self._segments = np.arange(len(problem.floor))
-        for move, start in self._starts.items():
-            columns = [self._columns[shared] for shared in move.claims]
+        for option, start in self._starts.items():
+            columns = [self._columns[shared] for shared in option.claims]
             self._last_claimed[columns] = np.maximum(self._last_claimed[columns], start)
             self._first_claimed[columns] = np.minimum(self._first_claimed[columns], start)
-        affordable = _MOST_WORK // max(len(problem.moves) * len(problem.floor), 1)
+        affordable = _MOST_WORK // max(len(problem.options) * len(problem.floor), 1)
         self._most = min(max(affordable, _FEWEST_PARTIAL_PLANS), _MOST_PARTIAL_PLANS)
         self._slack = _RULES_OF_SLACK * max((shared.seconds for shared in self._columns), default=0)
 
@@ -92,33 +92,33 @@ class Solver:
         stops = np.zeros((1, len(self._columns)), np.int32)
         partials: _Partials | None = _Partials(self.problem.floor[None], stops, np.zeros(1), [None])
         reached: dict[int, _Summary] = {}
-        for end, moves in enumerate(self._ending_at, 1):
+        for end, options in enumerate(self._ending_at, 1):
             if partials is not None:
                 reached[end - 1] = self._summary(partials, self._starting_at[end - 1])
             reached = {start: each for start, each in reached.items() if self._last_end[start] >= end}
-            partials = self._advanced(reached, moves, end, limit)
+            partials = self._advanced(reached, options, end, limit)
         if partials is None:
             return None
         plan, rest = [], partials.plans[0]
         while rest is not None:
-            move, rest = rest
-            plan.append(move)
+            option, rest = rest
+            plan.append(option)
         return plan[::-1]
 
     def _advanced(
-        self, reached: dict[int, _Summary], moves: list[Move], end: int, limit: float | None
+        self, reached: dict[int, _Summary], options: list[Option], end: int, limit: float | None
     ) -> _Partials | None:
-        """The promising plans that end with one of these moves."""
+        """The promising plans that end with one of these options."""
         open_sizes = self._sizes * (self._last_claimed >= end)
         is_open = np.flatnonzero(open_sizes * (self._first_claimed < end))
-        starts = {self._starts[move] for move in moves} & reached.keys()
+        starts = {self._starts[option] for option in options} & reached.keys()
         prepaid = {
             start: (reached[start].partials.stops[:, is_open] > 0) @ open_sizes[is_open] for start in starts
         }
         found = [
-            self._extensions(reached[start], move, limit, prepaid[start], open_sizes)
-            for move in moves
-            if (start := self._starts[move]) in starts
+            self._extensions(reached[start], option, limit, prepaid[start], open_sizes)
+            for option in options
+            if (start := self._starts[option]) in starts
         ]
         found = [each for each in found if len(each.rows)]
         if not found:
@@ -127,14 +127,16 @@ class Solver:
         chosen = _cheapest(found) if end == len(self._ending_at) else _promising(found, self._most, slack)
         return _joined(
             [
-                self._extended(reached[self._starts[move]].partials, rows, move)
-                for move, rows in chosen.items()
+                self._extended(reached[self._starts[option]].partials, rows, option)
+                for option, rows in chosen.items()
             ]
         )
 
-    def _summary(self, partials: _Partials, moves: list[Move]) -> _Summary:
-        claims = {(shared, stop) for move in moves for shared, stop in move.claims.items() if shared.nbytes}
-        cuts = {0, self.problem.turn, self.problem.turn + 1}.union(*(move.load for move in moves))
+    def _summary(self, partials: _Partials, options: list[Option]) -> _Summary:
+        claims = {
+            (shared, stop) for option in options for shared, stop in option.claims.items() if shared.nbytes
+        }
+        cuts = {0, self.problem.turn, self.problem.turn + 1}.union(*(option.load for option in options))
         cuts.update(segment for shared, stop in claims for segment in (shared.start, stop))
         cuts.update(
             np.unique(partials.stops[:, list({self._columns[shared] for shared, _ in claims})]).tolist()
@@ -143,36 +145,41 @@ class Solver:
         return _Summary(partials, ordered, np.maximum.reduceat(partials.levels, ordered, axis=1))
 
     def _extensions(
-        self, summary: _Summary, move: Move, limit: float | None, prepaid: np.ndarray, open_sizes: np.ndarray
+        self,
+        summary: _Summary,
+        option: Option,
+        limit: float | None,
+        prepaid: np.ndarray,
+        open_sizes: np.ndarray,
     ) -> _Extensions:
         partials = summary.partials
-        added, seconds = self._added_by(move, partials, slice(None), summary.cuts)
+        added, seconds = self._added_by(option, partials, slice(None), summary.cuts)
         levels = summary.levels + added
         peaks = levels.max(axis=1)
-        for shared in move.claims:
+        for shared in option.claims:
             if size := open_sizes[column := self._columns[shared]]:
                 prepaid = prepaid + size * (partials.stops[:, column] == 0)
         rows = np.flatnonzero(peaks <= (np.inf if limit is None else limit))
         cost = peaks if limit is None else seconds
         held = levels[rows, summary.cuts.searchsorted(self.problem.turn)]
-        return _Extensions(move, rows, cost[rows], held, prepaid[rows])
+        return _Extensions(option, rows, cost[rows], held, prepaid[rows])
 
-    def _extended(self, partials: _Partials, rows: np.ndarray, move: Move) -> _Partials:
-        added, seconds = self._added_by(move, partials, rows, self._segments)
+    def _extended(self, partials: _Partials, rows: np.ndarray, option: Option) -> _Partials:
+        added, seconds = self._added_by(option, partials, rows, self._segments)
         stops = partials.stops[rows]
-        for shared, stop in move.claims.items():
+        for shared, stop in option.claims.items():
             stops[:, self._columns[shared]] = stops[:, self._columns[shared]].clip(min=stop)
-        plans: list[_Moves] = [(move, partials.plans[row]) for row in rows]
+        plans: list[_Options] = [(option, partials.plans[row]) for row in rows]
         return _Partials(partials.levels[rows] + added, stops, seconds, plans)
 
     def _added_by(
-        self, move: Move, partials: _Partials, rows: np.ndarray | slice, cuts: np.ndarray
+        self, option: Option, partials: _Partials, rows: np.ndarray | slice, cuts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes that the move adds between each two cuts, and the seconds with it."""
-        seconds = partials.seconds[rows] + move.seconds
+        """The bytes that the option adds between each two cuts, and the seconds with it."""
+        seconds = partials.seconds[rows] + option.seconds
         changes = np.zeros((len(seconds), len(cuts) + 1), np.int64)
-        changes[:, cuts.searchsorted(list(move.load))] = list(move.load.values())
-        for shared, stop in move.claims.items():
+        changes[:, cuts.searchsorted(list(option.load))] = list(option.load.values())
+        for shared, stop in option.claims.items():
             claimed = partials.stops[rows, self._columns[shared]]
             if shared.seconds:
                 seconds += shared.seconds * (claimed == 0)
@@ -184,12 +191,12 @@ class Solver:
         return changes.cumsum(axis=1, out=changes)[:, :-1], seconds
 
 
-def _cheapest(found: list[_Extensions]) -> dict[Move, np.ndarray]:
+def _cheapest(found: list[_Extensions]) -> dict[Option, np.ndarray]:
     best = min(found, key=lambda each: each.cost.min())
-    return {best.move: best.rows[[best.cost.argmin()]]}
+    return {best.option: best.rows[[best.cost.argmin()]]}
 
 
-def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Move, np.ndarray]:
+def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Option, np.ndarray]:
     """The unbeaten, then the nearly so, spread evenly over the bytes that they hold."""
     rows, cost, held, prepaid = (np.concatenate(column) for column in list(zip(*found, strict=True))[1:])
     origins = np.repeat(np.arange(len(found)), [len(each.rows) for each in found])
@@ -206,8 +213,8 @@ def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Move, 
         ]
     chosen = defaultdict(list)
     for each in order:
-        chosen[found[origins[each]].move].append(rows[each])
-    return {move: np.array(some) for move, some in chosen.items()}
+        chosen[found[origins[each]].option].append(rows[each])
+    return {option: np.array(some) for option, some in chosen.items()}
 
 
 def _ranked(

@@ -5,43 +5,43 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ckconf.planner.chain import Link
+from ckconf.planner.chain import Stage
 from ckconf.planner.outline import Outline
 from ckconf.planner.problem import Plan
-from ckconf.planner.treatment import PLAIN, Entry, Treatment, kept_ops
+from ckconf.planner.strategy import PLAIN, Entry, Strategy, kept_ops
 from ckconf.policy import FAMILIES, Keep, Match, Rule, Select
 from ckconf.transform.matching import selected_places
 
 _LONGEST_LIST = 8
 
 
-def rules_for(plan: Plan, links: Sequence[Link], blocks: Sequence[str]) -> tuple[Rule, ...]:
+def rules_for(plan: Plan, stages: Sequence[Stage], blocks: Sequence[str]) -> tuple[Rule, ...]:
     """`blocks` are the paths that `role: block` matches, in order."""
-    taken: dict[tuple[Treatment, bool], list[Link]] = defaultdict(list)
-    for move in sorted(plan, key=lambda move: min(move.treatments)):
-        are_blocks = all(links[number].is_block for number in move.treatments)
-        for number, treatment in move.treatments.items():
-            if treatment != PLAIN:
-                taken[treatment, are_blocks].append(links[number])
+    taken: dict[tuple[Strategy, bool], list[Stage]] = defaultdict(list)
+    for option in sorted(plan, key=lambda option: min(option.strategies)):
+        are_blocks = all(stages[number].is_block for number in option.strategies)
+        for number, strategy in option.strategies.items():
+            if strategy != PLAIN:
+                taken[strategy, are_blocks].append(stages[number])
     rules = []
-    for (treatment, are_blocks), chosen in taken.items():
-        paths = list(dict.fromkeys(link.path for link in chosen))
-        outlines = list(dict.fromkeys(link.outline for link in chosen))
-        keep = _keep(treatment.keep, outlines) if treatment.mode == "selective" else None
+    for (strategy, are_blocks), chosen in taken.items():
+        paths = list(dict.fromkeys(stage.path for stage in chosen))
+        outlines = list(dict.fromkeys(stage.outline for stage in chosen))
+        keep = _keep(strategy.keep, outlines) if strategy.mode == "selective" else None
         rules.append(
             Rule(
-                name=_name(treatment, keep),
+                name=_name(strategy, keep),
                 match=Match(role="block") if are_blocks else Match(name=_any_of(paths)),
                 select=_select(paths, blocks) if are_blocks else None,
-                mode=treatment.mode,
+                mode=strategy.mode,
                 keep=keep,
-                offload=treatment.offload,
-                nested=treatment.nested,
-                group=treatment.group,
-                drop_output=treatment.drop_output,
+                offload=strategy.offload,
+                nested=strategy.nested,
+                group=strategy.group,
+                drop_output=strategy.drop_output,
             )
         )
-    nested = [link for (treatment, _), chosen in taken.items() if treatment.nested for link in chosen]
+    nested = [stage for (strategy, _), chosen in taken.items() if strategy.nested for stage in chosen]
     return _numbered(_layered(rules, len(blocks)) + _part_rules(nested))
 
 
@@ -69,25 +69,25 @@ def _layered(rules: list[Rule], blocks: int) -> list[Rule]:
     return layered
 
 
-def _part_rules(links: Sequence[Link]) -> list[Rule]:
+def _part_rules(stages: Sequence[Stage]) -> list[Rule]:
     holders = defaultdict(list)
-    for link in links:
-        holders[tuple(part.name for part in link.outline.parts)].append(link.path)
+    for stage in stages:
+        holders[tuple(part.name for part in stage.outline.parts)].append(stage.path)
     patterns = [
         rf"{_any_of(paths)}\.{_any_of(parts)}".removeprefix(r"\.") for parts, paths in holders.items()
     ]
     return [Rule(name="parts", match=Match(name="|".join(patterns)))] if patterns else []
 
 
-def _name(treatment: Treatment, keep: tuple[Keep, ...] | None) -> str:
-    name = {"none": "offload", "full": "recompute", "selective": "recompute_some"}[treatment.mode]
-    if treatment.mode == "selective" and not keep:
+def _name(strategy: Strategy, keep: tuple[Keep, ...] | None) -> str:
+    name = {"none": "offload", "full": "recompute", "selective": "recompute_some"}[strategy.mode]
+    if strategy.mode == "selective" and not keep:
         name = "recompute"
     marks = {
-        "grouped": treatment.group,
-        "with_output": treatment.drop_output,
-        "nested": treatment.nested,
-        "and_offload": treatment.mode != "none" and treatment.offload != "none",
+        "grouped": strategy.group,
+        "with_output": strategy.drop_output,
+        "nested": strategy.nested,
+        "and_offload": strategy.mode != "none" and strategy.offload != "none",
     }
     return "_".join([name, *(mark for mark, applies in marks.items() if applies)])
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import ckconf
 from ckconf.planner import Planner, solver
 from ckconf.planner.chen import searched_splits, split
-from ckconf.planner.treatment import Treatment
+from ckconf.planner.strategy import Strategy
 from ckconf.planner.writing import rules_for
 from ckconf.policy import Policy, Select
 from ckconf.transform import assign, find_blocks
@@ -20,16 +20,16 @@ def planner_for(case, step_options=None, **options):
     return Planner(case.model, ckconf.Step(case.batch, case.loss, **step_options or {}), **options)
 
 
-def next_moves(problem, plan):
-    covered = {link for move in plan for link in move.treatments}
-    first = min({link for move in problem.moves for link in move.treatments} - covered, default=None)
-    return [move for move in problem.moves if min(move.treatments) == first]
+def next_options(problem, plan):
+    covered = {stage for option in plan for stage in option.strategies}
+    first = min({stage for option in problem.options for stage in option.strategies} - covered, default=None)
+    return [option for option in problem.options if min(option.strategies) == first]
 
 
 def every_plan(problem, plan=()):
-    if moves := next_moves(problem, plan):
-        for move in moves:
-            yield from every_plan(problem, (*plan, move))
+    if options := next_options(problem, plan):
+        for option in options:
+            yield from every_plan(problem, (*plan, option))
     else:
         yield plan
 
@@ -71,9 +71,9 @@ def check_prediction(case, seed, step_options=None, **options):
     step = ckconf.Step(case.batch, case.loss, **step_options or {})
     for _ in range(3):
         plan = []
-        while moves := next_moves(problem, plan):
-            plan.append(choices.choice(moves))
-        policy = Policy(rules=rules_for(plan, planner.chain.links, list(find_blocks(case.model))))
+        while following := next_options(problem, plan):
+            plan.append(choices.choice(following))
+        policy = Policy(rules=rules_for(plan, planner.chain.stages, list(find_blocks(case.model))))
         found = ckconf.estimate(case.model, step, policy, **options)
         assert abs(problem.peak(plan) - found.peak_bytes) <= 0.03 * (found.peak_bytes - found.resident_bytes)
 
@@ -122,10 +122,10 @@ def test_chens_plan_costs_one_forward_at_most_and_never_beats_the_default():
 def test_a_long_stretch_of_blocks_is_written_without_listing_them():
     case = stack([64] * 14)
     planner = planner_for(case)
-    wanted = [Treatment("full")] * 2 + [Treatment("selective")] * 10 + [Treatment()] * 2
-    moves = planner.solver.problem.moves
-    plan = [next(m for m in moves if m.treatments == {link: each}) for link, each in enumerate(wanted)]
-    rules = rules_for(plan, planner.chain.links, list(find_blocks(case.model)))
+    wanted = [Strategy("full")] * 2 + [Strategy("selective")] * 10 + [Strategy()] * 2
+    options = planner.solver.problem.options
+    plan = [next(m for m in options if m.strategies == {stage: each}) for stage, each in enumerate(wanted)]
+    rules = rules_for(plan, planner.chain.stages, list(find_blocks(case.model)))
     assert [rule.select for rule in rules] == [Select(first=12), Select(first=2)]
     modes = [placement.rule.mode for placement in assign(case.model, Policy(rules=rules)).placements]
-    assert modes == [treatment.mode for treatment in wanted[:12]]
+    assert modes == [strategy.mode for strategy in wanted[:12]]

@@ -1,4 +1,4 @@
-"""Plays a run of links through forward and backward, to see what they add to memory and to time."""
+"""Plays a run of stages through forward and backward, to see what they add to memory and to time."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,17 +8,17 @@ from typing import NamedTuple
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Outline
 from ckconf.planner.recipes import Recipe, Value, needed_for, recipes_for
-from ckconf.planner.treatment import Treatment
+from ckconf.planner.strategy import Strategy
 
 
 class Member(NamedTuple):
     outline: Outline
-    treatment: Treatment
+    strategy: Strategy
     # The storages that the member before it drops: their numbers here, and there.
     borrowed: tuple[tuple[int, int], ...] = ()
 
 
-class Stage(NamedTuple):
+class Usage(NamedTuple):
     """The bytes that a run adds to the peak of one member's forward or backward, and leaves after it."""
 
     peak: int
@@ -26,19 +26,19 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Footprint:
-    forward: list[Stage]  # for each member
-    backward: list[Stage]
-    shared: list[list[int]]  # the imported and exported storages that each holds, which the stages leave out
+class Simulation:
+    forward: list[Usage]  # for each member
+    backward: list[Usage]
+    shared: list[list[int]]  # the imported and exported storages that each holds, which the usages leave out
     held_sizes: list[int]  # of all that the run holds
     seconds: float
-    is_linked: bool  # each member but the first drops an input
+    is_chained: bool  # each member but the first drops an input
 
 
-def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
+def simulate(members: Sequence[Member], costs: Costs) -> Simulation:
     offering = [bool(following.borrowed) for following in members[1:]] + [False]
     made = [
-        recipes_for(member.outline, member.treatment, costs, offers=offers)
+        recipes_for(member.outline, member.strategy, costs, offers=offers)
         for member, offers in zip(members, offering, strict=True)
     ]
     owned = [needed_for([*recipes.saved.values(), *recipes.offered.values()]) for recipes in made]
@@ -59,7 +59,7 @@ def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
         before = backward.level
         backward.hold(private)
         forward.append(
-            Stage(before + _forward_peak(member.outline, {*private, *recipes.passing}), backward.level)
+            Usage(before + _forward_peak(member.outline, {*private, *recipes.passing}), backward.level)
         )
         shared.append([value.storage for value in others])
         exported.append(
@@ -67,12 +67,12 @@ def footprint(members: Sequence[Member], costs: Costs) -> Footprint:
         )
         sizes += [value.nbytes for value in held]
 
-    stages = []
+    usages = []
     for member, recipes, outputs in reversed(list(zip(members, made, exported, strict=True))):
         backward.hold([value for value in outputs if backward.is_needed(value)])
-        stages.append(backward.run(member.outline, recipes.saved))
+        usages.append(backward.run(member.outline, recipes.saved))
     seconds = backward.seconds + sum(recipes.seconds for recipes in made)
-    return Footprint(forward, stages[::-1], shared, sizes, seconds, all(borrowers))
+    return Simulation(forward, usages[::-1], shared, sizes, seconds, all(borrowers))
 
 
 def _forward_peak(outline: Outline, held: set[Value]) -> int:
@@ -106,14 +106,14 @@ class _Backward:
             self._counted[value] = value.nbytes
             self.level += value.nbytes
 
-    def run(self, outline: Outline, saved: dict[int, Value]) -> Stage:
+    def run(self, outline: Outline, saved: dict[int, Value]) -> Usage:
         pending, peaks = dict(saved), [0]
-        for moment in outline.backward:
-            self._release([pending.pop(place) for place in moment.released])
-            peaks += [self._make(saved[place]) + moment.level_before for place in moment.unpacked]
-            peaks.append(self.level + moment.highest_level)
+        for span in outline.backward:
+            self._release([pending.pop(place) for place in span.released])
+            peaks += [self._make(saved[place]) + span.level_before for place in span.unpacked]
+            peaks.append(self.level + span.highest_level)
         self._release(list(pending.values()))
-        return Stage(max(peaks), self.level)
+        return Usage(max(peaks), self.level)
 
     def _is_empty(self, value: Value) -> bool:
         return value.recipe is not None and value not in self._filled

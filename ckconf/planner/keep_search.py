@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Op, Outline
 from ckconf.planner.recipes import needed_for, selective
-from ckconf.planner.treatment import Entry, kept_ops
+from ckconf.planner.strategy import Entry, kept_ops
 from ckconf.policy import FAMILIES
 
 Keeps = frozenset[Entry]

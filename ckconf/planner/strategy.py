@@ -1,4 +1,4 @@
-"""What a rule can do to a link, and which ops a `keep` entry covers there."""
+"""What a rule can do to a stage, and which ops a `keep` entry covers there."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,16 +18,16 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Treatment:
+class Strategy:
     mode: Literal["none", "full", "selective"] = "none"
     keep: frozenset[Entry] = frozenset()
-    nested: bool = False  # the link's parts are `full` regions too
+    nested: bool = False  # the stage's parts are `full` regions too
     offload: Literal["none", "cpu", "disk"] = "none"
     group: int | None = None
     drop_output: bool = False
 
 
-PLAIN = Treatment()
+PLAIN = Strategy()
 
 
 def kept_ops(outline: Outline, keep: Iterable[Entry]) -> frozenset[int]:
