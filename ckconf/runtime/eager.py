@@ -29,9 +29,9 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
         region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
         return forward(*args, **kwargs)
     keeper = Keeper(region)
-    if not keeper.rehearsing:
+    if not keeper.in_replay:
         region.calls += 1
-        region.has_news = False
+        region.will_adapt = False
     try:
         output = _call_in_mode(region, module, forward, keeper, args, kwargs)
     except RuntimeError as error:
@@ -46,7 +46,7 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
     finally:
         keeper.close()
     group = region.spec.group
-    if group is not None and group.position > 0 and not (keeper.dropped_any or keeper.rehearsing):
+    if group is not None and group.position > 0 and not (keeper.dropped_any or keeper.in_replay):
         region.notify(
             "its `group` saved nothing here: no input of this module is an unchanged, "
             "recomputable output of an earlier one in the group"
@@ -72,7 +72,7 @@ def _call_in_mode(
     if mode == "chunked_loss":
         return call_chunked(region, module, forward, args, kwargs)
     # An outer replay may run on the device's thread while this region's own forward waits for it.
-    with nullcontext() if keeper.rehearsing else region.lock_for(module):
+    with nullcontext() if keeper.in_replay else region.lock_for(module):
         try:
             frame = Frame(region, forward, Snapshot(region, module, args, kwargs, keeper))
         except LazyParameters:

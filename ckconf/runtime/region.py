@@ -47,7 +47,7 @@ class Region:
         # Tensor attributes that forward replaces, and whether it has so far done so without reading them.
         self.replaced: dict[Hashable, bool] = {}
         self.touches_parameters = False  # so each is guarded in every call, not only in checked ones
-        self.has_news = False  # the latest call found something that the next will handle differently
+        self.will_adapt = False  # the latest call found something that the next will handle differently
         self.is_noisy = False  # a recomputed tensor has differed by what may be a kernel's noise
         self.may_stop_early = True
         self.may_drop_outputs = True
@@ -82,7 +82,7 @@ class Region:
     def learning(self) -> bool:
         """Whether the next call, if like the last, still differs in time and memory from later ones."""
         latest = self._schedules.latest
-        return self.has_news or (latest is not None and latest.is_learning)
+        return self.will_adapt or (latest is not None and latest.is_learning)
 
     def begin_call(self, module: nn.Module, situation: Hashable) -> CallCheck:
         """Count a call. Each situation (train or eval, frozen or not) has a schedule of its own."""

@@ -48,7 +48,7 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def plain_data(tensor: Tensor) -> Tensor:
     """A strided tensor with this one's bits, where it is jagged, conjugated or of a thin subclass."""
-    if is_strided(tensor) or is_imaginary(tensor):
+    if is_strided(tensor) or is_shape_only(tensor):
         return tensor
     if tensor.layout is torch.jagged:
         with torch.no_grad():
@@ -60,7 +60,7 @@ def plain_data(tensor: Tensor) -> Tensor:
         return tensor.conj() if tensor.is_conj() else tensor
 
 
-def is_imaginary(tensor: Tensor) -> bool:
+def is_shape_only(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values, as in an estimate."""
     return tensor.is_meta or (type(tensor) not in _REAL_TYPES and is_fake(tensor))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ckconf._torch.ops import without_autocast
 from ckconf._torch.tensors import address_of, has_storage, hidden_from_modes
-from ckconf.runtime.tensors import is_imaginary, is_strided, plain_data, span_of
+from ckconf.runtime.tensors import is_shape_only, is_strided, plain_data, span_of
 
 _MOST_CHUNKS = 64
 # Sums over every so-manieth element see the order inside a chunk. Few widths are multiples of a prime.
@@ -44,7 +44,7 @@ class Fingerprint:
 def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | None:
     """None where there are no values to read. `magnitudes` lets `noise` say how far two tensors differ."""
     tensor = plain_data(tensor)
-    if not is_strided(tensor) or is_imaginary(tensor) or not has_storage(tensor) or tensor.numel() == 0:
+    if not is_strided(tensor) or is_shape_only(tensor) or not has_storage(tensor) or tensor.numel() == 0:
         return None
     if tensor.untyped_storage().nbytes() < tensor.element_size() * (
         tensor.storage_offset() + span_of(tensor)

@@ -110,14 +110,14 @@ class Frame(Packer):
 
     def first_run(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         snapshot = self.snapshot
-        self.rehearsing, self.records = keeper.rehearsing, keeper.records
+        self.in_replay, self.records = keeper.in_replay, keeper.records
         inputs = snapshot.input_tensors
         try:
-            if self.rehearsing:
+            if self.in_replay:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
             with self.hooks():
                 output = snapshot.run_first(self.forward, args, kwargs)
-            if not self.rehearsing:
+            if not self.in_replay:
                 snapshot.hold_inputs(keeper)
         except BaseException:
             snapshot.input_tensors, self._first = [], None
@@ -130,13 +130,13 @@ class Frame(Packer):
             if self._check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.finish(self._count, output, self._recomputed(inputs))
-        elif not (snapshot.has_values or self.rehearsing):
+        elif not (snapshot.has_values or self.in_replay):
             note_unchecked_save(self, None)
-        if not self.rehearsing and dropping.offers_outputs(self.region):
+        if not self.in_replay and dropping.offers_outputs(self.region):
             self._offer(output, inputs)
         if snapshot.check is not None and not self.saved and not self.outputs:
             snapshot.check.note_backward()
-        snapshot.settle()
+        snapshot.finish()
         return output
 
     def pack(self, tensor: Tensor) -> Held:
@@ -146,7 +146,7 @@ class Frame(Packer):
             is_strided(tensor) and tensor.untyped_storage() in self.snapshot.state_storages
         ):
             return Resident(tensor)
-        dropped = None if self.rehearsing else dropping.find_dropped(tensor)
+        dropped = None if self.in_replay else dropping.find_dropped(tensor)
         if dropped is not None:
             return dropped
         saved = _Saved(self, tensor)
@@ -156,7 +156,7 @@ class Frame(Packer):
             if check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.add(place, tensor)
-        elif not (self.snapshot.has_values or self.rehearsing):
+        elif not (self.snapshot.has_values or self.in_replay):
             note_unchecked_save(self, tensor)
         return saved
 
@@ -248,7 +248,7 @@ class _Replay(Packer):
     end, and leaves a `record` of its own.
     """
 
-    counts = rehearsing = True
+    counts = in_replay = True
 
     def __init__(
         self, region: Region, wanted: dict[int, _Saved], stop_early: bool, first: FirstRunRecord | None

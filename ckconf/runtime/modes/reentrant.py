@@ -123,7 +123,7 @@ class _Trial:
 
 def call_reentrant(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> Any:
     region, snapshot = frame.region, frame.snapshot
-    if not region.may_reenter or keeper.rehearsing:
+    if not region.may_reenter or keeper.in_replay:
         return frame.first_run(keeper, args, kwargs)
     if (obstacle := _obstacle(snapshot, keeper)) is not None:
         region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
@@ -284,7 +284,7 @@ class _Reentry:
         outputs = _own_outputs(leaves, given)
         survivors = tracker.survivors(leaves + inputs)
         snapshot.hold_inputs(keeper)
-        snapshot.settle()
+        snapshot.finish()
         for has_begun, cause in (
             (_writes_input(snapshot), _WRITES_INPUT),
             (_hook_count(inputs) > hooks, _HOOKS_INPUT),

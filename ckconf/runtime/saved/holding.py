@@ -94,7 +94,7 @@ class Packer:
     # Tensors are known by their order, so every run must present the same ones.
     counts = False
     # This run only serves an outer region's replay, and its graph will be thrown away.
-    rehearsing = False
+    in_replay = False
     # A tape is following every op.
     records = False
 
@@ -145,13 +145,13 @@ class Keeper(Packer):
         self._group = region.spec.group if region else None
         self._outer = ambient_packer()
         self._shipment = None
-        self.rehearsing = self._outer is not None and self._outer.rehearsing
+        self.in_replay = self._outer is not None and self._outer.in_replay
         self.records = self._outer is not None and self._outer.records
         self.stay: Collection[torch.UntypedStorage] = ()  # the model's own storages, never offloaded
         self.dropped_any = False
         if region is not None and region.offloader is not None:
             self._outer = None
-            if not self.rehearsing:
+            if not self.in_replay:
                 self._shipment = region.offloader.open()
         self.counts = self._outer is not None and self._outer.counts
 
@@ -161,7 +161,7 @@ class Keeper(Packer):
         return self._outer is None and self._shipment is None and not has_offers()
 
     def pack(self, tensor: Tensor) -> Held:
-        dropped = None if self.rehearsing else find_dropped(tensor, self._group)
+        dropped = None if self.in_replay else find_dropped(tensor, self._group)
         if dropped is not None:
             self.dropped_any = True
             self.skip(tensor)

@@ -32,48 +32,48 @@ from ckconf.runtime.state.probe import (
 from ckconf.runtime.tensors import (
     alias,
     duplicate,
-    is_imaginary,
     is_parameter_itself,
+    is_shape_only,
     is_strided,
     is_wrapper,
     version_witness,
     was_freed,
 )
 
-# The way to a tensor from a call's module or arguments: a name, or (the parent's way, a key).
-Way = Hashable
+# The path to a tensor from a call's module or arguments: a name, or (the parent's path, a key).
+TensorPath = Hashable
 
 
-class Scrutiny(IntEnum):
+class WriteCheck(IntEnum):
     """What a guard does about a write that it has not seen before."""
 
     VERSION = 0  # notices it, unless it goes through `.data`
     VALUES = 1  # notices it
-    UNDO = 2  # has the earlier values too
+    COPY = 2  # has the earlier values too
 
 
-def describe(way: Way) -> str:
-    if not isinstance(way, tuple):
-        return str(way)
-    parent, key = describe(way[0]), way[1]
+def describe(path: TensorPath) -> str:
+    if not isinstance(path, tuple):
+        return str(path)
+    parent, key = describe(path[0]), path[1]
     if not isinstance(key, str):
         return f"{parent}[{key}]"
     return f"{parent}.{key}" if parent else key
 
 
-def overwritten(region: Region, way: Way) -> RecomputeError:
+def overwritten(region: Region, path: TensorPath) -> RecomputeError:
     """The refusal for a tensor of which no copy was taken. Later calls take one."""
-    region.written.add(way)
-    region.has_news = True
+    region.written.add(path)
+    region.will_adapt = True
     return region.refusal(
-        f"{describe(way)} was changed in place before backward",
+        f"{describe(path)} was changed in place before backward",
         "Change a copy of it instead, or wrap the module that makes the change",
     )
 
 
-def freed(region: Region, way: Way) -> RecomputeError:
+def freed(region: Region, path: TensorPath) -> RecomputeError:
     return region.refusal(
-        f"the memory of {describe(way)} has been freed, as FSDP does to a sharded weight",
+        f"the memory of {describe(path)} has been freed, as FSDP does to a sharded weight",
         "Put `group` and `drop_output` on the modules that are sharded, not on their parts",
     )
 
@@ -101,7 +101,7 @@ class _Unread:
 
 
 class Guard:
-    """One tensor that a region call can read. `settle` it once the first run is over."""
+    """One tensor that a region call can read. `finish` it once the first run is over."""
 
     __slots__ = (
         "__weakref__",
@@ -118,11 +118,11 @@ class Guard:
         "_version",
         "itself",
         "needs_grad",
-        "way",
+        "path",
     )
 
-    def __init__(self, region: Region, tensor: Tensor, way: Way, is_state: bool) -> None:
-        self.way = way
+    def __init__(self, region: Region, tensor: Tensor, path: TensorPath, is_state: bool) -> None:
+        self.path = path
         self.needs_grad = tensor.requires_grad
         self._region = region
         self._version = version_of(tensor)
@@ -137,23 +137,23 @@ class Guard:
         self._ragged = None  # if the tensor holds a jagged tensor's offsets
         self._copied = self._lost = False
 
-    def arm(self, scrutiny: Scrutiny, *, can_watch: bool = True) -> CopyBeforeWrite | None:
+    def prepare(self, write_check: WriteCheck, *, can_watch: bool = True) -> CopyBeforeWrite | None:
         """Take whatever copy is called for, before the first run. Returns a probe for a `WriteWatcher`."""
         region, tensor = self._region, self._live
         assert tensor is not None
         is_buffer = self.itself is not None and not self.needs_grad and not is_parameter_itself(tensor)
-        if (region.written and self.way in region.written) or (
+        if (region.written and self.path in region.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
-        elif region.rebound and self.way in region.rebound and is_strided(tensor):
-            self._probe = CopyBeforeWrite(tensor, fingerprint(tensor) if scrutiny else None)
-        elif not (scrutiny or is_buffer):
+        elif region.rebound and self.path in region.rebound and is_strided(tensor):
+            self._probe = CopyBeforeWrite(tensor, fingerprint(tensor) if write_check else None)
+        elif not (write_check or is_buffer):
             return None
         elif _can_probe(tensor):
-            self._probe = _choose_probe(tensor, scrutiny, is_buffer=is_buffer, can_watch=can_watch)
+            self._probe = _choose_probe(tensor, write_check, is_buffer=is_buffer, can_watch=can_watch)
         elif (
-            scrutiny is Scrutiny.UNDO
+            write_check is WriteCheck.COPY
             and self.itself is None
             and not (is_strided(tensor) or is_wrapper(tensor))
         ):
@@ -162,15 +162,15 @@ class Guard:
 
     @property
     def was_written(self) -> bool:
-        return self.way in self._region.written
+        return self.path in self._region.written
 
     @property
     def dropped(self) -> Value | None:
         """The value that some other region must make before this tensor can be had."""
         return self._held.value if isinstance(self._held, View) else None
 
-    def settle(self, hold: Callable[[Tensor], Held] = Resident, *, has_run: bool = True) -> None:
-        """Hand the tensor's first values to `hold`. Without `has_run`, nothing has run since `arm`."""
+    def finish(self, hold: Callable[[Tensor], Held] = Resident, *, has_run: bool = True) -> None:
+        """Hand the tensor's first values to `hold`. Without `has_run`, nothing has run since `prepare`."""
         if has_run:
             self._notice_write()
         tensor, self._live, self._spare = self._live, None, None
@@ -198,7 +198,7 @@ class Guard:
             self._last_user = weakref.ref(tensor.untyped_storage(), end)
 
     def forget(self) -> None:
-        """In place of `settle`, for a tensor whose values the call did not read."""
+        """In place of `finish`, for a tensor whose values the call did not read."""
         tensor, self._live, self._probe, self.itself, self._copied = self._live, None, None, None, False
         assert tensor is not None
         self._held = _Unread(tensor)
@@ -216,17 +216,17 @@ class Guard:
         except Overwritten:
             self._region.touches_parameters |= self.itself is not None and is_parameter_itself(self.itself)
             earlier = None if self._probe is None else self._probe.contents()
-            error = overwritten(self._region, self.way)
-            if earlier is None and (present := self._in_memory()) is not None and is_imaginary(present):
+            error = overwritten(self._region, self.path)
+            if earlier is None and (present := self._in_memory()) is not None and is_shape_only(present):
                 earlier = duplicate(present)  # real training would have had a probe's copy
             if earlier is None:
                 raise error from None
             return earlier
         if was_freed(tensor):
-            raise freed(self._region, self.way)
+            raise freed(self._region, self.path)
         return tensor
 
-    def thaw(self) -> Tensor:
+    def restore(self) -> Tensor:
         """A tensor for the recomputation to use as the first run used the original."""
         tensor = self.contents()
         if tensor is self.itself:
@@ -260,7 +260,7 @@ class Guard:
         tensor = self.itself if self._held is None else self._held.get()
         assert tensor is not None
         if self._held is None and version_of(tensor) != self._version:
-            alike = self._region.rebound.get(self.way, ())
+            alike = self._region.rebound.get(self.path, ())
             if self._version not in alike or version_of(tensor) not in alike:
                 raise Overwritten
         if self._probe is not None:
@@ -281,11 +281,11 @@ class Guard:
             return
         if is_parameter_itself(tensor):
             region.touches_parameters = True
-            if self.itself is not None and not has_changed and (probe is not None or is_imaginary(tensor)):
+            if self.itself is not None and not has_changed and (probe is not None or is_shape_only(tensor)):
                 return self._note_rebinding(version_of(tensor))
-        region.written.add(self.way)
+        region.written.add(self.path)
         earlier = self._spare if probe is None else probe.contents()
-        if earlier is None and is_imaginary(tensor):
+        if earlier is None and is_shape_only(tensor):
             earlier = duplicate(tensor)
         if earlier is None:
             self._lost = True
@@ -294,9 +294,9 @@ class Guard:
 
     def _note_rebinding(self, version: int) -> None:
         """Registering a parametrization moves the version, and writes nothing. That needs no copy."""
-        alike = self._region.rebound.get(self.way, range(0))
-        self._region.has_news |= not alike
-        self._region.rebound[self.way] = range(
+        alike = self._region.rebound.get(self.path, range(0))
+        self._region.will_adapt |= not alike
+        self._region.rebound[self.path] = range(
             alike.start if self._version in alike else self._version, version + 1
         )
         self._version = version
@@ -308,9 +308,11 @@ def compare_probes(guards: Iterable[Guard]) -> None:
     compare_at_once((probe, tensor) for probe, tensor in pairs if probe is not None and tensor is not None)
 
 
-def _choose_probe(tensor: Tensor, scrutiny: Scrutiny, *, is_buffer: bool, can_watch: bool) -> Probe | None:
-    if scrutiny is not Scrutiny.UNDO and not (is_buffer and is_cheap_to_probe(tensor)):
-        return Probe(fingerprint(tensor)) if scrutiny else None
+def _choose_probe(
+    tensor: Tensor, write_check: WriteCheck, *, is_buffer: bool, can_watch: bool
+) -> Probe | None:
+    if write_check is not WriteCheck.COPY and not (is_buffer and is_cheap_to_probe(tensor)):
+        return Probe(fingerprint(tensor)) if write_check else None
     if (lazy := LazyCopy.of(tensor)) is not None:
         return lazy
     # Quantized weights are buffers of integers or of 8-bit floats.
@@ -326,4 +328,4 @@ def _apart(tensor: Tensor) -> Tensor:
 
 
 def _can_probe(tensor: Tensor) -> bool:
-    return is_strided(tensor) and not is_imaginary(tensor) and not was_freed(tensor)
+    return is_strided(tensor) and not is_shape_only(tensor) and not was_freed(tensor)

@@ -14,8 +14,8 @@ from torch import Tensor
 from ckconf._torch.tensors import is_fake, versions_of
 from ckconf.runtime.region import Region
 from ckconf.runtime.state import containers
-from ckconf.runtime.state.guard import Way, overwritten
-from ckconf.runtime.tensors import is_imaginary
+from ckconf.runtime.state.guard import TensorPath, overwritten
+from ckconf.runtime.tensors import is_shape_only
 from ckconf.runtime.undo import Undo
 
 FEWEST_RECORDS = 8
@@ -25,15 +25,15 @@ class Records:
     """The attributes that the objects had. Their tensors are held as they are, and must not be written to."""
 
     def __init__(
-        self, items: list[Any], states: list[dict[str, Any]], tensors: list[Tensor], way: Way
+        self, items: list[Any], states: list[dict[str, Any]], tensors: list[Tensor], path: TensorPath
     ) -> None:
         self._kinds = list(map(type, items))
         self._items = list(map(weakref.ref, items))  # they may come to hold the region's own graph
-        self._states, self._tensors, self._way = states, tensors, way
+        self._states, self._tensors, self._path = states, tensors, path
         self._versions = versions_of(tensors)
 
     @staticmethod
-    def of(items: list[Any], way: Way) -> "Records | None":
+    def of(items: list[Any], path: TensorPath) -> "Records | None":
         """None unless each item has only attributes, and each of those is a constant or a tensor."""
         if not all(map(_is_record, set(map(type, items)))):
             return None
@@ -43,7 +43,7 @@ class Records:
         tensor_kinds = set(kinds) - containers.ATOMS
         if not all(kind is Tensor or is_fake(kind) for kind in tensor_kinds):
             return None
-        return Records(items, states, list(compress(values, map(tensor_kinds.__contains__, kinds))), way)
+        return Records(items, states, list(compress(values, map(tensor_kinds.__contains__, kinds))), path)
 
     def restore(self, region: Region, undo: Undo) -> list[Any]:
         """The objects, with their attributes as they were until `undo`."""
@@ -62,12 +62,12 @@ class Records:
             id(t) for t, old, new in zip(self._tensors, self._versions, versions, strict=True) if old != new
         }
         errors = [
-            overwritten(region, ((self._way, place), name))
+            overwritten(region, ((self._path, place), name))
             for place, state in enumerate(self._states)
             for name, value in state.items()
             if id(value) in changed
         ]
-        if not is_imaginary(self._tensors[0]):
+        if not is_shape_only(self._tensors[0]):
             raise errors[0]
 
 

@@ -58,10 +58,10 @@ class TensorAttribute:
 
     def is_unneeded(self, region: Region) -> bool:
         """Call after `put_back`. The region learns which attributes are worth a detector."""
-        way, is_replaced = self.guard.way, self._attributes.get(self._name) is not self._tensor
+        path, is_replaced = self.guard.path, self._attributes.get(self._name) is not self._tensor
         if self._detector is None:
-            if is_replaced and way not in region.replaced:
-                region.replaced[way] = region.has_news = True
+            if is_replaced and path not in region.replaced:
+                region.replaced[path] = region.will_adapt = True
             return False
-        region.replaced[way] = not self._detector.was_read
+        region.replaced[path] = not self._detector.was_read
         return is_replaced and not self._detector.was_read

@@ -15,14 +15,14 @@ from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.sharding import gather, shards_weights
 from ckconf.runtime.state import containers
 from ckconf.runtime.state.containers import Contents, Part
-from ckconf.runtime.state.guard import Guard, Scrutiny, compare_probes
+from ckconf.runtime.state.guard import Guard, WriteCheck, compare_probes
 from ckconf.runtime.state.probe import CopyBeforeWrite, WriteWatcher
 from ckconf.runtime.state.randomness import MovedDraws, SharedDraws, rewind, torch_streams
 from ckconf.runtime.state.records import Records
 from ckconf.runtime.state.settings import Settings
 from ckconf.runtime.state.walk import FROZEN, Found, FrozenArgument, FrozenTuple, Walk
 from ckconf.runtime.state.weights import Weights
-from ckconf.runtime.tensors import is_imaginary, is_strided
+from ckconf.runtime.tensors import is_shape_only, is_strided
 from ckconf.runtime.undo import Undo, interruptible
 
 # A key/value cache hands each layer the tensors of all earlier ones. Probing them all would be quadratic.
@@ -32,7 +32,7 @@ _Result = TypeVar("_Result")
 
 
 class Snapshot:
-    """Taken as a call begins. Call `run_first`, then `hold_inputs` and `settle`, and later `run_again`."""
+    """Taken as a call begins. Call `run_first`, then `hold_inputs` and `finish`, and later `run_again`."""
 
     def __init__(
         self, region: Region, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeper: Keeper
@@ -42,25 +42,25 @@ class Snapshot:
         in_bulk = keeper.is_idle and not (region.written or region.may_reenter)
         walk = self._walk(Walk(region, guard_parameters=thorough, in_bulk=in_bulk), args, kwargs)
         tensors = [tensor for _, tensor, _, _ in walk.tensors]
-        self.has_values = not any(map(is_imaginary, tensors + [tensor for tensor, _ in walk.unguarded[:1]]))
+        self.has_values = not any(map(is_shape_only, tensors + [tensor for tensor, _ in walk.unguarded[:1]]))
         self.check: CallCheck | None = None
-        scrutiny = Scrutiny.VERSION
-        if not keeper.rehearsing and (self.has_values or region.may_reenter):
+        write_check = WriteCheck.VERSION
+        if not keeper.in_replay and (self.has_values or region.may_reenter):
             self.situation = tuple(walk.situation), argument_structure(args, kwargs)
             self.check = check = region.begin_call(module, self.situation)
             check.is_on |= len(region.written) > 1 and _copies_overlap(walk.tensors)
-            scrutiny = Scrutiny.UNDO if check.is_warm_up else Scrutiny(check.is_on)
-        if scrutiny:
-            in_bulk &= scrutiny is not Scrutiny.UNDO
+            write_check = WriteCheck.COPY if check.is_warm_up else WriteCheck(check.is_on)
+        if write_check:
+            in_bulk &= write_check is not WriteCheck.COPY
             walk = self._walk(Walk(region, guard_parameters=True, in_bulk=in_bulk), args, kwargs)
         self._cells, self._empty_tables, self._streams = walk.cells, walk.empty_tables, walk.streams
-        self._attributes = [] if keeper.rehearsing else walk.tensor_attributes()
+        self._attributes = [] if keeper.in_replay else walk.tensor_attributes()
 
         self.state = [guard for guard, _, is_state, _ in walk.tensors if is_state]
         self.inputs = [guard for guard, _, is_state, _ in walk.tensors if not is_state]
         self.input_tensors = [tensor for _, tensor, is_state, _ in walk.tensors if not is_state]
         attributes = {attribute.guard for attribute in self._attributes}
-        leaves = [(g.itself, g.way) for g in self.state if g.itself is not None and g not in attributes]
+        leaves = [(g.itself, g.path) for g in self.state if g.itself is not None and g not in attributes]
         self._weights = Weights(
             region,
             walk.unguarded,
@@ -68,8 +68,8 @@ class Snapshot:
         )
         state = [tensor for _, tensor, is_state, _ in walk.tensors if is_state] + self._weights.tensors
         self.state_storages = {tensor.untyped_storage() for tensor in state if is_strided(tensor)}
-        self._watched = _arm(walk.tensors, scrutiny)
-        self._is_watched, self._is_probed = bool(self._watched), bool(scrutiny)
+        self._watched = _prepare(walk.tensors, write_check)
+        self._is_watched, self._is_probed = bool(self._watched), bool(write_check)
 
         devices = {tensor.device for tensor in self.input_tensors + state if not tensor.is_cpu}
         self._streams += [
@@ -99,7 +99,7 @@ class Snapshot:
             return forward(*args, **kwargs)
         with Undo() as undo:
             for attribute in self._attributes:
-                if self._region.replaced.get(attribute.guard.way):
+                if self._region.replaced.get(attribute.guard.path):
                     undo.callback(attribute.put_back)
                     attribute.detect_reads()
             with WriteWatcher(watched) if watched else nullcontext():
@@ -111,19 +111,19 @@ class Snapshot:
         keeper.stay = self.state_storages
         self.input_tensors = []
         for guard in self.inputs:
-            guard.settle(keeper.pack)
+            guard.finish(keeper.pack)
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         unneeded = {each.guard for each in self._attributes if each.is_unneeded(self._region)}
         for guard in self.state:
             if guard in unneeded:
                 guard.forget()
             else:
-                guard.settle()
+                guard.finish()
         self._moved_draws, self._shared_draws = self._draws_so_far(), None
         self.state_storages, self._attributes = set(), []
         self._settings.read_lazy_ones()
-        self._weights.settle()
+        self._weights.finish()
 
     @interruptible
     def run_again(self, run: Callable[[list[Any], dict[str, Any]], _Result]) -> tuple[_Result, list[Tensor]]:
@@ -135,7 +135,7 @@ class Snapshot:
         elif self._is_probed:
             compare_probes(self.inputs + self.state)
         # Fetching an input may recompute other regions, which must find the present in place.
-        thawed: dict[Any, Any] = {guard: guard.thaw() for guard in self.inputs}
+        thawed: dict[Any, Any] = {guard: guard.restore() for guard in self.inputs}
         draws = self._draws_so_far()
         with (
             nullcontext() if is_first_running else self._region.lock_for(self._module),
@@ -193,13 +193,13 @@ class Snapshot:
                 part.write(target, contents)
 
 
-def _arm(tensors: list[Found], scrutiny: Scrutiny) -> list[CopyBeforeWrite]:
+def _prepare(tensors: list[Found], write_check: WriteCheck) -> list[CopyBeforeWrite]:
     watched, nested_bytes = [], 0
     for guard, tensor, is_state, depth in tensors:
-        is_nested = scrutiny and not is_state and depth > 1 and is_strided(tensor)
+        is_nested = write_check and not is_state and depth > 1 and is_strided(tensor)
         nested_bytes += tensor.nbytes if is_nested else 0
         is_spared = is_nested and nested_bytes > _MOST_PROBED_NESTED_BYTES
-        if probe := guard.arm(Scrutiny.VERSION if is_spared else scrutiny):
+        if probe := guard.prepare(WriteCheck.VERSION if is_spared else write_check):
             watched.append(probe)
     return watched
 
@@ -225,7 +225,7 @@ class _Thaw:
 
     def _make(self, frozen: Any) -> Any:
         if isinstance(frozen, Guard):
-            return frozen.thaw()
+            return frozen.restore()
         if isinstance(frozen, Records):
             return frozen.restore(self._region, self._undo)
         if isinstance(frozen, FrozenTuple):

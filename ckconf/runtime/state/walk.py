@@ -14,7 +14,7 @@ from ckconf.devices import RandomState
 from ckconf.runtime.region import Region
 from ckconf.runtime.state import containers
 from ckconf.runtime.state.containers import ATOMS, Contents, Part
-from ckconf.runtime.state.guard import Guard, Way
+from ckconf.runtime.state.guard import Guard, TensorPath
 from ckconf.runtime.state.probe import SMALL_BYTES
 from ckconf.runtime.state.randomness import GENERATORS, stream_of
 from ckconf.runtime.state.records import FEWEST_RECORDS, Records
@@ -69,7 +69,7 @@ class Walk:
         self.empty_tables: list[dict[Any, Any]] = []
         self.streams: list[tuple[RandomState, Any]] = []
         self.tensors: list[Found] = []
-        self.unguarded: list[tuple[Tensor, Way]] = []  # parameters
+        self.unguarded: list[tuple[Tensor, TensorPath]] = []  # parameters
         # Which modules are training, and which tensors of theirs are trainable.
         self.situation: list[bool] = []
         self._in_bulk = in_bulk
@@ -93,7 +93,7 @@ class Walk:
             and not (is_parameter_itself(tensor) or (tensor.is_leaf and tensor.requires_grad))
         ]
 
-    def freeze(self, value: Any, way: Way, is_state: bool, depth: int = 0) -> Any:
+    def freeze(self, value: Any, path: TensorPath, is_state: bool, depth: int = 0) -> Any:
         """Note what `value` holds. Returns `value`, or a stand-in if it should not be kept as it is."""
         kind = type(value)
         if kind in ATOMS:
@@ -105,32 +105,32 @@ class Walk:
         self._seen[id(value)] = value
         if kind is nn.Parameter and is_state and not self._guard_parameters:
             self.situation.append(value.requires_grad)
-            self.unguarded.append((value, way))
+            self.unguarded.append((value, path))
             return value
         if isinstance(value, Tensor):
             if kind is not Tensor and nn.parameter.is_lazy(value):
                 raise LazyParameters
-            guard = self._seen[id(value)] = Guard(self._region, value, way, is_state)
+            guard = self._seen[id(value)] = Guard(self._region, value, path, is_state)
             self.tensors.append((guard, value, is_state, depth))
             if is_state:
                 self.situation.append(guard.needs_grad)
                 if issubclass(kind, nn.Parameter):  # an 8-bit weight hands its scales to its layer
                     self.cells.append((value, containers.ATTRIBUTES, vars(value).copy(), []))
         elif isinstance(value, nn.Module):
-            self._module(value, way, depth)
+            self._module(value, path, depth)
         elif isinstance(value, tuple):
-            self._tuple(value, way, is_state, depth)
-        elif kind is list and not is_state and (records := self._records(value, way, depth)):
+            self._tuple(value, path, is_state, depth)
+        elif kind is list and not is_state and (records := self._records(value, path, depth)):
             self._seen[id(value)] = records
         elif parts := containers.parts_of(type(value)):
-            self._object(value, parts, way, is_state, depth)
+            self._object(value, parts, path, is_state, depth)
         elif isinstance(value, GENERATORS):
             self._stream(stream_of(value))
         elif type(value) is np.ndarray and value.nbytes <= _LARGEST_ARRAY_BYTES and value.flags.writeable:
             self._stream(RandomState(value.copy, partial(np.copyto, value)))
         return self._seen[id(value)]
 
-    def _module(self, module: nn.Module, way: Way, depth: int) -> None:
+    def _module(self, module: nn.Module, path: TensorPath, depth: int) -> None:
         contents = vars(module).copy()
         self.situation.append(module.training)
         if "training" not in contents:  # a TorchScript module keeps it in C++
@@ -142,7 +142,7 @@ class Walk:
         for table in filter(None, tables):
             items = dict(table.items())
             if not any(map(_is_sharded, map(type, items.values()))):
-                frozen_keys = self._descend(items, items, way, True, depth)
+                frozen_keys = self._descend(items, items, path, True, depth)
                 self.cells.append((table, containers.items_part(table), items, frozen_keys))
         own = [
             name
@@ -150,40 +150,42 @@ class Walk:
             if type(value := contents[name]) not in ATOMS
             and not (type(value) is tuple and ATOMS.issuperset(map(type, value)))
         ]
-        frozen_keys = self._descend(contents, own, way, True, depth + 1) if own else own
+        frozen_keys = self._descend(contents, own, path, True, depth + 1) if own else own
         for name in frozen_keys:
             if type(contents[name]) is Guard:
                 self._attributes.append((module, name, vars(module)[name], contents[name]))
         self.cells.append((module, containers.ATTRIBUTES, contents, frozen_keys))
 
-    def _records(self, items: list[Any], way: Way, depth: int) -> Records | None:
+    def _records(self, items: list[Any], path: TensorPath, depth: int) -> Records | None:
         is_long = FEWEST_RECORDS <= len(items) <= _WIDEST
-        return Records.of(items, way) if self._in_bulk and is_long and depth < _DEEPEST else None
+        return Records.of(items, path) if self._in_bulk and is_long and depth < _DEEPEST else None
 
-    def _tuple(self, value: tuple[Any, ...], way: Way, is_state: bool, depth: int) -> None:
+    def _tuple(self, value: tuple[Any, ...], path: TensorPath, is_state: bool, depth: int) -> None:
         items = list(value)
-        if self._descend(items, range(min(len(items), _WIDEST)), way, is_state, depth + 1):
+        if self._descend(items, range(min(len(items), _WIDEST)), path, is_state, depth + 1):
             self._seen[id(value)] = FrozenTuple(type(value), items)
 
-    def _object(self, value: object, parts: tuple[Part, ...], way: Way, is_state: bool, depth: int) -> None:
+    def _object(
+        self, value: object, parts: tuple[Part, ...], path: TensorPath, is_state: bool, depth: int
+    ) -> None:
         if depth > _DEEPEST or containers.is_shared_between_threads(value):
             return
         if not is_state and containers.can_be_rebuilt(type(value)):
             self._seen[id(value)] = FrozenArgument(value)
         for part in parts:
-            self._cell(value, part, way, is_state, depth + 1)
+            self._cell(value, part, path, is_state, depth + 1)
 
-    def _cell(self, value: object, part: Part, way: Way, is_state: bool, depth: int) -> None:
+    def _cell(self, value: object, part: Part, path: TensorPath, is_state: bool, depth: int) -> None:
         contents = part.read(value)
         keys = list(contents) if isinstance(contents, dict) else range(len(contents))
-        frozen_keys = self._descend(contents, keys[:_WIDEST], way, is_state, depth)
+        frozen_keys = self._descend(contents, keys[:_WIDEST], path, is_state, depth)
         self.cells.append((self._seen.get(id(value), value), part, contents, frozen_keys))
 
-    def _descend(self, contents: Any, keys: Any, way: Way, is_state: bool, depth: int) -> list[Any]:
+    def _descend(self, contents: Any, keys: Any, path: TensorPath, is_state: bool, depth: int) -> list[Any]:
         frozen_keys = []
         for key in keys:
             if type(value := contents[key]) not in ATOMS:
-                frozen = self.freeze(value, (way, key), is_state, depth)
+                frozen = self.freeze(value, (path, key), is_state, depth)
                 if frozen is not value:
                     contents[key] = frozen
                     frozen_keys.append(key)

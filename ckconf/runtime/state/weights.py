@@ -8,7 +8,7 @@ from torch import Tensor
 from ckconf._torch.autograd import any_has_gradient_hooks, gradient_hooks_of
 from ckconf._torch.tensors import set_version, version_of, versions_of
 from ckconf.runtime.region import Region
-from ckconf.runtime.state.guard import Way, describe, freed, overwritten
+from ckconf.runtime.state.guard import TensorPath, describe, freed, overwritten
 from ckconf.runtime.tensors import was_freed
 from ckconf.runtime.undo import Undo
 
@@ -17,7 +17,10 @@ class Weights:
     """Parameters as a call begins: `unguarded` ones, which have no `Guard`, and then the rest."""
 
     def __init__(
-        self, region: Region, unguarded: list[tuple[Tensor, Way]], guarded: list[tuple[Tensor, Way]]
+        self,
+        region: Region,
+        unguarded: list[tuple[Tensor, TensorPath]],
+        guarded: list[tuple[Tensor, TensorPath]],
     ) -> None:
         self._region = region
         self._unguarded = unguarded
@@ -25,25 +28,25 @@ class Weights:
         self.tensors = [tensor for tensor, _ in unguarded + guarded]
         self._versions = versions_of(self.tensors[: len(unguarded)])
         self._trainable = [tensor.requires_grad for tensor in self.tensors]
-        self._gradients = [(tensor, way, _gradient_stamp(tensor)) for tensor, way in guarded]
+        self._gradients = [(tensor, path, _gradient_stamp(tensor)) for tensor, path in guarded]
         self._began_backward = False
         self._extras = [_extras_stamp(tensor) for tensor, _ in guarded]
 
     def watch_gradients(self) -> None:
-        """Call if the first run starts a backward, so that `settle` looks at every gradient."""
+        """Call if the first run starts a backward, so that `finish` looks at every gradient."""
         if not self._began_backward:
             self._began_backward = True
-            self._gradients += [(tensor, way, _gradient_stamp(tensor)) for tensor, way in self._unguarded]
+            self._gradients += [(tensor, path, _gradient_stamp(tensor)) for tensor, path in self._unguarded]
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """Look at what the first run did to the guarded ones."""
-        for tensor, way, gradient in self._gradients:
+        for tensor, path, gradient in self._gradients:
             # Another thread's backward changes gradients too.
             if _gradient_stamp(tensor) != gradient and (
                 self._began_backward or threading.active_count() == 1
             ):
                 raise self._region.refusal(
-                    f"its forward changes the gradient of {describe(way)}, as a call of `backward` does, "
+                    f"its forward changes the gradient of {describe(path)}, as a call of `backward` does, "
                     "and would do so twice",
                     "Use `mode: selective`, which does not call forward again",
                 )
@@ -60,20 +63,20 @@ class Weights:
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 undo.callback(tensor.requires_grad_, not trainable)
                 tensor.requires_grad_(trainable)
-        for tensor, way in self._guarded if self._region.rebound else ():
-            if way in self._region.rebound:
+        for tensor, path in self._guarded if self._region.rebound else ():
+            if path in self._region.rebound:
                 undo.callback(set_version, tensor, version_of(tensor))
         if any_has_gradient_hooks(self.tensors):
             known = {key for tensor in self.tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
             undo.callback(_remove_new_hooks, self.tensors, known)
 
     def _refuse_changes(self) -> None:
-        for (tensor, way), version in zip(self._unguarded, self._versions, strict=True):
+        for (tensor, path), version in zip(self._unguarded, self._versions, strict=True):
             if version_of(tensor) != version:
                 self._region.touches_parameters = True
-                raise overwritten(self._region, way)
+                raise overwritten(self._region, path)
             if was_freed(tensor):
-                raise freed(self._region, way)
+                raise freed(self._region, path)
 
 
 def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:

@@ -22,7 +22,7 @@ from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows
 from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
 from ckconf.runtime.region import Region
-from ckconf.runtime.tensors import is_imaginary, is_strided, was_freed
+from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -145,7 +145,7 @@ class _Watch:
 
 def _checksum(tensor: Tensor) -> Tensor | None:
     """Unlike a fingerprint, it stays on the device."""
-    if not is_strided(tensor) or is_imaginary(tensor) or tensor.element_size() not in _INTEGER_OF_WIDTH:
+    if not is_strided(tensor) or is_shape_only(tensor) or tensor.element_size() not in _INTEGER_OF_WIDTH:
         return None
     with hidden_from_modes():
         bits = tensor.detach().view(_INTEGER_OF_WIDTH[tensor.element_size()])

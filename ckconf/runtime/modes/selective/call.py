@@ -22,11 +22,11 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Layout, Value
-from ckconf.runtime.state.guard import Guard, Scrutiny, freed, overwritten
+from ckconf.runtime.state.guard import Guard, WriteCheck, freed, overwritten
 from ckconf.runtime.tensors import (
     alias,
-    is_imaginary,
     is_parameter,
+    is_shape_only,
     is_strided,
     tensors_in,
     version_witness,
@@ -86,15 +86,15 @@ class _Unguarded:
     def get(self) -> Tensor:
         tensor = self._tensor
         if version_of(tensor) != self._version:
-            error = overwritten(self._region, self._name or _way_to(tensor))
-            if not is_imaginary(tensor):
+            error = overwritten(self._region, self._name or _path_to(tensor))
+            if not is_shape_only(tensor):
                 raise error
         if was_freed(tensor):
-            raise freed(self._region, self._name or _way_to(tensor))
+            raise freed(self._region, self._name or _path_to(tensor))
         return tensor
 
 
-def _way_to(tensor: Tensor) -> str:
+def _path_to(tensor: Tensor) -> str:
     return f"a tensor of shape {list(tensor.shape)} that it reads"
 
 
@@ -137,7 +137,7 @@ class Recording(Packer):
     def __init__(self, region: Region, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> None:
         inputs = list(tensors_in((args, kwargs)))
         self.region = region
-        self.rehearsing = keeper.rehearsing
+        self.in_replay = keeper.in_replay
         self._keeper = keeper
         self._call = Call(region, module)
         self._keep = KeepFilter(region.spec.keep)
@@ -147,10 +147,10 @@ class Recording(Packer):
         self._resident: list[weakref.ref[TapeValue]] = []  # saved, and held in the ordinary way
         self._skipped: list[Held] = []
         self._stand_ins: list[tuple[TapeValue, TapeValue]] = []
-        self._awaits_backward = not self.rehearsing
+        self._awaits_backward = not self.in_replay
         self._check: CallCheck | None = None
         self.value_check: TapeCheck | None = None
-        if not self.rehearsing and not any(map(is_imaginary, inputs)):
+        if not self.in_replay and not any(map(is_shape_only, inputs)):
             self._check = region.begin_call(module, (module.training, argument_structure(args, kwargs)))
         for place, tensor in enumerate(strided):
             if not is_parameter(tensor):
@@ -262,7 +262,7 @@ class Recording(Packer):
         for reference, name, is_result, written in leaves:
             if (value := reference()) is not None:
                 self._hold(value, name, is_result, written, exposed)
-        if not self.rehearsing:
+        if not self.in_replay:
             for tensor, value in offered:
                 dropping.offer(region, tensor, value, checking=checking)
         if not self._saved:
@@ -327,16 +327,16 @@ class Recording(Packer):
             or will_change
             or is_probed
             or is_placed
-            or (region.written and (name or _way_to(tensor)) in region.written)
+            or (region.written and (name or _path_to(tensor)) in region.written)
         ):
             value.held = _Unguarded(region, detached, name)
             return
-        way = name or _way_to(tensor)
+        path = name or _path_to(tensor)
         if will_change:
-            region.written.add(way)
-        guard = Guard(region, whole_storage(detached), way, is_state)
-        guard.arm(Scrutiny.UNDO if is_probed else Scrutiny.VERSION, can_watch=False)
-        guard.settle(self._keeper.pack if is_activation else Resident, has_run=False)
+            region.written.add(path)
+        guard = Guard(region, whole_storage(detached), path, is_state)
+        guard.prepare(WriteCheck.COPY if is_probed else WriteCheck.VERSION, can_watch=False)
+        guard.finish(self._keeper.pack if is_activation else Resident, has_run=False)
         if guard.dropped is None:
             value.held = _Guarded(guard)
         else:

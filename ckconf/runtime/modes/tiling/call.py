@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_TABLES
 from ckconf.runtime.state.settings import Settings
-from ckconf.runtime.tensors import is_imaginary, is_strided, tensors_in
+from ckconf.runtime.tensors import is_shape_only, is_strided, tensors_in
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype)
@@ -45,7 +45,7 @@ class ModuleCall:
                         slots.setdefault(id(value), []).append((table, key))
         self._slots = list(slots.values())
         inputs = inputs_of(args, kwargs)
-        self.has_values = not any(map(is_imaginary, inputs + self.weights[:1]))
+        self.has_values = not any(map(is_shape_only, inputs + self.weights[:1]))
         self._ndim = inputs[0].ndim if inputs else 0
 
     def check_inputs(self, inputs: Sequence[Tensor]) -> None:

@@ -19,7 +19,7 @@ from ckconf._torch.ops import LeanDispatchMode, OpOverload, schema_of, tree_leav
 from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes.tiling.call import Untileable
 from ckconf.runtime.modes.tiling.dropout import OtherDraws
-from ckconf.runtime.tensors import is_imaginary, is_wrapper
+from ckconf.runtime.tensors import is_shape_only, is_wrapper
 
 
 def names(text: str) -> frozenset[str]:
@@ -112,7 +112,7 @@ class RowTracker(LeanDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
-        if any(is_wrapper(tensor) and not is_imaginary(tensor) for tensor in operands):
+        if any(is_wrapper(tensor) and not is_shape_only(tensor) for tensor in operands):
             return NotImplemented  # a quantized weight comes back with its plain ops
         if not isinstance(op, OpOverload) or facts_of(op).family == "collective":
             raise Untileable(f"it runs {op}, which cannot be repeated for each tile")
