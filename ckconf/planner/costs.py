@@ -29,16 +29,14 @@ class Costs:
     offload_bytes: Mapping[str, float]
     offload_drag: float  # the share of a hidden transfer's time that it takes from the computation
     op: float  # to start any op
-    per_element: Mapping[str, float]  # by a regex for the op's name, where arithmetic outweighs traffic
-    repeats_norms_quickly: bool  # from the statistics that its first run found
     recording: float  # a selective region's own work for each op, and again to replay it
     packing: float  # any region's for each saved tensor
     region: float  # and for each call
-    host_runs_ahead: bool = False  # of the device, so that its work can hide behind the kernels
+    is_gpu: bool = False  # the host runs ahead, so that its work can hide behind the kernels
 
     def for_forward(self, ops: int, seconds: float) -> "Costs":
-        """With ckconf's own work cut to the part that is felt in a forward of so many ops and so long."""
-        if not self.host_runs_ahead or not ops:
+        """These costs, less the host's work that a GPU hides in a forward of `ops` ops and `seconds`."""
+        if not self.is_gpu or not ops:
             return self
         idle = max(seconds / ops - _HOST_OP, 0)
         felt = max(1 - idle / self.recording, _LEAST_EXPOSED)
@@ -47,22 +45,33 @@ class Costs:
         )
 
     def shortcut_seconds(self, call: Call) -> float | None:
-        """For an op that a selective region repeats in a quicker way."""
-        if not (self.repeats_norms_quickly and facts_of(call.op).is_batch_norm):
+        """The time to repeat a CPU's batch norm from its statistics. None for any other op."""
+        if self.is_gpu or not facts_of(call.op).is_batch_norm:
             return None
         return self.seconds(call) / 3
 
     def seconds(self, call: Call) -> float:
-        if facts_of(call.op).ignorable or not call.outputs:
+        facts = facts_of(call.op)
+        if facts.ignorable or not call.outputs:
             return 0.0
+        if facts.uninitialised:
+            return self.op
         name = call.op.overloadpacket.__name__
         written = sum(map(_bytes_touched, call.outputs))
         read = written if _GATHERS.fullmatch(name) else sum(map(_bytes_touched, call.inputs))
-        first = (call.inputs or call.outputs)[0]
-        rate = self.flops_32_bit if first.element_size() > 2 else self.flops_16_bit
-        elements = call.outputs[0].numel()
-        traffic = (read + written) / self.memory_bytes + elements * _per_element(self, name)
-        return self.op + max(call.kernel.flops / rate, traffic)
+        moved = read + written
+        rate = self.flops_32_bit if (call.inputs or call.outputs)[0].element_size() > 2 else self.flops_16_bit
+        arithmetic = call.kernel.flops / rate
+        if self.is_gpu:
+            return self.op + max(arithmetic, moved / self.memory_bytes)
+        # One core overlaps little of its arithmetic with its traffic, and writes in place to cached lines.
+        if facts.family == "conv":
+            moved *= _CONV_PASSES
+        elif facts.family == "attention":
+            arithmetic /= _ATTENTION_EFFICIENCY
+        elif facts.writes and not facts.allocates:
+            moved = read
+        return self.op + arithmetic + moved / self.memory_bytes + call.outputs[0].numel() * _per_element(name)
 
     def offloading(self, store: str, nbytes: int, forward_seconds: float) -> float:
         """The write hides behind the region's forward, and the read behind its backward, twice as long."""
@@ -76,27 +85,28 @@ def _bytes_touched(tensor: torch.Tensor) -> int:
 
 
 @cache
-def _per_element(costs: Costs, name: str) -> float:
-    return next((seconds for pattern, seconds in costs.per_element.items() if re.search(pattern, name)), 0.0)
+def _per_element(name: str) -> float:
+    return next((seconds for pattern, seconds in _PER_ELEMENT.items() if re.search(pattern, name)), 0.0)
 
 
-# One core of a server CPU, from timings on the benchmark's models. A replay finds the caches cold.
+# One core of a server CPU, from op timings on the benchmark's six models.
+_CONV_PASSES = 3  # oneDNN reorders operands and results
+_ATTENTION_EFFICIENCY = 0.6  # of the fused kernel, against a matmul
+_PER_ELEMENT = {  # seconds, by a regex for the op's name
+    r"bernoulli|dropout|^rand|uniform|normal_": 8e-9,
+    r"max_pool": 40e-9,
+    r"tanh|softmax|mish": 3e-9,
+    r"batch_norm|avg_pool|upsample": 2.5e-9,
+    r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 0.9e-9,
+    r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.4e-9,
+}
 _CPU = Costs(
-    flops_16_bit=64e9,
-    flops_32_bit=64e9,
-    memory_bytes=10e9,
+    flops_16_bit=72e9,
+    flops_32_bit=72e9,
+    memory_bytes=17e9,
     offload_bytes={"disk": 1.5e9},
     offload_drag=0.25,
     op=4e-6,
-    per_element={
-        r"bernoulli|dropout|^rand|uniform|normal_": 9e-9,
-        r"max_pool": 40e-9,
-        r"tanh|softmax|mish": 3.5e-9,
-        r"batch_norm|avg_pool|upsample": 2.5e-9,
-        r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 1e-9,
-        r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.5e-9,
-    },
-    repeats_norms_quickly=True,
     recording=90e-6,
     packing=25e-6,
     region=350e-6,
@@ -122,7 +132,5 @@ def costs_for(card: Card | None) -> Costs:
         offload_bytes={"cpu": _OF_HOST_LINK * card.host_link, "disk": 3e9},
         offload_drag=0.02,
         op=3e-6,
-        per_element={},
-        repeats_norms_quickly=False,
-        host_runs_ahead=True,
+        is_gpu=True,
     )

@@ -162,7 +162,7 @@ class Options:
         if strategy.mode == "selective":
             return routing <= kept_ops(stage.outline, strategy.keep)
         has_parts = bool(stage.outline.parts)
-        return (has_parts or not strategy.nested) and (not (routing and self._costs.host_runs_ahead))
+        return (has_parts or not strategy.nested) and (not (routing and self._costs.is_gpu))
 
     def _are_siblings(self, numbers: range) -> bool:
         """`group` counts siblings in the order of `named_modules()`."""
