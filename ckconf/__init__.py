@@ -8,10 +8,10 @@ from ckconf.errors import BudgetError, CkconfError, CkconfWarning, PolicyError, 
 if TYPE_CHECKING:
     from ckconf.api import apply
     from ckconf.memory import Estimate, Measurement, Step, estimate, measure
-    from ckconf.memory.verify import Verification, verify
     from ckconf.planner import plan
     from ckconf.policy import Policy, load_policy
     from ckconf.transform import Handle
+    from ckconf.verification import Verification, verify
 
 __all__ = [
     "BudgetError",
@@ -40,13 +40,13 @@ _HOMES = {
     "Measurement": "ckconf.memory",
     "Policy": "ckconf.policy",
     "Step": "ckconf.memory",
-    "Verification": "ckconf.memory.verify",
+    "Verification": "ckconf.verification",
     "apply": "ckconf.api",
     "estimate": "ckconf.memory",
     "load_policy": "ckconf.policy",
     "measure": "ckconf.memory",
     "plan": "ckconf.planner",
-    "verify": "ckconf.memory.verify",
+    "verify": "ckconf.verification",
 }
 
 

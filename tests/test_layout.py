@@ -17,6 +17,7 @@ LAYERS = [
     "runtime",
     "transform",
     "memory",
+    "verification",
     "planner",
     "api",
     "report",

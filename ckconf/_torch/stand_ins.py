@@ -69,7 +69,7 @@ def _to_blocks(usual: Any, mask: Tensor, **options: Any) -> Any:
 
 
 def prepare_jagged_tensors() -> None:
-    """torch keeps the first one that it makes for good, so it must not be made of phantoms."""
+    """torch keeps the first one that it makes for good, so it must not be made of shape tensors."""
     from torch.nested._internal import nested_tensor
 
     nested_tensor._nt_view_dummy()

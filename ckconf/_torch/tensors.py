@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import (
 def is_fake(tensor: Tensor | type) -> bool:
     """Whether a tensor, or a tensor class, stands in for a real one: torch's kind, or the estimator's."""
     kind = tensor if isinstance(tensor, type) else type(tensor)
-    return issubclass(kind, FakeTensor) or getattr(kind, "is_phantom", False)
+    return issubclass(kind, FakeTensor) or getattr(kind, "is_shape_tensor", False)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -7,11 +7,11 @@ from ckconf.errors import BudgetError, CkconfError, RecomputeError
 from ckconf.jobs.batches import resized, rows_of
 from ckconf.jobs.workload import Batch
 from ckconf.memory import estimate, largest_batch
-from ckconf.memory.verify import verify as verify_steps
 from ckconf.policy import Policy
 from ckconf.report.documents import assignment_document
 from ckconf.report.json_text import Document
 from ckconf.transform import applied
+from ckconf.verification import verify as verify_steps
 
 
 def verify(session: Session) -> None:

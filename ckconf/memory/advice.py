@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from ckconf import runtime
 from ckconf.cards import CONTEXT_BYTES
 from ckconf.memory.tiling_advice import tiling_advice
+from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.quantized import ignored_quantization
 from ckconf.memory.tracing.trace import Trace
-from ckconf.memory.tracing.twin import Twin
 from ckconf.policy import format_size
 from ckconf.transform import idle_notes, summarize_names
 
@@ -21,11 +21,11 @@ _WORTH_A_WORD = 0.01
 _LARGE_OUTSIDERS = 0.01
 
 
-def assumptions_of(twin: Twin) -> tuple[str, ...]:
-    tracer = twin.tracer
+def assumptions_of(fake: FakeModel) -> tuple[str, ...]:
+    tracer = fake.tracer
     lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
     target = tracer.target
-    if method := ignored_quantization(twin.model):
+    if method := ignored_quantization(fake.model):
         lines.append(
             f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
             "layers. `ckconf estimate model=hf` puts in the quantized ones."
@@ -39,8 +39,8 @@ def assumptions_of(twin: Twin) -> tuple[str, ...]:
         )
     if target.allocator.not_modelled:
         lines.append(f"the allocator behaves as it does without {', '.join(target.allocator.not_modelled)}.")
-    outside = sum(tensor.nbytes for tensor, _ in tracer.strangers.values() if tensor.device == tracer.device)
-    if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in twin.model.parameters()):
+    outside = sum(each.nbytes for each, _ in tracer.external_tensors.values() if each.device == tracer.device)
+    if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in fake.model.parameters()):
         lines.append(
             f"{format_size(outside)} of tensors that the loss uses, but that belong to neither the model nor "
             "the batch, lie outside this figure."
@@ -48,46 +48,46 @@ def assumptions_of(twin: Twin) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def advise(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
-    lines = [_about_the_peak(twin, trace, regions), *idle_notes(regions)]
+def advise(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
+    lines = [_about_the_peak(fake, trace, regions), *idle_notes(regions)]
     lines += dict.fromkeys(notice for region in regions for notice in region.notices)
-    if twin.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
+    if fake.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
         lines.append("On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves.")
     return tuple(line for line in lines if line)
 
 
-def _about_the_peak(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> str | None:
+def _about_the_peak(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> str | None:
     """A remedy is named only if the step has not got it yet, and no other phase is about as high."""
     peak, tops = _total(trace.at_peak), trace.peaks_by_phase
     in_optimizer = tops.pop("optimizer", 0)
     if trace.peak_phase == "optimizer":
         static = _total(each for each in trace.at_peak if each.kind in _STATIC)
         gain = peak - max(static, *tops.values())
-        remedies = _either(_static_remedies(twin, trace)) + " does"
+        remedies = _either(_static_remedies(fake, trace)) + " does"
         if trace.could_be_fused and gain > _WORTH_A_WORD * peak:
             remedies += f"; so does a fused optimizer (fused=True), by {format_size(gain)}"
         return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
-    if in_optimizer < (1 - _WORTH_A_WORD) * peak and (rule := tiling_advice(twin, trace, regions)):
+    if in_optimizer < (1 - _WORTH_A_WORD) * peak and (rule := tiling_advice(fake, trace, regions)):
         return rule
     static = _total(each for each in trace.at_peak if each.kind in _STATIC and each.kind != "batch")
     if static >= _MOSTLY_STATIC * peak:
         return (
             f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy "
-            f"lowers those. {_either(_static_remedies(twin, trace))} does."
+            f"lowers those. {_either(_static_remedies(fake, trace))} does."
         )
     return None
 
 
-def _static_remedies(twin: Twin, trace: Trace) -> list[str]:
+def _static_remedies(fake: FakeModel, trace: Trace) -> list[str]:
     def holds_much(*kinds: str) -> bool:
         return _total(each for each in trace.at_peak if each.kind in kinds) > _LARGE_PART * trace.levels.max()
 
-    weights = list(twin.model.parameters())
+    weights = list(fake.model.parameters())
     wide = sum(each.nbytes for each in weights if each.is_floating_point() and each.itemsize > 2)
     frozen = sum(each.nbytes for each in weights if each.is_floating_point() and not each.requires_grad)
     half = sum(each.nbytes for each in weights) / 2
     remedies = {
-        "Sharding over more ranks" if "fsdp" in (twin.parallelism.kind or "") else "Sharding (fsdp)": True,
+        "Sharding over more ranks" if "fsdp" in (fake.parallelism.kind or "") else "Sharding (fsdp)": True,
         "freezing weights": holds_much("gradients", "optimizer state"),
         "an optimizer with less state": holds_much("optimizer state"),
         "a lower precision": wide > half,

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from ckconf.errors import CkconfError
-from ckconf.memory.estimation import estimate_twin
+from ckconf.memory.estimation import estimate_fake
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.fake_model import BATCH, FakeModel, fake_model
 from ckconf.memory.tracing.parallel import Parallel
-from ckconf.memory.tracing.phantom import cell_of
-from ckconf.memory.tracing.twin import BATCH, Twin, twin_of
+from ckconf.memory.tracing.shape_tensor import info_of
 from ckconf.memory.trial import Trial
 from ckconf.policy import format_size
 
@@ -66,8 +66,8 @@ def largest_batch(
     given = _batch_size(step.batch)
 
     def estimate_at(size: int) -> Estimate:
-        with twin_of(model, step, target=target, **where) as twin:
-            return estimate_twin(_rebatched(twin, given, size), trial)
+        with fake_model(model, step, target=target, **where) as fake:
+            return estimate_fake(_rebatched(fake, given, size), trial)
 
     size, found = largest_fitting(
         estimate_at, room, given, known, most=_LARGEST_BATCH, smallest="a batch of 1"
@@ -82,17 +82,17 @@ def _batch_size(batch: Any) -> int:
     return lengths.most_common(1)[0][0]
 
 
-def _rebatched(twin: Twin, given: int, size: int) -> Twin:
-    """The new batch is made of phantoms, so a size of millions costs nothing."""
-    batch = [twin.step.batch]
+def _rebatched(fake: FakeModel, given: int, size: int) -> FakeModel:
+    """The new batch is made of shape tensors, so a size of millions costs nothing."""
+    batch = [fake.step.batch]
     holdings = Holdings(batch)
     resized = {}
     for tensor in holdings.tensors:
         if tensor.dim() and len(tensor) == given:
             rows = torch.arange(size, device=tensor.device) % given
             resized[id(tensor)] = new = tensor.detach()[rows].requires_grad_(tensor.requires_grad)
-            twin.tracer.ledger.release(cell_of(tensor).allocation)
-            cell_of(new).allocation.kind, cell_of(new).allocation.module = "batch", BATCH
+            fake.tracer.ledger.release(info_of(tensor).allocation)
+            info_of(new).allocation.kind, info_of(new).allocation.module = "batch", BATCH
             del rows
     holdings.replace(lambda tensor: resized.get(id(tensor), tensor))
-    return replace(twin, step=replace(twin.step, batch=batch[0]))
+    return replace(fake, step=replace(fake.step, batch=batch[0]))

@@ -10,9 +10,9 @@ from ckconf.memory.advice import advise, assumptions_of
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.results import Estimate, thin_timeline
 from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.fake_model import FakeModel, fake_model
 from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.tracing.trace import trace_step
-from ckconf.memory.tracing.twin import Twin, twin_of
 from ckconf.memory.trial import Trial
 
 
@@ -38,7 +38,7 @@ def estimate(
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
-    with twin_of(
+    with fake_model(
         model,
         step,
         target=target,
@@ -46,20 +46,20 @@ def estimate(
         parallel=parallel,
         capacity=capacity,
         allocator=allocator,
-    ) as twin:
-        return estimate_twin(twin, trial)
+    ) as fake:
+        return estimate_fake(fake, trial)
 
 
-def estimate_twin(twin: Twin, trial: Trial) -> Estimate:
-    """A twin serves for one estimate."""
-    with trial.on(twin.model) as regions:
-        trace = trace_step(twin, regions)
+def estimate_fake(fake: FakeModel, trial: Trial) -> Estimate:
+    """A fake model serves for one estimate."""
+    with trial.on(fake.model) as regions:
+        trace = trace_step(fake, regions)
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:
         kinds[allocation.kind] += allocation.nbytes
-    target, reservation = twin.tracer.target, None
+    target, reservation = fake.tracer.target, None
     if trace.histories:
-        headroom = CUDNN_WORKSPACE_BYTES if twin.tracer.convolved else 0
+        headroom = CUDNN_WORKSPACE_BYTES if fake.tracer.convolved else 0
         reservation = Reservation(trace.histories, target.allocator, headroom)
     return Estimate(
         device=target.kind,
@@ -76,11 +76,11 @@ def estimate_twin(twin: Twin, trial: Trial) -> Estimate:
         disk_bytes=trace.offloaded.peak["disk"],
         timeline=thin_timeline(trace.levels, [(tick - trace.start, phase) for tick, phase in trace.phases]),
         by_kind=dict((+kinds).most_common()),
-        by_module=by_module(trace.at_peak, twin.paths),
+        by_module=by_module(trace.at_peak, fake.paths),
         flops=trace.flops,
         recomputed_flops=trace.recomputed_flops,
-        world_size=twin.parallelism.world_size,
-        parallel=twin.parallelism.kind,
-        assumptions=assumptions_of(twin),
-        advice=advise(twin, trace, regions),
+        world_size=fake.parallelism.world_size,
+        parallel=fake.parallelism.kind,
+        assumptions=assumptions_of(fake),
+        advice=advise(fake, trace, regions),
     )

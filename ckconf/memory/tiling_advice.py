@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from torch import nn
 
 from ckconf import runtime
+from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import NEVER
 from ckconf.memory.tracing.trace import Product, Trace
-from ckconf.memory.tracing.twin import Twin
 from ckconf.policy import format_size
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows, module_tile_rows
 from ckconf.transform import find_roles
@@ -20,8 +20,8 @@ _FEWEST_TILES = 2  # with fewer, the sums of the weights' gradients may take mor
 _GROWING = ("activations", "recomputed activations", "temporaries")
 
 
-def tiling_advice(twin: Twin, trace: Trace, regions: list[runtime.Region]) -> str | None:
-    roles = find_roles(twin.model)
+def tiling_advice(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> str | None:
+    roles = find_roles(fake.model)
     done = [region.spec.path for region in regions if region.spec.mode in ("tiled", "chunked_loss")]
     heads = {path: head for path, head in roles["head"].items() if path not in done}
     routed = roles["experts"]

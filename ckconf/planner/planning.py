@@ -17,8 +17,8 @@ from ckconf.memory import Estimate, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
 from ckconf.memory.tiling_advice import ADD_THE_RULE
+from ckconf.memory.tracing.fake_model import fake_model
 from ckconf.memory.tracing.parallel import Parallel
-from ckconf.memory.tracing.twin import twin_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
@@ -92,12 +92,12 @@ class Planner:
         root = build_tree(model)
         nodes, self._blocks = list(root.walk()), find_blocks(model)
         bare = Trial(Trial.of(model, Policy(rules=given)).specs, find_own_checkpointing(root, set(nodes)))
-        with twin_of(model, step, **self._placement) as twin, bare.on(model):
-            self._target = twin.tracer.target
+        with fake_model(model, step, **self._placement) as fake, bare.on(model):
+            self._target = fake.tracer.target
             costs = costs_for(self._target.card)
             if offload is not None and offload not in costs.offload_bytes:
                 raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
-            recording = record(twin, costs)
+            recording = record(fake, costs)
         ops = [each for each in recording.events if isinstance(each, RecordedOp) and not each.facts.ignorable]
         convolves = any(each.facts.family == "conv" for each in ops)
         on_a_cpu = _MARGIN_WITH_CONVOLUTIONS if convolves else _MARGIN

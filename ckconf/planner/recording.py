@@ -17,12 +17,12 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.estimating import inner_tensors, running_node_number, with_inner_tensors
 from ckconf.graph.ops import OpFacts, facts_of
 from ckconf.memory.state import dense_parts
+from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.trace import observed, trace_step
 from ckconf.memory.tracing.tracer import Call
-from ckconf.memory.tracing.twin import Twin
 from ckconf.planner.costs import Costs
 from ckconf.runtime.tensors import tensors_in
 
@@ -82,23 +82,23 @@ class Recording:
     resident_bytes: int = 0
 
 
-def record(twin: Twin, costs: Costs) -> Recording:
-    recorder = _Recorder(twin, costs)
-    step = replace(twin.step, loss=recorder.loss, accumulate=min(twin.step.accumulate, 2), in_flight=1)
+def record(fake: FakeModel, costs: Costs) -> Recording:
+    recorder = _Recorder(fake, costs)
+    step = replace(fake.step, loss=recorder.loss, accumulate=min(fake.step.accumulate, 2), in_flight=1)
     with recorder.listening():
-        trace = trace_step(replace(twin, step=step), [])
+        trace = trace_step(replace(fake, step=step), [])
     recording = recorder.recording
     recording.levels = trace.levels[recording.start - trace.start :]
-    recording.allocations = twin.tracer.ledger.allocations
+    recording.allocations = fake.tracer.ledger.allocations
     recording.resident_bytes = trace.resident_bytes
     return recording
 
 
 class _Recorder:
-    def __init__(self, twin: Twin, costs: Costs) -> None:
+    def __init__(self, fake: FakeModel, costs: Costs) -> None:
         self.recording = Recording()
-        self._twin, self._costs = twin, costs
-        self._tracer, self._ledger = twin.tracer, twin.tracer.ledger
+        self._twin, self._costs = fake, costs
+        self._tracer, self._ledger = fake.tracer, fake.tracer.ledger
         self._open: list[ModuleCall] = []
 
     @contextmanager
@@ -179,13 +179,13 @@ class _Recorder:
         if inner_tensors(tensor):  # as under tensor parallelism
             with torch.no_grad():
                 return with_inner_tensors(tensor, self._stand_in)
-        if not isinstance(tensor, Phantom):
+        if not isinstance(tensor, ShapeTensor):
             return tensor.detach()
-        cell, layout = cell_of(tensor), Layout.of(tensor)
-        module = self._tracer.whereabouts.current()
-        empty = self._tracer.new_cell(0, layout, "activations", module, cell.recipe)
-        self.recording.events.append(RecordedSave(cell.allocation, module, empty.allocation))
-        return Phantom.owning(layout, tensor.untyped_storage().nbytes(), empty)
+        info, layout = info_of(tensor), Layout.of(tensor)
+        module = self._tracer.modules.current()
+        empty = self._tracer.new_storage(0, layout, "activations", module, info.recipe)
+        self.recording.events.append(RecordedSave(info.allocation, module, empty.allocation))
+        return ShapeTensor.owning(layout, tensor.untyped_storage().nbytes(), empty)
 
     def _unpack(self, packed: tuple[Tensor, list[RecordedSave]]) -> Tensor:
         tensor, parts = packed
@@ -197,5 +197,5 @@ class _Recorder:
 
 
 def _allocations(tensors: Any) -> list[Allocation]:
-    phantoms = (tensor for tensor in dense_parts(tensors_in(tensors)) if isinstance(tensor, Phantom))
-    return list(dict.fromkeys(cell_of(phantom).allocation for phantom in phantoms))
+    shape_tensors = (tensor for tensor in dense_parts(tensors_in(tensors)) if isinstance(tensor, ShapeTensor))
+    return list(dict.fromkeys(info_of(shape_tensor).allocation for shape_tensor in shape_tensors))

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from tests import cuda_stub
 
 TESTS = ("tests",)
-VERDICTS = ("ckconf.memory.verify", "ckconf.verification")
+VERDICTS = ("ckconf.verification",)
 TORCHS_READERS = ("torch.nn", "torch.optim", "torch.amp", "torch._inductor")
 STEPS = (
     *TORCHS_READERS,

@@ -163,7 +163,7 @@ def test_a_policy_stands_in_for_the_applied_one_and_none_means_the_model_as_it_i
 
 
 def test_an_estimate_allocates_nothing():
-    """The profiler lists a phantom's storage no more than a meta tensor's."""
+    """The profiler lists a shape tensor's storage no more than a meta tensor's."""
     model, step = case(layers=1, seq_len=8192, optimizer=torch.optim.AdamW)
     found = []
     assert max(levels(lambda: found.append(ckconf.estimate(model, step, "full")))) < 2**16

@@ -12,7 +12,7 @@ from ckconf._torch.estimating import finished_collective
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.layout import leaves
 from ckconf.memory.tracing.ledger import Kind
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 
 if TYPE_CHECKING:
     from ckconf.memory.tracing.tracer import Tracer
@@ -38,7 +38,7 @@ def run_collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> 
     if tracer.target.kind == "cpu" and ("gather" in name or "reduce_scatter" in name):
         # gloo gathers into a buffer of its own, and reduces a copy of the whole.
         whole = max(each.nbytes for each in leaves((args, result), Tensor))
-        tracer.ledger.flash(whole, "communication", tracer.whereabouts.current())
+        tracer.ledger.allocate_briefly(whole, "communication", tracer.modules.current())
     return result
 
 
@@ -57,9 +57,9 @@ def _fsdp_copy(tracer: "Tracer", name: str, args: Any, kwargs: Any) -> Any:
 
 def _mark(tensors: Any, kind: Kind | None) -> None:
     """Their values come from other ranks, and are unknown."""
-    for cell in map(cell_of, leaves(tensors, Phantom)):
-        cell.recipe = None
-        cell.allocation.kind = kind or cell.allocation.kind
+    for info in map(info_of, leaves(tensors, ShapeTensor)):
+        info.recipe = None
+        info.allocation.kind = kind or info.allocation.kind
 
 
 @contextmanager
@@ -68,13 +68,13 @@ def storages_resizable() -> Iterator[None]:
     resize = torch.UntypedStorage.resize_
 
     def resize_(storage: Any, nbytes: int) -> Any:
-        cell = getattr(storage, "cell", None)
-        if cell is None:
+        info = getattr(storage, "info", None)
+        if info is None:
             return resize(storage, nbytes)
-        old, ledger = cell.allocation, cell.tracer.ledger
+        old, ledger = info.allocation, info.tracer.ledger
         ledger.release(old)
-        cell.allocation = ledger.allocate(nbytes, old.kind, old.module, old.device, old.stream)
-        cell.recipe = None
+        info.allocation = ledger.allocate(nbytes, old.kind, old.module, old.device, old.stream)
+        info.recipe = None
         storage.size = storage.nbytes = lambda: nbytes
         return storage
 

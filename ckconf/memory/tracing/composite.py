@@ -10,7 +10,7 @@ from ckconf.devices.requests import Request
 from ckconf.memory.tracing.kernels import Kernel, describe
 from ckconf.memory.tracing.layout import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.values import UnknownValueError
 
 if TYPE_CHECKING:
@@ -22,10 +22,10 @@ def composite_kernel(inner: "Tracer", body: Callable[..., Any], args: Any, kwarg
     flops: list[int] = []
     inner.observers.append(lambda call: flops.append(call.kernel.flops))
     args, kwargs = mapped((args, kwargs), torch.Tensor, inner.own)
-    with inner, patch.object(Phantom, "data_ptr", _refuse_address):
+    with inner, patch.object(ShapeTensor, "data_ptr", _refuse_address):
         returned = body(*args, **kwargs)
     ledger = inner.ledger
-    results = [cell_of(each).allocation for each in leaves(returned, Phantom)]
+    results = [info_of(each).allocation for each in leaves(returned, ShapeTensor)]
     levels = ledger.levels(0, ledger.clock + 1).values()
     return Kernel(
         describe(returned, leaves((args, kwargs), torch.Tensor)),
@@ -35,7 +35,7 @@ def composite_kernel(inner: "Tracer", body: Callable[..., Any], args: Any, kwarg
     )
 
 
-def _refuse_address(tensor: Phantom) -> int:
+def _refuse_address(tensor: ShapeTensor) -> int:
     raise UnknownValueError("it calls a kernel past torch's dispatcher")
 
 

@@ -1,7 +1,7 @@
-"""Sends CPU phantoms down the paths that CUDA tensors take.
+"""Sends CPU shape tensors down the paths that CUDA tensors take.
 
-Backward on CUDA tensors needs a GPU even when they hold no data. So the phantoms stay on the CPU, and for as
-long as the trace lasts the dispatcher gets stand-in kernels for the ops that choose by device.
+Backward on CUDA tensors needs a GPU even when they hold no data. So they stay on the CPU, and for as long
+as the trace lasts the dispatcher gets stand-in kernels for the ops that choose by device.
 """
 
 import math
@@ -29,7 +29,7 @@ from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_attention, choose_jagged_attention
 from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.layout import leaves, mapped
-from ckconf.memory.tracing.phantom import Phantom
+from ckconf.memory.tracing.shape_tensor import ShapeTensor
 
 aten = torch.ops.aten
 
@@ -61,7 +61,7 @@ def cuda_dispatch(card: Card) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is overridden
             for op, kernel in (_CHOSEN_BY_DEVICE | {_ATTENTION: partial(_attention, card)}).items():
-                library.impl(op, partial(_for_phantoms, kernel, op.decompose), "AutogradCPU")
+                library.impl(op, partial(_if_traced, kernel, op.decompose), "AutogradCPU")
             on_cpu, on_cuda = autocast_overloads("CPU"), autocast_overloads("CUDA")
             for op in on_cuda:
                 # What reaches the CPU's own half-precision kernels shares their cache of cast weights.
@@ -75,10 +75,10 @@ def cuda_dispatch(card: Card) -> Iterator[None]:
 
 @contextmanager
 def attention_of(card: Card) -> Iterator[None]:
-    """For phantoms on a real GPU that is not the card asked about."""
+    """For shape tensors on a real GPU that is not the card asked about."""
     with temporary_kernels() as library:
         with warnings.catch_warnings(action="ignore"):
-            kernel = partial(_for_phantoms, partial(_attention, card), _ATTENTION.decompose)
+            kernel = partial(_if_traced, partial(_attention, card), _ATTENTION.decompose)
             library.impl(_ATTENTION, kernel, "AutogradCUDA")
         yield
 
@@ -99,7 +99,7 @@ def _cuda_taken_for_cpu() -> Iterator[None]:
 
     with (
         patch.object(torch.autocast, "__init__", autocast),
-        patch.multiple(Phantom, to=to, cuda=lambda self, *args, **kwargs: self),
+        patch.multiple(ShapeTensor, to=to, cuda=lambda self, *args, **kwargs: self),
     ):
         yield
 
@@ -108,9 +108,9 @@ def _cpu_for_cuda(device: str | torch.device) -> str | torch.device:
     return "cpu" if torch.device(device).type == "cuda" else device
 
 
-def _for_phantoms(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _if_traced(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Other threads, such as a data loader's, still get what the CPU does."""
-    is_traced = isinstance(args[0], Phantom) or isinstance(next(dense_parts(args[:1]), None), Phantom)
+    is_traced = isinstance(args[0], ShapeTensor) or isinstance(next(dense_parts(args[:1]), None), ShapeTensor)
     return (kernel if is_traced else usual)(*args, **kwargs)
 
 

@@ -78,7 +78,7 @@ class Ledger:
         if allocation is not None:
             self._checked[call] = (held - dead) | {allocation}
 
-    def flash(self, nbytes: int, kind: Kind, module: str, device: int = 0) -> None:
+    def allocate_briefly(self, nbytes: int, kind: Kind, module: str, device: int = 0) -> None:
         """Bytes that are held for one tick of the clock. They are not put in `order`."""
         allocation = self._new(nbytes, kind, module, device, 0)
         self.allocations.append(allocation)

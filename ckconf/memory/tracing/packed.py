@@ -10,7 +10,7 @@ import torch
 
 from ckconf._torch.estimating import kernel_of, temporary_kernels, without_dispatch
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 
 if TYPE_CHECKING:
     from ckconf.memory.tracing.tracer import Tracer
@@ -48,8 +48,8 @@ class _RealLengths(LeanDispatchMode):
 def _with_real_batch_sizes(op: OpOverload, *args: Any) -> Any:
     position, run = _READ_BATCH_SIZES[op], partial(kernel_of, op, "CompositeImplicitAutograd")
     sizes = args[position]
-    if isinstance(sizes, Phantom):
-        args = (*args[:position], cell_of(sizes).tracer.read(sizes), *args[position + 1 :])
+    if isinstance(sizes, ShapeTensor):
+        args = (*args[:position], info_of(sizes).tracer.read(sizes), *args[position + 1 :])
     with _RealLengths():
         return run(*args)
 

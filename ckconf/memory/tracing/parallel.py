@@ -1,4 +1,4 @@
-"""Spreads a twin over ranks with torch's own code. This process plays rank 0, and no collective runs."""
+"""Distributes a fake model with torch's own code. This process is rank 0, and no collective runs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -16,7 +16,7 @@ from ckconf.errors import CkconfError
 from ckconf.memory.sharding import Objective, shard_blocks
 from ckconf.memory.state import Holdings, dense_parts
 from ckconf.memory.step import Step
-from ckconf.memory.tracing.phantom import cell_of
+from ckconf.memory.tracing.shape_tensor import info_of
 from ckconf.memory.tracing.tracer import Tracer
 
 Parallel = str | Callable[[Any], Any] | None
@@ -28,7 +28,7 @@ class Parallelism:
     world_size: int = 1
 
 
-class Spreading:
+class Distribution:
     """What `parallel` and `world_size` ask of a model. One that is already spread speaks for itself."""
 
     def __init__(self, model: nn.Module, parallel: Parallel, world_size: int) -> None:
@@ -69,7 +69,7 @@ class Spreading:
             yield
 
     def apply(self, tracer: Tracer, step: Step, stack: ExitStack) -> tuple[nn.Module, Parallelism]:
-        """Spreads the model, which by now holds phantoms. Returns what the step is to run on."""
+        """Spreads the model, which by now holds shape tensors. Returns what the step is to run on."""
         root = self._model
         if self._calls:
             self._shard_as_before(tracer.device, stack)
@@ -218,12 +218,12 @@ def _book_buckets(tracer: Tracer, model: nn.Module, *, as_views: bool) -> None:
 
     def move_to_bucket(parameter: Tensor) -> None:
         assert parameter.grad is not None
-        tracer.ledger.release(cell_of(parameter.grad).allocation)
+        tracer.ledger.release(info_of(parameter.grad).allocation)
 
     for parameter in model.parameters():
         if parameter.requires_grad:
             part = next(dense_parts([parameter]))
-            weight = cell_of(part).allocation
+            weight = info_of(part).allocation
             tracer.ledger.allocate(part.nbytes, "communication", weight.module, weight.device)
             if as_views:
                 parameter.register_post_accumulate_grad_hook(move_to_bucket)

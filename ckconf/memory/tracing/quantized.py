@@ -153,7 +153,7 @@ def ignored_quantization(model: nn.Module) -> str | None:
     """The method that the model's config names, if none of its weights is in fact quantized."""
     settings = getattr(getattr(model, "config", None), "quantization_config", None)
     plain = (
-        type(each).__name__ in ("Parameter", "Phantom") and each.is_floating_point() and each.itemsize > 1
+        type(each).__name__ in ("Parameter", "ShapeTensor") and each.is_floating_point() and each.itemsize > 1
         for each in model.parameters()
     )
     if not settings or getattr(model, "is_quantized", False) or not all(plain):

@@ -12,7 +12,7 @@ from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing import collectives
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.packed import pack
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.values import UnknownValueError, given
 
 if TYPE_CHECKING:
@@ -54,8 +54,8 @@ def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any
     if tracer.phase == "optimizer" and written_arguments(op) and any(each.dim() for each in args[0]):
         # An update in place allocates nothing, and depends on the gradients.
         for position, _ in written_arguments(op):
-            for tensor in leaves(args[position : position + 1], Phantom):
-                cell_of(tensor).recipe = None
+            for tensor in leaves(args[position : position + 1], ShapeTensor):
+                info_of(tensor).recipe = None
         tracer.ledger.clock += 1
         return None
     results = [
@@ -68,14 +68,14 @@ def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any
 def _constant(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     """`torch.tensor` fills a real tensor, then shows it to the dispatcher."""
     (tensor,) = args
-    if isinstance(tensor, Phantom):
+    if isinstance(tensor, ShapeTensor):
         return NotImplemented
     layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
     layout = layout._replace(device=tracer.place(layout.device))
     # A GPU's program would keep a bare number, such as Adam's step count, on the host.
     booked = 0 if tracer.stands_in and tensor.dim() == 0 else nbytes
-    cell = tracer.new_cell(booked, layout, "temporaries", tracer.whereabouts.current(), given(tensor))
-    return Phantom.owning(layout, nbytes, cell)
+    info = tracer.new_storage(booked, layout, "temporaries", tracer.modules.current(), given(tensor))
+    return ShapeTensor.owning(layout, nbytes, info)
 
 
 def _item(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -116,11 +116,11 @@ def _ctc_loss(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 
 def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
-    """Points a phantom at another's storage, which the real kernel does without touching data."""
+    """Points a shape tensor at another's storage, which the real kernel does without touching data."""
     if len(args) == 1:
         op, args = aten.set_.source_Tensor, (args[0], tracer.run(aten.new_empty.default, (args[0], [0]), {}))
     target, source = args[:2]
-    if not isinstance(target, Phantom) or not (isinstance(source, Tensor) or hasattr(source, "cell")):
+    if not isinstance(target, ShapeTensor) or not (isinstance(source, Tensor) or hasattr(source, "info")):
         raise UnknownValueError("it works on a real tensor's storage")
     args = mapped(args, Tensor, tracer.own)
     with without_dispatch():
@@ -129,7 +129,9 @@ def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> An
 
 _HANDLERS: dict[Any, Handler] = {
     aten._pin_memory.default: lambda tracer, op, args, kwargs: tracer.run(aten.clone.default, args[:1], {}),
-    aten.is_pinned.default: lambda tracer, op, args, kwargs: isinstance(args[0], Phantom) or NotImplemented,
+    aten.is_pinned.default: lambda tracer, op, args, kwargs: (
+        isinstance(args[0], ShapeTensor) or NotImplemented
+    ),
     aten._ctc_loss.Tensor: _ctc_loss,
     aten._local_scalar_dense.default: _item,
     aten._pack_padded_sequence.default: pack,

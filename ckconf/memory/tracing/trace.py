@@ -1,4 +1,4 @@
-"""One steady-state step of a twin, and what the ledger says of it."""
+"""One steady-state step of a fake model, and what the ledger says of it."""
 
 import gc
 import warnings
@@ -16,10 +16,10 @@ from ckconf.errors import CkconfWarning
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
+from ckconf.memory.tracing.fake_model import FakeModel, label_weights
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Call
-from ckconf.memory.tracing.twin import Twin, label_weights
 from ckconf.runtime.checks.comparison import unchecked_save_listeners
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 
@@ -76,23 +76,23 @@ class Trace:
         return next(phase for tick, phase in reversed(self.phases) if tick <= self.peak_tick)
 
 
-def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
-    """Runs the twin's step until one is like all later ones, which is usually the first."""
-    optimizer = twin.build_optimizer()
-    ledger = twin.tracer.ledger
+def trace_step(fake: FakeModel, regions: list[runtime.Region]) -> Trace:
+    """Runs the fake model's step until one is like all later ones, which is usually the first."""
+    optimizer = fake.build_optimizer()
+    ledger = fake.tracer.ledger
     first_step = len(ledger.order)
     with warnings.catch_warnings(), _cycle_collector_off(), _checks_followed(ledger):
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
         for index in range(_MOST_STEPS):
             last_step = len(ledger.order)
-            trace = _Recording(twin, regions, is_first=index == 0).run(optimizer)
+            trace = _Recording(fake, regions, is_first=index == 0).run(optimizer)
             end = len(ledger.order)
             if trace.steady:
                 break
             gc.collect(0)
     trace.could_be_fused = optimizer is not None and not optimizer.defaults.get("fused", True)
-    if twin.tracer.target.kind == "cuda":
+    if fake.tracer.target.kind == "cuda":
         trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
     return trace
 
@@ -100,8 +100,8 @@ def trace_step(twin: Twin, regions: list[runtime.Region]) -> Trace:
 @contextmanager
 def _checks_followed(ledger: Ledger) -> Iterator[None]:
     def note(call: int, tensor: torch.Tensor | None) -> None:
-        if tensor is None or isinstance(tensor, Phantom):
-            ledger.note_checked_save(call, None if tensor is None else cell_of(tensor).allocation)
+        if tensor is None or isinstance(tensor, ShapeTensor):
+            ledger.note_checked_save(call, None if tensor is None else info_of(tensor).allocation)
 
     unchecked_save_listeners.append(note)
     try:
@@ -123,23 +123,23 @@ def _cycle_collector_off() -> Iterator[None]:
 
 
 class _Recording:
-    def __init__(self, twin: Twin, regions: list[runtime.Region], is_first: bool) -> None:
+    def __init__(self, fake: FakeModel, regions: list[runtime.Region], is_first: bool) -> None:
         self._is_first = is_first
-        self._twin, self._regions = twin, regions
-        self._ledger = twin.tracer.ledger
+        self._twin, self._regions = fake, regions
+        self._ledger = fake.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
         self._trace = Trace(self._ledger.clock)
         self._activations: list[Allocation] = []
         self._first_of_step = self._first_of_phase = len(self._ledger.allocations)
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
-        twin, trace, ledger = self._twin, self._trace, self._ledger
-        with observed(twin, self._count), offloaded_bytes() as trace.offloaded:
-            run_step(twin.root, twin.step, optimizer, self._mark)
+        fake, trace, ledger = self._twin, self._trace, self._ledger
+        with observed(fake, self._count), offloaded_bytes() as trace.offloaded:
+            run_step(fake.root, fake.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)
         self._label_gradients()
         stop = ledger.clock
-        clear_gradients(twin.model, twin.step.batch)
+        clear_gradients(fake.model, fake.step.batch)
         self._label_survivors(optimizer)
         levels = ledger.levels(trace.start, stop)
         trace.peaks = {device: int(each.max()) for device, each in levels.items()}
@@ -199,8 +199,8 @@ class _Recording:
 
 def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor) -> list[Allocation]:
     """Says what some storages turned out to be, and counts them with the parameter's module."""
-    module = cell_of(next(dense_parts([parameter]))).allocation.module
-    allocations = [cell_of(part).allocation for part in dense_parts(tensors) if isinstance(part, Phantom)]
+    module = info_of(next(dense_parts([parameter]))).allocation.module
+    allocations = [info_of(part).allocation for part in dense_parts(tensors) if isinstance(part, ShapeTensor)]
     allocations = [each for each in allocations if each.kind != "parameters"]
     for allocation in allocations:
         allocation.kind, allocation.module = kind, module
@@ -208,9 +208,9 @@ def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor)
 
 
 @contextmanager
-def observed(twin: Twin, observer: Callable[[Call], None]) -> Iterator[None]:
-    twin.tracer.observers.append(observer)
+def observed(fake: FakeModel, observer: Callable[[Call], None]) -> Iterator[None]:
+    fake.tracer.observers.append(observer)
     try:
         yield
     finally:
-        twin.tracer.observers.remove(observer)
+        fake.tracer.observers.remove(observer)

@@ -1,4 +1,4 @@
-"""The dispatch mode that runs ops on phantoms, and books each storage in the ledger."""
+"""The dispatch mode that runs ops on shape tensors, and books each storage in the ledger."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -26,10 +26,10 @@ from ckconf.memory.tracing.composite import composite_kernel
 from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
 from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
-from ckconf.memory.tracing.phantom import Cell, Phantom, cell_of, value_of
+from ckconf.memory.tracing.module_tracker import ModuleTracker
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of, value_of
 from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.values import UnknownValueError
-from ckconf.memory.tracing.whereabouts import Whereabouts
 from ckconf.runtime import replaying
 
 aten = torch.ops.aten
@@ -69,8 +69,8 @@ class Call(NamedTuple):
     """One op, as an observer sees it. An observer that keeps the tensors keeps their memory booked."""
 
     op: OpOverload
-    inputs: list[Phantom]
-    outputs: list[Phantom]
+    inputs: list[ShapeTensor]
+    outputs: list[ShapeTensor]
     kernel: Kernel
     module: str
     phase: Phase
@@ -80,26 +80,27 @@ class Call(NamedTuple):
 
 @cache
 def _is_other_wrapper(kind: type[torch.Tensor]) -> bool:
-    return has_own_dispatch(kind) and not issubclass(kind, Phantom)
+    return has_own_dispatch(kind) and not issubclass(kind, ShapeTensor)
 
 
 class Tracer(LeanDispatchMode):
     def __init__(self, device: torch.device, target: Target) -> None:
         super().__init__()
-        self.device = device  # where the phantoms say that they are
+        self.device = device  # where the shape tensors say that they are
         self.target = target  # what they stand for
-        self.stands_in = target.kind != device.type  # CPU phantoms for CUDA ones
+        self.stands_in = target.kind != device.type  # CPU shape tensors for CUDA ones
         self.ledger = Ledger(target.granule)
         self.convolved = False
-        self.whereabouts = Whereabouts()
+        self.modules = ModuleTracker()
         self.observers: list[Callable[[Call], None]] = []
         self.phase: Phase = "forward"
         self.active = True
         self.meta_is_device = False
         self.assumptions: dict[str, dict[str, None]] = {}  # each with the modules that needed it
-        self.strangers: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}  # each with its gradient
+        # Real tensors from outside the model and the batch, each with its gradient.
+        self.external_tensors: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._kernels = kernels_for(target.card)
-        self._adopted: dict[torch.UntypedStorage, Phantom] = {}
+        self._adopted: dict[torch.UntypedStorage, ShapeTensor] = {}
         self._guesses: Counter[str] = Counter()
         self._maybe_in_place: tuple[Allocation, Allocation] | None = None
 
@@ -107,46 +108,46 @@ class Tracer(LeanDispatchMode):
         if in_fake_mode():
             return op(*args, **kwargs or {})
         if any(map(_is_other_wrapper, types)):
-            return NotImplemented  # it comes back with the phantoms inside it
+            return NotImplemented  # it comes back with the shape tensors inside it
         return self.run(op, args, kwargs or {})
 
-    # Making phantoms
+    # Making shape tensors
 
     def adopt(
         self, tensor: torch.Tensor, kind: Kind, module: str, nbytes: int, known: bool = True
-    ) -> Phantom:
-        """A phantom for a real or meta tensor. Tensors that share a storage get phantoms that share one."""
+    ) -> ShapeTensor:
+        """A shape tensor for a real or meta tensor. Tensors that shared a storage still share one."""
         layout = Layout.of(tensor)._replace(device=self.place(tensor.device))
         storage = tensor.untyped_storage()
         if storage not in self._adopted:
-            cell = self.new_cell(nbytes, layout, kind, module, values.given(tensor) if known else None)
-            self._adopted[storage] = Phantom.owning(layout, storage.nbytes(), cell)
-        return Phantom.viewing(layout, self._adopted[storage])
+            info = self.new_storage(nbytes, layout, kind, module, values.given(tensor) if known else None)
+            self._adopted[storage] = ShapeTensor.owning(layout, storage.nbytes(), info)
+        return ShapeTensor.viewing(layout, self._adopted[storage])
 
-    def disown(self) -> None:
-        """Lets the adopted storages die with their phantoms."""
+    def forget_adopted(self) -> None:
+        """Lets the adopted storages die with their shape tensors."""
         self._adopted.clear()
 
     def place(self, device: torch.device) -> torch.device:
         return self.device if device.type == "meta" and self.meta_is_device else device
 
-    def new_cell(
+    def new_storage(
         self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
-    ) -> Cell:
+    ) -> StorageInfo:
         booked = nbytes if layout.device.type == self.device.type else 0
-        return Cell(self, self.ledger.allocate(booked, kind, module, *_place(layout.device)), recipe)
+        return StorageInfo(self, self.ledger.allocate(booked, kind, module, *_place(layout.device)), recipe)
 
-    def own(self, tensor: torch.Tensor) -> Phantom:
+    def own(self, tensor: torch.Tensor) -> ShapeTensor:
         """Real tensors from outside the model and the batch can be read, but never changed."""
-        if isinstance(tensor, Phantom):
-            if cell_of(tensor).tracer is self:
+        if isinstance(tensor, ShapeTensor):
+            if info_of(tensor).tracer is self:
                 return tensor
             layout, nbytes = Layout.of(tensor), tensor.untyped_storage().nbytes()
-            return Phantom.owning(
-                layout, nbytes, self.new_cell(0, layout, "buffers", "", cell_of(tensor).recipe)
+            return ShapeTensor.owning(
+                layout, nbytes, self.new_storage(0, layout, "buffers", "", info_of(tensor).recipe)
             )
         if tensor.is_leaf:
-            self.strangers.setdefault(id(tensor), (tensor, tensor.grad))
+            self.external_tensors.setdefault(id(tensor), (tensor, tensor.grad))
         return self.adopt(tensor, "buffers", "", 0, known=not tensor.requires_grad)
 
     # Running ops
@@ -161,7 +162,7 @@ class Tracer(LeanDispatchMode):
     def run_kernel(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = leaves((args, kwargs) if kwargs else args, torch.Tensor)
         for each in inputs:
-            if not isinstance(each, Phantom) or cell_of(each).tracer is not self:
+            if not isinstance(each, ShapeTensor) or info_of(each).tracer is not self:
                 args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)
                 inputs = leaves((args, kwargs), torch.Tensor)
                 break
@@ -183,23 +184,23 @@ class Tracer(LeanDispatchMode):
             self.assume(quantized.NO_OUTLIERS)
         return lambda op, args, kwargs: composite_kernel(Tracer(self.device, self.target), body, args, kwargs)
 
-    def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], kernel: Kernel) -> Any:
+    def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor], kernel: Kernel) -> Any:
         self._settle_in_place()
-        module, region = self.whereabouts.current(), replaying()
+        module, region = self.modules.current(), replaying()
         if self.phase == "optimizer" and inputs:
-            module = cell_of(inputs[0]).allocation.module
+            module = info_of(inputs[0]).allocation.module
         kind: Kind = "temporaries" if region is None else "recomputed activations"
         recipe_arguments: Any = None
         if op.overloadpacket in values.TAKE_SHAPE_ONLY:
             recipe_arguments = mapped((args, kwargs), torch.Tensor, values.blank)
-        elif None not in [cell_of(each).recipe for each in inputs]:
+        elif None not in [info_of(each).recipe for each in inputs]:
             recipe_arguments = mapped((args, kwargs), torch.Tensor, value_of)
-        outputs: list[Phantom] = []
+        outputs: list[ShapeTensor] = []
 
-        def make(result: Result) -> Phantom:
+        def make(result: Result) -> ShapeTensor:
             if result.base is not None:
                 base = inputs[result.base]
-                outputs.append(base if result.is_base else Phantom.viewing(result.layout, base))
+                outputs.append(base if result.is_base else ShapeTensor.viewing(result.layout, base))
                 if result.layout.dtype.is_complex and base.is_conj() != (op is CONJUGATE):
                     mark_conjugated(outputs[-1])  # so that torch resolves it with a copy, as it really does
                 return outputs[-1]
@@ -211,8 +212,8 @@ class Tracer(LeanDispatchMode):
                 recipe = None
             else:
                 recipe = values.decided(op, args, kwargs, result.layout)
-            cell = self.new_cell(result.storage_bytes, result.layout, kind, module, recipe)
-            outputs.append(Phantom.owning(result.layout, result.storage_bytes, cell))
+            info = self.new_storage(result.storage_bytes, result.layout, kind, module, recipe)
+            outputs.append(ShapeTensor.owning(result.layout, result.storage_bytes, info))
             return outputs[-1]
 
         for index, layout in kernel.reshaped:
@@ -222,7 +223,7 @@ class Tracer(LeanDispatchMode):
         has_scratch = outputs and (kernel.requests or kernel.workspace_bytes)
         device, stream = _place(outputs[0].device) if has_scratch else (0, 0)
         if kernel.requests:
-            made = [cell_of(each).allocation for each in outputs]
+            made = [info_of(each).allocation for each in outputs]
             made = [each if each in self.ledger.order[since:] else None for each in made]  # type: ignore[misc]
             thread = "autograd" if running_node_name() else "main"  # autograd has one for each GPU
             self.ledger.reorder(since, kernel.requests, made, (device, stream, thread))  # type: ignore[arg-type]
@@ -233,11 +234,11 @@ class Tracer(LeanDispatchMode):
             and region is None
             and _is_really_in_place(op, inputs[0] if inputs else None)
         ):
-            self._maybe_in_place = cell_of(inputs[0]).allocation, cell_of(outputs[0]).allocation
+            self._maybe_in_place = info_of(inputs[0]).allocation, info_of(outputs[0]).allocation
         for observer in self.observers:
             observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
         if kernel.workspace_bytes:
-            self.ledger.flash(kernel.workspace_bytes, "workspace", module, device)
+            self.ledger.allocate_briefly(kernel.workspace_bytes, "workspace", module, device)
         else:
             self.ledger.clock += 1
         return returned
@@ -248,35 +249,37 @@ class Tracer(LeanDispatchMode):
         if pair is not None and pair[0].died == self.ledger.clock and pair[0].nbytes == pair[1].nbytes:
             self.ledger.overwrite(*pair)
 
-    def _reshape(self, tensor: Phantom, layout: Layout, kind: Kind, module: str) -> None:
+    def _reshape(self, tensor: ShapeTensor, layout: Layout, kind: Kind, module: str) -> None:
         if layout.span_bytes <= tensor.untyped_storage().nbytes():
-            tensor.data = Phantom.viewing(layout, tensor)
+            tensor.data = ShapeTensor.viewing(layout, tensor)
         else:
-            cell = self.new_cell(layout.span_bytes, layout, kind, module, None)
-            tensor.data = Phantom.owning(layout, layout.span_bytes, cell)
+            info = self.new_storage(layout.span_bytes, layout, kind, module, None)
+            tensor.data = ShapeTensor.owning(layout, layout.span_bytes, info)
 
-    def _note_writes(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom], known: Any) -> None:
+    def _note_writes(
+        self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor], known: Any
+    ) -> None:
         for position, name in written_arguments(op):
             for tensor in leaves(args[position] if position < len(args) else kwargs.get(name), torch.Tensor):
-                cell = cell_of(tensor)
+                info = info_of(tensor)
                 if known:
                     index = next(index for index, each in enumerate(inputs) if each is tensor)
-                    cell.recipe = values.overwritten(op, known, index, tensor.untyped_storage().nbytes())
+                    info.recipe = values.overwritten(op, known, index, tensor.untyped_storage().nbytes())
                 else:
-                    cell.recipe = None
+                    info.recipe = None
 
     # Reading values
 
     def assume(self, assumption: str) -> None:
-        self.assumptions.setdefault(assumption, {})[self.whereabouts.current()] = None
+        self.assumptions.setdefault(assumption, {})[self.modules.current()] = None
 
-    def read(self, tensor: Phantom) -> torch.Tensor:
-        """The real values of a phantom, or stand-ins for them under an assumption."""
+    def read(self, tensor: ShapeTensor) -> torch.Tensor:
+        """The real values of a shape tensor, or stand-ins for them under an assumption."""
         value = value_of(tensor)
         with without_dispatch():
             found = None if value is None else values.evaluate(value)
             real, assumptions = found or values.stand_in(Layout.of(tensor))
-        module = self.whereabouts.current()
+        module = self.modules.current()
         for assumption in sorted(assumptions):
             self.assume(assumption)
         if real.numel() == 1 and assumptions - {values.EVEN_ROUTING}:
@@ -285,9 +288,9 @@ class Tracer(LeanDispatchMode):
                 raise UnknownValueError("it loops until values that depend on the weights meet a condition")
         return real
 
-    def _run_on_values(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[Phantom]) -> Any:
+    def _run_on_values(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor]) -> Any:
         """Really runs an op that needs values, such as `nonzero`, or that has no meta kernel."""
-        real = mapped((args, kwargs), Phantom, self.read)
+        real = mapped((args, kwargs), ShapeTensor, self.read)
         with without_dispatch():
             if written_arguments(op):
                 real = mapped(real, torch.Tensor, torch.Tensor.clone)
@@ -298,7 +301,7 @@ class Tracer(LeanDispatchMode):
             results = mapped(results, Result, lambda result: result.moved_to(device))
         outcome = self._book(op, args, kwargs, inputs, Kernel(results))
         certain = torch.Tag.dynamic_output_shape in op.tags
-        for phantom, tensor in zip(leaves(outcome, Phantom), leaves(returned, torch.Tensor), strict=True):
+        for result, tensor in zip(leaves(outcome, ShapeTensor), leaves(returned, torch.Tensor), strict=True):
             if certain and not tensor.is_floating_point():
-                cell_of(phantom).recipe = values.given(tensor)
+                info_of(result).recipe = values.given(tensor)
         return outcome

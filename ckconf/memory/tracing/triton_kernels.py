@@ -7,7 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from ckconf.memory.tracing.layout import leaves
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 
 NOT_RUN = "a Triton kernel only works on the tensors that it is given, and its FLOPs are few"
 
@@ -25,7 +25,7 @@ def launches_skipped() -> Iterator[None]:
         def launch(*args: Any, **kwargs: Any) -> Any:
             # A tensor descriptor has its tensor as `base`.
             given = [getattr(each, "base", each) for each in (*args, *kwargs.values())]
-            tensors = leaves(given, Phantom)
+            tensors = leaves(given, ShapeTensor)
             return _skip(tensors) if tensors else usual(kernel, grid)(*args, **kwargs)
 
         return launch
@@ -34,10 +34,10 @@ def launches_skipped() -> Iterator[None]:
         yield
 
 
-def _skip(tensors: list[Phantom]) -> None:
+def _skip(tensors: list[ShapeTensor]) -> None:
     """Forgets the values of those that the kernel may well have written."""
-    cell_of(tensors[0]).tracer.assume(NOT_RUN)
+    info_of(tensors[0]).tracer.assume(NOT_RUN)
     for tensor in tensors:
-        cell = cell_of(tensor)
-        if cell.recipe is not None and cell.recipe.is_blank:
-            cell.recipe = None
+        info = info_of(tensor)
+        if info.recipe is not None and info.recipe.is_blank:
+            info.recipe = None

@@ -1,4 +1,4 @@
-"""The values of phantom tensors, worked out only if the model reads one.
+"""The values of shape tensors, worked out only if the model reads one.
 
 Whatever follows from the batch, the buffers and constants is remembered as a recipe, so that a mask or a
 length comes out as it really would. What depends on the weights is unknown, except where a decision is drawn

@@ -24,7 +24,7 @@ def raised_in(error: BaseException) -> str | None:
     return vars(error).get(_RAISED_IN)
 
 
-class Whereabouts:
+class ModuleTracker:
     def __init__(self) -> None:
         self._stack: list[str] = []
         # Autograd nodes from each number on were made in the module at the same index.

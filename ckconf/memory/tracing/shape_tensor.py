@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from ckconf.memory.tracing.tracer import Tracer
 
 
-class Cell:
-    """What is known of one phantom storage. It hangs on the storage, and so dies with the last view."""
+class StorageInfo:
+    """What is known of a shape tensor's storage. As its attribute, this dies with the last view."""
 
     __slots__ = ("allocation", "recipe", "tracer")
 
@@ -40,21 +40,21 @@ class Cell:
         self.tracer.ledger.release(self.allocation)
 
 
-def cell_of(tensor: torch.Tensor) -> Cell:
-    return tensor.untyped_storage().cell  # type: ignore[attr-defined]
+def info_of(tensor: torch.Tensor) -> StorageInfo:
+    return tensor.untyped_storage().info  # type: ignore[attr-defined]
 
 
 def value_of(tensor: torch.Tensor) -> Value | None:
-    recipe = cell_of(tensor).recipe
+    recipe = info_of(tensor).recipe
     return None if recipe is None else Value(recipe, Layout.of(tensor))
 
 
-class Phantom(torch.Tensor):
-    is_phantom = True
+class ShapeTensor(torch.Tensor):
+    is_shape_tensor = True
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def __new__(cls, layout: Layout, storage_bytes: int = 0) -> "Phantom":
+    def __new__(cls, layout: Layout, storage_bytes: int = 0) -> "ShapeTensor":
         shape, strides, offset, dtype, device = layout
         return make_wrapper_subclass(
             cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
@@ -64,42 +64,42 @@ class Phantom(torch.Tensor):
         pass
 
     @classmethod
-    def owning(cls, layout: Layout, storage_bytes: int, cell: Cell) -> "Phantom":
-        phantom = cls(layout, storage_bytes)
-        phantom.untyped_storage().cell = cell  # type: ignore[attr-defined]
-        forbid_data_access(phantom)
-        return phantom
+    def owning(cls, layout: Layout, storage_bytes: int, info: StorageInfo) -> "ShapeTensor":
+        tensor = cls(layout, storage_bytes)
+        tensor.untyped_storage().info = info  # type: ignore[attr-defined]
+        forbid_data_access(tensor)
+        return tensor
 
     @classmethod
-    def viewing(cls, layout: Layout, base: torch.Tensor) -> "Phantom":
-        phantom = cls(layout)
-        share_storage(phantom, base)
-        return phantom
+    def viewing(cls, layout: Layout, base: torch.Tensor) -> "ShapeTensor":
+        tensor = cls(layout)
+        share_storage(tensor, base)
+        return tensor
 
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only outside the tracer: from another thread, or from a cache that outlived the trace."""
-        if any(has_own_dispatch(kind) and not issubclass(kind, Phantom) for kind in types):
+        if any(has_own_dispatch(kind) and not issubclass(kind, ShapeTensor) for kind in types):
             return NotImplemented  # another wrapper, such as a jagged tensor, goes first
-        tracer = cell_of(leaves((args, kwargs), Phantom)[0]).tracer
+        tracer = info_of(leaves((args, kwargs), ShapeTensor)[0]).tracer
         if tracer.active:
             return tracer.run(op, args, kwargs or {})
-        return op(*mapped(args, Phantom, _outlived), **mapped(kwargs or {}, Phantom, _outlived))
+        return op(*mapped(args, ShapeTensor, _after_trace), **mapped(kwargs or {}, ShapeTensor, _after_trace))
 
-    def remembered(self) -> Callable[["Phantom"], None]:
-        """A function that gives these values to another phantom, as an offload store does."""
+    def remembered(self) -> Callable[["ShapeTensor"], None]:
+        """A function that gives these values to another shape tensor, as an offload store does."""
         value = value_of(self)
 
-        def write(other: Phantom) -> None:
-            cell_of(other).recipe = None if value is None else copied(value, Layout.of(other))
+        def write(other: ShapeTensor) -> None:
+            info_of(other).recipe = None if value is None else copied(value, Layout.of(other))
 
         return write
 
     # These read memory without going through the dispatcher.
 
     def _real(self) -> torch.Tensor:
-        tracer = cell_of(self).tracer
-        return tracer.read(self) if tracer.active else _outlived(self)
+        tracer = info_of(self).tracer
+        return tracer.read(self) if tracer.active else _after_trace(self)
 
     def tolist(self) -> Any:
         return self._real().tolist()
@@ -127,7 +127,7 @@ class Phantom(torch.Tensor):
 
     def data_ptr(self) -> int:
         """An aligned address that tells storages apart, and that Triton refuses to launch a kernel on."""
-        return (id(cell_of(self)) << 12) + int(self.storage_offset()) * self.element_size()
+        return (id(info_of(self)) << 12) + int(self.storage_offset()) * self.element_size()
 
     def __format__(self, spec: str) -> str:
         """A number may go into a key, which must be right, or into a log, which must not fail."""
@@ -136,7 +136,7 @@ class Phantom(torch.Tensor):
         return repr(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"Phantom(shape={tuple(self.shape)}, dtype={self.dtype})"
+        return f"ShapeTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = self.detach().clone().requires_grad_(self.requires_grad)
@@ -144,13 +144,13 @@ class Phantom(torch.Tensor):
         return copy
 
 
-def _outlived(phantom: Phantom) -> torch.Tensor:
-    value = value_of(phantom)
+def _after_trace(tensor: ShapeTensor) -> torch.Tensor:
+    value = value_of(tensor)
     found = None if value is None else evaluate(value)
     if found is None or found[1]:
         raise CkconfError(
-            f"A tensor without data, made in '{cell_of(phantom).allocation.module}' during ckconf.estimate, "
+            f"A tensor without data, made in '{info_of(tensor).allocation.module}' during ckconf.estimate, "
             "was kept outside the model (in a global cache or list) and is now being used. "
             "Clear that cache after estimating."
         )
-    return found[0].to(phantom.device)
+    return found[0].to(tensor.device)

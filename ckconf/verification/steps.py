@@ -12,8 +12,13 @@ from torch import nn
 
 from ckconf import runtime
 from ckconf.errors import CkconfError, RecomputeError
-from ckconf.memory.divergence import Recording, first_divergence
-from ckconf.memory.outcome import (
+from ckconf.memory.state import preserved
+from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
+from ckconf.policy import PolicyLike, load_policy
+from ckconf.policy.schema import TILING_MODES
+from ckconf.transform import applied, is_compiled, run_notes
+from ckconf.verification.divergence import Recording, first_divergence
+from ckconf.verification.outcome import (
     Difference,
     Outcome,
     Rounding,
@@ -23,11 +28,6 @@ from ckconf.memory.outcome import (
     outcome_of,
     worst_errors,
 )
-from ckconf.memory.state import preserved
-from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
-from ckconf.policy import PolicyLike, load_policy
-from ckconf.policy.schema import TILING_MODES
-from ckconf.transform import applied, is_compiled, run_notes
 
 _STEPS = 3  # a region checks itself for two steps, and takes a leaner path from the third
 _REPEATS = 2  # of the plain step, to learn its noise

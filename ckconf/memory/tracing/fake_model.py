@@ -1,4 +1,4 @@
-"""A model's twin: the very same modules, for a while with phantoms in place of their tensors."""
+"""A fake model: the user's own modules, for a while with shape tensors in place of their tensors."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,14 +20,14 @@ from ckconf.memory.tracing.collectives import storages_resizable
 from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
 from ckconf.memory.tracing.flex import flex_attention_traced
 from ckconf.memory.tracing.ledger import Kind
+from ckconf.memory.tracing.module_tracker import OUTSIDE, ROOT, raised_in
 from ckconf.memory.tracing.packed import packed_sequences_traced
-from ckconf.memory.tracing.parallel import Parallel, Parallelism, Spreading, step_on_local_shards
-from ckconf.memory.tracing.phantom import Phantom, cell_of
+from ckconf.memory.tracing.parallel import Distribution, Parallel, Parallelism, step_on_local_shards
 from ckconf.memory.tracing.quantized import as_loaded
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.triton_kernels import launches_skipped
 from ckconf.memory.tracing.values import UnknownValueError
-from ckconf.memory.tracing.whereabouts import OUTSIDE, ROOT, raised_in
 from ckconf.runtime.offload import standing_in_for_cuda
 from ckconf.transform import canonical_names
 
@@ -41,9 +41,9 @@ _LARGEST_KNOWN_PARAMETER = 16  # elements: a temperature or a gate may steer the
 
 
 @dataclass(frozen=True)
-class Twin:
+class FakeModel:
     model: nn.Module
-    step: Step  # with phantoms for its batch
+    step: Step  # with shape tensors for its batch
     tracer: Tracer
     paths: dict[nn.Module, str]
     parallelism: Parallelism
@@ -52,7 +52,9 @@ class Twin:
     def build_optimizer(self) -> torch.optim.Optimizer | None:
         optimizer = build_optimizer(self.model, self.step)
         groups = optimizer.param_groups if optimizer else []
-        if not all(isinstance(part, Phantom) for group in groups for part in dense_parts(group["params"])):
+        if not all(
+            isinstance(part, ShapeTensor) for group in groups for part in dense_parts(group["params"])
+        ):
             raise CkconfError(
                 "Step: optimizer must build a new optimizer from the parameters that it is given, "
                 "or from the model's as they are when it is called."
@@ -76,7 +78,7 @@ class Twin:
 
 
 @contextmanager
-def twin_of(
+def fake_model(
     model: nn.Module,
     step: Step,
     *,
@@ -85,35 +87,35 @@ def twin_of(
     parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
-) -> Iterator[Twin]:
-    """Inside the block, ops allocate nothing and are booked with `twin.tracer`.
+) -> Iterator[FakeModel]:
+    """Inside the block, ops allocate nothing and are booked with `fake.tracer`.
 
     On exit the model, the batch and the random state are as they were. Wrappers put on inside the block
     must come off inside it. A failure becomes a `CkconfError` that names the module.
     """
-    spreading = Spreading(model, parallel, world_size)
+    distribution = Distribution(model, parallel, world_size)
     real_device = device_of(model, step.batch)
-    # Only a real GPU runs backward on CUDA phantoms.
+    # Only a real GPU runs backward on CUDA shape tensors.
     device = real_device if real_device.type == "cuda" else torch.device("cpu")
     tracer = Tracer(device, target_for(target, real_device, capacity, allocator))
     card = tracer.target.card
     batch = [step.batch]
     paths = canonical_names(model)
     with ExitStack() as stack:
-        stack.enter_context(spreading.unsharded())
+        stack.enter_context(distribution.unsharded())
         stack.enter_context(as_loaded(model, stands_in_for_cuda=tracer.stands_in))
         holdings = Holdings(model, batch)
         tracer.meta_is_device = any(each.is_meta for each in holdings.tensors)
         stack.enter_context(random_state_kept(holdings))
         stack.callback(holdings.put_back)
-        stack.callback(_retire, tracer)
+        stack.callback(_deactivate, tracer)
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
         _swap_tensors(tracer, model, holdings, paths, batch)
-        tracer.disown()
+        tracer.forget_adopted()
         stack.enter_context(storages_resizable())
         step = replace(step, batch=batch[0])
-        root, parallelism = spreading.apply(tracer, step, stack)
+        root, parallelism = distribution.apply(tracer, step, stack)
         if parallelism.kind:
             label_weights(paths)
         if card is not None and tracer.stands_in:
@@ -125,26 +127,26 @@ def twin_of(
         for context in (flex_attention_traced(tracer), launches_skipped(), packed_sequences_traced()):
             stack.enter_context(context)
         prepare_jagged_tensors()
-        tracer.whereabouts.follow(paths)
+        tracer.modules.follow(paths)
         stack.enter_context(tracer)
         step = replace(step, loss=partial(through_objective, step.loss))
-        yield Twin(model, step, tracer, paths, parallelism, root)
+        yield FakeModel(model, step, tracer, paths, parallelism, root)
 
 
 def label_weights(paths: dict[nn.Module, str]) -> None:
     """Sharding and gathering make new weights, which the ledger has taken for temporaries."""
     for module, path in reversed(paths.items()):
         for part in dense_parts(module.parameters(recurse=False)):
-            if isinstance(part, Phantom):
-                cell_of(part).allocation.kind, cell_of(part).allocation.module = "parameters", path or ROOT
+            if isinstance(part, ShapeTensor):
+                info_of(part).allocation.kind, info_of(part).allocation.module = "parameters", path or ROOT
 
 
-def _retire(tracer: Tracer) -> None:
+def _deactivate(tracer: Tracer) -> None:
     tracer.active = False
-    tracer.disown()
-    for tensor, grad in tracer.strangers.values():
+    tracer.forget_adopted()
+    for tensor, grad in tracer.external_tensors.values():
         tensor.grad = grad
-    tracer.strangers.clear()
+    tracer.external_tensors.clear()
 
 
 @contextmanager
@@ -180,14 +182,14 @@ def _swap_tensors(
         known = kind != "parameters" or tensor.numel() <= _LARGEST_KNOWN_PARAMETER
         return tracer.adopt(tensor, kind, path, nbytes, known)
 
-    twins: dict[int, torch.Tensor] = {}
+    fakes: dict[int, torch.Tensor] = {}
     turns = _loading_order(model)
     for tensor in sorted(holdings.tensors, key=lambda each: turns.get(id(each), len(turns))):
-        twin = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
-        twins[id(tensor)] = _like(tensor, twin)
-    for twin in twins.values():  # an 8-bit weight has its scales as an attribute
-        vars(twin).update({key: twins.get(id(value), value) for key, value in vars(twin).items()})
-    holdings.replace(lambda tensor: twins[id(tensor)])
+        fake = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
+        fakes[id(tensor)] = _like(tensor, fake)
+    for fake in fakes.values():  # an 8-bit weight has its scales as an attribute
+        vars(fake).update({key: fakes.get(id(value), value) for key, value in vars(fake).items()})
+    holdings.replace(lambda tensor: fakes[id(tensor)])
 
 
 def _loading_order(model: nn.Module) -> dict[int, int]:
@@ -204,17 +206,17 @@ def _loading_order(model: nn.Module) -> dict[int, int]:
     return turns
 
 
-def _like(tensor: torch.Tensor, twin: torch.Tensor) -> torch.Tensor:
-    """Gives the twin the tensor's role, attributes and methods, which a quantized weight may need."""
+def _like(tensor: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
+    """Gives `fake` the tensor's role, attributes and methods, which a quantized weight may need."""
     if not inner_tensors(tensor):
-        vars(twin).update(vars(tensor))
-        if type(tensor) not in (torch.Tensor, nn.Parameter) and not isinstance(tensor, Phantom):
-            twin.__class__ = _phantom_class(type(tensor))
+        vars(fake).update(vars(tensor))
+        if type(tensor) not in (torch.Tensor, nn.Parameter) and not isinstance(tensor, ShapeTensor):
+            fake.__class__ = _shape_tensor_class(type(tensor))
     if isinstance(tensor, nn.Parameter):
-        mark_as_parameter(twin)
-    return twin.requires_grad_(tensor.requires_grad)
+        mark_as_parameter(fake)
+    return fake.requires_grad_(tensor.requires_grad)
 
 
 @cache
-def _phantom_class(kind: type) -> type[Phantom]:
-    return type(kind.__name__, (Phantom, kind), {})
+def _shape_tensor_class(kind: type) -> type[ShapeTensor]:
+    return type(kind.__name__, (ShapeTensor, kind), {})

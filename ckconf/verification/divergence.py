@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ckconf import runtime
-from ckconf.memory.outcome import Difference, host_copy
 from ckconf.memory.state import Holdings
+from ckconf.verification.outcome import Difference, host_copy
 
 
 @dataclass
