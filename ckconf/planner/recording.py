@@ -18,12 +18,12 @@ from ckconf._torch.estimating import inner_tensors, running_node_number, with_in
 from ckconf.graph.ops import OpFacts, facts_of
 from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.fake_model import FakeModel
-from ckconf.memory.tracing.layout import Layout
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.trace import observed, trace_step
 from ckconf.memory.tracing.tracer import Call
 from ckconf.planner.costs import Costs
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.tensors import tensors_in
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ckconf._torch.estimating import finished_collective
 from ckconf._torch.ops import OpOverload
-from ckconf.memory.tracing.layout import leaves
+from ckconf.memory.tracing.arguments import leaves
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 

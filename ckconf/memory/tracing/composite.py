@@ -7,8 +7,8 @@ from unittest.mock import patch
 import torch
 
 from ckconf.devices.requests import Request
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.kernels import Kernel, describe
-from ckconf.memory.tracing.layout import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.values import UnknownValueError

@@ -28,7 +28,7 @@ from ckconf._torch.stand_ins import jagged_attention_chosen_by
 from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_attention, choose_jagged_attention
 from ckconf.memory.state import dense_parts
-from ckconf.memory.tracing.layout import leaves, mapped
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
 
 aten = torch.ops.aten

@@ -15,9 +15,10 @@ from ckconf.devices.cpu import scratch_bytes
 from ckconf.devices.cuda.layers import blas_workspace_setting
 from ckconf.devices.cuda.scratch import requests_of
 from ckconf.devices.requests import OpCall, Request, excess_bytes
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
-from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.runtime.layout import Layout
 
 _SEQUENCES = (list, tuple)
 _MOST_REMEMBERED = 50_000
@@ -134,7 +135,7 @@ def _fake_mode() -> FakeTensorMode:
 
 
 def _meta(tensor: torch.Tensor) -> torch.Tensor:
-    return Layout.of(tensor).over(torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta"))
+    return Layout.of(tensor).on(torch.UntypedStorage(tensor.untyped_storage().nbytes(), device="meta"))
 
 
 def _fake(tensor: torch.Tensor) -> FakeTensor:

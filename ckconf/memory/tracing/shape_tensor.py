@@ -20,9 +20,10 @@ from ckconf._torch.estimating import (
 from ckconf._torch.ops import OpOverload
 from ckconf._torch.stand_ins import python_dispatch_is_off
 from ckconf.errors import CkconfError
-from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.values import Recipe, Value, copied, evaluate
+from ckconf.runtime.layout import Layout
 
 if TYPE_CHECKING:
     from ckconf.memory.tracing.tracer import Tracer

@@ -10,10 +10,11 @@ from torch import Tensor
 from ckconf._torch.estimating import is_only_composite, kernel_of, without_dispatch, written_arguments
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing import collectives
-from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.packed import pack
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.values import UnknownValueError, given
+from ckconf.runtime.layout import Layout
 
 if TYPE_CHECKING:
     from ckconf.memory.tracing.tracer import Tracer

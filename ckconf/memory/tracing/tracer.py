@@ -22,15 +22,16 @@ from ckconf._torch.tensors import CONJUGATE, mark_conjugated
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import quantized, values
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.composite import composite_kernel
 from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
-from ckconf.memory.tracing.layout import Layout, leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ModuleTracker
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of, value_of
 from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime import replaying
+from ckconf.runtime.layout import Layout
 
 aten = torch.ops.aten
 
@@ -250,11 +251,11 @@ class Tracer(LeanDispatchMode):
             self.ledger.overwrite(*pair)
 
     def _reshape(self, tensor: ShapeTensor, layout: Layout, kind: Kind, module: str) -> None:
-        if layout.span_bytes <= tensor.untyped_storage().nbytes():
+        if layout.stop <= tensor.untyped_storage().nbytes():
             tensor.data = ShapeTensor.viewing(layout, tensor)
         else:
-            info = self.new_storage(layout.span_bytes, layout, kind, module, None)
-            tensor.data = ShapeTensor.owning(layout, layout.span_bytes, info)
+            info = self.new_storage(layout.stop, layout, kind, module, None)
+            tensor.data = ShapeTensor.owning(layout, layout.stop, info)
 
     def _note_writes(
         self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor], known: Any

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
-from ckconf.memory.tracing.layout import leaves
+from ckconf.memory.tracing.arguments import leaves
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 
 NOT_RUN = "a Triton kernel only works on the tensors that it is given, and its FLOPs are few"

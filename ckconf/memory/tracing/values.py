@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from ckconf._torch.ops import OpOverload
-from ckconf.memory.tracing.layout import Layout, leaves, mapped
+from ckconf.memory.tracing.arguments import leaves, mapped
+from ckconf.runtime.layout import Layout
 
 aten = torch.ops.aten
 
@@ -87,11 +88,11 @@ def computed(op: OpOverload, arguments: Any, index: int, layout: Layout) -> Reci
     def make(args: Any, kwargs: Any) -> torch.UntypedStorage:
         return _laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
 
-    return Recipe(make, arguments, layout.span_bytes, _drawn(op), is_blank=op.overloadpacket in _BLANKS)
+    return Recipe(make, arguments, layout.stop, _drawn(op), is_blank=op.overloadpacket in _BLANKS)
 
 
 def copied(value: Value, layout: Layout) -> Recipe:
-    return Recipe(lambda tensor: _laid_out(tensor, layout), (value,), layout.span_bytes)
+    return Recipe(lambda tensor: _laid_out(tensor, layout), (value,), layout.stop)
 
 
 def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Recipe:
@@ -99,7 +100,7 @@ def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Recipe:
 
     def make(*arguments: Any) -> torch.UntypedStorage:
         # Any argument may be written to, and each is another recipe's result or the user's own tensor.
-        arguments = mapped(arguments, torch.Tensor, lambda t: Layout.of(t).over(t.untyped_storage().clone()))
+        arguments = mapped(arguments, torch.Tensor, lambda t: Layout.of(t).on(t.untyped_storage().clone()))
         run_for_real(op, *arguments)
         return leaves(arguments, torch.Tensor)[index].untyped_storage()
 
@@ -151,11 +152,11 @@ def _spread(layout: Layout, among: torch.Size, dim: int | None) -> Recipe:
         dim_last = torch.empty(layout.shape, device="meta").movedim(dim, -1).shape
         return _laid_out(turns.view(dim_last).movedim(-1, dim), layout)
 
-    return _assumed(make, layout.span_bytes, EVEN_ROUTING)
+    return _assumed(make, layout.stop, EVEN_ROUTING)
 
 
 def _filled(layout: Layout, value: float, assumption: str) -> Recipe:
-    return _assumed(lambda: _laid_out(torch.tensor(value), layout), layout.span_bytes, assumption)
+    return _assumed(lambda: _laid_out(torch.tensor(value), layout), layout.stop, assumption)
 
 
 def _assumed(make: Callable[[], torch.UntypedStorage], nbytes: int, assumption: str) -> Recipe:
@@ -167,8 +168,8 @@ def _drawn(op: OpOverload) -> frozenset[str]:
 
 
 def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(layout.span_bytes)
-    layout.over(storage).copy_(tensor)
+    storage = torch.UntypedStorage(layout.stop)
+    layout.on(storage).copy_(tensor)
     return storage
 
 
@@ -201,11 +202,11 @@ def evaluate(value: Value) -> tuple[torch.Tensor, frozenset[str]] | None:
         if missing := [each for each in needed if each not in made]:
             pending += missing
             continue
-        made[recipe] = recipe.make(*mapped(recipe.inputs, Value, lambda v: v.layout.over(made[v.recipe])))
+        made[recipe] = recipe.make(*mapped(recipe.inputs, Value, lambda v: v.layout.on(made[v.recipe])))
         recipe.assumptions = recipe.assumptions.union(*(each.assumptions for each in needed))
         if recipe.nbytes <= _LARGEST_REMEMBERED:
             recipe.result, recipe.inputs = made[recipe], ()
-    return value.layout.over(made[value.recipe]), value.recipe.assumptions
+    return value.layout.on(made[value.recipe]), value.recipe.assumptions
 
 
 def stand_in(layout: Layout) -> tuple[torch.Tensor, frozenset[str]]:

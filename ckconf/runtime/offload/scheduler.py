@@ -18,10 +18,11 @@ from torch import Tensor
 from ckconf._torch.autograd import next_node_number
 from ckconf._torch.tensors import is_fake
 from ckconf.errors import CkconfError, CkconfWarning
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.disk import DiskStore
+from ckconf.runtime.offload.extents import is_movable, is_scattered, pack, unpack
 from ckconf.runtime.offload.finalizer import raise_interrupt
-from ckconf.runtime.offload.layout import Layout, is_movable
 from ckconf.runtime.offload.ledger import Entry, Kind, OffloadedBytes
 from ckconf.runtime.offload.storage import OffloadedStorage
 from ckconf.runtime.offload.stores import Nowhere, Store, fakes_are_cuda
@@ -79,8 +80,8 @@ class Offloader:
             layout = Layout.of(tensor)
             storage = self._storage_holding(tensor, layout)
             scattered = None
-            if storage is None and layout.is_scattered:
-                scattered, tensor = layout, layout.pack(tensor)
+            if storage is None and is_scattered(layout):
+                scattered, tensor = layout, pack(layout, tensor)
                 layout = Layout.of(tensor)
             if storage is None:
                 storage = OffloadedStorage(tensor, layout, store, Entry(self._kind, self._account))
@@ -263,4 +264,4 @@ class _Away:
 
     def get(self) -> Tensor:
         tensor = self._offloader._get(self)
-        return tensor if self._scattered is None else self._scattered.unpack(tensor)
+        return tensor if self._scattered is None else unpack(self._scattered, tensor)

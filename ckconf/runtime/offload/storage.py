@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ckconf._torch.tensors import address_of, is_fake, version_of
 from ckconf.errors import CkconfError
+from ckconf.runtime.layout import Layout
+from ckconf.runtime.offload.extents import covers, extent, view
 from ckconf.runtime.offload.finalizer import finalizer
-from ckconf.runtime.offload.layout import Layout
 from ckconf.runtime.offload.ledger import Entry
 from ckconf.runtime.offload.stores import Replica, Store
 from ckconf.runtime.tensors import bookkeeping, version_witness
@@ -23,7 +24,7 @@ class OffloadedStorage:
         self._replicas: list[Replica] = []  # for the finalizer, which must not refer to the storage
         self._finalizer = finalizer(partial(_clean_up, self._replicas, entry))
         storage = tensor.untyped_storage()
-        self.extent = layout.extent(storage.nbytes())
+        self.extent = extent(layout, storage.nbytes())
         self.nbytes = len(self.extent)
         self._store = store
         self._version = version_of(tensor)
@@ -53,7 +54,7 @@ class OffloadedStorage:
         A gap between the earlier tensors' elements may have been filled unseen, by a raw kernel or
         through an alias with a version of its own (as in `LSTMCell`).
         """
-        if any(member.covers(layout) for member in self._members):
+        if any(covers(member, layout) for member in self._members):
             return False
         self._members.append(layout)
         while self._replicas:
@@ -104,10 +105,10 @@ class OffloadedStorage:
         self.fetch()
         assert self._data is not None
         if not self._fetched:
-            return layout.view(self._witness, self._data.untyped_storage())
+            return view(layout, self._witness, self._data.untyped_storage())
         assert self._replica is not None
         self._await_read(self._data, self._replica)
-        return layout.view(self._witness, self._data.untyped_storage(), -self.extent.start)
+        return view(layout, self._witness, self._data.untyped_storage(), -self.extent.start)
 
     def _await_read(self, data: Tensor, replica: Replica) -> None:
         try:
@@ -120,7 +121,8 @@ class OffloadedStorage:
         return version_of(self._witness) != self._witnessed
 
     def _bytes_in(self, storage: torch.UntypedStorage) -> Tensor:
-        return Layout(torch.uint8, (self.nbytes,), (1,), self.extent.start).view(self._witness, storage)
+        layout = Layout((self.nbytes,), (1,), self.extent.start, torch.uint8, self._witness.device)
+        return view(layout, self._witness, storage)
 
 
 def _clean_up(replicas: list[Replica], entry: Entry) -> None:

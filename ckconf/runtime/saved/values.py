@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, graph_is_retained, in_backward, outside_batched_backward
 from ckconf._torch.tensors import version_of
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.tensors import version_witness
 from ckconf.runtime.undo import mark, replaying, undo_since
 
@@ -86,41 +87,17 @@ class Original:
         return torch.empty(0, dtype=witness.dtype, device=witness.device).set_(storage)
 
 
-class Layout:
-    """Where a tensor lies in its storage."""
-
-    __slots__ = ("dtype", "offset", "shape", "strides")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.dtype = tensor.dtype
-        self.shape = tensor.shape
-        self.strides = tensor.stride()
-        self.offset = tensor.storage_offset()
-
-    def over(self, base: Tensor) -> Tensor:
-        if base.dtype is self.dtype:
-            if (
-                base.shape == self.shape
-                and base.stride() == self.strides
-                and base.storage_offset() == self.offset
-            ):
-                return base
-            return base.as_strided(self.shape, self.strides, self.offset)
-        empty = torch.empty(0, dtype=self.dtype, device=base.device)
-        return empty.set_(base.untyped_storage(), self.offset, self.shape, self.strides)
-
-
-class View(Layout):
+class View:
     """A tensor over a value."""
 
-    __slots__ = ("value",)
+    __slots__ = ("layout", "value")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
-        Layout.__init__(self, tensor)
+        self.layout = Layout.of(tensor)
         self.value = value
 
     def get(self) -> Tensor:
-        return self.over(self.value.get())
+        return self.layout.over(self.value.get())
 
 
 def _make(wanted: Value) -> None:

@@ -14,6 +14,7 @@ from ckconf._torch.tensors import base_of, version_of
 from ckconf.runtime.checks.comparison import measured
 from ckconf.runtime.checks.fingerprint import Fingerprint
 from ckconf.runtime.checks.schedule import CallCheck, argument_structure
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.keeping import KeepFilter
 from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue
 from ckconf.runtime.modes.selective.tape import Tape, Track
@@ -21,7 +22,7 @@ from ckconf.runtime.modes.selective.tape_check import TapeCheck
 from ckconf.runtime.region import Region
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
-from ckconf.runtime.saved.values import Held, Layout, Value
+from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.state.guard import Guard, WriteCheck, freed, overwritten
 from ckconf.runtime.tensors import (
     alias,
@@ -38,14 +39,14 @@ from ckconf.runtime.undo import Undo
 _NO_TRACK = Track()
 
 
-class _Saved(Layout):
+class _Saved:
     """A tensor that autograd saved, as a place in whatever its storage ends up holding."""
 
     check: tuple[weakref.ref[Value], Fingerprint | None] | None = None
     _witness: Tensor | None = None
 
     def __init__(self, tensor: Tensor, track: Track, recording: "Recording") -> None:
-        Layout.__init__(self, tensor)
+        self.layout = Layout.of(tensor)
         self.track = track
         self._recording = recording
         self._base = weakref.ref(base_of(tensor))
@@ -63,8 +64,10 @@ class _Saved(Layout):
         assert value is not None
         self._recording.note_backward()
         if (values := self._recording.value_check) is None:
-            return self.over(value.get())
-        return values.get(value, self, self.check[1] if self.check and self.check[0]() is value else None)
+            return self.layout.over(value.get())
+        return values.get(
+            value, self.layout, self.check[1] if self.check and self.check[0]() is value else None
+        )
 
 
 def _watch(reference: weakref.ref[_Saved]) -> None:

@@ -130,7 +130,7 @@ def _thaw(arguments: Iterable[Any], bases: dict[Any, Tensor]) -> list[Any]:
     for argument in arguments:
         kind = type(argument)
         if kind is View:
-            argument = argument.over(bases[argument.value])
+            argument = argument.layout.over(bases[argument.value])
         elif kind is list:
             argument = _thaw(argument, bases)
         elif kind is Template:

@@ -11,8 +11,9 @@ from ckconf.runtime.checks import noise
 from ckconf.runtime.checks.comparison import measured
 from ckconf.runtime.checks.fingerprint import Fingerprint, Pair, differing
 from ckconf.runtime.checks.schedule import CallCheck
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.steps import Call, Step
-from ckconf.runtime.saved.values import Layout, Value
+from ckconf.runtime.saved.values import Value
 from ckconf.runtime.tensors import whole_storage
 
 
