@@ -2,6 +2,7 @@
 
 import ast
 from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import torch
@@ -66,6 +67,25 @@ def test_a_layer_imports_only_from_those_before_it():
         return len(name) == 1 or layer_of(name[1]) not in LAYERS[: LAYERS.index(layer) + 1]
 
     assert importers(reaches_forward) == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and for type checking count too.
+
+    `scripts/attach.py` is left out: it loads before the user's script, and imports the rest only after torch.
+    """
+
+    def module_of(name):
+        path = PACKAGE.parent.joinpath(*name)
+        files = (path.with_suffix(".py"), path / "__init__.py")
+        return next((str(file) for file in files if file.exists()), None) or module_of(name[:-1])
+
+    graph = TopologicalSorter()
+    for _, place, node in nodes():
+        file = place.rpartition(":")[0]
+        if not file.endswith("attach.py"):
+            graph.add(file, *(module_of(name) for name in imported(node) if name[0] == "ckconf"))
+    graph.prepare()  # raises CycleError, with the circle
 
 
 def test_policies_know_no_torch():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -13,16 +13,14 @@ from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.arguments import leaves
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
-
-if TYPE_CHECKING:
-    from ckconf.memory.tracing.tracer import Tracer
+from ckconf.memory.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 
 NAMESPACES = ("c10d", "_c10d_functional", "fsdp")
 
 
-def run_collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def run_collective(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     name = op.overloadpacket.__name__
     if op.namespace == "fsdp":
         return _fsdp_copy(tracer, name, args, kwargs)
@@ -42,7 +40,7 @@ def run_collective(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> 
     return result
 
 
-def _fsdp_copy(tracer: "Tracer", name: str, args: Any, kwargs: Any) -> Any:
+def _fsdp_copy(tracer: Tracer, name: str, args: Any, kwargs: Any) -> Any:
     """These fill buffers that FSDP has allocated, and so tell what the buffers are for."""
     if name == "all_gather_copy_in":
         _, buffer, _, count, rank = args

@@ -1,7 +1,7 @@
 """Works out an op whose kernel calls other ops, by tracing that kernel on its own."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -11,14 +11,13 @@ from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.kernels import Kernel, describe
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
+from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 
-if TYPE_CHECKING:
-    from ckconf.memory.tracing.tracer import Tracer
 
-
-def composite_kernel(inner: "Tracer", body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Kernel:
-    """`inner` is a new tracer. What `body` allocates and does not return is the op's workspace."""
+def composite_kernel(outer: Tracer, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Kernel:
+    """What `body` allocates and does not return is the op's workspace."""
+    inner = Tracer(outer.device, outer.target, outer.handler_for)
     flops: list[int] = []
     inner.observers.append(lambda call: flops.append(call.kernel.flops))
     args, kwargs = mapped((args, kwargs), torch.Tensor, inner.own)

@@ -25,6 +25,7 @@ from ckconf.memory.tracing.packed import packed_sequences_traced
 from ckconf.memory.tracing.parallel import Distribution, Parallel, Parallelism, step_on_local_shards
 from ckconf.memory.tracing.quantized import as_loaded
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
+from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.triton_kernels import launches_skipped
 from ckconf.memory.tracing.values import UnknownValueError
@@ -97,7 +98,7 @@ def fake_model(
     real_device = device_of(model, step.batch)
     # Only a real GPU runs backward on CUDA shape tensors.
     device = real_device if real_device.type == "cuda" else torch.device("cpu")
-    tracer = Tracer(device, target_for(target, real_device, capacity, allocator))
+    tracer = Tracer(device, target_for(target, real_device, capacity, allocator), handler_for)
     card = tracer.target.card
     batch = [step.batch]
     paths = canonical_names(model)

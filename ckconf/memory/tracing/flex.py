@@ -2,15 +2,13 @@
 
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckconf._torch.stand_ins import flex_attention_replaced, inside_compiled_function
-
-if TYPE_CHECKING:
-    from ckconf.memory.tracing.tracer import Tracer
+from ckconf.memory.tracing.tracer import Tracer
 
 COMPILED = "`flex_attention` will be compiled. As it is, it holds every score, and takes far more than this"
 
@@ -50,7 +48,7 @@ class _FlexAttention(torch.autograd.Function):
         return *gradients, row_products.new_empty(())
 
 
-def _attend(tracer: "Tracer", query: Tensor, key: Tensor, value: Tensor, score_mod: Any, *_: Any) -> Any:
+def _attend(tracer: Tracer, query: Tensor, key: Tensor, value: Tensor, score_mod: Any, *_: Any) -> Any:
     if not inside_compiled_function():
         tracer.assume(COMPILED)
     if torch.is_autocast_enabled(query.device.type):
@@ -64,5 +62,5 @@ def _attend(tracer: "Tracer", query: Tensor, key: Tensor, value: Tensor, score_m
     return output, row_sums, row_sums
 
 
-def flex_attention_traced(tracer: "Tracer") -> AbstractContextManager[None]:
+def flex_attention_traced(tracer: Tracer) -> AbstractContextManager[None]:
     return flex_attention_replaced(partial(_attend, tracer), as_cuda=tracer.stands_in)

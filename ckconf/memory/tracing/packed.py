@@ -4,16 +4,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ckconf._torch.estimating import kernel_of, temporary_kernels, without_dispatch
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
-
-if TYPE_CHECKING:
-    from ckconf.memory.tracing.tracer import Tracer
+from ckconf.memory.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 
@@ -25,7 +23,7 @@ _READ_BATCH_SIZES = {
 }
 
 
-def pack(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def pack(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """The kernel copies the rows of each length apart, and then joins them."""
     padded, lengths, batch_first = args
     lengths = tracer.read(tracer.own(lengths))

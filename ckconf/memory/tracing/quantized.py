@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from ckconf._torch.estimating import kernel_of
 from ckconf._torch.ops import OpOverload
+from ckconf.memory.tracing.composite import composite_kernel
+from ckconf.memory.tracing.tracer import Tracer
 
 NO_OUTLIERS = "no input of an 8-bit layer is an outlier, which would be multiplied in 16 bits"
 
@@ -25,20 +27,23 @@ _IN_PYTHON_ON_A_CPU = {
 }
 
 
-def body_of(op: OpOverload, device: str) -> Callable[..., Any] | None:
+def run_op(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
+    body = _body_of(op, tracer.target.kind)
+    if body is None:
+        return NotImplemented
+    if op.name() == "bitsandbytes::int8_mixed_scaled_mm":
+        tracer.assume(NO_OUTLIERS)
+    return tracer.run_kernel(op, args, kwargs, lambda _, *call: composite_kernel(tracer, body, *call))
+
+
+def _body_of(op: OpOverload, device: str) -> Callable[..., Any] | None:
     """A function of other ops that allocates what the op does on a "cpu" or on "cuda", if it has scratch."""
-    if op.namespace != "bitsandbytes":
-        return None
     name = op.overloadpacket.__name__
     if name in _IN_PYTHON:
         return partial(kernel_of, op, "CompositeExplicitAutograd")
     if device == "cpu" and name in _IN_PYTHON_ON_A_CPU:
         return partial(kernel_of, op, "CPU")
     return _STAND_INS.get(name)
-
-
-def assumes_no_outliers(op: OpOverload) -> bool:
-    return op.name() == "bitsandbytes::int8_mixed_scaled_mm"
 
 
 def _int8_rows(rows: Tensor, threshold: float = 0.0) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -5,7 +5,7 @@ compiled, and choose another path with other memory.
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -21,12 +21,22 @@ from ckconf._torch.ops import OpOverload
 from ckconf._torch.stand_ins import python_dispatch_is_off
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.arguments import leaves, mapped
-from ckconf.memory.tracing.ledger import Allocation
+from ckconf.memory.tracing.ledger import Allocation, Ledger
 from ckconf.memory.tracing.values import Recipe, Value, copied, evaluate
 from ckconf.runtime.layout import Layout
 
-if TYPE_CHECKING:
-    from ckconf.memory.tracing.tracer import Tracer
+
+class Owner(Protocol):
+    """What a shape tensor needs of the tracer that made it."""
+
+    active: bool
+    ledger: Ledger
+
+    def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def read(self, tensor: "ShapeTensor") -> torch.Tensor: ...
+
+    def assume(self, assumption: str) -> None: ...
 
 
 class StorageInfo:
@@ -34,7 +44,7 @@ class StorageInfo:
 
     __slots__ = ("allocation", "recipe", "tracer")
 
-    def __init__(self, tracer: "Tracer", allocation: Allocation, recipe: Recipe | None) -> None:
+    def __init__(self, tracer: Owner, allocation: Allocation, recipe: Recipe | None) -> None:
         self.tracer, self.allocation, self.recipe = tracer, allocation, recipe
 
     def __del__(self) -> None:

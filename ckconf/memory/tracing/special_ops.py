@@ -1,27 +1,22 @@
-"""Ops that the tracer cannot run from their layouts alone. A handler may decline with `NotImplemented`."""
+"""Ops that the tracer cannot run from their layouts alone."""
 
-from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckconf._torch.estimating import is_only_composite, kernel_of, without_dispatch, written_arguments
 from ckconf._torch.ops import OpOverload
-from ckconf.memory.tracing import collectives
+from ckconf.memory.tracing import collectives, quantized
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.packed import pack
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
+from ckconf.memory.tracing.tracer import Handler, Tracer
 from ckconf.memory.tracing.values import UnknownValueError, given
 from ckconf.runtime.layout import Layout
 
-if TYPE_CHECKING:
-    from ckconf.memory.tracing.tracer import Tracer
-
 aten = torch.ops.aten
-
-Handler = Callable[["Tracer", OpOverload, Any, dict[str, Any]], Any]
 
 
 @cache
@@ -30,6 +25,8 @@ def handler_for(op: OpOverload) -> Handler | None:
         return _untraced
     if op.namespace in collectives.NAMESPACES:
         return collectives.run_collective
+    if op.namespace == "bitsandbytes":
+        return quantized.run_op
     if op.name().startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd")):
         return _one_by_one
     if is_only_composite(op):
@@ -37,17 +34,17 @@ def handler_for(op: OpOverload) -> Handler | None:
     return _HANDLERS.get(op) or _HANDLERS.get(op.overloadpacket)
 
 
-def _untraced(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _untraced(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def _taken_apart(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _taken_apart(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Autograd does this, but a tensor subclass, such as a jagged one, calls ops from below autograd."""
     with tracer:
         return kernel_of(op, "CompositeImplicitAutograd", *args, **kwargs)
 
 
-def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _one_by_one(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """An op on all the weights at once is never seen twice, while its parts repeat in every layer."""
     count = len(args[0]) if isinstance(args[0], list) else 1
     if count < 2 or any(isinstance(each, Tensor) and each.dim() for each in args):
@@ -66,7 +63,7 @@ def _one_by_one(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any
     return None if results[0] is None else [tensor for (tensor,) in results]
 
 
-def _constant(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _constant(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """`torch.tensor` fills a real tensor, then shows it to the dispatcher."""
     (tensor,) = args
     if isinstance(tensor, ShapeTensor):
@@ -79,13 +76,13 @@ def _constant(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     return ShapeTensor.owning(layout, nbytes, info)
 
 
-def _item(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _item(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     real = tracer.read(tracer.own(args[0]))
     with without_dispatch():
         return real.item()
 
 
-def _index(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _index(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Indexing by a mask needs the values of the mask only, however large the tensor is."""
     if not any(map(_is_mask, args[1])):
         return NotImplemented
@@ -102,13 +99,13 @@ def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-def _masked_select(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _masked_select(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     shape = list(torch.broadcast_shapes(*(each.shape for each in args)))
     source, mask = (tracer.run(aten.expand.default, (each, shape), {}) for each in args)
     return tracer.run(aten.index.Tensor, (source, [mask]), {})
 
 
-def _ctc_loss(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _ctc_loss(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """The table of alignments is as wide as the longest target, whatever the scores are."""
     scores, lengths = args[0], tracer.own(args[3]).tolist()
     steps, batch, _ = scores.shape
@@ -116,7 +113,7 @@ def _ctc_loss(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
     return tuple(tracer.run(aten.new_empty.default, (scores, shape), {}) for shape in shapes)
 
 
-def _set_storage(tracer: "Tracer", op: OpOverload, args: Any, kwargs: Any) -> Any:
+def _set_storage(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     """Points a shape tensor at another's storage, which the real kernel does without touching data."""
     if len(args) == 1:
         op, args = aten.set_.source_Tensor, (args[0], tracer.run(aten.new_empty.default, (args[0], [0]), {}))

@@ -21,14 +21,12 @@ from ckconf._torch.sharding import in_fake_mode
 from ckconf._torch.tensors import CONJUGATE, mark_conjugated
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
-from ckconf.memory.tracing import quantized, values
+from ckconf.memory.tracing import values
 from ckconf.memory.tracing.arguments import leaves, mapped
-from ckconf.memory.tracing.composite import composite_kernel
 from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
 from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ModuleTracker
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of, value_of
-from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime import replaying
 from ckconf.runtime.layout import Layout
@@ -84,9 +82,16 @@ def _is_other_wrapper(kind: type[torch.Tensor]) -> bool:
     return has_own_dispatch(kind) and not issubclass(kind, ShapeTensor)
 
 
+# Runs an op in the tracer's place, or declines with `NotImplemented`.
+Handler = Callable[["Tracer", OpOverload, Any, dict[str, Any]], Any]
+
+
 class Tracer(LeanDispatchMode):
-    def __init__(self, device: torch.device, target: Target) -> None:
+    def __init__(
+        self, device: torch.device, target: Target, handler_for: Callable[[OpOverload], Handler | None]
+    ) -> None:
         super().__init__()
+        self.handler_for = handler_for
         self.device = device  # where the shape tensors say that they are
         self.target = target  # what they stand for
         self.stands_in = target.kind != device.type  # CPU shape tensors for CUDA ones
@@ -154,13 +159,15 @@ class Tracer(LeanDispatchMode):
     # Running ops
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        if special := handler_for(op):
+        if special := self.handler_for(op):
             outcome = special(self, op, args, kwargs)
             if outcome is not NotImplemented:
                 return outcome
         return self.run_kernel(op, args, kwargs)
 
-    def run_kernel(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_kernel(
+        self, op: OpOverload, args: Any, kwargs: dict[str, Any], work_out: Callable[..., Kernel] | None = None
+    ) -> Any:
         inputs = leaves((args, kwargs) if kwargs else args, torch.Tensor)
         for each in inputs:
             if not isinstance(each, ShapeTensor) or info_of(each).tracer is not self:
@@ -170,20 +177,12 @@ class Tracer(LeanDispatchMode):
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
         try:
-            kernel = self._kernels.find(op, args, kwargs, self._composite_of(op))
+            kernel = self._kernels.find(op, args, kwargs, work_out)
         except NEEDS_VALUES:
             kernel = None
         if kernel is None:
             return self._run_on_values(op, args, kwargs, inputs)
         return self._book(op, args, kwargs, inputs, kernel)
-
-    def _composite_of(self, op: OpOverload) -> Callable[..., Kernel] | None:
-        body = quantized.body_of(op, self.target.kind)
-        if body is None:
-            return None
-        if quantized.assumes_no_outliers(op):
-            self.assume(quantized.NO_OUTLIERS)
-        return lambda op, args, kwargs: composite_kernel(Tracer(self.device, self.target), body, args, kwargs)
 
     def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor], kernel: Kernel) -> Any:
         self._settle_in_place()
