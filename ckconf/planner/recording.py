@@ -97,14 +97,14 @@ def record(fake: FakeModel, costs: Costs) -> Recording:
 class _Recorder:
     def __init__(self, fake: FakeModel, costs: Costs) -> None:
         self.recording = Recording()
-        self._twin, self._costs = fake, costs
+        self._fake, self._costs = fake, costs
         self._tracer, self._ledger = fake.tracer, fake.tracer.ledger
         self._open: list[ModuleCall] = []
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        with observed(self._twin, self._observe), ExitStack() as undo:
-            for module in self._twin.paths:
+        with observed(self._fake, self._observe), ExitStack() as undo:
+            for module in self._fake.paths:
                 if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks, and no policy
                     # A region lies inside the module's own hooks.
                     undo.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
@@ -116,7 +116,7 @@ class _Recorder:
     def loss(self, model: Any, batch: Any) -> Any:
         self.recording = Recording(self._ledger.clock)
         with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
-            return self._twin.step.loss(model, batch)
+            return self._fake.step.loss(model, batch)
 
     @property
     def _in_forward(self) -> bool:
@@ -127,7 +127,7 @@ class _Recorder:
             starts = len(self.recording.events), self._ledger.clock, next_node_number()
             events, ticks, nodes = (range(start, start) for start in starts)
             call = ModuleCall(
-                module, self._twin.paths[module], _allocations((args, kwargs)), events, ticks, nodes
+                module, self._fake.paths[module], _allocations((args, kwargs)), events, ticks, nodes
             )
             (self._open[-1].children if self._open else self.recording.calls).append(call)
             self._open.append(call)

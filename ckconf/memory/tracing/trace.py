@@ -125,7 +125,7 @@ def _cycle_collector_off() -> Iterator[None]:
 class _Recording:
     def __init__(self, fake: FakeModel, regions: list[runtime.Region], is_first: bool) -> None:
         self._is_first = is_first
-        self._twin, self._regions = fake, regions
+        self._fake, self._regions = fake, regions
         self._ledger = fake.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
         self._trace = Trace(self._ledger.clock)
@@ -133,7 +133,7 @@ class _Recording:
         self._first_of_step = self._first_of_phase = len(self._ledger.allocations)
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
-        fake, trace, ledger = self._twin, self._trace, self._ledger
+        fake, trace, ledger = self._fake, self._trace, self._ledger
         with observed(fake, self._count), offloaded_bytes() as trace.offloaded:
             run_step(fake.root, fake.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)
@@ -163,11 +163,11 @@ class _Recording:
     def _mark(self, phase: Phase) -> None:
         if phase != "backward":
             self._label_gradients()
-        if phase != "forward" and self._twin.parallelism.kind:
-            label_weights(self._twin.paths)
+        if phase != "forward" and self._fake.parallelism.kind:
+            label_weights(self._fake.paths)
         made = self._ledger.allocations[self._first_of_phase :]
         held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
-        if self._twin.tracer.phase == "backward" and self._twin.step.no_sync:
+        if self._fake.tracer.phase == "backward" and self._fake.step.no_sync:
             for allocation in held:  # FSDP keeps unreduced gradients to itself
                 allocation.kind = "gradients"
         if phase == "backward":
@@ -175,13 +175,13 @@ class _Recording:
                 allocation.kind = "activations"
             self._activations = max(held, self._activations, key=lambda some: sum(a.nbytes for a in some))
             self._trace.steady &= not any(region.learning for region in self._regions)
-        if phase != "forward" or self._twin.tracer.phase != "forward":  # several may be in flight
+        if phase != "forward" or self._fake.tracer.phase != "forward":  # several may be in flight
             self._first_of_phase = len(self._ledger.allocations)
-        self._twin.tracer.phase = phase
+        self._fake.tracer.phase = phase
         self._trace.phases.append((self._ledger.clock if self._trace.phases else self._trace.start, phase))
 
     def _label_gradients(self) -> None:
-        for parameter in self._twin.model.parameters():
+        for parameter in self._fake.model.parameters():
             if parameter.grad is not None:
                 _label([parameter.grad], "gradients", parameter)
 
