@@ -1,4 +1,4 @@
-"""Cuts a recording into a chain: the module calls that a policy can treat one by one."""
+"""Cuts a recording into a chain of stages: the module calls that a policy can treat one by one."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -80,7 +80,7 @@ class _ChainBuilder:
     # Which calls are stages
 
     def _stage_calls(self) -> dict[ModuleCall, range]:
-        """Each with the ticks of its backward."""
+        """The calls that become stages, each with the ticks of its backward."""
         calls = list(self._outermost(self._recording.calls))
         unfit = {below.module for call in calls for below in _descendants(call)}
         spans: dict[ModuleCall, range] = {}
@@ -113,7 +113,7 @@ class _ChainBuilder:
         return sum(each.nbytes for each in saved if not self._is_weight(each))
 
     def _is_weight(self, allocation: Allocation) -> bool:
-        """Or else no policy's concern. FSDP gathers and frees a weight whether or not autograd saves it."""
+        """Whether no policy can change its lifetime, as with a weight, even one that FSDP gathers."""
         return allocation.born < self._start or allocation.kind == "parameters" or not allocation.nbytes
 
     def _backward_of(self, call: ModuleCall) -> range:
@@ -124,7 +124,7 @@ class _ChainBuilder:
     # What is held whatever the policy
 
     def _deaths_if_held(self, *, but: Collection[int]) -> dict[Allocation, int]:
-        """For the storages that are saved, leaving out the saves at those places among the events."""
+        """When each saved storage is freed, if autograd holds all saves except the events in `but`."""
         deaths: dict[Allocation, int] = {}
         for place, event in enumerate(self._recording.events):
             if isinstance(event, RecordedSave) and place not in but and event.allocation.kind != "parameters":
@@ -136,7 +136,7 @@ class _ChainBuilder:
         return min(self._deaths.get(allocation, allocation.died), self._stop)
 
     def _segment_starts(self) -> list[int]:
-        """What stages share dies at a cut. If that would cut a stage in two, it dies at the stage's end."""
+        """The ticks at which segments begin. A shared storage freed within a stage is moved to its end."""
         spans = sorted((span for pair in self._spans.items() for span in (pair[0].ticks, pair[1])), key=min)
         starts = [span.start for span in spans]
         cuts = {self._start, *starts, *(span.stop for span in spans)}
@@ -157,7 +157,7 @@ class _ChainBuilder:
         return levels
 
     def _levels_without_stages(self) -> tuple[np.ndarray, np.ndarray]:
-        """During each op, and just before it."""
+        """The bytes in use during each op, and just before it, if the stages saved nothing."""
         levels = self._levels_until(self._deaths)
         between = levels.copy()
         for allocation in self._recording.allocations:
@@ -293,4 +293,6 @@ def _composite_children(call: ModuleCall) -> list[ModuleCall]:
     while len(children) == 1 and children[0].children:
         children = children[0].children
     calls = Counter(below.module for below in _descendants(call))
-    return [child for child in children if len(child.children) > 1 and calls[child.module] == 1]
+    once = (child for child in children if calls[child.module] == 1)
+    # Some attention modules pass their layers' weights to a function, and so call no child.
+    return [child for child in once if len(child.children) != 1 and list(child.module.children())]

@@ -46,7 +46,7 @@ def searched_splits(sizes: list[int], outputs: list[int], may_continue: list[boo
 
 
 class ChenSolver:
-    """Chooses among the plans that the search meets."""
+    """Has `Solver`'s methods, and chooses among the few plans that the paper's search produces."""
 
     def __init__(self, chain: Chain, options: Options) -> None:
         self._chain, self._options = chain, options

@@ -1,4 +1,4 @@
-"""The `keep` lists worth having for a kind of block: the best trades of bytes held against time."""
+"""Searches for the `keep` lists on the Pareto front of bytes held and time, for one class of module."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ Keeps = frozenset[Entry]
 _ROUTING_OPS = ("aten::topk", "aten::sort", "aten::argmax", "aten::multinomial")
 
 _MOST_EXAMPLES = 3  # of one class, where its instances differ
-_MOST_EVENTS = 200_000  # played in the searches for one class: more would gain little
+_MOST_EVENTS = 200_000  # simulated in the searches for one class: more would gain little
 _BANDS = 24  # of bytes held. The search goes on from the fastest list in each.
 _ENTRY_PRICE = 0.002  # as a share of the block's forward: an entry must gain this much to be worth reading
 
@@ -31,7 +31,7 @@ def routing_entries(outline: Outline) -> Keeps:
 
 
 def best_keeps(outlines: Sequence[Outline], costs: Costs, *, offers: bool, most: int) -> list[Keeps]:
-    """At most `most` for each of a few of the outlines, which are those of one class."""
+    """At most `most` lists for each of a few typical `outlines`, which all belong to one class."""
     by_size = sorted(outlines, key=lambda outline: -outline.saved_bytes)
     examples = list({_structure(outline): outline for outline in reversed(by_size)}.values())[::-1]
     examples = list(dict.fromkeys([*examples, by_size[len(by_size) // 2]]))[:_MOST_EXAMPLES]
@@ -66,7 +66,7 @@ class _Search:
         for keep in (frozenset(), heavy, heavy - {Entry("attention")}, *seeds):
             self._try(keep)
         expanded: set[Keeps] = set()
-        most = max(most_events // len(self._outline.events), 2 * len(self._entries))
+        most = max(most_events // max(len(self._outline.events), 1), 2 * len(self._entries))
         while len(self._tried) < most:
             fresh = [trade.keep for trade in self._banded() if trade.keep not in expanded]
             if not fresh:
@@ -92,14 +92,14 @@ class _Search:
             lost = (each for each in outline.results if each not in recipes.offered)
             nbytes += sum(outline.storages[n].nbytes for n in lost if all(v.storage != n for v in needed))
         seconds = sum(recipe.seconds for recipe in dict.fromkeys(v.recipe for v in needed) if recipe)
-        # An entry that works only by way of an exchange for some later result would puzzle a reader.
+        # An entry whose own results are not held works only indirectly, and is harder to read.
         storages = {value.storage for value in held}
         roundabout = sum(storages.isdisjoint(self._results.get(entry, storages)) for entry in keep)
         price = (len(keep) + roundabout / 2) * _ENTRY_PRICE * outline.seconds
         self._tried[kept] = _Trade(nbytes, recipes.seconds + seconds + price, keep)
 
     def _banded(self) -> list[_Trade]:
-        """From the smallest up. Each is faster than all before it."""
+        """The Pareto front in order of bytes, thinned to the smallest and the fastest of each band."""
         band = max(self._outline.saved_bytes // _BANDS, 1)
         ordered = sorted(self._tried.values(), key=lambda trade: trade[:2])
         front = [ordered[0]]
@@ -116,7 +116,7 @@ def _results_of(op: Op) -> tuple[int, ...]:
 
 
 def _entries(outline: Outline) -> list[Entry]:
-    """One for each op that the schema can single out, by its family where that is as narrow."""
+    """Candidates: each op anywhere, and in each submodule, named by its family if that is as narrow."""
     found: dict[frozenset[int], Entry] = {kept_ops(outline, [Entry("attention")]): Entry("attention")}
     for op in outline.ops.values():
         by_name = Entry(op.name, op.module)
@@ -124,12 +124,14 @@ def _entries(outline: Outline) -> list[Entry]:
         covered = kept_ops(outline, [by_name])
         is_held_anyway = op.makes and outline.statistics.issuperset(op.makes)
         if op.facts.repeatable and not (op.facts.uninitialised or is_held_anyway):
+            if op.facts.family is None:
+                found.setdefault(kept_ops(outline, [Entry(op.name)]), Entry(op.name))
             found.setdefault(covered, by_family if kept_ops(outline, [by_family]) == covered else by_name)
     return [entry for covered, entry in found.items() if covered]
 
 
 def _spread(front: Iterable[_Trade], most: int) -> list[_Trade]:
-    """Drops the trades that a mix of their neighbours on different blocks comes closest to, or beats."""
+    """Thins the front to `most`, dropping first the points that gain least on a mix of their neighbours."""
     trades = list(front)
 
     def gain(place: int) -> float:

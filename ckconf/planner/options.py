@@ -1,4 +1,7 @@
-"""Lists what a policy can do to a chain, and prices each option in bytes and seconds."""
+"""Lists the options for a chain, and prices each in bytes and seconds.
+
+A run is consecutive stages that hold only the input of the first, by `group` or `drop_output`.
+"""
 
 import math
 from bisect import bisect_left
@@ -21,9 +24,10 @@ from ckconf.policy import FAMILIES
 from ckconf.runtime.offload.scheduler import WINDOW_MAX_BYTES, WINDOW_SHARE, WINDOW_TENSORS
 from ckconf.transform.tree import Node
 
-_KEEPS_ALONE, _KEEPS_IN_RUNS = 12, 4  # for each kind of block
+_KEEPS_ALONE, _KEEPS_IN_RUNS = 12, 8  # `keep` lists for each class of module
 _RUN_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
-_LONG_CHAIN = 256  # stages. On a longer one, a run begins only at a multiple of its length.
+_MEDIUM_CHAIN = 48  # stages. On a longer one, runs get half as many `keep` lists.
+_LONG_CHAIN = 256  # On a longer one, a run begins only at a multiple of its length.
 _WINDOW_SIZES, _WINDOW_RATIO = 14, 1.5
 _RULE_PRICE = 0.001  # as a share of the step's time: a rule must gain this much to be worth reading
 _LEAST_GAIN = 0.0002  # as a share of all activations: an option that saves less is not listed
@@ -51,12 +55,10 @@ class Options:
         options = []
         for numbers in self._calls.values():
             stage = self._stages[numbers[0]]
-            strategies = [
-                t for t in self._strategies(type(stage.module), offers=False) if self._suits(t, stage)
-            ]
-            options += [self.alone(numbers, t) for t in self._worthwhile(stage, strategies)]
+            strategies = [s for s in self._strategies(type(stage.module), False) if self._suits(s, stage)]
+            options += [self.alone(numbers, s) for s in self._worthwhile(stage, strategies)]
             if offload is not None and stage.outline.saved_bytes >= _LEAST_GAIN * self._activation_bytes:
-                options += [self.alone(numbers, replace(t, offload=offload)) for t in [PLAIN, *strategies]]
+                options += [self.alone(numbers, replace(s, offload=offload)) for s in [PLAIN, *strategies]]
         options += [option for run in self._runs() for option in self._run_options(run)]
         return self.problem_of(options)
 
@@ -67,7 +69,7 @@ class Options:
         return [self.alone(numbers, PLAIN) for numbers in self._calls.values()]
 
     def alone(self, numbers: Sequence[int], strategy: Strategy) -> Option:
-        """The same strategy for each of these stages, with no output dropped."""
+        """The option that gives `strategy` to each of one module's calls, with no output dropped."""
         parts = [self._option({number: strategy}) for number in numbers]
         return replace(
             parts[0],
@@ -78,7 +80,7 @@ class Options:
         )
 
     def run(self, numbers: range, strategy: Strategy) -> Option | None:
-        """These stages keep one input between them, if the schema can say so."""
+        """The option that makes these stages a run, or None if no rule can express it."""
         if self._is_group(numbers):
             return self._option(dict.fromkeys(numbers, replace(strategy, group=len(numbers))))
         if strategy.mode != "selective":
@@ -92,7 +94,7 @@ class Options:
 
     @cached_property
     def borrowed(self) -> list[tuple[tuple[int, int], ...]]:
-        """For each stage, the outputs of the one before that only it reads, and so can be dropped."""
+        """For each stage, the inputs that the stage before could drop, as in `Member.borrowed`."""
         found: list[tuple[tuple[int, int], ...]] = [()]
         for number, stage in enumerate(self._stages[1:], 1):
             earlier = self._stages[number - 1]
@@ -109,16 +111,15 @@ class Options:
 
     # Which options there are
 
-    def _best_strategies(self, cls: type, *, offers: bool) -> list[Strategy]:
+    def _best_strategies(self, cls: type, offers: bool) -> list[Strategy]:
         outlines = list(dict.fromkeys(stage.outline for stage in self._stages if type(stage.module) is cls))
-        keeps = best_keeps(
-            outlines, self._costs, offers=offers, most=_KEEPS_IN_RUNS if offers else _KEEPS_ALONE
-        )
+        in_runs = _KEEPS_IN_RUNS if len(self._stages) <= _MEDIUM_CHAIN else _KEEPS_IN_RUNS // 2
+        keeps = best_keeps(outlines, self._costs, offers=offers, most=in_runs if offers else _KEEPS_ALONE)
         selective = [Strategy("selective", keep) for keep in keeps]
         return [*selective, Strategy("full"), Strategy("full", nested=True)]
 
     def _worthwhile(self, stage: Stage, strategies: list[Strategy]) -> list[Strategy]:
-        """Those that save something."""
+        """`PLAIN`, and the strategies that lower what the stage holds or its backward's peak."""
 
         def extent(strategy: Strategy) -> tuple[int, int]:
             found = self._simulate((Member(stage.outline, strategy),))
@@ -128,7 +129,7 @@ class Options:
 
         least = _LEAST_GAIN * self._activation_bytes
         held, peak = extent(PLAIN)
-        return [PLAIN] + [t for t in strategies if max(held - extent(t)[0], peak - extent(t)[1]) > least]
+        return [PLAIN] + [s for s in strategies if max(held - extent(s)[0], peak - extent(s)[1]) > least]
 
     def _runs(self) -> Iterator[range]:
         longest = max(2 * math.isqrt(len(self._stages)) + 2, 6)
@@ -144,7 +145,7 @@ class Options:
         if sum(dropped) <= _LEAST_GAIN * self._activation_bytes:
             return
         if len({type(stage.module) for stage in stages}) == 1:
-            strategies = self._strategies(type(stages[0].module), offers=True)
+            strategies = self._strategies(type(stages[0].module), True)
         elif any(stage.is_block and stage.outline.parts for stage in stages):
             return  # a rule for an embedding and a transformer block alike would save little, and puzzle
         else:
@@ -158,21 +159,19 @@ class Options:
                 yield option
 
     def _suits(self, strategy: Strategy, stage: Stage) -> bool:
+        """False if it nests with no parts, or could route tokens differently when it recomputes."""
         routing = kept_ops(stage.outline, routing_entries(stage.outline))
         if strategy.mode == "selective":
             return routing <= kept_ops(stage.outline, strategy.keep)
-        has_parts = bool(stage.outline.parts)
-        return (has_parts or not strategy.nested) and (not (routing and self._costs.is_gpu))
+        return bool(stage.outline.parts or not strategy.nested) and not (routing and self._costs.is_gpu)
 
     def _are_siblings(self, numbers: range) -> bool:
-        """`group` counts siblings in the order of `named_modules()`."""
+        """Whether they are consecutive siblings in the order of `named_modules()`, as `group` needs."""
         modules = [self._stages[number].module for number in numbers]
         parent = self._nodes[modules[0]].parent
         places = [self._order[module] for module in modules]
-        between = self._places[
-            slice(*(bisect_left(self._places, (at,)) for at in (places[0], places[-1] + 1)))
-        ]
-        siblings = [module for _, module in between if self._nodes[module].parent is parent]
+        start, stop = (bisect_left(self._places, (at,)) for at in (places[0], places[-1] + 1))
+        siblings = [module for _, module in self._places[start:stop] if self._nodes[module].parent is parent]
         return places == sorted(places) and Counter(siblings) == Counter(modules)
 
     # What an option costs
@@ -182,7 +181,7 @@ class Options:
         stages = [self._stages[number] for number in strategies]
         members = self._members(strategies)
         found = self._simulate(members)
-        levels: dict[int, int] = {}  # each holds up to the next
+        levels: dict[int, int] = {}  # by segment; each level lasts until the next one listed
         usages = [(stage.forward, usage) for stage, usage in zip(stages, found.forward, strict=True)]
         usages += [(stage.backward, usage) for stage, usage in zip(stages, found.backward, strict=True)][::-1]
         for segment, usage in usages:
@@ -198,13 +197,10 @@ class Options:
             seconds += self._costs.offloading(store, sum(found.held_sizes), stages[0].outline.seconds)
         else:
             for stage, storages in reversed(list(zip(stages, found.shared, strict=True))):
-                claims |= self._holdings(stage, storages)
+                claims |= self._tensor_claims(stage, storages)
         return Option(
             strategies=strategies,
-            load={
-                at: after - before
-                for at, before, after in zip(levels, [0, *levels.values()], levels.values(), strict=False)
-            },
+            load={at: b - a for at, (a, b) in zip(levels, pairwise([0, *levels.values()]), strict=True)},
             claims=claims,
             seconds=seconds,
             signature=(members, tuple(strategies.values())),
@@ -212,7 +208,7 @@ class Options:
         )
 
     def _members(self, strategies: dict[int, Strategy]) -> tuple[Member, ...]:
-        """With no more than decides the simulation, so that like runs share one."""
+        """The arguments for `simulate`, without the fields that it ignores, so that its cache hits."""
         return tuple(
             self._member(
                 self._stages[number].outline,
@@ -222,8 +218,12 @@ class Options:
             for place, (number, strategy) in enumerate(strategies.items())
         )
 
-    def _holdings(self, stage: Stage, storages: list[int]) -> dict[SharedCost, int]:
-        """Up to the end of its backward; or for what it made, the start, as the simulation has the rest."""
+    def _tensor_claims(self, stage: Stage, storages: list[int]) -> dict[SharedCost, int]:
+        """The segment up to which the stage holds each shared storage.
+
+        An input is held through the stage's backward. An output is claimed only until that begins, since the
+        simulation counts it from there on.
+        """
         stops = {
             self._shared[stage.allocations[each]]: stage.backward
             + (not stage.outline.storages[each].is_made_here)
@@ -232,7 +232,7 @@ class Options:
         return {shared: stop for shared, stop in stops.items() if stop > shared.start}
 
     def _offload(self, stage: Stage, found: Simulation, levels: dict[int, int]) -> dict[SharedCost, int]:
-        """Only what is in flight stays: a share of all that is stored, and a few tensors at the least."""
+        """Lowers `levels` to the bytes that stay in flight, and returns the claims on the offload window."""
         held = sum(found.held_sizes)
         share = min(WINDOW_SHARE, WINDOW_MAX_BYTES / max(self._activation_bytes, 1))
         if stage.forward + 1 < stage.backward:
@@ -246,7 +246,7 @@ class Options:
 
     @cached_property
     def _window_parts(self) -> list[tuple[int, SharedCost]]:
-        """All offloading shares one window. Each size that it may have, with what that adds to the last."""
+        """The one offload window, in increments: each size, with its cost above the next smaller one."""
         largest = max(sum(storage.nbytes for storage in stage.outline.storages) for stage in self._stages)
         sizes = [int(largest / _WINDOW_RATIO**power) for power in reversed(range(_WINDOW_SIZES))]
         start = self._stages[0].forward

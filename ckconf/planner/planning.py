@@ -129,7 +129,7 @@ class Planner:
 
     @cached_property
     def plain_peak_bytes(self) -> int:
-        """With nothing recomputed, whatever the model's own switch says."""
+        """The peak with nothing recomputed, even if the model's own checkpointing is on."""
         own = all_own_checkpointing(self._model)
         with own.off():
             return (self._new_estimate if own.switches else self._estimate)(Policy()).peak_bytes
@@ -140,13 +140,10 @@ class Planner:
         if room.card not in (None, self._target.name):
             raise CkconfError(f"budget is the card {room.card}, but the target is {self._target.name}.")
         outcome = self._fastest_of_all(room) or self.smallest()
+        rules = outcome.policy.rules
         if not room.holds(outcome.estimate):
             raise BudgetError(_out_of_reach(outcome, room, self._offload))
-        if (
-            outcome.policy.rules
-            and room.budget is not None
-            and outcome.peak_with_margin > room.budget - reserve
-        ):
+        if rules and room.budget is not None and outcome.peak_with_margin > room.budget - reserve:
             spare = format_size(room.budget - reserve - outcome.estimate.peak_bytes)
             warnings.warn(
                 f"the plan with the least peak fits the budget by only {spare}, less than "
@@ -154,11 +151,8 @@ class Planner:
                 CkconfWarning,
                 stacklevel=3,
             )
-        limits = room.limits
-        description = describe(
-            self._model, self._step, outcome.estimate, room, outcome.extra_time, outcome.policy.rules
-        )
-        policy = Policy(rules=outcome.policy.rules, description=description, validate=limits, source="plan")
+        description = describe(self._model, self._step, outcome.estimate, room, outcome.extra_time, rules)
+        policy = Policy(rules=rules, description=description, validate=room.limits, source="plan")
         return replace(outcome, policy=policy)
 
     def smallest(self) -> Outcome:
@@ -192,7 +186,7 @@ class Planner:
         return self.solver.fastest(self.solver.problem.peak(plan) + 1) or plan
 
     def _fastest_of_all(self, room: Room) -> Outcome | None:
-        """Tiles round otherwise, so a plan has them only where they make it faster or make it fit."""
+        """The fastest plan. Tiles change rounding, so they are used only to be faster or to fit."""
         exact = self._fastest_in(room)
         if exact is not None and not exact.extra_time:
             return exact
@@ -209,9 +203,9 @@ class Planner:
             yield self._confirmed(rules, None)
 
     def _fastest_in(self, room: Room) -> Outcome | None:
-        """The solver knows allocated bytes alone, so while a plan does not fit the card it is allowed fewer.
+        """The fastest plan that fits `room`, lowering the allocated bytes until the reserved ones fit too.
 
-        Another plan's cache is cut up otherwise, so each round gives up only half of what was lacking.
+        Each round lowers them by half the shortfall, since another plan fragments differently.
         """
         allowed = room.nbytes
         for _ in range(2 * _MOST_ROUNDS):
@@ -229,7 +223,7 @@ class Planner:
         return outcome if outcome.estimate.peak_bytes <= room else None
 
     def _fastest_within(self, room: int) -> Outcome | None:
-        """Where an estimate differs from the prediction, the next round aims off by the difference."""
+        """The fastest plan within `room` bytes. Each round corrects the limit by the solver's last error."""
         resident = self.chain.resident_bytes
         limit = aim = resident + (room - resident) / (1 + self._margin)
         fitting: list[Outcome] = []
@@ -266,7 +260,7 @@ class Planner:
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
 
     def _in_order(self, plan: Plan) -> Plan:
-        """Like blocks trade places until the leanest come first, which reads best and seldom costs memory."""
+        """Sorts the options of identical blocks by bytes held, for simpler rules, unless the peak rises."""
         problem = self.solver.problem
         placed = {(option.signature, min(option.strategies)): option for option in problem.options}
         options = sorted(plan, key=lambda option: min(option.strategies))

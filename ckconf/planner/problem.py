@@ -1,5 +1,6 @@
 """The optimisation problem: cover the chain with options, within a peak, in the least time."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -10,23 +11,23 @@ from ckconf.planner.strategy import Strategy
 
 @dataclass(frozen=True, eq=False)
 class SharedCost:
-    """What is paid for once, however many options claim it: a tensor that stages share, or a rule."""
+    """A cost that is paid once, however many options claim it: a tensor that stages share, or a rule."""
 
     nbytes: int = 0
-    start: int = 0  # the first segment in which a claim makes a difference
+    start: int = 0  # the first segment in which the bytes count
     seconds: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, slots=True)
 class Option:
-    """Strategies that stand or fall together: one stage's, a group's, or all calls of one module."""
+    """Strategies that are chosen together: for one stage, for a run, or for all calls of one module."""
 
     strategies: dict[int, Strategy]  # by the stage's number
-    load: dict[int, int]  # the bytes that it adds to the segments' peaks, as the change at each
-    claims: dict[SharedCost, int]  # each with the segment up to which it is held, which is above its start
+    load: dict[int, int]  # the bytes that it adds to the peaks, as the change at each segment
+    claims: dict[SharedCost, int]  # each with the segment before which it is released
     seconds: float
-    signature: Hashable  # options that are alike in this can trade places
-    held_by_stage: float  # the bytes that it holds, for each of its stages
+    signature: Hashable  # equal for options that differ only in their place along the chain
+    held_by_stage: float  # bytes, as the mean over its stages
 
 
 Plan = Sequence[Option]
@@ -34,8 +35,8 @@ Plan = Sequence[Option]
 
 @dataclass(frozen=True)
 class Problem:
-    floor: np.ndarray
-    turn: int  # a segment through which everything is held, as forward turns into backward
+    floor: np.ndarray  # as in `Chain`
+    turn: int  # the first stage segment of backward, in which all that forward saved is still held
     options: list[Option]
 
     def peak(self, plan: Plan) -> int:
@@ -52,11 +53,10 @@ class Problem:
 
 
 def load_of(options: Plan) -> dict[int, int]:
-    load: dict[int, int] = {}
+    load = Counter[int]()
     for option in options:
-        for segment, change in option.load.items():
-            load[segment] = load.get(segment, 0) + change
-    return load
+        load.update(option.load)
+    return dict(load)
 
 
 def claims_of(options: Plan) -> dict[SharedCost, int]:

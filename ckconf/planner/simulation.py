@@ -1,4 +1,4 @@
-"""Plays a run of stages through forward and backward, to see what they add to memory and to time."""
+"""Simulates forward and backward of consecutive stages on sizes alone, for their bytes and seconds."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,9 +12,11 @@ from ckconf.planner.strategy import Strategy
 
 
 class Member(NamedTuple):
+    """One stage of the run that is simulated."""
+
     outline: Outline
     strategy: Strategy
-    # The storages that the member before it drops: their numbers here, and there.
+    # Inputs that the member before it drops: the number of each storage in this outline, and in that one.
     borrowed: tuple[tuple[int, int], ...] = ()
 
 
@@ -76,7 +78,7 @@ def simulate(members: Sequence[Member], costs: Costs) -> Simulation:
 
 
 def _forward_peak(outline: Outline, held: set[Value]) -> int:
-    """A held storage adds to the level from when it would have died."""
+    """The most that `held` adds to the forward's peak. A storage counts from when it would be freed."""
     storages = outline.storages
     counted = (value for value in held if value.is_copy or storages[value.storage].scope == "private")
     peak = level = 0
@@ -87,7 +89,7 @@ def _forward_peak(outline: Outline, held: set[Value]) -> int:
 
 
 class _Backward:
-    """Counts references as Python does: a save needs its value, and an empty value its recipe's inputs."""
+    """Follows the bytes held in backward by reference counts, from saves and from recipes yet to run."""
 
     def __init__(self, saved: list[Value]) -> None:
         self.level = 0
@@ -119,7 +121,7 @@ class _Backward:
         return value.recipe is not None and value not in self._filled
 
     def _make(self, wanted: Value) -> int:
-        """Returns the highest level on the way."""
+        """Recomputes `wanted` and whatever it needs, and returns the peak level meanwhile."""
         peak, pending = self.level, [wanted]
         while pending:
             recipe = pending[-1].recipe

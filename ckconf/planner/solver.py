@@ -1,39 +1,34 @@
-"""A dynamic programme along the chain.
+"""Solves a `Problem` by dynamic programming along the chain.
 
-What the earlier stages were given matters to the later ones through the bytes that they leave held. So at
-each place it is enough to go on from the partial plans that no other beats on both bytes and cost.
+Earlier stages affect later ones through the bytes that they leave held. So after each stage only the partial
+plans on or near the Pareto front of held bytes and cost are extended, up to a limit on their number.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ckconf.planner.problem import Option, Plan, Problem, claims_of
 
-# How many partial plans go on from one place. On a long chain they are fewer, to bound the work.
+# How many partial plans are kept after each stage. A long chain gets fewer, to bound the work.
 _MOST_PARTIAL_PLANS, _FEWEST_PARTIAL_PLANS = 400, 40
 _MOST_WORK = 500_000_000  # partial plans, times options, times segments
-_MOST_OVER = 4  # times as many may go on, if each is the best of its kind
-_RULES_OF_SLACK = 3  # a beaten partial plan may yet win, if it has paid for rules that it will use again
+_MOST_OVER = 4  # times as many are kept if that many are each the best in their band of bytes
+_RULES_OF_SLACK = 3  # a plan behind the front may still win, by reusing rules that it has paid for
 
 
-_Options = tuple[Option, "_Options"] | None  # the last, and those before it
-
-
-@dataclass(frozen=True)
-class _Partials:
+class _Partials(NamedTuple):
     """Plans for the chain up to one place, a row each."""
 
     levels: np.ndarray  # the peak of each segment
-    stops: np.ndarray  # how far each shared thing is claimed
+    stops: np.ndarray  # for each shared cost, the segment up to which it is claimed
     seconds: np.ndarray
-    plans: list[_Options]
+    plans: np.ndarray  # of linked lists: the last option, and the list before it or None
 
 
 class _Summary(NamedTuple):
-    """Partial plans as the next options see them: segments that none of those tells apart are merged."""
+    """Partial plans with adjacent segments merged wherever every next option adds the same to both."""
 
     partials: _Partials
     cuts: np.ndarray  # the first segment of each merged one
@@ -41,13 +36,13 @@ class _Summary(NamedTuple):
 
 
 class _Extensions(NamedTuple):
-    """Partial plans with one option more, as no more than it takes to rank them."""
+    """The figures that rank the partial plans in `rows`, were `option` added to each."""
 
     option: Option
     rows: np.ndarray
     cost: np.ndarray
     held: np.ndarray
-    prepaid: np.ndarray  # the part of `held` that later options may claim for free
+    prepaid: np.ndarray  # the part of `held` that is shared, so that later options get it free
 
 
 class Solver:
@@ -78,19 +73,15 @@ class Solver:
         self._most = min(max(affordable, _FEWEST_PARTIAL_PLANS), _MOST_PARTIAL_PLANS)
         self._slack = _RULES_OF_SLACK * max((shared.seconds for shared in self._columns), default=0)
 
-    def fastest(self, limit: float) -> Plan | None:
-        """None if no plan is within `limit` bytes."""
-        return self._solve(limit)
-
     def smallest(self) -> Plan:
-        plan = self._solve(None)
+        plan = self.fastest(None)
         assert plan is not None
         return plan
 
-    def _solve(self, limit: float | None) -> Plan | None:
-        """The cost is time within a limit, and the peak without one."""
+    def fastest(self, limit: float | None) -> Plan | None:
+        """The fastest plan within `limit` bytes, if there is one. With no limit, the plan of least peak."""
         stops = np.zeros((1, len(self._columns)), np.int32)
-        partials: _Partials | None = _Partials(self.problem.floor[None], stops, np.zeros(1), [None])
+        partials: _Partials | None = _Partials(self.problem.floor[None], stops, np.zeros(1), np.array([None]))
         reached: dict[int, _Summary] = {}
         for end, options in enumerate(self._ending_at, 1):
             if partials is not None:
@@ -108,7 +99,7 @@ class Solver:
     def _advanced(
         self, reached: dict[int, _Summary], options: list[Option], end: int, limit: float | None
     ) -> _Partials | None:
-        """The promising plans that end with one of these options."""
+        """The partial plans worth keeping among those that end with one of `options`."""
         open_sizes = self._sizes * (self._last_claimed >= end)
         is_open = np.flatnonzero(open_sizes * (self._first_claimed < end))
         starts = {self._starts[option] for option in options} & reached.keys()
@@ -125,22 +116,15 @@ class Solver:
             return None
         slack = 0 if limit is None else self._slack
         chosen = _cheapest(found) if end == len(self._ending_at) else _promising(found, self._most, slack)
-        return _joined(
-            [
-                self._extended(reached[self._starts[option]].partials, rows, option)
-                for option, rows in chosen.items()
-            ]
-        )
+        parts = [self._extended(reached[self._starts[o]].partials, rows, o) for o, rows in chosen.items()]
+        return _Partials(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _summary(self, partials: _Partials, options: list[Option]) -> _Summary:
-        claims = {
-            (shared, stop) for option in options for shared, stop in option.claims.items() if shared.nbytes
-        }
+        claims = {claim for option in options for claim in option.claims.items() if claim[0].nbytes}
         cuts = {0, self.problem.turn, self.problem.turn + 1}.union(*(option.load for option in options))
         cuts.update(segment for shared, stop in claims for segment in (shared.start, stop))
-        cuts.update(
-            np.unique(partials.stops[:, list({self._columns[shared] for shared, _ in claims})]).tolist()
-        )
+        columns = list({self._columns[shared] for shared, _ in claims})
+        cuts.update(np.unique(partials.stops[:, columns]).tolist())
         ordered = np.array(sorted(cut for cut in cuts if cut < len(self.problem.floor)))
         return _Summary(partials, ordered, np.maximum.reduceat(partials.levels, ordered, axis=1))
 
@@ -169,13 +153,13 @@ class Solver:
         stops = partials.stops[rows]
         for shared, stop in option.claims.items():
             stops[:, self._columns[shared]] = stops[:, self._columns[shared]].clip(min=stop)
-        plans: list[_Options] = [(option, partials.plans[row]) for row in rows]
+        plans = np.fromiter(((option, rest) for rest in partials.plans[rows]), object)
         return _Partials(partials.levels[rows] + added, stops, seconds, plans)
 
     def _added_by(
         self, option: Option, partials: _Partials, rows: np.ndarray | slice, cuts: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes that the option adds between each two cuts, and the seconds with it."""
+        """For each row, the bytes that the option adds in each merged segment, and the new total time."""
         seconds = partials.seconds[rows] + option.seconds
         changes = np.zeros((len(seconds), len(cuts) + 1), np.int64)
         changes[:, cuts.searchsorted(list(option.load))] = list(option.load.values())
@@ -184,9 +168,8 @@ class Solver:
             if shared.seconds:
                 seconds += shared.seconds * (claimed == 0)
             if shared.nbytes and len(further := np.flatnonzero(claimed < stop)):
-                changes[further, cuts.searchsorted(np.maximum(claimed[further], shared.start))] += (
-                    shared.nbytes
-                )
+                starts = np.maximum(claimed[further], shared.start)
+                changes[further, cuts.searchsorted(starts)] += shared.nbytes
                 changes[further, cuts.searchsorted(stop)] -= shared.nbytes
         return changes.cumsum(axis=1, out=changes)[:, :-1], seconds
 
@@ -197,7 +180,7 @@ def _cheapest(found: list[_Extensions]) -> dict[Option, np.ndarray]:
 
 
 def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Option, np.ndarray]:
-    """The unbeaten, then the nearly so, spread evenly over the bytes that they hold."""
+    """About `most` extensions on or near the Pareto front, spread evenly over the bytes held."""
     rows, cost, held, prepaid = (np.concatenate(column) for column in list(zip(*found, strict=True))[1:])
     origins = np.repeat(np.arange(len(found)), [len(each.rows) for each in found])
     order = np.lexsort((cost, held))
@@ -208,9 +191,8 @@ def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Option
         width = (held.max() - held.min()) / (most / 2) or 1
         ranked = [_ranked(members, cost, held, width, slack) for members in classes]
         order, ranks = (np.concatenate(column) for column in zip(*ranked, strict=True))
-        order = order[
-            np.argsort(ranks, kind="stable")[: np.clip(np.sum(ranks <= 0), most, _MOST_OVER * most)]
-        ]
+        count = np.clip(np.sum(ranks <= 0), most, _MOST_OVER * most)
+        order = order[np.argsort(ranks, kind="stable")[:count]]
     chosen = defaultdict(list)
     for each in order:
         chosen[found[origins[each]].option].append(rows[each])
@@ -220,25 +202,28 @@ def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Option
 def _ranked(
     members: np.ndarray, cost: np.ndarray, held: np.ndarray, width: float, slack: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Of members in order of bytes, those within `slack` of the front, each with its rank in its band."""
+    """The members within `slack` of the Pareto front, and the rank of each in its band of `width` bytes.
+
+    `members` are indices into `cost` and `held`, sorted by `held`.
+    """
     behind = cost[members] - np.minimum.accumulate(cost[members])
     members, behind = members[behind <= slack], behind[behind <= slack]
     is_new = np.append(
         True, (np.diff(held[members]) != 0) | ~np.isclose(np.diff(cost[members]), 0, atol=1e-12)
     )
     members, behind = members[is_new], behind[is_new]
-    # Within a band, bytes are worth what the front's slope says.
+    # Rank by height above the front's convex hull, which trades bytes for cost at the local rate.
     front = members[behind == 0]
     hull = front[_lower_hull(held[front], cost[front])]
     excess = cost[members] - np.interp(held[members], held[hull], cost[hull])
     bands = (held[members] - held[members[0]]) // width
-    bands[0] = -1  # the leanest must go on, or a tight limit could be lost
+    bands[0] = -1  # always keep the smallest, which a tight limit may need
     order = np.lexsort((excess, bands))
     return members[order], np.arange(len(order)) - np.searchsorted(bands[order], bands[order])
 
 
 def _lower_hull(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The indices of the corners, for rising `x`. Each round drops the points above a chord."""
+    """The indices of the points on the lower convex hull. `x` must be sorted."""
     corners = np.arange(len(x))
     while len(corners) > 2:
         run, rise = np.diff(x[corners]).astype(float), np.diff(y[corners])
@@ -247,12 +232,3 @@ def _lower_hull(x: np.ndarray, y: np.ndarray) -> np.ndarray:
             break
         corners = corners[np.concatenate([[True], is_corner, [True]])]
     return corners
-
-
-def _joined(parts: list[_Partials]) -> _Partials:
-    return _Partials(
-        np.concatenate([part.levels for part in parts]),
-        np.concatenate([part.stops for part in parts]),
-        np.concatenate([part.seconds for part in parts]),
-        [plan for part in parts for plan in part.plans],
-    )

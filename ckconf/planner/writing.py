@@ -1,4 +1,4 @@
-"""Writes a plan as the rules that a person would."""
+"""Turns a plan into short, readable rules."""
 
 import re
 from collections import Counter, defaultdict
@@ -46,7 +46,7 @@ def rules_for(plan: Plan, stages: Sequence[Stage], blocks: Sequence[str]) -> tup
 
 
 def _layered(rules: list[Rule], blocks: int) -> list[Rule]:
-    """In place of a list of indices, all blocks or the first so many, with the other rules on top."""
+    """Widens rules to all blocks, or the first n, where later rules override the blocks that differ."""
 
     def places(rule: Rule) -> Sequence[int]:
         return selected_places(rule.select or Select(first=blocks), blocks) if rule.match.role else ()
@@ -114,7 +114,7 @@ def _select(paths: Sequence[str], blocks: Sequence[str]) -> Select | None:
 
 
 def _any_of(names: Iterable[str]) -> str:
-    """A regex for exactly these. Names that go on alike share what follows: `(q|k)\\.(a|b)`."""
+    """A regex for exactly these. Names with the same ending share it: `(q|k)\\.(a|b)`."""
     rests: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):
         first, dot, rest = name.partition(".")

@@ -75,8 +75,8 @@ def frozen_prefix():
     return case
 
 
-def bare_layers(activation):
-    layers = (layer for _ in range(16) for layer in (nn.Linear(WIDTH, WIDTH), activation()))
+def bare_layers(*kinds):
+    layers = (layer for _ in range(16) for layer in (nn.Linear(WIDTH, WIDTH), *(kind() for kind in kinds)))
     return stack([])._replace(model=nn.Sequential(*layers))
 
 
@@ -96,5 +96,6 @@ AWKWARD = {
     "frozen prefix": frozen_prefix,
     "bare layers": lambda: bare_layers(nn.GELU),
     "bare relus": lambda: bare_layers(nn.ReLU),
+    "bare views": lambda: bare_layers(nn.GELU, lambda: nn.Unflatten(1, (2, -1)), nn.Flatten),
     "torch encoder": torch_encoder,
 }

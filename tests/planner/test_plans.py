@@ -220,3 +220,9 @@ def test_bad_arguments_are_named(options, message):
     case = stack([64] * 2)
     with pytest.raises(ckconf.CkconfError, match=message):
         ckconf.plan(case.model, step_of(case), **options)
+
+
+def test_attention_that_calls_none_of_its_layers_can_be_nested():
+    case = AWKWARD["torch encoder"]()
+    stage = Planner(case.model, step_of(case)).chain.stages[0]
+    assert [part.name for part in stage.outline.parts] == ["self_attn"]
