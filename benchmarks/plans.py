@@ -1,12 +1,12 @@
 """The planner beside the best recipe that fits the same budget, and beside Chen's solver.
 
-python -m benchmarks.plans [MODEL ...] [--repeats N] [--publish]
+python -m benchmarks.plans [MODEL ...] [--repeats N] [--saved] [--publish]
 """
 
 import argparse
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,17 +14,19 @@ from typing import Any
 import torch
 
 import ckconf
-from benchmarks import measuring, models, recipes
+from benchmarks import measuring, models, plans_models, recipes
 from benchmarks.compare import PEERS
 from benchmarks.estimate_scale import model_and_step
 from benchmarks.isolation import in_own_process
 from benchmarks.models import Workload
-from benchmarks.plans_page import SHARES, publish, summary, table
+from benchmarks.plans_page import SHARES, publish, sections
 from benchmarks.turns import seconds_in_turns
 from ckconf.planner import Planner
 
 _RESULTS = Path(__file__).with_name("results")
 _MEMORY_CAP_GIB = 10
+_SCREENING_REPEATS = 3
+_CONTENDING = 0.05  # of the plain step: a recipe this near the fastest at its budget is timed in full
 
 _RECIPES = [PEERS[name] for name in ("keep_matmuls", "per_op", "fairscale", "sequential")]
 
@@ -33,7 +35,7 @@ class _Bench:
     """Candidates by name, each a twin of one workload."""
 
     def __init__(self, model: str) -> None:
-        self.original = models.build(model)
+        self.original = plans_models.build(model)
         self.step = ckconf.Step(self.original.batch, self.original.loss)
         self.workloads: dict[str, Workload] = {}
         self.memory: dict[str, int] = {}
@@ -74,7 +76,14 @@ class _Bench:
         workload = self.workloads[name]
         torch.manual_seed(0)
         loss = workload.loss(workload.model, workload.batch)
-        return [loss, *torch.autograd.grad(loss, list(workload.model.parameters()))]
+        trained = [parameter for parameter in workload.model.parameters() if parameter.requires_grad]
+        return [loss, *torch.autograd.grad(loss, trained)]
+
+    def extra_times(self, names: Iterable[str | None], repeats: int) -> dict[str, float]:
+        seconds = seconds_in_turns(
+            {name: self.workloads[name] for name in ["plain", *names] if name}, repeats
+        )
+        return {name: each / seconds["plain"] - 1 for name, each in seconds.items()}
 
 
 def _fewest(fits: Callable[[int], bool], most: int) -> int | None:
@@ -124,18 +133,22 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
     least_memory = bench.memory[bench.add_policy("least", least)]
 
     wanted = [name for point in points.values() for name in (point["plan"], point["chen"], *point["recipes"])]
-    timed = [name for name in dict.fromkeys(["plain", *wanted]) if name]
-    flops = {name: measuring.step_work(bench.workloads[name]).flops for name in timed}
-    seconds = seconds_in_turns({name: bench.workloads[name] for name in timed}, repeats)
+    times = bench.extra_times(wanted, _SCREENING_REPEATS)
+    for point in points.values():
+        fastest = min((times[name] for name in point["recipes"]), default=0)
+        point["contenders"] = [name for name in point["recipes"] if times[name] <= fastest + _CONTENDING]
+    finalists = [name for point in points.values() for name in (point["plan"], *point["contenders"])]
+    times |= bench.extra_times(finalists, repeats)
+    flops = {name: measuring.step_work(bench.workloads[name]).flops for name in times}
     return {
         "points": [{"share": share, **point} for share, point in points.items()],
         "candidates": {
             name: {
                 "memory": bench.memory[name] / plain,
                 "flops": flops[name] / flops["plain"] - 1,
-                "time": seconds[name] / seconds["plain"] - 1,
+                "time": times[name],
             }
-            for name in timed
+            for name in times
         },
         "least": least_memory / plain,
         "least_recipe": least_recipe / plain,
@@ -153,10 +166,11 @@ def plan_70b() -> dict[str, Any]:
 
 
 def main() -> None:
-    everything = [*models.MODELS, "70b"]
+    everything = [*models.MODELS, *plans_models.HELD_OUT, "70b"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
-    parser.add_argument("--repeats", type=int, default=5, help="timed steps of each candidate")
+    parser.add_argument("--repeats", type=int, default=25, help="timed steps of each candidate")
+    parser.add_argument("--saved", action="store_true", help="measure nothing: use the last results")
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/planner.md")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(everything):
@@ -164,12 +178,12 @@ def main() -> None:
 
     _RESULTS.mkdir(parents=True, exist_ok=True)
     files = {name: _RESULTS / f"plans-{name}.json" for name in everything}
-    for name in arguments.models or everything:
+    for name in () if arguments.saved else arguments.models or everything:
         job = (plan_70b,) if name == "70b" else (compare, name, arguments.repeats)
         files[name].write_text(json.dumps(in_own_process(_MEMORY_CAP_GIB, *job), indent=1) + "\n")
     # Models that were not asked for keep the figures of their last run.
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
-    print(table(results), summary(results), sep="\n\n")
+    print(*sections(results).values(), sep="\n\n")
     if arguments.publish:
         publish(results)
 

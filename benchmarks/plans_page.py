@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from benchmarks.models import MODELS
+from benchmarks.plans_models import HELD_OUT
 from benchmarks.publish import ROOT, markdown, rewrite
 
 SHARES = (0.7, 0.5, 0.35)  # of the plain step's memory
@@ -25,10 +26,10 @@ class Point(NamedTuple):
 
 
 def _points(results: Results) -> Iterator[Point]:
-    for model in filter(results.__contains__, MODELS):
+    for model in results:
         found = results[model]["candidates"]
         for point in results[model]["points"]:
-            best = min(point["recipes"], key=lambda name: found[name]["time"], default=None)
+            best = min(point["contenders"], key=lambda name: found[name]["time"], default=None)
             flops = min((found[name]["flops"] for name in point["recipes"]), default=None)
             figures = (found.get(name) for name in (point["plan"], point["chen"], best))
             yield Point(model, point["share"], *figures, best, flops)
@@ -38,7 +39,7 @@ def _cell(figures: Figures | None) -> str:
     return "none fits" if figures is None else f"{figures['time']:+.1%}, {figures['flops']:.1%}"
 
 
-def table(results: Results) -> str:
+def _table(results: Results) -> str:
     rows = (
         [
             point.model,
@@ -53,39 +54,55 @@ def table(results: Results) -> str:
     return markdown(["model", "budget", "plan's memory", "plan", "fastest recipe", "`solver=chen`"], rows)
 
 
-def summary(results: Results) -> str:
-    models = {model: results[model] for model in MODELS if model in results}
-    parts = []
-    if both := [point for point in _points(results) if point.plan and point.recipe]:
-        time = sum(p.plan["time"] for p in both) / sum(p.recipe["time"] for p in both)
-        flops = sum(p.plan["flops"] for p in both) / sum(p.recipe_flops for p in both)
-        planned = [point for found in models.values() for point in found["points"] if point["plan"]]
-        within = sum(point.plan["memory"] <= point.share for point in _points(results) if point.plan)
-        first = next(iter(models.values()))
-        parts += [
-            f"Over the {len(both)} budgets that a recipe fits too, the plans take {time:.2f} of the recipes' "
-            f"extra time and {flops:.2f} of their recomputed FLOPs. Of {len(planned)} plans, {within} were "
-            f"measured within budget, and {sum(point['exact'] for point in planned)} gave bitwise the plain "
-            f"loss and gradients. Times are from {first['repeats']} steps, on torch {first['torch']}.",
-            markdown(
-                ["model", "least step memory", "least of any recipe", "longest time to plan"],
-                (
-                    [
-                        model,
-                        f"{found['least']:.1%}",
-                        f"{found['least_recipe']:.1%}",
-                        f"{max(point['planning_seconds'] for point in found['points']):.1f} s",
-                    ]
-                    for model, found in models.items()
-                ),
-            ),
+def _summary(results: Results) -> str:
+    points = list(_points(results))
+    pairs = [(p.plan, p.recipe, p.recipe_flops or 0) for p in points if p.plan and p.recipe]
+    if not pairs:
+        return ""
+    time = sum(plan["time"] for plan, _, _ in pairs) / sum(recipe["time"] for _, recipe, _ in pairs)
+    flops = sum(plan["flops"] for plan, _, _ in pairs) / sum(fewest for _, _, fewest in pairs)
+    faster = sum(plan["time"] < recipe["time"] for plan, recipe, _ in pairs)
+    planned = [point for found in results.values() for point in found["points"] if point["plan"]]
+    within = sum(point.plan["memory"] <= point.share for point in points if point.plan)
+    first = next(iter(results.values()))
+    return (
+        f"A recipe fits {len(pairs)} of these budgets too, and the plan is faster at {faster}. In sum the "
+        f"plans take **{time:.2f}** of the recipes' extra time and {flops:.2f} of their recomputed FLOPs. Of "
+        f"{len(planned)} plans, {within} were measured within budget, and "
+        f"{sum(point['exact'] for point in planned)} gave bitwise the plain loss and gradients. Times are "
+        f"from {first['repeats']} steps, on torch {first['torch']}."
+    )
+
+
+def _least(results: Results) -> str:
+    rows = (
+        [
+            model,
+            f"{found['least']:.1%}",
+            f"{found['least_recipe']:.1%}",
+            f"{max(point['planning_seconds'] for point in found['points']):.1f} s",
         ]
+        for model, found in results.items()
+    )
+    return markdown(["model", "least step memory", "least of any recipe", "longest time to plan"], rows)
+
+
+def sections(results: Results) -> dict[str, str]:
+    """The page's generated parts, by the names of their markers."""
+    fitted, held_out = (
+        {name: results[name] for name in names if name in results} for names in (MODELS, HELD_OUT)
+    )
+    parts = {
+        "plans": f"{_table(fitted)}\n\n{_summary(fitted)}",
+        "held out": f"{_table(held_out)}\n\n{_summary(held_out)}",
+        "least": _least(fitted | held_out),
+    }
     if large := results.get("70b"):
         seconds = large["planning_seconds"]
-        parts.append(
+        parts["70b"] = (
             f"A 70B Llama at 8,192 tokens, with `target=cuda` on 64 ranks, is planned in {seconds:.0f} s."
         )
-    return "\n\n".join(parts)
+    return parts
 
 
 def _draw(results: Results) -> None:
@@ -111,8 +128,8 @@ def _draw(results: Results) -> None:
 
 
 def publish(results: Results) -> None:
-    parts = {"plans": table(results), "summary": summary(results)}
+    parts = sections(results)
     if "llama" in results:
         parts["example"] = f"```yaml\n{results['llama']['points'][1]['policy']}```"
     rewrite(ROOT / "docs/planner.md", parts)
-    _draw(results)
+    _draw({name: results[name] for name in MODELS if name in results})
