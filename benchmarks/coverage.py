@@ -7,13 +7,14 @@ python -m benchmarks.coverage T5ForConditionalGeneration timm/convnext
 
 import argparse
 import copy
+import gc
 import json
 import random
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -29,14 +30,14 @@ from benchmarks.architectures import NotTiny, Tiny, build, causal_classes, timm_
 
 RESULTS = Path(__file__).parent / "results" / "coverage.jsonl"
 POLICIES = ("full", "selective")
-STEPS = 3  # a region checks itself in the first two, and takes its usual path in the third
+STEPS = 5  # a region checks itself in steps 1, 2 and 4, and takes its usual path in 3 and 5
 MEMORY = ("peak", "held")
 MOST_OVER_OWN = 1.02
 
 Row = dict[str, Any]
 
 
-def examine(name: str) -> Row:
+def examine(name: str, policies: Sequence[str] = POLICIES) -> Row:
     """Each policy's verdict, and `full`'s memory over that of the model's own switch."""
     try:
         tiny = build(name)
@@ -44,8 +45,8 @@ def examine(name: str) -> Row:
         return {"name": name}
     expected = _train(copy.deepcopy(tiny.model), tiny)
     row: Row = {"name": name, "inputs": sorted(tiny.batch.keys() - {"labels"})}
-    row |= {policy: _verdict(tiny, policy, expected) for policy in POLICIES}
-    return row | (_memory_over_own(tiny) if row["full"] == "exact" else {})
+    row |= {policy: _verdict(tiny, policy, expected) for policy in policies}
+    return row | (_memory_over_own(tiny) if row.get("full") == "exact" else {})
 
 
 def has_fault(row: Row) -> bool:
@@ -146,8 +147,8 @@ def summary(rows: list[Row]) -> str:
     lines = [f"| {exactness} | own switch | peak within 2% | held within 2% |", "| --- " * 8 + "|"]
     for library, is_timm in (("transformers", False), ("timm", True)):
         tried = [row for row in rows if row["name"].startswith("timm/") == is_timm]
-        built = [row for row in tried if "full" in row]
-        exact = [sum(row[policy] == "exact" for row in built) for policy in POLICIES]
+        built = [row for row in tried if "inputs" in row or has_fault(row)]
+        exact = [sum(row.get(policy) == "exact" for row in built) for policy in POLICIES]
         compared = [row for row in built if "peak" in row]
         within = [sum(row[key] <= MOST_OVER_OWN for row in compared) for key in MEMORY]
         counts = [len(tried), len(built), *exact, len(compared), *within]
@@ -172,6 +173,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", help="examine these again, and no others")
     parser.add_argument("--again", action="store_true", help="also repeat those that had a fault")
+    parser.add_argument("--policies", nargs="+", default=POLICIES, help="leave the others' results alone")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="begin no model after this long")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the file to go on from")
     parser.add_argument(
@@ -187,14 +189,20 @@ def main() -> None:
     waiting = [
         name
         for name in everything[index::shards]
-        if name not in rows or (options.again and has_fault(rows[name]))
+        if name not in rows
+        or ("inputs" in rows[name] and not rows[name].keys() >= set(options.policies))
+        or (options.again and has_fault(rows[name]))
     ]
     for name in options.names or waiting:
         if time.monotonic() > deadline:
             break
         print(name, file=sys.stderr)
-        _record({"name": name, "full": "the process ended", "selective": "not run"}, options.results)
-        _record(examine(name), options.results)
+        redone = {*options.policies, *(MEMORY if "full" in options.policies else ())}
+        kept = {key: value for key, value in rows.get(name, {"name": name}).items() if key not in redone}
+        _record(kept | dict.fromkeys(options.policies, "the process ended"), options.results)
+        _record(kept | examine(name, options.policies), options.results)
+        gc.collect()
+        gc.freeze()  # the modules that it imported, which would slow each later collection
     rows = _read(options.results)
     print(summary(list(rows.values())))
     print(f"{len(set(everything) - rows.keys())} are still to be examined")

@@ -1,12 +1,9 @@
 """Finding what a model or a batch holds, and putting it all back after a trial step."""
 
 import random
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain
-from types import MemberDescriptorType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,13 +11,14 @@ import torch
 from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, versions_kept
-from ckconf.devices import RandomState
-from ckconf.runtime.state.randomness import GENERATORS, stream_of, torch_streams
+from ckconf._torch.modules import MODULE_TABLES
+from ckconf.runtime.state.containers import CONTAINERS
+from ckconf.runtime.state.randomness import torch_streams
+from ckconf.runtime.state.walk import Walk
 
-# A model may point at its trainer, and that at everything. These bounds stop the walk short of it, and
-# still reach a cache's layers or a quantized weight's scales.
+# A model may point at its trainer, and that at everything. This bound stops the walk short of it, and
+# still reaches a cache's layers or a quantized weight's scales.
 _OBJECT_DEPTH = 2
-_LARGEST_CONTAINER = 100_000
 _NOT_MODEL_STATE = (
     "ckconf.runtime",
     "ckconf.transform",
@@ -29,119 +27,51 @@ _NOT_MODEL_STATE = (
     "threading",
     "torch.distributed",
 )
-_ATOMS = (str, int, float, bool, type(None))
-_TABLES = (dict, OrderedDict, set)
 
 
-class Holdings:
-    """The tensors, generators and containers that can be reached from some roots, as they stand now."""
+class Holdings(Walk):
+    """The tensors, generators and containers that can be reached from some roots, as they stand now.
+
+    Unlike a region's walk, it enters hooks and torch's own objects, whose tensors take memory too.
+    """
+
+    most_items = 100_000
+    largest_array_bytes = 800_000
 
     def __init__(self, *roots: Any) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self.generators: list[RandomState] = []
-        self._contents: list[tuple[Any, list[Any]]] = []
-        self._empty: list[Any] = []  # most are, since every module has a dozen tables of hooks
-        self._attributes: list[tuple[Callable[[Any], None], Any]] = []  # in no dict, each with its setter
-        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
-        seen: set[int] = set()
-        pending = deque([(roots, 0)])
-        while pending:
-            values, depth = pending.popleft()
-            for value in values:
-                if type(value) in _TABLES and not value:
-                    self._empty.append(value)
-                elif type(value) not in _ATOMS and id(value) not in seen:
-                    seen.add(id(value))
-                    pending.append(self._visit(value, depth))
-
-    def _visit(self, value: Any, depth: int) -> tuple[Any, int]:
-        """Notes the value, and gives those to visit next with their depth."""
-        if isinstance(value, torch.jit.ScriptModule):  # its tensors are attributes of a C++ object
-            own = dict(chain(value.named_parameters(recurse=False), value.named_buffers(recurse=False)))
-            self._attributes += [(partial(setattr, value, name), tensor) for name, tensor in own.items()]
-            return [vars(value), *own.values()], 0
-        if isinstance(value, nn.Module):
-            return [vars(value)], 0
-        if isinstance(value, torch.Tensor):
-            self.tensors.append(value)
-            return () if inner_tensors(value) else vars(value).values(), depth
-        if isinstance(value, GENERATORS):
-            self.generators += filter(None, [stream_of(value)])
-        elif isinstance(value, dict | list | set | deque | tuple):
-            if len(value) <= _LARGEST_CONTAINER:
-                if not isinstance(value, tuple):
-                    self._contents.append((value, _items(value)))
-                return list(value.values() if isinstance(value, dict) else value), depth
-        elif type(value) is np.ndarray:
-            if value.size <= _LARGEST_CONTAINER and value.flags.writeable:
-                self._arrays.append((value, value.copy()))
-        elif depth < _OBJECT_DEPTH and _is_plain_object(value):
-            slots = {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
-            self._attributes += [(partial(object.__setattr__, value, name), slots[name]) for name in slots]
-            return [getattr(value, "__dict__", None), *slots.values()], depth + 1
-        return (), depth
+        super().__init__()
+        self.add(enumerate(roots))
+        self.tensors: list[torch.Tensor] = [entry[0] for entry in self.found]
 
     def replace(self, substitute: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Swaps every tensor that sits in a dict, a list or an attribute, or in a tuple there."""
-        for assign, value in self._attributes:
-            if (new := _substituted(value, substitute)) is not value:
-                assign(new)
-        for container, items in self._contents:
-            if isinstance(container, dict | list):
-                keys = items[::2] if isinstance(container, dict) else range(len(items))
-                values = items[1::2] if isinstance(container, dict) else items
-                for key, value in zip(keys, values, strict=True):
-                    if (new := _substituted(value, substitute)) is not value:
-                        container[key] = new
+        """Swaps every tensor that sits in a container or an attribute, or in a tuple there."""
+        self.contents.substituted({id(tensor): substitute(tensor) for tensor in self.tensors}).put_back()
 
     def put_back(self) -> None:
         """Gives each container and object the members that it had. Tensors' values are not touched."""
-        for assign, value in self._attributes:
-            assign(value)
-        for array, values in self._arrays:
-            array[...] = values
-        for container in self._empty:
-            container.clear()
-        for container, items in self._contents:
-            if list(map(id, _items(container))) == list(map(id, items)):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                for key, value in zip(items[::2], items[1::2], strict=True):
-                    container[key] = value
-            elif isinstance(container, set):
-                container.update(items)
+        self.contents.put_back()
+
+    def _tensor(self, tensor: torch.Tensor, path: Hashable, is_state: bool, depth: int) -> None:
+        if not inner_tensors(tensor):
+            self._queue(vars(tensor).items(), path, is_state, depth)
+
+    def _module(self, module: nn.Module, path: Hashable, is_state: bool, depth: int) -> None:
+        for name, value in self._note_table(vars(module)).items():
+            if type(value) in CONTAINERS and not value:
+                self.contents.empty.append(value)
+            elif name in MODULE_TABLES:
+                self._queue(self._note_table(value).items(), path, True, 0)
             else:
-                container.extend(items)
+                self._pending.append((value, (path, name), True, 0))
 
-
-def _substituted(value: Any, substitute: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return substitute(value)
-    if isinstance(value, tuple) and len(value) <= _LARGEST_CONTAINER:
-        items = [_substituted(item, substitute) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return getattr(value, "_make", type(value))(items)  # a named tuple has _make
-    return value
-
-
-def _items(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [part for pair in container.items() for part in pair]
-    return list(container)
-
-
-def _is_plain_object(value: Any) -> bool:
-    return not isinstance(value, type | ModuleType) and not type(value).__module__.startswith(
-        _NOT_MODEL_STATE
-    )
-
-
-def _slots(kind: type) -> list[str]:
-    slotted = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
-    return [
-        name for members in slotted for name in members if isinstance(members[name], MemberDescriptorType)
-    ]
+    def _object(self, value: Any, path: Hashable, is_state: bool, depth: int) -> None:
+        if issubclass(kind := type(value), (*CONTAINERS, tuple)):
+            if len(value) <= self.most_items:
+                self._enter(value, path, is_state, depth)
+        elif depth < _OBJECT_DEPTH and not (
+            issubclass(kind, type | ModuleType) or kind.__module__.startswith(_NOT_MODEL_STATE)
+        ):
+            self._enter(value, path, is_state, depth + 1)
 
 
 def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:

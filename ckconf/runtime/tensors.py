@@ -4,6 +4,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -41,6 +42,12 @@ def is_strided(tensor: Tensor) -> bool:
     )
 
 
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for sparse tensors and for subclasses. Quicker than asking `is_strided` first."""
+    has_storage = (type(tensor) in _REAL_TYPES or is_fake(tensor)) and tensor.layout is torch.strided
+    return tensor.untyped_storage() if has_storage else None
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor's class handles every op itself, as DTensor does."""
     return has_own_dispatch(type(tensor))
@@ -63,6 +70,10 @@ def plain_data(tensor: Tensor) -> Tensor:
 def is_shape_only(tensor: Tensor) -> bool:
     """Whether the tensor has a shape but no values, as in an estimate."""
     return tensor.is_meta or (type(tensor) not in _REAL_TYPES and is_fake(tensor))
+
+
+def any_is_shape_only(tensors: list[Tensor]) -> bool:
+    return any(map(attrgetter("is_meta"), tensors)) or any(map(is_fake, set(map(type, tensors))))
 
 
 def is_parameter(tensor: Tensor) -> bool:

@@ -26,7 +26,7 @@ from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.state.snapshot import Snapshot
-from ckconf.runtime.tensors import alias, is_strided, tensors_in
+from ckconf.runtime.tensors import alias, is_strided, storage_of, tensors_in
 
 Forward = Callable[..., Any]
 
@@ -142,9 +142,7 @@ class Frame(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
         self._count += 1
-        if type(tensor) is nn.Parameter or (
-            is_strided(tensor) and tensor.untyped_storage() in self.snapshot.state_storages
-        ):
+        if type(tensor) is nn.Parameter or storage_of(tensor) in self.snapshot.state_storages:
             return Resident(tensor)
         dropped = None if self.in_replay else dropping.find_dropped(tensor)
         if dropped is not None:

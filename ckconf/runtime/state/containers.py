@@ -1,71 +1,64 @@
 """Reads and writes the contents of any mutable Python object, so that it can be rolled back."""
 
 import copyreg
-import sys
-import threading
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import chain
+from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 
-Contents = dict[Any, Any] | list[Any]
+Items = dict[Any, Any] | list[Any]
 
 
 class Part(NamedTuple):
     """One store of an object's: its items, its attributes or its slots."""
 
-    read: Callable[[Any], Contents]
+    read: Callable[[Any], Items]
     write: Callable[[Any, Any], None]
 
 
-def _items_part(base: Any, read: Callable[[Any], Contents], add: Callable[[Any, Any], object]) -> Part:
+def _items_part(base: Any, read: Callable[[Any], Items], add: Callable[[Any, Any], object]) -> Part:
     # Through the base class, since subclasses such as ModelOutput forbid or redefine these methods.
-    def write(target: Any, contents: Contents) -> None:
+    def write(target: Any, items: Items) -> None:
         base.clear(target)
-        add(target, contents)
+        add(target, items)
 
     return Part(read, write)
 
 
-def _add_in_order(target: OrderedDict[Any, Any], contents: dict[Any, Any]) -> None:
-    for key, value in contents.items():
+def _add_in_order(target: OrderedDict[Any, Any], items: dict[Any, Any]) -> None:
+    for key, value in items.items():
         OrderedDict.__setitem__(target, key, value)
 
 
-DICT_ITEMS = _items_part(dict, lambda target: dict(dict.items(target)), dict.update)
-ORDERED_ITEMS = _items_part(OrderedDict, lambda target: dict(OrderedDict.items(target)), _add_in_order)
-_ITEMS: dict[type, Part] = {
-    OrderedDict: ORDERED_ITEMS,
-    defaultdict: DICT_ITEMS,
-    dict: DICT_ITEMS,
-    list: _items_part(list, list.copy, list.extend),
-    deque: _items_part(deque, list, deque.extend),
-    set: _items_part(set, list, set.update),
-}
+def _write_dict(target: dict[Any, Any], items: dict[Any, Any]) -> None:
+    # Never empty, not even for a moment: another thread may be reading a module's attributes.
+    for key in target.keys() - items.keys():
+        del target[key]
+    target.update(items)
+    if not all(map(is_, target, items)):
+        for key in items:
+            target[key] = target.pop(key)
 
 
-def _write_attributes(target: object, contents: dict[str, Any]) -> None:
-    # Never empty, not even for a moment: another thread may be reading.
-    attributes = vars(target)
-    for name in attributes.keys() - contents.keys():
-        del attributes[name]
-    attributes.update(contents)
-
-
-ATTRIBUTES = Part(lambda target: vars(target).copy(), _write_attributes)
+def _assign_items(table: Any, items: dict[str, Any]) -> None:
+    for key, value in items.items():
+        table[key] = value
 
 
 def _slots_part(names: list[str]) -> Part:
-    def write(target: object, contents: dict[str, Any]) -> None:
+    def write(target: object, items: dict[str, Any]) -> None:
         for name in names:
-            if name in contents:
-                object.__setattr__(target, name, contents[name])
+            if name in items:
+                object.__setattr__(target, name, items[name])
             elif hasattr(target, name):
                 object.__delattr__(target, name)
 
@@ -74,59 +67,29 @@ def _slots_part(names: list[str]) -> Part:
     )
 
 
-# Machinery, which keeps running through a recomputation: rolling back FSDP's or a logger's state breaks it.
-_MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "ckconf", "pybind11_builtins"}) - {
-    "__main__",
-    "abc",
-    "argparse",
-    "collections",
-    "typing",
+_ITEMS: dict[type, Part] = {
+    OrderedDict: _items_part(OrderedDict, lambda target: dict(OrderedDict.items(target)), _add_in_order),
+    dict: _items_part(dict, lambda target: dict(dict.items(target)), dict.update),
+    list: _items_part(list, list.copy, list.extend),
+    deque: _items_part(deque, list, deque.extend),
+    set: _items_part(set, list, set.update),
 }
-_BASES = (*_ITEMS, SimpleNamespace, object)
-_HEAP_TYPE = 1 << 9
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
-
-
-def _is_ordinary(cls: type) -> bool:
-    package = (cls.__module__ or "").partition(".")[0]
-    # Classes made by make_dataclass or types.new_class claim to come from "types".
-    return bool(cls.__flags__ & _HEAP_TYPE) and (package not in _MACHINERY or package == "types")
+CONTAINERS = tuple(_ITEMS)
+BASES = (*CONTAINERS, defaultdict, SimpleNamespace, object)
+ATTRIBUTES = Part(lambda target: vars(target).copy(), lambda target, items: _write_dict(vars(target), items))
+# For a TorchScript module's parameters, buffers and submodules, which are in no dict.
+FIXED_ITEMS = Part(lambda table: dict(table.items()), _assign_items)
 
 
 def _parts_of(cls: type) -> tuple[Part, ...]:
-    """How to read an instance. Empty for classes whose state is hidden, or is none of the model's."""
-    if issubclass(cls, type | nn.Module) or not all(
-        base in _BASES or _is_ordinary(base) for base in cls.__mro__
-    ):
-        return ()
     parts = [_ITEMS[base] for base in cls.__mro__ if base in _ITEMS][:1]
     if cls.__dictoffset__ or any("__dict__" in vars(base) for base in cls.__mro__):
         parts.append(ATTRIBUTES)
     slots = copyreg._slotnames(cls) + ["default_factory"] * issubclass(cls, defaultdict)  # type: ignore[attr-defined]
-    if slots:
-        parts.append(_slots_part(slots))
-    return tuple(parts)
+    return (*parts, _slots_part(slots)) if slots else tuple(parts)
 
 
 parts_of: Callable[[type], tuple[Part, ...]] = lru_cache(maxsize=1024)(_parts_of)
-
-
-def _assign_items(table: Any, contents: dict[str, Any]) -> None:
-    for key, value in contents.items():
-        table[key] = value
-
-
-_FIXED_ITEMS = Part(lambda table: dict(table.items()), _assign_items)
-
-
-def items_part(table: object) -> Part:
-    """For one of a module's tables. A TorchScript module's are not dicts, and their keys are fixed."""
-    return parts_of(type(table))[0] if isinstance(table, dict) else _FIXED_ITEMS
-
-
-def is_shared_between_threads(instance: object) -> bool:
-    kinds = set(map(type, getattr(instance, "__dict__", {}).values())) - ATOMS
-    return any(issubclass(kind, _LOCKS) for kind in kinds)
 
 
 def can_be_rebuilt(cls: type) -> bool:
@@ -134,6 +97,96 @@ def can_be_rebuilt(cls: type) -> bool:
     return not hasattr(cls, "__del__") and not issubclass(cls, deque)
 
 
-def empty_instance(cls: type) -> Any:
-    base: Any = next(base for base in cls.__mro__ if base in _BASES)
-    return base.__new__(cls)
+@dataclass(slots=True)
+class Contents:
+    """What some containers and objects held at one moment. Tensors' values are not part of it."""
+
+    roots: list[Any] = field(default_factory=list)
+    cells: list[tuple[Any, Part, Items]] = field(default_factory=list)
+    tuples: list[tuple[Any, ...]] = field(default_factory=list)
+    arrays: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    # A module is a dozen dicts, most of them empty. These lists let them be compared with no loop in Python.
+    dicts: list[dict[Any, Any]] = field(default_factory=list)
+    copies: list[dict[Any, Any]] = field(default_factory=list)
+    empty: list[Any] = field(default_factory=list)
+
+    def now(self) -> "Contents":
+        """What the same containers hold at present."""
+        filled = [(table, parts_of(type(table))[0], None) for table in filter(None, self.empty)]
+        return Contents(
+            cells=[(target, part, part.read(target)) for target, part, _ in (*self.cells, *filled)],
+            arrays=[(array, array.copy()) for array, _ in self.arrays],
+            dicts=self.dicts,
+            copies=list(map(dict.copy, self.dicts)),
+            empty=[table for table in self.empty if not table] if filled else self.empty,
+        )
+
+    def put_back(self) -> None:
+        """Give each container these contents, writing only to those that differ."""
+        for table in filter(None, self.empty):
+            table.clear()
+        if not _identical_dicts(self.dicts, self.copies):
+            for target, items in zip(self.dicts, self.copies, strict=True):
+                if not _identical(target, items):
+                    _write_dict(target, items)
+        for target, part, contents in self.cells:
+            if not _identical(part.read(target), contents):
+                part.write(target, contents)
+        for array, values in self.arrays:
+            np.copyto(array, values)
+
+    def substituted(self, others: dict[int, Any], *, in_dicts: bool = True) -> "Contents":
+        """A copy with `others[id(value)]` in place of each such value or container, also inside tuples.
+
+        `in_dicts=False` saves time where `dicts` are known to hold none of them.
+        """
+        tuples = [_substituted_tuple(each, others) for each in self.tuples]
+        others = others | {
+            id(old): new for old, new in zip(self.tuples, tuples, strict=True) if new is not old
+        }
+        copies: list[Any] = self.copies
+        if in_dicts:
+            copies = [_substituted_items(items, others) for items in copies]
+        cells = [
+            (others.get(id(target), target), part, _substituted_items(items, others))
+            for target, part, items in self.cells
+        ]
+        roots = [others.get(id(root), root) for root in self.roots]
+        return Contents(roots, cells, tuples, self.arrays, self.dicts, copies, self.empty)
+
+
+def _values(dicts: list[dict[Any, Any]]) -> Iterable[Any]:
+    return chain.from_iterable(map(dict.values, dicts))
+
+
+def _identical_dicts(left: list[dict[Any, Any]], right: list[dict[Any, Any]]) -> bool:
+    return (
+        list(map(len, left)) == list(map(len, right))
+        and all(map(is_, _values(left), _values(right)))
+        and all(map(is_, chain(*left), chain(*right)))
+    )
+
+
+def _identical(left: Any, right: Any) -> bool:
+    if len(left) != len(right) or not all(map(is_, left, right)):
+        return False
+    return type(left) is list or all(map(is_, left.values(), right.values()))
+
+
+def _substituted_items(items: Items, others: dict[int, Any]) -> Items:
+    if isinstance(items, list):
+        return list(map(others.get, map(id, items), items))
+    if others.keys().isdisjoint(map(id, items.values())):
+        return items
+    return {key: others.get(id(value), value) for key, value in items.items()}
+
+
+def _substituted_tuple(value: tuple[Any, ...], others: dict[int, Any]) -> tuple[Any, ...]:
+    items = [
+        _substituted_tuple(item, others) if issubclass(type(item), tuple) else others.get(id(item), item)
+        for item in value
+    ]
+    if all(map(is_, items, value)):
+        return value
+    cls = type(value)
+    return cls(items) if hasattr(cls, "n_sequence_fields") else tuple.__new__(cls, items)  # as topk returns

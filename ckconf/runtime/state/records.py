@@ -34,9 +34,7 @@ class Records:
 
     @staticmethod
     def of(items: list[Any], path: TensorPath) -> "Records | None":
-        """None unless each item has only attributes, and each of those is a constant or a tensor."""
-        if not all(map(_is_record, set(map(type, items)))):
-            return None
+        """None unless every attribute of every item is a constant or a tensor."""
         states: list[Any] = list(map(dict.copy, map(attrgetter("__dict__"), items)))
         values = list(chain.from_iterable(map(dict.values, states)))
         kinds = list(map(type, values))
@@ -69,14 +67,6 @@ class Records:
         ]
         if not is_shape_only(self._tensors[0]):
             raise errors[0]
-
-
-def _is_record(cls: type) -> bool:
-    return (
-        containers.parts_of(cls) == (containers.ATTRIBUTES,)
-        and containers.can_be_rebuilt(cls)
-        and bool(cls.__weakrefoffset__)
-    )
 
 
 def _assign(items: list[Any], states: list[dict[str, Any]]) -> None:

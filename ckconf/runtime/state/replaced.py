@@ -12,6 +12,8 @@ from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.region import Region
 from ckconf.runtime.state.guard import Guard
+from ckconf.runtime.state.probe import SMALL_BYTES
+from ckconf.runtime.tensors import is_parameter_itself, is_strided
 
 _METADATA = {
     Tensor.dim,
@@ -35,6 +37,12 @@ class _ReadDetector(Tensor):
                 leaves[place] = leaf.original
         args, kwargs = tree_with_leaves(arguments, iter(leaves))
         return func(*args, **kwargs)
+
+
+def is_worth_dropping(tensor: Tensor) -> bool:
+    """Whether a tensor attribute is large, and is no weight."""
+    is_weight = is_parameter_itself(tensor) or (tensor.is_leaf and tensor.requires_grad)
+    return is_strided(tensor) and tensor.nbytes > SMALL_BYTES and not is_weight
 
 
 class TensorAttribute:
