@@ -65,8 +65,9 @@ RULES: list[dict[str, Any]] = [
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, is_chained: bool) -> None:
         super().__init__()
+        self.is_chained = is_chained  # its second output follows from its first, so it cannot be `reentrant`
         self.linear, self.router = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
         self.norm = nn.BatchNorm1d(WIDTH)
         self.register_buffer("memory", torch.randn(160, WIDTH))
@@ -99,7 +100,7 @@ class Block(nn.Module):
             return y, y, loss
         if does("output_and_view"):
             return y, y[:1], loss
-        return y, side if does("input_returned") else y * 0.5, loss
+        return y, side if does("input_returned") else (y if self.is_chained else hidden.tanh()) * 0.5, loss
 
 
 @dataclass
@@ -110,6 +111,7 @@ class Run:
     depth: int
     rule: dict[str, Any]
     changes: list[tuple[str, int, range]]
+    is_chained: bool
 
     @staticmethod
     def drawn(draws: random.Random) -> "Run":
@@ -117,7 +119,7 @@ class Run:
         for name in draws.sample(BLOCK_CHANGES + LOOP_CHANGES, draws.randint(1, 5)):
             start = draws.randrange(STEPS)
             changes.append((name, draws.randrange(depth), range(start, start + draws.choice([1, 2, STEPS]))))
-        return Run(draws.getrandbits(32), depth, draws.choice(RULES), changes)
+        return Run(draws.getrandbits(32), depth, draws.choice(RULES), changes, draws.random() < 0.25)
 
     def active(self, step: int, block: int | None = None) -> frozenset[str]:
         return frozenset(name for name, at, steps in self.changes if step in steps and block in (at, None))
@@ -126,7 +128,7 @@ class Run:
         """The loss, gradients, buffers and random state after each step, in one vector."""
         torch.manual_seed(self.seed)
         random.seed(self.seed)
-        model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), *(Block() for _ in range(self.depth))])
+        model = nn.ModuleList([nn.Linear(WIDTH, WIDTH), *(Block(self.is_chained) for _ in range(self.depth))])
         if with_policy:
             ckconf.apply(model, {"rules": {"blocks": {"match": {"type": "Block"}, **self.rule}}})
         return [self._step(model, step) for step in range(STEPS)]

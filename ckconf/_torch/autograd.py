@@ -49,6 +49,12 @@ def gradient_hooks_of(tensor: Tensor) -> list[dict[Any, Any]]:
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
+def node_has_hooks(node: torch.autograd.graph.Node) -> bool:
+    """Python hooks, as DeepSpeed puts on a parameter's accumulator. Only a handle leads to their table."""
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+
+
 def any_has_gradient_hooks(tensors: list[Tensor]) -> bool:
     return any(map(_hooks_before, tensors)) or any(map(_hooks_after, tensors))
 

@@ -80,7 +80,7 @@ def _call_in_mode(
         if frame is None:  # initialisation happens once, and cannot be replayed
             return forward(*args, **kwargs)
         if mode == "reentrant":
-            return call_reentrant(frame, keeper, args, kwargs)
+            return call_reentrant(frame, module, keeper, args, kwargs)
         return frame.first_run(keeper, args, kwargs)
 
 

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 import ckconf
 from benchmarks.changing_runs import Run
@@ -61,7 +62,7 @@ def test_a_run_that_changes_as_it_goes_is_exact_or_refused(seed):
 def test_most_such_runs_are_exact():
     verdicts = [Run.drawn(random.Random(seed)).verdict().split()[0] for seed in range(100)]
     assert set(verdicts) <= {"exact", "refused", "invalid"}
-    assert verdicts.count("exact") > 60
+    assert verdicts.count("exact") > 75
 
 
 @pytest.mark.parametrize("mode", ["full", "selective"])
@@ -184,7 +185,7 @@ def test_a_checked_step_peaks_no_higher_than_the_others(mode):
 
 
 class TwoOutputs(Block):
-    second = staticmethod(lambda x, y: y * 2)
+    second = staticmethod(lambda x, y: x * 2)
 
     def forward(self, x):
         y = super().forward(x)
@@ -202,6 +203,7 @@ SECONDS = {
     "the input": (lambda x, y: x, None),
     "a view": (lambda x, y: y[1:], "shares memory"),
     "a view of the input": (lambda x, y: x[1:], "shares memory"),
+    "computed from the first": (lambda x, y: y * 2, "computed from another"),
     "a constant": (lambda x, y: x.new_zeros(()), "needs no gradient"),
 }
 
@@ -232,18 +234,79 @@ def test_under_reentrant_a_loss_that_starts_late_gets_its_gradient(x, first):
 
 LATE = {
     "shares memory": lambda x, y: y[1:],
-    "hook on an input": lambda x, y: (x.register_hook(torch.neg), y * 2)[1],
-    "fails with gradients off": lambda x, y: (y.register_hook(torch.neg), y * 2)[1],
-    "not among its arguments": lambda x, y: y * hidden["outer"],
+    "hook on an input": lambda x, y: (x.register_hook(torch.neg), x * 2)[1],
+    "fails with gradients off": lambda x, y: (y.register_hook(torch.neg), x * 2)[1],
+    "not among its arguments": lambda x, y: x * hidden["outer"],
+    "computed from another": lambda x, y: y * 2,
+    "changed in place": lambda x, y: nn.functional.leaky_relu(x, inplace=True) * 2,
 }
 
 
+class WithState(TwoOutputs):
+    def __init__(self, width):
+        super().__init__(width)
+        self.statistics, self.calls = nn.BatchNorm1d(width), []
+
+    def forward(self, x):
+        self.calls.append(random.random())
+        y = Block.forward(self, self.statistics(nn.functional.dropout(x * sum(self.calls))))
+        return y, self.second(x, y)
+
+
 @pytest.mark.parametrize("cause", LATE)
-def test_reentrant_refuses_what_its_trial_did_not_show(x, cause):
-    model = pair(TwoOutputs, mode="reentrant")[1]
-    for _ in range(5):
-        two_output_step(model, x)
-    hidden["outer"] = model.stem.bias * 2
-    model.blocks[0].second = LATE[cause]
-    with pytest.raises(ckconf.RecomputeError, match=cause):
-        two_output_step(model, x)
+def test_reentrant_undoes_a_call_that_does_what_its_trial_did_not_show(x, cause):
+    plain, model = pair(WithState, mode="reentrant")
+    with pytest.warns(ckconf.CkconfWarning, match=cause):
+        for each in (plain, model):
+            torch.manual_seed(0)
+            random.seed(0)
+            for step in range(5):
+                hidden["outer"] = each.stem.bias * 2
+                if step == 4:
+                    each.blocks[0].second = LATE[cause]
+                two_output_step(each, x)
+    assert_same_gradients(plain, model)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert model.blocks[0].calls == plain.blocks[0].calls
+
+
+@pytest.mark.parametrize("plain_steps", [0, 4])
+def test_under_reentrant_an_output_has_the_gradient_that_comes_through_another(x, plain_steps):
+    gradients = []
+    for each in pair(TwoOutputs, mode="reentrant"):
+        for step in range(5):
+            if step == plain_steps:
+                each.blocks[0].second = lambda x, y: y.sin()
+            first, second = each.blocks[0](each.stem(x))
+            first.retain_grad()
+            (first.square().sum() + second.sum()).backward()
+        gradients.append(first.grad)
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_hook_that_one_reentrant_block_puts_on_the_output_of_another():
+    changes = [("hook_on_input", 1, range(2)), ("two_backwards", 0, range(1, 2))]
+    assert Run(0, 2, {"mode": "reentrant"}, changes, is_chained=True).verdict() == "exact"
+
+
+def test_reentrant_serves_a_late_backward_that_wants_only_its_weights(x):
+    plain, model = pair(Block, mode="reentrant")
+    for each in (plain, model):
+        train(each, x, 4)
+        each.zero_grad()
+        each(x).backward(inputs=[each.blocks[0].up.weight])
+    assert_same_gradients(plain, model)
+
+
+@pytest.mark.parametrize("holder", [lambda weight: weight, lambda weight: get_gradient_edge(weight).node])
+def test_under_reentrant_a_late_hook_on_a_shared_weight_fires_once(x, holder):
+    plain, model = pair(Block, mode="reentrant")
+    for each in (plain, model):
+        train(each, x, 4)
+        each.zero_grad()
+        weight, calls = each.blocks[0].up.weight, []
+        loss = each(x) + weight.square().sum()
+        holder(weight).register_hook(lambda *_, calls=calls: calls.append(1))
+        loss.backward()
+        assert calls == [1]
+    assert_same_gradients(plain, model)

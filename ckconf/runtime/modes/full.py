@@ -120,7 +120,8 @@ class Frame(Packer):
             if not self.in_replay:
                 snapshot.hold_inputs(keeper)
         except BaseException:
-            snapshot.input_tensors, self._first = [], None
+            snapshot.release_arguments()
+            self._first = None
             raise
         finally:
             self._running = False

@@ -2,13 +2,13 @@
 
 That loses any gradient which leaves a call other than by its return value, and says nothing. So a
 region's first step runs as `full`, on trial, and only a region that passes goes on to reenter. Each later
-call is tested for what the trial ruled out.
+call is tested for what the trial ruled out, and one that fails is undone and run as `full`.
 """
 
+import gc
 import re
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from ckconf._torch.autograd import (
     gradient_hooks_of,
     graph_is_retained,
     next_node_number,
+    node_has_hooks,
     node_number,
 )
 from ckconf._torch.modules import inside_ddp_forward
@@ -33,58 +34,89 @@ from ckconf.runtime.modes.full import Forward, Frame, refusing_failures
 from ckconf.runtime.region import Region
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.state.snapshot import Snapshot
-from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.state.weights import hook_keys, remove_new_hooks
+from ckconf.runtime.tensors import is_strided, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
 
-_USE_FULL = "Use `mode: full`"
 _SIDE_OUTPUT = "it hands out tensors other than by its return value"
 _OUTER_GRAPH = "it reads a tensor that needs a gradient and is not among its arguments"
-_HOOKS_INPUT = "its forward puts a gradient hook on an input"
+_CHAINED = "one output is computed from another, whose hooks would see only a part of its gradient"
 _ALIASES = "an output shares memory with another tensor that goes in or out"
 _WRITES_INPUT = "an input or a parameter is changed in place"
 _SPECIAL_BACKWARD = "it is differentiated by `autograd.grad`, with `inputs=` or with `create_graph=True`"
+_IN_PLACE = re.compile(r"(?!requires_grad).*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or))__")
 
 
 # With gradients off some ops take another kernel. Its result agrees in about this share of the digits.
 _AGREEING_DIGITS = 0.7
+_UNDONE = object()
 
 
 class _TensorTracker(TorchFunctionMode):
-    """Follows a run: the functions that it calls, the tensors that it makes, and the graphs that it reads."""
+    """Follows a first run: the functions that it calls, and the tensors that it makes, reads and writes."""
 
-    def __init__(self, inputs: list[Tensor]) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()
         self.structure = 0
-        self.reads_outer_graph = False
-        self._inputs = {id(tensor) for tensor in inputs}
-        self._made: dict[int, weakref.ref[Tensor]] | None = {}
+        self.reads_outer_graph = self.reads_outer_leaf = False
+        self.inputs = snapshot.input_tensors
+        self.given = self.inputs + [guard.itself for guard in snapshot.state if guard.itself is not None]
+        self.hooks = hook_keys(self.given)
+        self._input_hooks = hook_keys(self.inputs)
+        self._snapshot = snapshot
+        self._given = set(map(id, self.given))
+        self._made: dict[int, weakref.ref[Tensor]] = {}
+        self._read: set[int] = set()  # those that another tensor was computed from, with gradients off
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if (made := self._made) is None:
-            return result
-        self.structure = hash((self.structure, getattr(func, "__name__", None)))
-        for item in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(item, Tensor) and not any(item is argument for argument in args):
-                made[id(item)] = weakref.ref(item)
-        if not torch.is_grad_enabled():
-            for argument in (*args, *kwargs.values()) if kwargs else args:
-                for item in argument if isinstance(argument, tuple | list) else (argument,):
-                    if isinstance(item, Tensor) and id(item) not in made and id(item) not in self._inputs:
-                        self.reads_outer_graph |= item.grad_fn is not None
+        name, kwargs, has_graph = getattr(func, "__name__", ""), kwargs or {}, torch.is_grad_enabled()
+        if not has_graph and (_IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs):
+            self._copy_inputs_under(kwargs.get("out", args[:1]))
+        result = func(*args, **kwargs)
+        self.structure = hash((self.structure, name))
+        operands, results = list(tensors_in((args, kwargs))), set(map(id, tensors_in(result)))
+        for tensor in tensors_in(result):
+            if not any(tensor is operand for operand in operands):
+                self._made[id(tensor)] = weakref.ref(tensor)
+                self._read.discard(id(tensor))
+        for tensor in () if has_graph else operands:
+            if id(tensor) not in self._made and id(tensor) not in self._given and tensor.requires_grad:
+                self.reads_outer_graph |= tensor.grad_fn is not None
+                self.reads_outer_leaf = True
+            if (results or result is None) and id(tensor) not in results:
+                self._read.add(id(tensor))
         return result
 
-    def survivors(self, accounted: list[Any]) -> list[Tensor]:
-        """The floating-point tensors that the run made and that outlive it, besides `accounted`."""
-        made, self._made = self._made or {}, None
-        tensors = [item for item in accounted if isinstance(item, Tensor)]
+    def _copy_inputs_under(self, written: Any) -> None:
+        storages = set(map(storage_of, tensors_in(written))) - {None}
+        for guard, tensor in zip(self._snapshot.inputs, self.inputs, strict=True):
+            if storage_of(tensor) in storages:
+                guard.copy_now()
+
+    def obstacle(self, output: Any) -> str | None:
+        """What the run did that `reentrant` cannot follow."""
+        leaves = tree_leaves(output)
+        outputs = list(_own_outputs(leaves, self.given).values())
+        if _writes_input(self._snapshot):
+            return _WRITES_INPUT
+        if hook_keys(self.inputs) - self._input_hooks:
+            return "its forward puts a gradient hook on an input"
+        if self.survivors(leaves):
+            return _SIDE_OUTPUT
+        if self.reads_outer_graph:
+            return _OUTER_GRAPH
+        if _share_memory(outputs, self.given):
+            return _ALIASES
+        return _CHAINED if len(outputs) > 1 and not self._read.isdisjoint(map(id, outputs)) else None
+
+    def survivors(self, outputs: list[Any]) -> list[Tensor]:
+        """The floating-point tensors that the run made and that outlive it, besides `outputs`."""
+        tensors = [item for item in outputs + self.inputs if isinstance(item, Tensor)]
         known = {id(item) for tensor in tensors for item in (tensor, base_of(tensor))}
-        alive = [t for reference in made.values() if (t := reference()) is not None and id(t) not in known]
+        alive = [t for made in self._made.values() if (t := made()) is not None and id(t) not in known]
         # Torch keeps the middle one of a view of a view alive, if it is of a subclass.
         alive = [t for t in alive if not (is_fake(t) and id(base_of(t)) in known)]
-        return [
-            t for t in alive if _can_have_gradient(t) and t.numel() and not isinstance(t, torch.nn.Parameter)
-        ]
+        return [t for t in alive if _can_have_gradient(t) and t.numel() and not isinstance(t, nn.Parameter)]
 
 
 def _can_have_gradient(value: Any) -> bool:
@@ -109,10 +141,6 @@ def _share_memory(outputs: list[Tensor], given: list[Tensor]) -> bool:
     return len(set(storages) - foreign) < len(storages)
 
 
-def _given(snapshot: Snapshot) -> list[Tensor]:
-    return snapshot.input_tensors + [guard.itself for guard in snapshot.state if guard.itself is not None]
-
-
 @dataclass
 class _Trial:
     """A call that ran as `full`. It has `passed` once its backward has come."""
@@ -121,7 +149,7 @@ class _Trial:
     passed: bool = False
 
 
-def call_reentrant(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> Any:
+def call_reentrant(frame: Frame, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> Any:
     region, snapshot = frame.region, frame.snapshot
     if not region.may_reenter or keeper.in_replay:
         return frame.first_run(keeper, args, kwargs)
@@ -131,7 +159,13 @@ def call_reentrant(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> Any:
 
     trial: _Trial | None = region.trials.get(snapshot.situation)
     if trial is not None and trial.passed:
-        return _Reentry(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
+        output = _Reentry(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
+        if output is not _UNDONE:
+            return output
+        snapshot = Snapshot(region, module, args, kwargs, keeper)
+        assert snapshot.check is not None
+        snapshot.check.is_on = True  # the run that was undone may have changed hidden state
+        return Frame(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
     if trial is not None and trial.frame() is not None:
         _give_way(region, "it runs more than once before a backward")
         return frame.first_run(keeper, args, kwargs)
@@ -168,27 +202,14 @@ def _give_way(region: Region, reason: str) -> None:
 
 
 def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple[Any, _Trial]:
-    region, inputs, first_node = frame.region, frame.snapshot.input_tensors, next_node_number()
-    boundary = {tensor.grad_fn for tensor in inputs}
-    hooks, given = _hook_count(inputs), _given(frame.snapshot)
-    with _TensorTracker(inputs) as tracker:
+    region, first_node = frame.region, next_node_number()
+    boundary = {tensor.grad_fn for tensor in frame.snapshot.input_tensors}
+    with _TensorTracker(frame.snapshot) as tracker:
         output = frame.first_run(keeper, args, kwargs)
-    leaves = tree_leaves(output)
-    outputs = list(_own_outputs(leaves, given).values())
+    outputs = list(_own_outputs(tree_leaves(output), tracker.given).values())
+    if reason := tracker.obstacle(output) or _obstacle_in_graph(outputs, boundary, first_node):
+        _give_way(region, reason)
     trial = _Trial(weakref.ref(frame))
-
-    if _writes_input(frame.snapshot):
-        _give_way(region, _WRITES_INPUT)
-    elif _hook_count(inputs) > hooks:
-        _give_way(region, _HOOKS_INPUT)
-    elif tracker.survivors(leaves + inputs):
-        _give_way(region, _SIDE_OUTPUT)
-    elif tracker.reads_outer_graph or _reads_outer_graph(outputs, boundary, first_node):
-        _give_way(region, _OUTER_GRAPH)
-    elif _share_memory(outputs, given):
-        _give_way(region, _ALIASES)
-    elif not all(tensor.requires_grad for tensor in outputs):
-        _give_way(region, "an output needs no gradient, and it could not tell when one is needed")
 
     def judge() -> None:
         if torch.is_grad_enabled() or not backward_reaches_all_leaves():
@@ -197,10 +218,6 @@ def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple
 
     frame.on_replay = judge
     return output, trial
-
-
-def _hook_count(tensors: list[Tensor]) -> int:
-    return sum(len(hooks) for tensor in tensors for hooks in gradient_hooks_of(tensor))
 
 
 @dataclass
@@ -241,17 +258,20 @@ class _Outcome:
         return None
 
 
-def _reads_outer_graph(outputs: list[Tensor], boundary: set[Any], first_node: int) -> bool:
-    seen = {*boundary, None}
-    pending = [tensor.grad_fn for tensor in outputs]
+def _obstacle_in_graph(outputs: list[Tensor], boundary: set[Any], first_node: int) -> str | None:
+    ends = {(tensor.grad_fn, tensor.output_nr) for tensor in outputs if tensor.grad_fn is not None}
+    seen, pending = {*boundary, None}, [node for node, _ in ends]
     while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
+        if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             if node_number(node) < first_node:
-                return True
-            pending += [parent for parent, _ in node.next_functions]
-    return False
+                return _OUTER_GRAPH
+            if not ends.isdisjoint(node.next_functions):
+                return _CHAINED
+            pending += [parent for parent, _ in node.next_functions if parent is not None]
+    if not all(tensor.requires_grad for tensor in outputs):
+        return "an output needs no gradient, and it could not tell when one is needed"
+    return None
 
 
 class _Reentry:
@@ -266,35 +286,35 @@ class _Reentry:
         self._places: list[int] = []  # of the outputs that were given a gradient, among the leaves
         self._first: _Outcome | None = None  # of a checked call
         self._autocast: torch.dtype | None = None
+        self._weights = [g.itself for g in snapshot.state if g.itself is not None and g.needs_grad]
+        self._reads_outer_leaf = False
 
     def first_run(self, keeper: Keeper, args: Any, kwargs: Any) -> Any:
+        """The call's output, or `_UNDONE` if it has to run again as `full`."""
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
-        hooks, given = _hook_count(inputs), _given(snapshot)
-        with (
-            self._refusing_gradient_errors(),
-            torch.no_grad(),
-            Undo() as undo,
-            _TensorTracker(inputs) as tracker,
-        ):
-            # A weight cast with gradients off must not be found later by code that needs its gradient.
-            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)
-            output = snapshot.run_first(self._forward, args, kwargs)
-        leaves = tree_leaves(output)
-        outputs = _own_outputs(leaves, given)
-        survivors = tracker.survivors(leaves + inputs)
+        tracker = _TensorTracker(snapshot)
+        try:
+            with torch.no_grad(), Undo() as undo, tracker:
+                # A weight cast with gradients off must not be found later by code that needs its gradient.
+                undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+                torch.set_autocast_cache_enabled(False)
+                output = snapshot.run_first(self._forward, args, kwargs)
+            snapshot.notice_writes()
+            cause = tracker.obstacle(output)
+        except RuntimeError as error:
+            if not re.search("requires?[ _]grad", str(error)):  # as from `register_hook` or `backward`
+                raise
+            cause = f"its forward fails with gradients off ({error})"
+        if cause is not None:
+            output = None
+            self._undo(tracker, cause)
+            return _UNDONE
         snapshot.hold_inputs(keeper)
         snapshot.finish()
-        for has_begun, cause in (
-            (_writes_input(snapshot), _WRITES_INPUT),
-            (_hook_count(inputs) > hooks, _HOOKS_INPUT),
-            (bool(survivors), _SIDE_OUTPUT),
-            (tracker.reads_outer_graph, _OUTER_GRAPH),
-            (_share_memory(list(outputs.values()), given), _ALIASES),
-        ):
-            if has_begun:
-                raise self._refusal(cause)
 
+        leaves = tree_leaves(output)
+        outputs = _own_outputs(leaves, tracker.given)
+        self._reads_outer_leaf = tracker.reads_outer_leaf
         self._places = list(outputs)
         self._check.follow(tracker.structure)
         self._check.end_first_run()
@@ -302,13 +322,32 @@ class _Reentry:
             self._first = _Outcome.of(outputs.values(), self._region.module)
             if torch.is_autocast_enabled(device := inputs[0].device.type):
                 self._autocast = torch.get_autocast_dtype(device)
-        attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs)
+        # With an edge to each weight, a backward that asks for the weights alone still comes here.
+        attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs, *self._weights)
         stand_ins = {id(old): new for old, new in zip(outputs.values(), attached, strict=True)}
         return tree_with_leaves(output, (stand_ins.get(id(leaf), leaf) for leaf in leaves))
 
-    def backward(self, gradients: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        if torch.is_grad_enabled() or not backward_reaches_all_leaves():
+    def _undo(self, tracker: _TensorTracker, cause: str) -> None:
+        remove_new_hooks(tracker.given, tracker.hooks)
+        if not self._snapshot.roll_back():
+            raise self._refusal(cause)
+        # What the run handed to a global or a closure would be found there beside the next run's.
+        if tracker.survivors([]) and (gc.collect(), tracker.survivors([]))[1]:
+            raise self._refusal(_SIDE_OUTPUT)
+        _give_way(self._region, cause)
+
+    def backward(self, gradients: tuple[Tensor | None, ...], nodes: list[Any]) -> list[Tensor | None]:
+        """The gradients of the inputs, and then of the weights. `nodes` are the next in the graph."""
+        weights = self._weights
+        # The nested backward accumulates the weights' gradients, unless that would fire a hook twice or
+        # the outer one wants only some.
+        accumulates = backward_reaches_all_leaves() and not (
+            hook_keys(weights) or any(map(node_has_hooks, nodes[len(nodes) - len(weights) :]))
+        )
+        if torch.is_grad_enabled():
             raise self._refusal(_SPECIAL_BACKWARD)
+        if self._reads_outer_leaf and not accumulates:
+            raise self._refusal(_OUTER_GRAPH)
         replays: list[_Outcome] = []
         outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
         while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
@@ -318,9 +357,12 @@ class _Reentry:
             outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
         self._check.note_backward()
         pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
+        roots, seeds = [output for output, _ in pairs], [gradient for _, gradient in pairs]
+        if pairs and not accumulates:
+            return _gradients_without_hooks(roots, seeds, inputs + weights)
         if pairs:
-            torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
-        return [tensor.grad if tensor.requires_grad else None for tensor in inputs]
+            torch.autograd.backward(roots, seeds)
+        return [tensor.grad if tensor.requires_grad else None for tensor in inputs] + [None] * len(weights)
 
     def _run(self, outcomes: list[_Outcome], args: Any, kwargs: Any) -> list[Tensor]:
         """The second run's outputs. A checked call adds to `outcomes`."""
@@ -331,18 +373,21 @@ class _Reentry:
             outcomes.append(_Outcome.of(outputs, self._region.module))
         return outputs
 
-    @contextmanager
-    def _refusing_gradient_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if re.search("requires?[ _]grad", str(error)):  # from `register_hook`, `backward` and the like
-                raise self._refusal(f"its forward fails with gradients off ({error})") from error
-            raise
-
     def _refusal(self, cause: str) -> Exception:
         self._region.may_reenter = False
-        return self._region.refusal(f"{cause}, which `reentrant` cannot follow", _USE_FULL)
+        return self._region.refusal(f"{cause}, which `reentrant` cannot follow", "Use `mode: full`")
+
+
+def _gradients_without_hooks(
+    outputs: list[Tensor], gradients: list[Tensor], leaves: list[Tensor]
+) -> list[Tensor | None]:
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    with Undo() as undo:
+        for hooks in (hooks for leaf in wanted for hooks in gradient_hooks_of(leaf)):
+            undo.callback(hooks.update, hooks.copy())
+            hooks.clear()
+        found = iter(torch.autograd.grad(outputs, wanted, gradients, allow_unused=True))
+    return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
 class ReentrantCheckpoint(torch.autograd.Function):
@@ -361,4 +406,4 @@ class ReentrantCheckpoint(torch.autograd.Function):
             raise RuntimeError("Trying to backward through the graph a second time without retain_graph=True")
         if not graph_is_retained():
             ctx.reentry = None
-        return None, None, *reentry.backward(gradients)
+        return None, None, *reentry.backward(gradients, [node for node, _ in ctx.next_functions])

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.jagged import ragged_dimension_of, set_ragged_dimension
-from ckconf._torch.tensors import version_of
+from ckconf._torch.tensors import set_version, version_of
 from ckconf.errors import RecomputeError
-from ckconf.runtime.checks.fingerprint import fingerprint
+from ckconf.runtime.checks.fingerprint import differing, fingerprint
 from ckconf.runtime.region import Region
 from ckconf.runtime.saved.holding import Overwritten, Resident
 from ckconf.runtime.saved.values import Held, Value, View
@@ -172,7 +172,7 @@ class Guard:
     def finish(self, hold: Callable[[Tensor], Held] = Resident, *, has_run: bool = True) -> None:
         """Hand the tensor's first values to `hold`. Without `has_run`, nothing has run since `prepare`."""
         if has_run:
-            self._notice_write()
+            self.notice_write()
         tensor, self._live, self._spare = self._live, None, None
         assert tensor is not None
         self._ragged = ragged_dimension_of(tensor)
@@ -210,7 +210,7 @@ class Guard:
 
     def contents(self) -> Tensor:
         """The tensor's first values. They must not be written to."""
-        self._notice_write()
+        self.notice_write()
         try:
             tensor = self._find()
         except Overwritten:
@@ -245,6 +245,31 @@ class Guard:
             vars(tensor).update(self._attributes)
         return tensor
 
+    def copy_now(self) -> None:
+        """Call during the first run, just before something writes to the tensor."""
+        self.notice_write()
+        if not self._copied:
+            self._region.written.add(self.path)
+            self._probe = None
+            self.prepare(WriteCheck.VERSION)
+
+    def roll_back(self, tensor: Tensor, data: Tensor) -> bool:
+        """In place of `finish`: undo the first run's writes to `tensor`, whose alias `data` was taken before.
+
+        False if that cannot be done.
+        """
+        first = self.contents()
+        if self._copied and not is_shape_only(tensor):
+            if not is_strided(tensor):
+                return False
+            with torch.no_grad():
+                if differing([(fingerprint(first), fingerprint(data))]):
+                    data.copy_(first)
+                if not tensor.is_set_to(data):
+                    tensor.data = data
+            set_version(tensor, self._version)
+        return True
+
     def _in_memory(self) -> Tensor | None:
         """The tensor as it is now, unless it was offloaded or dropped."""
         held = self._held
@@ -269,7 +294,7 @@ class Guard:
                 raise Overwritten
         return tensor
 
-    def _notice_write(self) -> None:
+    def notice_write(self) -> None:
         """Swap in the first values if the first run has written to the tensor."""
         region, tensor, probe = self._region, self._live, self._probe
         if tensor is None or self._copied:

@@ -1,5 +1,6 @@
 """The state that a region call found: restored for the recomputation, and then replaced by the present."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +22,7 @@ from ckconf.runtime.state.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.state.settings import Settings
 from ckconf.runtime.state.walk import CallWalk, Found
 from ckconf.runtime.state.weights import Weights
-from ckconf.runtime.tensors import any_is_shape_only, is_strided, storage_of
+from ckconf.runtime.tensors import alias, any_is_shape_only, is_strided, storage_of
 from ckconf.runtime.undo import Undo, interruptible
 
 # A key/value cache hands each layer the tensors of all earlier ones. Probing them all would be quadratic.
@@ -80,6 +81,9 @@ class Snapshot:
         shared = not walk.seen_twice.isdisjoint([*stand_ins, *map(id, walk.contents.tuples)])
         self._in_modules = bool(self.state) or shared  # whether a module holds any stand-in
         self._contents = walk.contents.substituted(stand_ins, in_dicts=self._in_modules)
+        self._start = None  # for `roll_back`
+        if region.may_reenter and not keeper.in_replay:
+            self._start = walk.contents, [(guards[id(each)], each, alias(each)) for each in tensors]
 
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu} if self.has_values else ()
         self._streams = [(stream, stream.get()) for stream in (*walk.generators, *torch_streams(devices))]
@@ -140,11 +144,34 @@ class Snapshot:
             with WriteWatcher(watched) if watched else nullcontext():
                 return forward(*args, **kwargs)
 
+    def notice_writes(self) -> None:
+        """Add what the first run has written to, to the region's `written`. `finish` does so too."""
+        if self._is_probed:
+            compare_probes(self.inputs + self.state)
+        for guard in self.inputs + self.state:
+            guard.notice_write()
+
+    def roll_back(self) -> bool:
+        """For `reentrant`, in place of `hold_inputs`: undo the first run. False if that cannot be done."""
+        assert self._start is not None and self._shared_draws is not None
+        (contents, tensors), draws = self._start, self._shared_draws.moved()
+        if draws and threading.active_count() > 1:
+            return False  # they may be a loader's draws, which must not be repeated
+        if not all(guard.roll_back(tensor, data) for guard, tensor, data in tensors):
+            return False
+        contents.put_back()
+        for stream, state in (*self._streams, *draws):
+            stream.set(state)
+        return True
+
+    def release_arguments(self) -> None:
+        self.input_tensors, self._start = [], None
+
     def hold_inputs(self, keeper: Keeper) -> None:
         if self._is_probed:
             compare_probes(self.inputs + self.state)
         keeper.stay = self.state_storages
-        self.input_tensors = []
+        self.release_arguments()
         for guard in self.inputs:
             guard.finish(keeper.pack)
 

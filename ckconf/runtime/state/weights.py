@@ -67,8 +67,7 @@ class Weights:
             if path in self._region.rebound:
                 undo.callback(set_version, tensor, version_of(tensor))
         if any_has_gradient_hooks(self.tensors):
-            known = {key for tensor in self.tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
-            undo.callback(_remove_new_hooks, self.tensors, known)
+            undo.callback(remove_new_hooks, self.tensors, hook_keys(self.tensors))
 
     def _refuse_changes(self) -> None:
         for (tensor, path), version in zip(self._unguarded, self._versions, strict=True):
@@ -89,7 +88,11 @@ def _extras_stamp(tensor: Tensor) -> tuple[int, ...]:
     return *map(len, gradient_hooks_of(tensor)), *map(id, vars(tensor).values())
 
 
-def _remove_new_hooks(tensors: list[Tensor], known: set[Any]) -> None:
+def hook_keys(tensors: list[Tensor]) -> set[Any]:
+    return {key for tensor in tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
+
+
+def remove_new_hooks(tensors: list[Tensor], known: set[Any]) -> None:
     for tensor in tensors:
         for hooks in gradient_hooks_of(tensor):
             for key in hooks.keys() - known:
