@@ -37,6 +37,7 @@ BLOCK_CHANGES = [
     "python_random",
     "dropout",
     "hook_on_input",
+    "hook_on_output",
     "hook_on_weight",
 ]
 LOOP_CHANGES = [
@@ -93,6 +94,8 @@ class Block(nn.Module):
         if does("python_random"):
             hidden = hidden * random.random()
         y = x + nn.functional.dropout(hidden.sin(), 0.2 * does("dropout"))
+        if does("hook_on_output") and y.requires_grad:
+            y.register_hook(lambda gradient: None if gradient is None else gradient.clamp(-1e-3, 1e-3))
         if does("loss_in_attribute"):
             self.loss = self.router(hidden).square().mean()
         loss = self.router(hidden.cos()).square().mean() if does("loss_returned") else None

@@ -284,6 +284,42 @@ def test_under_reentrant_an_output_has_the_gradient_that_comes_through_another(x
     torch.testing.assert_close(*gradients)
 
 
+def clip_gradient(tensor):
+    if torch.is_grad_enabled():
+        tensor.register_hook(lambda gradient: gradient.clamp(-1, 1))
+
+
+HOOKED = {
+    "input": lambda x, y: (clip_gradient(x), x * 2)[1],
+    "output": lambda x, y: (clip_gradient(y), x * 2)[1],
+}
+
+
+def hooked_step(model, x):
+    model.zero_grad()
+    x = model.stem(x)
+    first, second = model.blocks[0](x)
+    first.register_hook(lambda gradient: gradient * 3)  # autograd runs it after the block's own
+    (first.square().sum() + second.sum() + x.square().sum()).backward()
+
+
+@pytest.mark.parametrize("second", HOOKED.values(), ids=HOOKED)
+def test_under_reentrant_a_hook_that_forward_adds_only_with_gradients_on_is_followed_or_refused(x, second):
+    plain, model = pair(TwoOutputs, mode="reentrant")
+    for each in (plain, model):
+        each.blocks[0].second = second
+        for _ in range(3):
+            hooked_step(each, x)
+    assert_same_gradients(plain, model)
+
+    model = pair(TwoOutputs, mode="reentrant")[1]
+    for _ in range(4):
+        hooked_step(model, x)
+    model.blocks[0].second = second
+    with pytest.raises(ckconf.RecomputeError, match="gradient hook on an input or an output"):
+        hooked_step(model, x)
+
+
 def test_a_hook_that_one_reentrant_block_puts_on_the_output_of_another():
     changes = [("hook_on_input", 1, range(2)), ("two_backwards", 0, range(1, 2))]
     assert Run(0, 2, {"mode": "reentrant"}, changes, is_chained=True).verdict() == "exact"

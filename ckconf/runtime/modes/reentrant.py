@@ -42,6 +42,7 @@ _SIDE_OUTPUT = "it hands out tensors other than by its return value"
 _OUTER_GRAPH = "it reads a tensor that needs a gradient and is not among its arguments"
 _CHAINED = "one output is computed from another, whose hooks would see only a part of its gradient"
 _ALIASES = "an output shares memory with another tensor that goes in or out"
+_HOOKS = "its forward puts a gradient hook on an input or an output"
 _WRITES_INPUT = "an input or a parameter is changed in place"
 _SPECIAL_BACKWARD = "it is differentiated by `autograd.grad`, with `inputs=` or with `create_graph=True`"
 _IN_PLACE = re.compile(r"(?!requires_grad).*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or))__")
@@ -99,8 +100,8 @@ class _TensorTracker(TorchFunctionMode):
         outputs = list(_own_outputs(leaves, self.given).values())
         if _writes_input(self._snapshot):
             return _WRITES_INPUT
-        if hook_keys(self.inputs) - self._input_hooks:
-            return "its forward puts a gradient hook on an input"
+        if hook_keys(self.inputs + outputs) - self._input_hooks:
+            return _HOOKS
         if self.survivors(leaves):
             return _SIDE_OUTPUT
         if self.reads_outer_graph:
@@ -355,6 +356,8 @@ class _Reentry:
                 raise self._refusal(cause)
             del outputs, inputs
             outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
+        if hook_keys(inputs + outputs):  # put there only with gradients on, so the first run did not show it
+            raise self._refusal(_HOOKS)
         self._check.note_backward()
         pairs = [(o, g) for o, g in zip(outputs, gradients, strict=True) if g is not None and o.requires_grad]
         roots, seeds = [output for output, _ in pairs], [gradient for _, gradient in pairs]
