@@ -2,16 +2,16 @@
 
     python -m benchmarks.checks [--steps 1000] [--tokens 128]
 
-Two copies of a small Llama take turns, step by step, and are timed in CPU time. One runs as ckconf does.
-The other has its warm-up, and then neither the checked steps nor the tests for a call that looks new.
+A small Llama takes each step twice, timed in CPU time: once as ckconf runs it, and once with the warm-up but
+with neither the checked steps nor the tests for a call that looks new. One model serves both, since two
+copies differ in speed by as much as the checks cost. Each of the two runs has a schedule of its own.
 """
 
 import argparse
-import copy
 import statistics
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import torch
@@ -22,13 +22,15 @@ from ckconf.runtime.checks import schedule
 
 
 @contextmanager
-def without_later_checks() -> Iterator[None]:
-    with (
-        patch.object(schedule, "is_checked_step", lambda step: False),
-        patch.object(schedule.CallCheck, "follow", lambda check, event: None),
-        patch("ckconf.runtime.state.snapshot.argument_structure", lambda args, kwargs: None),
-        patch("ckconf.runtime.modes.selective.call.argument_structure", lambda args, kwargs: None),
-    ):
+def later_checks(are_on: bool) -> Iterator[None]:
+    """Patches either way, since patching a class makes Python forget its cached look-ups."""
+    with ExitStack() as stack:
+        for owner, name, nothing in (
+            (schedule, "is_checked_step", lambda step: False),
+            (schedule.CallCheck, "follow", lambda check, event: None),
+            (schedule, "_kinds_of", lambda values, depth: None),
+        ):
+            stack.enter_context(patch.object(owner, name, getattr(owner, name) if are_on else nothing))
         yield
 
 
@@ -37,17 +39,15 @@ def step_times(policy: str, steps: int, tokens: int) -> tuple[list[float], list[
     config = transformers.LlamaConfig(
         hidden_size=128, intermediate_size=352, num_hidden_layers=2, num_attention_heads=4, vocab_size=128
     )
-    checked = transformers.LlamaForCausalLM(config)
-    models, ids = (checked, copy.deepcopy(checked)), torch.randint(128, (1, tokens))
-    for model in models:
-        ckconf.apply(model, policy)
+    model, ids = transformers.LlamaForCausalLM(config), torch.randint(128, (1, tokens))
+    ckconf.apply(model, policy)
     times: tuple[list[float], list[float]] = [], []
     for step in range(steps):
         for which in (step % 2, 1 - step % 2):
-            models[which].zero_grad()
-            with without_later_checks() if which else nullcontext():
+            model.zero_grad()
+            with later_checks(which == 0):
                 start = time.process_time()
-                models[which](ids, labels=ids, use_cache=False).loss.backward()
+                model(ids, labels=ids, use_cache=False).loss.backward()
                 times[which].append(time.process_time() - start)
     return times
 

@@ -87,6 +87,8 @@ class FirstRunRecord(RunRecord):
 
 def _measure_each(tensors: Mapping[int, Tensor]) -> dict[int, Fingerprint | None]:
     """A tensor that several ops have saved is read once."""
+    if len(tensors) == 1:
+        return {place: measured(tensor) for place, tensor in tensors.items()}
     known: dict[Any, Fingerprint | None] = {}
     found = {}
     for place, t in tensors.items():

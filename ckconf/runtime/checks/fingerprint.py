@@ -27,7 +27,7 @@ _COLUMNS, _CPU_COLUMNS = 13, 251
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Fingerprint:
     """`data` has checksums. If `chunks` is not zero, they follow magnitudes in float32: the sum of each
     chunk, the norm of each chunk, and the sum of each column.
@@ -43,14 +43,15 @@ class Fingerprint:
 
 def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | None:
     """None where there are no values to read. `magnitudes` lets `noise` say how far two tensors differ."""
-    tensor = plain_data(tensor)
-    if not is_strided(tensor) or is_shape_only(tensor) or not has_storage(tensor) or tensor.numel() == 0:
+    if not is_strided(tensor) and not is_strided(tensor := plain_data(tensor)):
         return None
-    if tensor.untyped_storage().nbytes() < tensor.element_size() * (
-        tensor.storage_offset() + span_of(tensor)
-    ):
+    if is_shape_only(tensor) or not has_storage(tensor) or (size := tensor.numel()) == 0:
+        return None
+    is_dense = tensor.is_contiguous() or _is_permuted(tensor)
+    end = tensor.storage_offset() + (size if is_dense else span_of(tensor))
+    if tensor.untyped_storage().nbytes() < end * tensor.element_size():
         return None  # freed, as by FSDP
-    if tensor.is_cpu and not magnitudes and tensor.is_contiguous():
+    if is_dense and tensor.is_cpu and not magnitudes:
         return _of_dense_memory(tensor)
     with hidden_from_modes(), without_autocast():
         values = _in_memory_order(tensor.detach())
@@ -66,6 +67,16 @@ def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | No
         data = torch.cat([part.view(torch.uint8) for part in parts])
         kept = data.numpy().tobytes() if tensor.is_cpu else data
     return Fingerprint(kept, values.dtype, values.numel(), tensor.is_cpu, chunks, columns)
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    """Whether some order of the axes is contiguous."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if stride != expected and size > 1:
+            return False
+        expected *= size
+    return True
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:
@@ -123,8 +134,8 @@ def _of_dense_memory(tensor: Tensor) -> Fingerprint:
     memory: Any = (ctypes.c_char * tensor.nbytes).from_address(address_of(tensor))
     # The number of rows is odd, so that flipping every sign does not cancel out.
     rows = max(0, (len(memory) // (8 * _CPU_COLUMNS) - 1) | 1)
-    words = np.frombuffer(memory, np.uint64, rows * _CPU_COLUMNS).reshape(rows, _CPU_COLUMNS)
-    data = np.add.reduce(words).tobytes() + bytes(memory[words.nbytes :])
+    words: np.ndarray = np.ndarray((rows, _CPU_COLUMNS), np.uint64, memory)
+    data = np.add.reduce(words).tobytes() + memory[words.nbytes :] if rows else memory.raw
     return Fingerprint(data, tensor.dtype, tensor.numel(), is_cpu=True)
 
 
