@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload as OpOverload  # the type of what a dispatch mode is handed
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # the way to see every op
 from torch.utils._pytree import tree_flatten as tree_flatten  # knows ModelOutput and other registered types
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -37,7 +38,14 @@ def entry_point_of(op: Any) -> Callable[..., Any]:
 
 _VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast  # for every device at once
+is_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+
+
+def function_modes_may_change_ops() -> bool:
+    """Whether any function mode is on but that of `torch.device`, which only fills in factories' `device`."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(type(mode) is not DeviceContext for mode in modes)
 
 
 def sharing_versions() -> AbstractContextManager[Any]:

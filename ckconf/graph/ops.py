@@ -56,18 +56,16 @@ _OVERWRITES = frozenset(
     {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "random_", "uniform_", "zero_"}
 )
 
-# A result this many times smaller than what it stems from is a statistic, such as a norm's mean.
-# It is held, as recomputing it would take a pass over the larger tensor and save next to nothing.
-STATISTIC_RATIO = 32
 
-
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class OpFacts:
     op: object
     run: Callable[..., Any]
+    name: str
     names: frozenset[str]  # all that `keep` may call it
     family: str | None
     ignorable: bool = False  # changes no storage and makes none
+    reshapes: bool = False  # in place, which moves the tensor's version
     repeatable: bool = False
     writes: tuple[tuple[int, str], ...] = ()  # place and name of each argument that it writes to
     allocates: bool = False
@@ -123,7 +121,9 @@ def facts_of(op: object) -> OpFacts:
 def _study(op: object) -> OpFacts:
     if not isinstance(op, OpOverload):  # a higher-order op, such as flex_attention
         name = f"higher_order::{getattr(op, '__name__', op)}"
-        return OpFacts(op=op, run=entry_point_of(op), names=frozenset({name}), family=family_named(name))
+        return OpFacts(
+            op=op, run=entry_point_of(op), name=name, names=frozenset({name}), family=family_named(name)
+        )
 
     schema = schema_of(op)
     name, bare = schema.name, schema.name.partition("::")[2]
@@ -146,9 +146,11 @@ def _study(op: object) -> OpFacts:
     return OpFacts(
         op=op,
         run=_METHODS.get(op) or entry_point_of(op),
+        name=name,
         names=frozenset({name, f"{name}.{schema.overload_name or 'default'}"}),
         family=family,
         ignorable=name in _UNDECLARED_VIEWS or only_reshapes or not (allocates or writes),
+        reshapes=only_reshapes,
         repeatable=not (
             family == "collective"  # every rank would have to repeat it at the same moment
             or _STATEFUL.fullmatch(name)

@@ -9,8 +9,9 @@ from itertools import pairwise
 import numpy as np
 from torch import nn
 
+from ckconf.graph.graph import Op, Save, Scope, Storage
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.planner.outline import BackwardSpan, Op, Outline, Part, Save, Scope, Storage
+from ckconf.planner.outline import BackwardSpan, Outline, Part
 from ckconf.planner.recording import ModuleCall, RecordedOp, RecordedSave, Recording
 
 # A module that is no block and saves more than this share of all activations is taken child by child.
@@ -217,7 +218,6 @@ class _ChainBuilder:
             if isinstance(event, RecordedSave):
                 return Save(numbers[event.allocation], relative(event.module))
             return Op(
-                name=event.name,
                 facts=event.facts,
                 module=relative(event.module),
                 reads=numbered(event.reads),
@@ -226,7 +226,8 @@ class _ChainBuilder:
                 elements=event.elements,
                 workspace=event.workspace,
                 seconds=event.seconds,
-                shortcut_seconds=event.shortcut_seconds,
+                has_shortcut=event.shortcut_seconds is not None,
+                replay_seconds=event.shortcut_seconds or event.seconds,
             )
 
         def part(child: ModuleCall) -> Part:
@@ -238,10 +239,10 @@ class _ChainBuilder:
         from_there_on = np.maximum.accumulate(forward[::-1])[::-1] - forward.max()
         fields = (
             tuple(map(outlined, events.values())),
-            len(call.events) - len(events),
             tuple(map(storage, allocations)),
             numbered(call.arguments),
             numbered(call.results),
+            len(call.events) - len(events),
             tuple(part(child) for child in _composite_children(call) if relative(child.path)),
             tuple(int(from_there_on[min(tick - call.ticks.start, len(forward) - 1)]) for tick in ticks),
             self._backward_spans(list(events.values()), backward),

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ckconf.graph.graph import Op
+from ckconf.graph.partition import needed_for
 from ckconf.planner.costs import Costs
-from ckconf.planner.outline import Op, Outline
-from ckconf.planner.recipes import needed_for, selective
+from ckconf.planner.outline import Outline
+from ckconf.planner.pricing import selective
 from ckconf.planner.strategy import Entry, kept_ops
 from ckconf.policy import FAMILIES
 

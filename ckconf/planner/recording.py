@@ -31,7 +31,6 @@ from ckconf.runtime.tensors import tensors_in
 class RecordedOp:
     """An op of the forward."""
 
-    name: str
     facts: OpFacts
     module: str
     reads: list[Allocation]
@@ -152,7 +151,6 @@ class _Recorder:
         reads, results = _allocations(call.inputs), _allocations(call.outputs)
         self.recording.events.append(
             RecordedOp(
-                name=call.op.name().partition(".")[0],
                 facts=facts,
                 module=call.module,
                 reads=_allocations(call.inputs[1:]) if facts.is_factory else reads,

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ckconf.graph.partition import Recipe, Value, needed_for
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Outline
-from ckconf.planner.recipes import Recipe, Value, needed_for, recipes_for
+from ckconf.planner.pricing import recipes_for
 from ckconf.planner.strategy import Strategy
 
 

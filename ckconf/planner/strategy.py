@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
+from ckconf.graph.keep import KeepFilter, KeptOps
 from ckconf.planner.outline import Outline
-from ckconf.runtime.modes.selective.keeping import KeepFilter
-from ckconf.runtime.spec import KeptOps
 
 
 class Entry(NamedTuple):

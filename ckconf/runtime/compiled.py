@@ -13,8 +13,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from ckconf._torch.compiler import allow_side_effects_under_checkpoint, runs_while_tracing
 from ckconf.errors import CkconfWarning
+from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import facts_of
-from ckconf.runtime.modes.selective.keeping import KeepFilter
 from ckconf.runtime.spec import KeptOps, RegionSpec
 
 _Keep = tuple[tuple[tuple[str, ...], int], ...]

@@ -3,15 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-
-@dataclass(frozen=True, kw_only=True)
-class KeptOps:
-    """One entry of `keep`, with its regex already resolved to submodules."""
-
-    ops: frozenset[str]  # families, and names such as "aten::topk"
-    inside: tuple[str, ...] | None = None  # names for the region's get_submodule(); None is anywhere
-    every: int = 1
-    label: str | None = None  # the entry as the user wrote it; None for the default families
+from ckconf.graph.keep import KeptOps as KeptOps  # saved models name it here
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,10 +33,6 @@ class TapeValue(Value):
     read = False  # by a step, which a later write must not disturb
     origin: Tensor | None = None  # the model's own tensor, until the region ends
     weight: Tensor | None = None
-    # A kept result may be exchanged for a saved tensor that follows from it: see Recording.
-    kept_bytes = 0
-    claimed = False
-    source: "weakref.ref[TapeValue] | None" = None
 
 
 class Template:
@@ -57,7 +53,7 @@ class Step:
     rewrites: Sequence[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = ()
     draws: tuple[RandomState, Any] | None = None
     settings: Settings | None = None  # for the ops whose kernels they choose
-    obeys_autocast = False  # the tape sees torch's own ops after autocast, and custom ones before
+    obeys_autocast = False  # the tape sees torch's own ops after autocast, and all else before
 
     def __init__(self, owner: Call, function: Callable[..., Any]) -> None:
         self.owner = owner
@@ -133,6 +129,8 @@ def _thaw(arguments: Iterable[Any], bases: dict[Any, Tensor]) -> list[Any]:
             argument = argument.layout.over(bases[argument.value])
         elif kind is list:
             argument = _thaw(argument, bases)
+        elif kind is tuple:
+            argument = tuple(_thaw(argument, bases))
         elif kind is Template:
             argument = argument.make()
         thawed.append(argument)

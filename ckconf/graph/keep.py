@@ -1,18 +1,23 @@
 """Decides, op by op, what the `keep` entries of a selective region cover."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
-from torch import nn
-
-from ckconf._torch.modules import remove_forward_hooks
 from ckconf.graph.ops import OpFacts, family_named
-from ckconf.runtime.spec import KeptOps
-from ckconf.runtime.undo import Undo
 
 # Ops that torch breaks up before anything can see them, by the name that users know.
 _COMPOSITES = ("aten::linear", "aten::matmul", "aten::scaled_dot_product_attention", "aten::conv")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptOps:
+    """One entry of `keep`, with its regex already resolved to submodules."""
+
+    ops: frozenset[str]  # families, and names such as "aten::topk"
+    inside: tuple[str, ...] | None = None  # names for the region's get_submodule(); None is anywhere
+    every: int = 1
+    label: str | None = None  # the entry as the user wrote it; None for the default families
 
 
 @cache
@@ -22,19 +27,13 @@ def _names(ops: frozenset[str]) -> frozenset[str]:
 
 
 class _Entry:
-    __slots__ = ("calls", "depth", "kept", "names")
+    __slots__ = ("calls", "inside", "kept", "names")
 
     def __init__(self, kept: KeptOps) -> None:
         self.kept = kept
         self.names = _names(kept.ops)
         self.calls = 0
-        self.depth = int(kept.inside is None or "" in kept.inside)
-
-    def enter(self, *_: Any) -> None:
-        self.depth += 1
-
-    def leave(self, *_: Any) -> None:
-        self.depth -= 1
+        self.inside = None if kept.inside is None or "" in kept.inside else frozenset(kept.inside)
 
 
 class KeepFilter:
@@ -46,22 +45,11 @@ class KeepFilter:
         self._scalings = 0
         self._attention_kept: bool | None = None
 
-    def follow_submodules(self, module: nn.Module, undo: Undo) -> None:
-        for entry in self._entries:
-            for name in filter(None, entry.kept.inside or ()):
-                submodule = module.get_submodule(name)
-                undo.callback(remove_forward_hooks, submodule, entry.enter, entry.leave)
-                submodule.register_forward_pre_hook(entry.enter)
-                submodule.register_forward_hook(entry.leave, always_call=True)
-
     def used(self) -> list[KeptOps]:
         return [entry.kept for entry in self._entries if entry.calls]
 
-    @property
-    def in_kept_attention(self) -> bool:
-        return bool(self._attention_kept)
-
-    def keeps(self, facts: OpFacts) -> bool:
+    def keeps(self, facts: OpFacts, running: Collection[str] = ()) -> bool:
+        """Whether the call's next op is kept. `running` names the submodules that it is inside."""
         # Without a fused kernel, scaled_dot_product_attention arrives in pieces: query and key each
         # scaled by `mul.Scalar` (Python's `*` is `mul.Tensor`), then all from one `bmm` to the next.
         family = facts.family
@@ -69,20 +57,21 @@ class KeepFilter:
             scalings, self._scalings = self._scalings, 0
             if self._attention_kept is not None:
                 kept, self._attention_kept = self._attention_kept, None
-                return kept or self._matches(facts.names, None)
+                return kept or self._matches(facts.names, None, running)
             if scalings >= 2 and "aten::bmm" in facts.names:
-                self._attention_kept = self._matches(frozenset(), "attention")
+                self._attention_kept = self._matches(frozenset(), "attention", running)
                 family = None
         elif "aten::mul.Scalar" in facts.names:
             self._scalings += 1
         if family is None and not self._names_ops:
             return bool(self._attention_kept)
-        return self._matches(facts.names, family) or bool(self._attention_kept)
+        return self._matches(facts.names, family, running) or bool(self._attention_kept)
 
-    def _matches(self, names: frozenset[str], family: str | None) -> bool:
+    def _matches(self, names: frozenset[str], family: str | None, running: Collection[str]) -> bool:
         kept = False
         for entry in self._entries:
-            if entry.depth and (family in entry.names or not names.isdisjoint(entry.names)):
+            is_inside = entry.inside is None or not entry.inside.isdisjoint(running)
+            if is_inside and (family in entry.names or not names.isdisjoint(entry.names)):
                 kept |= entry.calls % entry.kept.every == 0
                 entry.calls += 1
         return kept
