@@ -133,9 +133,7 @@ class Recording(Packer):
             for reference, _ in tape.leaves:
                 if (value := reference()) is not None:
                     value.origin = None
-            if follower.recorder is not None:
-                follower.recorder.close()
-            tape.leaves, self._skipped, follower.recorder = [], [], None
+            tape.leaves, self._skipped, follower.recorder, follower.lingering = [], [], None, []
             tape.tracks.clear()
         return output
 
@@ -221,7 +219,7 @@ class Recording(Packer):
         offered = self._droppable(returned.values()) if offers else []
         if (recorder := self._follower.recorder) is not None:
             region.note_kept(recorder.keep.used())
-            tape.hold(recorder.finish(tensor for tensor, _ in offered))
+            recorder.finish(tensor for tensor, _ in offered)
         # With the tracks goes every value that no saved tensor needs.
         leaves = [
             (reference, track.name, track.is_result, track.written, track.expected_version)
@@ -229,6 +227,7 @@ class Recording(Packer):
         ]
         tape.leaves = [(reference, _NO_TRACK) for reference, _ in tape.leaves]
         tape.tracks.clear()
+        self._follower.lingering.clear()
         exposed = {tensor.untyped_storage() for tensor in returned.values()}
         is_changed_unseen = False
         for reference, name, is_result, written, version in leaves:

@@ -32,6 +32,7 @@ class Follower(TorchFunctionMode):
         self._tape, self._route, self._new_recorder = tape, route, new_recorder
         self._events: Iterator[Event] = repeat(_NO_EVENT) if route is None else iter(route.events)
         self._op = _NO_EVENT
+        self.lingering: list[Any] = []
 
     @never_traced
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,13 +50,15 @@ class Follower(TorchFunctionMode):
                 return self._record(event, function, args, kwargs)
             result = function(*args, **kwargs)
             self._tape.record_function(function, args, kwargs, result)
-            return result
-        if handling is not _RUN and handling is not _TRACK:
+        elif handling is not _RUN and handling is not _TRACK:
             with OpMode(self._tape, self):
-                return function(*args, **kwargs)
-        if kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
+                result = function(*args, **kwargs)
+        elif kwargs and (kwargs.get("inplace") or kwargs.get("out") is not None):
             return self._record(event, function, args, kwargs)
-        result = function(*args, **kwargs)
+        else:
+            result = function(*args, **kwargs)
+        if event.lingers:
+            self.lingering.append(result)
         if handling is _TRACK:
             for tensor in flat_results(result):
                 if isinstance(tensor, Tensor) and is_strided(tensor):

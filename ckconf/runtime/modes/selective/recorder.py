@@ -15,7 +15,7 @@ from ckconf.runtime.modes.selective import batch_norm
 from ckconf.runtime.modes.selective.route import Event, Handling, Route, is_torchs_own, signature_of
 from ckconf.runtime.modes.selective.steps import Step, TapeValue
 from ckconf.runtime.modes.selective.tape import Tape, Track, Written, is_whole
-from ckconf.runtime.tensors import alias, is_strided
+from ckconf.runtime.tensors import is_strided
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +51,7 @@ class Recorder:
         self._substitutes: list[tuple[Value, TapeValue]] = []
         self._needed: Collection[Value] = ()
         self._saved: dict[int, Value] = {}
+        self._lingering: set[int | None] = set()
         self._log: list[_Function | _Op | tuple[Event, int | None]] = []
         self._ops: list[tuple[OpFacts, tuple[str, ...]]] = []
         self._function: _Function | None = None
@@ -120,25 +121,24 @@ class Recorder:
             self._function.saved.add(number)
         substitute, value = self._partitioner.save(number), track.value
         if substitute is not None and value is not None and isinstance(value.recipe, Step):
-            value.tensor, value.origin = alias(tensor), tensor
+            self._tape.hold(value, tensor)
             self._substitutes.append((substitute, value))
 
-    def finish(self, offered: Iterable[Tensor]) -> list[TapeValue]:
-        """Returns the values that are held after all, though they have a recipe."""
+    def finish(self, offered: Iterable[Tensor]) -> None:
+        """Decide which substitutes are held in place of their recipes."""
         partitioner = self._partitioner
         numbers = (entry[1] for entry in self._log if isinstance(entry, tuple))
         self._saved = {number: partitioner.value_of(number) for number in numbers if number is not None}
         outputs = partitioner.recomputable(self._numbers(offered))
         self._needed = partitioner.finish(self._saved.values(), set(outputs.values()))
-        substitutes, self._substitutes = self._substitutes, []
-        for substitute, value in substitutes:
+        self._lingering = {track.number for reference, track in self._tape.leaves if reference() is not None}
+        self._lingering -= {value.storage for value in self._needed}
+        for substitute, value in self._substitutes:
             if substitute.recipe is not None:
                 value.tensor = value.origin = None
-        return [value for _, value in substitutes if value.tensor is not None]
-
-    def close(self) -> None:
-        for _, value in self._substitutes:
-            value.origin = None
+                self._lingering.add(substitute.storage)
+            elif value.tensor is not None:
+                value.recipe = None
         self._substitutes = []
 
     def route(self) -> Route | None:
@@ -151,7 +151,10 @@ class Recorder:
         for entry in self._log:
             if isinstance(entry, _Function):
                 handling = self._handling_of(entry, [op for op in entry.ops if op.recipe in recipes], read)
-                events.append(entry.event._replace(handling=handling))
+                lingers = not self._lingering.isdisjoint(entry.results)
+                if lingers and handling is Handling.RUN:
+                    handling = Handling.TRACK
+                events.append(entry.event._replace(handling=handling, lingers=lingers))
             elif isinstance(entry, tuple):
                 event, number = entry
                 is_dropped = number is not None and self._saved[number].recipe is not None

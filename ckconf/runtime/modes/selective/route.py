@@ -16,7 +16,7 @@ class Handling(Enum):
     """What a torch function's call needs."""
 
     RUN = auto()  # nothing
-    TRACK = auto()  # a recipe reads its result
+    TRACK = auto()  # a recipe reads its result, or it lingers
     RECORD = auto()  # it is one op, and can itself be called again
     DISPATCH = auto()  # it writes in place, or only some of its ops run again: the tape is shown each one
 
@@ -27,6 +27,9 @@ class Event(NamedTuple):
     ops_before: int = 0
     handling: Handling = Handling.RUN
     signature: Hashable = None  # under `RECORD`
+    # A recorded call holds this function's result to the end, before it knows that backward has no use for it.
+    # Later calls do the same, so that a step which has once fitted in memory fits on either way.
+    lingers: bool = False
     action: Action = Action.HOLD  # of an op
     places: tuple[int, ...] = ()  # of an op's results that get a recipe
     is_result: bool = False  # of a saved tensor: whether the call made it

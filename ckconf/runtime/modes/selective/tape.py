@@ -127,11 +127,10 @@ class Tape:
             self.leaves.append((weakref.ref(value), track))
         return value
 
-    def hold(self, values: list[TapeValue]) -> None:
-        """Drop the recipes of values that are at hand."""
-        for value in values:
-            value.recipe = None
-            self.leaves.append((weakref.ref(value), Track(True)))
+    def hold(self, value: TapeValue, tensor: Tensor) -> None:
+        """Keep the contents of a value that has a recipe, which the caller may yet drop."""
+        value.tensor, value.origin = alias(tensor), tensor
+        self.leaves.append((weakref.ref(value), Track(True)))
 
     def record_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Tensor) -> None:
         """For a torch function that has run, writes to nothing and draws no random numbers."""

@@ -1,0 +1,71 @@
+"""Python's cost: what each mode adds to a step so small that its arithmetic takes no time.
+
+    python -m benchmarks.overhead [--steps 200]
+
+The model is a Llama of 12 layers and width 32, on 64 tokens. All candidates take one step in turn, timed in CPU
+time. A figure is the median, over the rounds, of the time added over the time that torch's checkpoint adds.
+"""
+
+import argparse
+import random
+import statistics
+import time
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from benchmarks import recipes
+from benchmarks.models import Workload, language_loss, token_batch
+
+_WARM_UP = 9  # past the checked steps, which come at powers of two
+
+CANDIDATES = {
+    "plain": recipes.plain,
+    "torch.utils.checkpoint": recipes.every_block,
+    "full": recipes.policy("full"),
+    "selective": recipes.policy("selective"),
+}
+
+
+def tiny_llama() -> Workload:
+    config = LlamaConfig(
+        num_hidden_layers=12,
+        hidden_size=32,
+        intermediate_size=88,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=128,
+        use_cache=False,
+    )
+    model = LlamaForCausalLM(config)
+    return Workload(model, token_batch(1, 64, 128), language_loss, list(model.model.layers))
+
+
+def step_seconds(workload: Workload) -> float:
+    workload.model.zero_grad()
+    start = time.process_time()
+    workload.loss(workload.model, workload.batch).backward()
+    return time.process_time() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--steps", type=int, default=200)
+    steps = parser.parse_args().steps
+    torch.set_num_threads(1)
+    workload, orders = tiny_llama(), random.Random(0)
+    workloads = [(name, recipe(recipes.twin(workload))) for name, recipe in CANDIDATES.items()]
+    rounds = [
+        {name: step_seconds(each) for name, each in orders.sample(workloads, len(workloads))}
+        for _ in range(_WARM_UP + steps)
+    ][_WARM_UP:]
+    for name in CANDIDATES:
+        seconds = statistics.median(each[name] for each in rounds)
+        ratio = statistics.median(
+            (each[name] - each["plain"]) / (each["torch.utils.checkpoint"] - each["plain"]) for each in rounds
+        )
+        print(f"{name:24}{seconds * 1e3:7.1f} ms{ratio:7.2f}")
+
+
+if __name__ == "__main__":
+    main()
