@@ -2,8 +2,8 @@
 
     python -m benchmarks.overhead [--steps 200]
 
-The model is a Llama of 12 layers and width 32, on 64 tokens. All candidates take one step in turn, timed in CPU
-time. A figure is the median, over the rounds, of the time added over the time that torch's checkpoint adds.
+The model is a Llama of 12 layers and width 32, on 64 tokens. In each round, every candidate takes one step,
+timed in CPU time. A figure is the rounds' median of the time added, over what torch's checkpoint adds.
 """
 
 import argparse

@@ -27,8 +27,8 @@ class Event(NamedTuple):
     ops_before: int = 0
     handling: Handling = Handling.RUN
     signature: Hashable = None  # under `RECORD`
-    # A recorded call holds this function's result to the end, before it knows that backward has no use for it.
-    # Later calls do the same, so that a step which has once fitted in memory fits on either way.
+    # A recorded call holds this result to the end, when it finds that backward has no use for it.
+    # Later calls hold it as long, so that a step's peak is the same whether or not it is recorded.
     lingers: bool = False
     action: Action = Action.HOLD  # of an op
     places: tuple[int, ...] = ()  # of an op's results that get a recipe
