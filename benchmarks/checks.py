@@ -52,6 +52,12 @@ def step_times(policy: str, steps: int, tokens: int) -> tuple[list[float], list[
     return times
 
 
+def margin_of_median(values: list[float]) -> float:
+    """Half the width of its 95% confidence interval, from the order statistics."""
+    ordered, middle, reach = sorted(values), len(values) // 2, int(0.98 * len(values) ** 0.5)
+    return (ordered[min(middle + reach, len(values) - 1)] - ordered[middle - reach]) / 2
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=1000)
@@ -72,7 +78,7 @@ def main() -> None:
         one_check, every_call = statistics.median(added[True]), statistics.median(added[False])
         checks = one_check * len(added[True]) / arguments.steps
         shares = " | ".join(f"{share:+.2%}" for share in (one_check, checks, every_call, checks + every_call))
-        print(f"| `{policy}` | {usual * 1e3:.1f} | {shares} |")
+        print(f"| `{policy}` | {usual * 1e3:.1f} | {shares} ± {margin_of_median(added[False]):.2%} |")
 
 
 if __name__ == "__main__":

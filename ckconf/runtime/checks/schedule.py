@@ -15,6 +15,9 @@ _MOST_SITUATIONS = 256
 _MOST_STRUCTURES = 8
 _ITEMS_LOOKED_AT = 8
 
+# A trie of the sequences of events that calls have had: each event leads to those that have followed it.
+_Structures = dict[Hashable, "_Structures"]
+
 
 def is_checked_step(step: int) -> bool:
     """True of 1, 2, 4, 8 and so on up to 1,024, and then of its multiples."""
@@ -29,7 +32,7 @@ class Schedule:
 
     def __init__(self) -> None:
         self.step = 1
-        self.structures: set[int] = set()  # a hash for each start of a sequence of saved tensors
+        self.structures: _Structures = {}
         self._due = WARMUP_STEPS
         self._passed = 0
         self._saw_backward = False
@@ -61,11 +64,9 @@ class Schedule:
     def check_next_step(self) -> None:
         self._due = max(self._due, self.step + 1)
 
-    def learn(self, structures: list[int]) -> bool:
-        """Remember what a call has saved. False, and not remembered, once there have been too many."""
+    def count_new_structure(self) -> bool:
+        """False once there have been too many to remember."""
         self._new_structures += 1
-        if self.expects_structures:
-            self.structures.update(structures)
         return self.expects_structures
 
     @property
@@ -74,30 +75,39 @@ class Schedule:
 
 
 class CallCheck:
-    """One call's part in a schedule. `is_on` turns true as soon as the call does something new."""
+    """Whether one call is checked. `is_on` turns true as soon as the call does something new."""
 
-    __slots__ = ("_new", "_step", "_structure", "_was_due", "is_on", "is_warm_up", "schedule")
+    __slots__ = ("_branch", "_next", "_step", "_was_due", "is_on", "is_warm_up", "schedule")
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.is_on = self._was_due = schedule.begin_call()
         self.is_warm_up = schedule.is_warming_up
-        self._structure = 0
         self._step = schedule.step
-        self._new: list[int] = []
+        self._next = schedule.structures
+        # The node at which this call left the trie, and what it did from there on.
+        self._branch: tuple[_Structures, _Structures] | None = None
 
     def follow(self, event: Hashable) -> None:
         """Add a saved tensor's kind, or an op, to the call's structure."""
-        self._structure = structure = hash((self._structure, event))
-        if structure not in self.schedule.structures and self.schedule.expects_structures:
-            self._new.append(structure)
-            self.is_on = True
+        try:
+            self._next = self._next[event]
+        except KeyError:
+            if not self.schedule.expects_structures:
+                self._next = {}
+                return
+            if self._branch is None:
+                self._branch, self.is_on = (self._next, {}), True
+                self._next = self._branch[1]
+            self._next = self._next.setdefault(event, {})
 
     def end_first_run(self) -> None:
         self.follow("end")
-        if self._new and self.schedule.learn(self._new) and not self._was_due:
-            self.schedule.check_next_step()  # this call was checked only in part
-        self._new = []
+        branch, self._branch = self._branch, None
+        if branch is not None and self.schedule.count_new_structure():
+            branch[0].update(branch[1])
+            if not self._was_due:
+                self.schedule.check_next_step()  # this call was checked only in part
 
     def note_backward(self, *, is_conclusive: bool = True) -> None:
         """Call when backward has come to this call, and any check of it has passed."""

@@ -59,12 +59,15 @@ class _Saved(Value):
     """One tensor that the first run saved and let go."""
 
     version = 0
+    shape: torch.Size | None = None  # a nested tensor has none
     raggedness: Raggedness | None = None
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.recipe, self.tensor = frame, None
-        self.outline = _outline(tensor)
-        if self.outline[0] is None and tensor.layout is torch.jagged:
+        self.dtype = tensor.dtype
+        if not tensor.is_nested:
+            self.shape = tensor.shape
+        elif tensor.layout is torch.jagged:
             self.raggedness = Raggedness(tensor)
 
     def receive(self, tensor: Tensor, version: int) -> None:
@@ -80,10 +83,6 @@ class _Saved(Value):
         if version_of(tensor) != self.version:
             raise Overwritten
         return tensor
-
-
-def _outline(tensor: Tensor) -> tuple[Any, ...]:
-    return (None if tensor.is_nested else tensor.shape, tensor.dtype)
 
 
 class Frame(Packer):
@@ -281,10 +280,9 @@ class _Replay(Packer):
         place, held = self._count, Resident(tensor)
         self._count += 1
         if (saved := self.wanted.get(place)) is not None:
-            if _outline(tensor) != saved.outline:
-                then, now = (
-                    f"{dtype}{list(shape or ())}" for shape, dtype in (saved.outline, _outline(tensor))
-                )
+            shape = None if tensor.is_nested else tensor.shape
+            if shape != saved.shape or tensor.dtype is not saved.dtype:
+                then, now = f"{saved.dtype}{list(saved.shape or ())}", f"{tensor.dtype}{list(shape or ())}"
                 cause = f"it saved {then} for backward, and {now} when run again"
                 raise self._region.refusal(cause, _HIDDEN_STATE)
             self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable
 from functools import lru_cache, partial
 from itertools import filterfalse, islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from ckconf.runtime.state.records import FEWEST_RECORDS, Records
 
 # A value, its `TensorPath`, whether a module holds it, and how deep it lies.
 Found = tuple[Any, Hashable, bool, int]
+
+_hooks_in = itemgetter(*MODULE_HOOKS)
 
 
 class Walk:
@@ -134,16 +137,17 @@ class CallWalk(Walk):
         self.training.append(module.training)
         if "training" not in attributes:  # a TorchScript module keeps it in C++
             self.generators.append(RandomState(lambda: module.training, partial(setattr, module, "training")))
-        for name in MODULE_HOOKS:
-            if hooks := attributes[name]:
-                self._note_table(hooks)
-            else:
-                empty.append(hooks)
+        if any(hooks := _hooks_in(attributes)):
+            for table in filter(None, hooks):
+                self._note_table(table)
+            empty += filterfalse(None, hooks)
+        else:
+            empty += hooks
         for name in MODULE_TABLES:
             if not (table := attributes.get(name)):
                 if isinstance(table, dict):
                     empty.append(table)
-            elif name == "_modules" or not any(_is_sharded(type(value)) for _, value in table.items()):
+            elif name == "_modules" or not _has_sharded(table):
                 for key, value in self._note_table(table).items():
                     pending.append((value, (path, key), True, depth))
         for name in filterfalse(MODULE_INTERNALS.__contains__, attributes):
@@ -202,6 +206,9 @@ def _is_shared_between_threads(instance: object) -> bool:
     return any(issubclass(kind, _LOCKS) for kind in kinds)
 
 
-def _is_sharded(kind: type) -> bool:
-    """FSDP swaps such a parameter for the whole one and back, by its own reckoning."""
-    return kind.__name__ == "DTensor"
+def _has_sharded(table: Any) -> bool:
+    """Whether a table holds a DTensor. FSDP swaps those in and out itself, so they must be left alone."""
+    for _, value in table.items():  # noqa: SIM110 (twice as quick as `any`)
+        if type(value).__name__ == "DTensor":
+            return True
+    return False
