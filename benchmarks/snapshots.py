@@ -33,7 +33,6 @@ class _Resumed(CachingAllocator):
             wanted = self._settings.rounded(held[start])
             whole = not small and following - start - wanted <= MIB  # so small a remainder is not split off
             blocks[start], kept = rest, following - start if whole else wanted
-            rest.free = False
             if kept == rest.size:
                 return blocks
             rest = rest.split(kept)

@@ -1,17 +1,15 @@
 """Finds the largest size of a step that fits, from as few traces as possible."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from math import isclose
-from typing import Any
 
+from ckconf.devices.cuda.reservation import Reservation
 from ckconf.errors import BudgetError
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
+from ckconf.memory.tracing.ledger import INDEPENDENT_OF_BATCH
 
-_INDEPENDENT_OF_SIZE = ("parameters", "buffers", "optimizer state", "gradients", "communication")
 _MOST_ROUNDS = 8  # of a trace each
-_SPACING = 1 / 16  # of the size, between the two traces. At such round sizes nothing is padded.
 _AGREEMENT = 0.002  # between the bytes foreseen and those traced
 _STRIDE = 0.035  # of the size
 _FAR = 0.3  # of the room
@@ -45,10 +43,11 @@ def largest_fitting(
             return found.peak_bytes
         return room.taken_by(found)
 
-    guess, size = _first_guess(known, start, room.nbytes, most, tolerance), None
+    size = None
     if room.capacity == room.nbytes + room.reserve and known.reservation is not None:
-        size = _by_interpolation(traced, room, (start, guess), most, tolerance)
+        size = _by_interpolation(traced, room, start, most, tolerance)
     if size is None:
+        guess = _first_guess(known, start, room.nbytes, most, tolerance)
         size = search(taken_at, room.nbytes, [*estimates, guess], most=most, tolerance=tolerance)
     if not size:
         least = estimates[1]
@@ -60,7 +59,7 @@ def largest_fitting(
 
 def _first_guess(known: Estimate, size: int, room: int, most: int, tolerance: float) -> int:
     """Where the peak or the forward would fill the room. At a small size the peak may hardly grow at all."""
-    fixed = sum(known.by_kind.get(kind, 0) for kind in _INDEPENDENT_OF_SIZE)
+    fixed = sum(known.by_kind.get(kind, 0) for kind in INDEPENDENT_OF_BATCH)
     forward = max(sample.bytes for sample in known.timeline if sample.phase == "forward")
     lines = [(fixed, known.peak_bytes), (known.resident_bytes, forward)]
     limit = min(size * (room - base) / max(top - base, 1) for base, top in lines)
@@ -68,53 +67,56 @@ def _first_guess(known: Estimate, size: int, room: int, most: int, tolerance: fl
 
 
 def _by_interpolation(
-    traced: Callable[[int], Estimate], room: Room, sizes: tuple[int, int], most: int, tolerance: float
+    traced: Callable[[int], Estimate], room: Room, start: int, most: int, tolerance: float
 ) -> int | None:
     """For a card, where fragmentation sets the limit and no line leads to it. None if this finds no answer.
 
-    Each request to the allocator is linear in the size, so two traces give the requests at any size. Those
-    are replayed in place of further traces, and a last trace confirms them.
+    Each request to the allocator is linear in the size, so traces give the requests at any size. Those are
+    replayed in place of further traces, and a last trace confirms them.
     """
     assert room.capacity is not None
-    capacity, (first, second) = room.capacity - room.reserve, sizes
-    second = second if second == most else _rounded(second, _SPACING)
+    capacity, last = room.capacity - room.reserve, start
+    line = _line(traced, last, last)
     for _ in range(_MOST_ROUNDS):
-        if second == most and room.holds(traced(most)):
-            return most
-        if first + 1 == second and room.holds(traced(first)) and not room.holds(traced(second)):
-            return first
-        if first == second or _between(traced, first, second, second) is None:
-            # Another kernel, or a copy that a batch of one spares. A neighbour is more alike.
-            step = _grain(second, _SPACING)
-            first, second = (
-                second,
-                second + (step if second + step <= most and room.holds(traced(second)) else -step),
-            )
-        else:
-            line = partial(_between, traced, first, second)
-            size = _largest_on(line, capacity, second, most, tolerance)
-            found = traced(size or 1)
-            assert found.reservation is not None
-            if not isclose(
-                line(size or 1).requested_bytes, found.reservation.requested_bytes, rel_tol=_AGREEMENT
-            ):
-                first, second = second, size
-            elif room.holds(found) == bool(size):
+        size = _largest_on(line, capacity, last, most, tolerance)
+        above = size + max(1, int(tolerance * size))
+        tried = max(size, 1)
+        if size == last and above <= most:  # the line's own point would confirm nothing
+            if not room.holds(traced(above)):
                 return size
-            else:  # the line is right, and a few bytes cut the cache up otherwise
-                most = size - _grain(size, tolerance)
-        if min(most, second) < 1:
-            break
+            tried = above
+        foreseen, found = line(tried), traced(tried)
+        line, last = _line(traced, tried, last), tried
+        if room.holds(found) and (tried == most or (tried == size and _agree(foreseen, found))):
+            if above > most or not line(above).fits(capacity):
+                return tried
+        elif not room.holds(found) and tried == 1:
+            return 0
+        elif not room.holds(found) and _agree(foreseen, found):  # a few bytes cut the cache up otherwise
+            most = tried - _grain(tried, tolerance)
     return None
 
 
-def _between(traced: Callable[[int], Estimate], first: int, second: int, size: int) -> Any:
+def _agree(foreseen: Reservation, found: Estimate) -> bool:
+    assert found.reservation is not None
+    return isclose(foreseen.requested_bytes, found.reservation.requested_bytes, rel_tol=_AGREEMENT)
+
+
+def _line(traced: Callable[[int], Estimate], first: int, second: int) -> Callable[[int], Reservation]:
+    """The requests at any size, through two traces. If their kernels differ, in proportion to the first."""
     one, other = traced(first).reservation, traced(second).reservation
     assert one is not None and other is not None
-    return one.towards(other, (size - first) / (second - first))
+
+    def at(size: int) -> Reservation:
+        between = None if first == second else one.towards(other, (size - first) / (second - first))
+        return one if size == first else between or one.scaled(size / first)
+
+    return at
 
 
-def _largest_on(line: Callable[[int], Any], capacity: int, near: int, most: int, tolerance: float) -> int:
+def _largest_on(
+    line: Callable[[int], Reservation], capacity: int, near: int, most: int, tolerance: float
+) -> int:
     """Steps down from where the requests alone fill the capacity, since a size may fit and a smaller not."""
     size = search(lambda size: line(size).requested_bytes, capacity, [near], most=most)
     size, exceeds = size if size == most else _rounded(size, tolerance / 3), size + 1

@@ -5,8 +5,10 @@ neighbours and stays cached, for its own stream and size class alone. Only when 
 the allocator hand back the segments that are wholly free, and try again.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Iterable
+from math import inf
 
 from ckconf.devices.cuda.allocator_settings import GRANULE, MIB, AllocatorSettings
 from ckconf.devices.requests import rounded_up
@@ -17,21 +19,29 @@ _LEAST_WITH_OWN_SEGMENT = 10 * MIB
 _DRIVER_PAGE = 2 * MIB
 _SPAN = 1.125  # an expandable segment has addresses for this many times the device's memory
 _ADDRESS_SPACE = 2**56  # between segments
+_ADDRESS_BITS = 88
+
+# A key that an allocation shares with its free, the bytes (0 for a free), and the stream.
+Event = tuple[int, int, int]
 
 
 class Block:
     """A stretch of a segment. One that is not `mapped` is address space with no memory behind it."""
 
-    __slots__ = ("address", "after", "before", "free", "mapped", "pool", "size")
+    __slots__ = ("address", "after", "before", "mapped", "pool", "rank", "size")
 
     def __init__(self, pool: "_Pool", address: int, size: int, mapped: bool = True) -> None:
         self.pool, self.address, self.size, self.mapped = pool, address, size, mapped
-        self.free = True
+        self.rank = 0  # its size and address as one number while it is cached, and else 0
         self.before: Block | None = None
         self.after: Block | None = None
 
+    @property
+    def free(self) -> bool:
+        return bool(self.rank) or not self.mapped
+
     def split(self, size: int) -> "Block":
-        """Keeps the first `size` bytes, and returns the rest as a free block."""
+        """Keeps the first `size` bytes, and returns the rest as a block."""
         rest = Block(self.pool, self.address + size, self.size - size, self.mapped)
         rest.before, rest.after = self, self.after
         if self.after is not None:
@@ -50,21 +60,27 @@ class _Pool:
     """The free blocks of one stream and size class."""
 
     def __init__(self) -> None:
-        self.cached: list[tuple[int, int, Block]] = []  # by size, then address
-        self.unmapped: list[tuple[int, int, Block]] = []  # newest segment first: the driver's addresses fall
-
-    def _place(self, block: Block) -> tuple[list[tuple[int, int, Block]], int]:
-        return (
-            (self.cached, block.size) if block.mapped else (self.unmapped, -(block.address // _ADDRESS_SPACE))
-        )
+        self.cached: list[Block] = []  # by size, then address
+        self.ranks: list[int] = []  # theirs, to bisect
+        self.unmapped: list[Block] = []  # newest segment first: the driver's addresses fall
 
     def add(self, block: Block) -> None:
-        blocks, rank = self._place(block)
-        insort(blocks, (rank, block.address, block))
+        if block.mapped:
+            block.rank = rank = block.size << _ADDRESS_BITS | block.address
+            index = bisect_left(self.ranks, rank)
+            self.ranks.insert(index, rank)
+            self.cached.insert(index, block)
+        else:
+            self.unmapped.append(block)
+            self.unmapped.sort(key=lambda each: (-(each.address // _ADDRESS_SPACE), each.address))
 
     def remove(self, block: Block) -> None:
-        blocks, rank = self._place(block)
-        del blocks[bisect_left(blocks, (rank, block.address))]
+        if block.mapped:
+            index = bisect_left(self.ranks, block.rank)
+            del self.ranks[index], self.cached[index]
+            block.rank = 0
+        else:
+            self.unmapped.remove(block)
 
     def merge_in(self, block: Block) -> Block:
         """Adds a block, joined with its neighbours of the same kind, and returns the whole."""
@@ -86,47 +102,94 @@ class CachingAllocator:
     Of two blocks that fit equally well, that of the older segment is taken, as in torch 2.14.
     """
 
-    def __init__(self, settings: AllocatorSettings, capacity: float = float("inf")) -> None:
+    def __init__(self, settings: AllocatorSettings, capacity: float = inf) -> None:
         self._settings, self._capacity = settings, capacity
         self._last_address = 0
         self._pools: dict[tuple[int, bool], _Pool] = defaultdict(_Pool)
+        self._classes: dict[tuple[int, int], tuple[int, _Pool, float]] = {}
         self.allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self.least_refused: float = inf  # the least capacity with which the driver would have given more
 
     def allocate(self, nbytes: int, stream: int = 0) -> Block | None:
         """A block of at least `nbytes`, or None if the device is out of memory."""
+        live: dict[int, Block] = {}
+        return live[0] if self.play([(0, nbytes, stream)], live) else None
+
+    def free(self, block: Block) -> None:
+        self.play([(0, 0, 0)], {0: block})
+
+    def play(self, events: Iterable[Event], live: dict[int, Block]) -> bool:
+        """Serves the events, with the blocks in `live` by key. Stops with False if memory runs out.
+
+        A search plays a million events, so the usual case is written out here, which halves its time.
+        """
+        classes, allocated = self._classes, self.allocated
+        takes_any_fit = not self._settings.expandable and self._settings.max_split_size == inf
+        for key, nbytes, stream in events:
+            if nbytes:
+                size, pool, least_spare = classes.get((nbytes, stream)) or self._classify(nbytes, stream)
+                ranks, cached = pool.ranks, pool.cached
+                index = bisect_left(ranks, size << _ADDRESS_BITS)
+                if takes_any_fit and index < len(ranks):
+                    del ranks[index]
+                    block = cached.pop(index)
+                    block.rank = 0
+                elif found := self._best_fit(pool, size, index) or self._new_block(pool, size):
+                    pool.remove(block := found)
+                else:
+                    self.allocated = allocated
+                    return False
+                live[key] = block
+                is_split = block.size - size >= least_spare
+                allocated += size if is_split else block.size
+                if allocated > self.peak_allocated:
+                    self.peak_allocated = allocated
+                if not is_split:
+                    continue
+                block = block.split(size)
+            else:
+                block = live.pop(key)
+                allocated -= block.size
+                ranks, cached = block.pool.ranks, block.pool.cached
+                if (other := block.after) is not None and other.rank:
+                    index = bisect_left(ranks, other.rank)
+                    del ranks[index], cached[index]
+                    block.absorb(other)
+                if (other := block.before) is not None and other.rank:
+                    index = bisect_left(ranks, other.rank)
+                    del ranks[index], cached[index]
+                    other.absorb(block)
+                    block = other
+            block.rank = rank = block.size << _ADDRESS_BITS | block.address
+            index = bisect_left(ranks, rank)
+            ranks.insert(index, rank)
+            cached.insert(index, block)
+        self.allocated = allocated
+        return True
+
+    def _classify(self, nbytes: int, stream: int) -> tuple[int, _Pool, float]:
+        """A request's rounded size, its pool, and the least remainder that is split off its block."""
         size = self._settings.rounded(nbytes)
         small = size <= _LARGEST_SMALL
-        pool = self._pools[stream, small]
-        block = self._best_fit(pool, size) or self._grow(pool, size)
+        if small or self._settings.expandable:
+            least_spare: float = GRANULE
+        else:
+            least_spare = _LARGEST_SMALL + 1 if size < self._settings.max_split_size else inf
+        found = self._classes[nbytes, stream] = size, self._pools[stream, small], least_spare
+        return found
+
+    def _new_block(self, pool: _Pool, size: int) -> Block | None:
+        block = self._grow(pool, size)
         if block is None and self._release_oversize(pool, size):
             block = self._grow(pool, size)
         if block is None:
             self.empty_cache()
             block = self._grow(pool, size)
-        if block is None:
-            return None
-        pool.remove(block)
-        spare = block.size - size
-        if small or self._settings.expandable:
-            splits = spare >= GRANULE
-        else:
-            splits = spare > _LARGEST_SMALL and size < self._settings.max_split_size
-        if splits:
-            pool.add(block.split(size))
-        block.free = False
-        self.allocated += block.size
-        if self.allocated > self.peak_allocated:
-            self.peak_allocated = self.allocated
         return block
-
-    def free(self, block: Block) -> None:
-        self.allocated -= block.size
-        block.free = True
-        block.pool.merge_in(block)
 
     def empty_cache(self) -> None:
         for (_, small), pool in self._pools.items():
-            for _, _, block in list(pool.cached):
+            for block in list(pool.cached):
                 if self._settings.expandable:
                     self._unmap(block, self._page(small))
                 elif block.before is None and block.after is None:
@@ -134,21 +197,20 @@ class CachingAllocator:
 
     def free_sizes(self) -> list[list[int]]:
         """The cached blocks of each pool, by which to see that a step has left the cache as it found it."""
-        return [[size for size, _, _ in pool.cached] for pool in self._pools.values()]
+        return [[block.size for block in pool.cached] for pool in self._pools.values()]
 
-    def _best_fit(self, pool: _Pool, size: int) -> Block | None:
+    def _best_fit(self, pool: _Pool, size: int, index: int) -> Block | None:
+        """`index` is that of the smallest cached block that is large enough."""
         cached, settings = pool.cached, self._settings
-        index = bisect_left(cached, (size,))
         if index == len(cached):
             return None
         # A block that can grow counts as the size that it can grow to.
         while settings.expandable and index + 1 < len(cached):
-            if _reach(cached[index + 1][2]) >= _reach(cached[index][2]):
+            if _reach(cached[index + 1]) >= _reach(cached[index]):
                 break
             index += 1
-        found, _, block = cached[index]
         limit = settings.max_split_size if size < settings.max_split_size else size + settings.max_oversize
-        return block if found < limit else None
+        return cached[index] if cached[index].size < limit else None
 
     def _grow(self, pool: _Pool, size: int) -> Block | None:
         """A free block of new memory, if the driver has it."""
@@ -167,6 +229,7 @@ class CachingAllocator:
 
     def _reserve(self, size: int) -> bool:
         if self.reserved + size > self._capacity:
+            self.least_refused = min(self.least_refused, self.reserved + size)
             return False
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)
@@ -179,7 +242,7 @@ class CachingAllocator:
     def _release_oversize(self, pool: _Pool, size: int) -> bool:
         """Hands back blocks that may not be split: one that is large enough, or else the largest first."""
         limit = self._settings.max_split_size
-        oversize = [] if self._settings.expandable else [b for found, _, b in pool.cached if found >= limit]
+        oversize = [] if self._settings.expandable else [each for each in pool.cached if each.size >= limit]
         wanted = max(size, limit)
         for block in [each for each in oversize if each.size >= wanted][:1] or oversize[::-1]:
             if wanted > 0:
@@ -191,10 +254,11 @@ class CachingAllocator:
 
     def _expand(self, pool: _Pool, size: int, page: int) -> Block | None:
         """Maps pages into the lowest stretch of unused addresses that is long enough."""
-        starts = (gap.before if gap.before and gap.before.free else gap for _, _, gap in pool.unmapped)
+        starts = (gap.before if gap.before and gap.before.free else gap for gap in pool.unmapped)
         block = next((start for start in starts if _unused_from(start, size)), None)
         if block is None:
             if size > self._capacity:
+                self.least_refused = min(self.least_refused, size)
                 return None
             span = int(min(self._capacity * _SPAN, _ADDRESS_SPACE // 2))
             block = pool.merge_in(self._segment(pool, rounded_up(span, page), mapped=False))

@@ -1,22 +1,18 @@
 """A run's requests to one device's allocator, from loading the model on, and their replay."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from copy import copy
+from itertools import chain
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
 
-from ckconf.devices.cuda.allocator import Block, CachingAllocator
+from ckconf.devices.cuda.allocator import Block, CachingAllocator, Event
 from ckconf.devices.cuda.allocator_settings import AllocatorSettings
 
 _MOST_REPEATS = 6  # of the last step. The cache has settled long before in every run that was tried.
-
-
-class Event(NamedTuple):
-    key: int  # shared by an allocation and its free
-    nbytes: int  # 0 for a free
-    stream: int = 0
 
 
 class Replay(NamedTuple):
@@ -25,16 +21,19 @@ class Replay(NamedTuple):
     completed: bool
     allocated_bytes: int
     reserved_bytes: int
+    least_refused: float  # with any capacity from `reserved_bytes` to below this, the run is the same
 
 
 class History:
     """`start` has the events before the last step that was traced. Every later step repeats that `step`.
 
     `checked` is the same step when regions check themselves in it, and so free some tensors later.
+    `fixed` has the keys of the requests that are known not to grow with the batch.
     """
 
-    def __init__(self, start: Sequence[Event], step: Sequence[Event], checked: Sequence[Event]) -> None:
-        self._first = _packed([*start, *checked])
+    def __init__(
+        self, start: Sequence[Event], step: Sequence[Event], checked: Sequence[Event], fixed: Collection[int]
+    ) -> None:
         sizes = {key: nbytes for key, nbytes, _ in start if nbytes}
         freed = {key for key, nbytes, _ in step if not nbytes}
         # What outlives the step either replaces something of its size from the step before, or is made once.
@@ -45,8 +44,19 @@ class History:
         survivors = [(key, nbytes) for key, nbytes, _ in step if nbytes and key not in freed]
         self._successors = {key: replaced[nbytes].popleft() for key, nbytes in survivors if replaced[nbytes]}
         once = {key for key, _ in survivors if key not in self._successors}.union(*replaced.values())
-        kinds = [step] if step == checked else [checked, step]
-        self._later = np.stack([_packed(event for event in kind if event.key not in once) for kind in kinds])
+        later = [_packed(kind) for kind in ([step] if step == checked else [checked, step])]
+        self._first = np.concatenate([_packed(start), later[0]])
+        self._later = np.stack([events[~np.isin(events[:, 0], list(once))] for events in later])
+        self._fixed = np.array(list(fixed), np.int64)
+        self._replays: dict[AllocatorSettings, list[Replay]] = {}
+
+    def scaled(self, factor: float) -> "History":
+        """A guess at the history of a batch that is `factor` times as large."""
+        first, later = (
+            events[..., 1] * np.where(np.isin(events[..., 0], self._fixed), 1, factor)
+            for events in (self._first, self._later)
+        )
+        return self._with_sizes(first, later)
 
     def towards(self, other: "History", share: float) -> "History | None":
         """Each request's size `share` of the way to its size in `other`. None if the requests differ."""
@@ -55,10 +65,15 @@ class History:
             or self._later.shape != other._later.shape
         ):
             return None
-        between = copy(self)
-        between._first = _interpolated(self._first, other._first, share)
-        between._later = _interpolated(self._later, other._later, share)
-        return between
+        pairs = (self._first, other._first), (self._later, other._later)
+        return self._with_sizes(*(mine[..., 1] + share * (theirs - mine)[..., 1] for mine, theirs in pairs))
+
+    def _with_sizes(self, first: np.ndarray, later: np.ndarray) -> "History":
+        new = copy(self)
+        new._first, new._later, new._replays = self._first.copy(), self._later.copy(), {}
+        for events, sizes in ((new._first, first), (new._later, later)):
+            events[..., 1] = np.where(events[..., 1] > 0, sizes.round().clip(min=1), 0)
+        return new
 
     def most_requested(self) -> int:
         """The peak of the bytes asked for, with no allocator in between."""
@@ -66,38 +81,33 @@ class History:
         size_of = np.bincount(keys, sizes)
         return int(np.where(sizes > 0, sizes, -size_of[keys]).cumsum().max(initial=0))
 
-    def replay(self, settings: AllocatorSettings, capacity: float = float("inf")) -> Replay:
+    def replay(self, settings: AllocatorSettings, capacity: float = inf) -> Replay:
+        known = self._replays.setdefault(settings, [])
+        for each in known:
+            if each.reserved_bytes <= capacity and (
+                capacity < each.least_refused or each.least_refused == inf
+            ):
+                return each
         allocator = CachingAllocator(settings, capacity)
         live: dict[int, Block] = {}
-        completed = _play(self._first.tolist(), allocator, live)
-        later = self._later.tolist()
+        completed = allocator.play(_unpacked(self._first), live)
         seen: list[list[list[int]]] = []
         while completed and len(seen) < _MOST_REPEATS and (cache := allocator.free_sizes()) not in seen:
             seen.append(cache)
-            for step in later:
+            for step in self._later:
                 live.update({old: live.pop(new) for new, old in self._successors.items()})
-                if not (completed := _play(step, allocator, live)):
+                if not (completed := allocator.play(_unpacked(step), live)):
                     break
-        return Replay(completed, allocator.peak_allocated, allocator.peak_reserved)
-
-
-def _interpolated(events: np.ndarray, others: np.ndarray, share: float) -> np.ndarray:
-    sizes, between = events[..., 1], events.copy()
-    between[..., 1] = np.where(sizes > 0, (sizes + share * (others[..., 1] - sizes)).round().clip(min=1), 0)
-    return between
+        known.append(
+            Replay(completed, allocator.peak_allocated, allocator.peak_reserved, allocator.least_refused)
+        )
+        return known[-1]
 
 
 def _packed(events: Iterable[Event]) -> np.ndarray:
     """An estimate keeps its history, which as tuples would take several times the memory."""
-    return np.array(list(events), np.int64).reshape(-1, 3)
+    return np.fromiter(chain.from_iterable(events), np.int64).reshape(-1, 3)
 
 
-def _play(events: list[list[int]], allocator: CachingAllocator, live: dict[int, Block]) -> bool:
-    for key, nbytes, stream in events:
-        if not nbytes:
-            allocator.free(live.pop(key))
-        elif (block := allocator.allocate(nbytes, stream)) is not None:
-            live[key] = block
-        else:
-            return False
-    return True
+def _unpacked(events: np.ndarray) -> Iterable[Event]:
+    return zip(*events.T.tolist(), strict=True)

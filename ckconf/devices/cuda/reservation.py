@@ -21,9 +21,8 @@ class Reservation:
 
     def __init__(self, histories: Sequence[History], settings: AllocatorSettings, headroom: int = 0) -> None:
         self._histories, self.settings, self._headroom = histories, settings, headroom
-        self._verdicts: dict[int, bool] = {}
 
-    @cached_property
+    @property
     def _unhindered(self) -> list[Replay]:
         return [history.replay(self.settings) for history in self._histories]
 
@@ -42,20 +41,12 @@ class Reservation:
         return self.allocated_bytes > _SHARES_TRIED[0] * (capacity - self._headroom)
 
     def fits(self, capacity: int) -> bool:
-        if capacity not in self._verdicts:
-            rooms = [int(share * (capacity - self._headroom)) for share in _SHARES_TRIED]
-            # More room can do harm, as the cache is then freed later. And cuDNN may not want its part.
-            rooms += [capacity] if self._headroom else []
-            # A run that is known never to reach the room need not be replayed in it.
-            known = [each.reserved_bytes for each in vars(self).get("_unhindered", ())]
-            self._verdicts[capacity] = self.requested_bytes <= rooms[0] and all(
-                reserved <= room or history.replay(self.settings, room).completed
-                for history, reserved in zip(
-                    self._histories, known or [inf] * len(self._histories), strict=True
-                )
-                for room in rooms
-            )
-        return self._verdicts[capacity]
+        rooms = [int(share * (capacity - self._headroom)) for share in _SHARES_TRIED]
+        # More room can do harm, as the cache is then freed later. And cuDNN may not want its part.
+        rooms += [capacity] if self._headroom else []
+        return self.requested_bytes <= rooms[0] and all(
+            history.replay(self.settings, room).completed for history in self._histories for room in rooms
+        )
 
     def least_capacity(self, tried: int) -> int:
         """A capacity that fits, just above one that doesn't. It is at most `tried` exactly if that fits."""
@@ -66,6 +57,10 @@ class Reservation:
             middle = (low + high) // 2
             low, high = (low, middle) if self.fits(middle) else (middle, high)
         return high
+
+    def scaled(self, factor: float) -> "Reservation":
+        """A guess for a step that is `factor` times as large."""
+        return Reservation([each.scaled(factor) for each in self._histories], self.settings, self._headroom)
 
     def towards(self, other: "Reservation", share: float) -> "Reservation | None":
         """For a step whose size lies `share` of the way to the other's, if the two make the same requests."""
@@ -80,5 +75,5 @@ class Reservation:
         return max(history.most_requested() for history in self._histories)
 
     def with_expandable_segments(self) -> "Reservation":
-        settings = replace(self.settings, expandable=True, max_split_size=float("inf"))
+        settings = replace(self.settings, expandable=True, max_split_size=inf)
         return Reservation(self._histories, settings, self._headroom)

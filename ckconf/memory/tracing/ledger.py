@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from ckconf.devices.cuda.history import Event, History
+from ckconf.devices.cuda.allocator import Event
+from ckconf.devices.cuda.history import History
 from ckconf.devices.requests import Request
 
 Kind = Literal[
@@ -23,6 +24,8 @@ Kind = Literal[
     "workspace",
     "communication",
 ]
+
+INDEPENDENT_OF_BATCH = ("parameters", "buffers", "optimizer state", "gradients", "communication")
 
 NEVER = 2**62
 
@@ -50,10 +53,8 @@ class Ledger:
         self.order: list[Allocation] = []  # each appears when it is allocated, and again when it is freed
         self._reused: dict[Allocation, Allocation] = {}  # results, with the operand that each overwrote
         self._checked: dict[int, set[Allocation]] = {}  # what each call would hold for its fingerprints
-        self._freed_late: dict[
-            Allocation, int
-        ] = {}  # with the position in `order` of its free in such a step
-        self._libraries: set[tuple[int, int, str]] = set()
+        self._freed_late: dict[Allocation, int] = {}  # each with its free's place in `order` in such a step
+        self._libraries: dict[tuple[int, int, str], Allocation] = {}  # the workspace that each thread keeps
 
     def allocate(self, nbytes: int, kind: Kind, module: str, device: int = 0, stream: int = 0) -> Allocation:
         allocation = self._new(nbytes, kind, module, device, stream)
@@ -102,8 +103,8 @@ class Ledger:
         for position, (action, value) in enumerate(requests):
             if action == "take" or (action == "library" and place not in self._libraries):
                 taken[position] = self._new(value, "workspace", "", *place[:2])
-            if action == "library":
-                self._libraries.add(place)
+                if action == "library":
+                    self._libraries[place] = taken[position]
             entry = (
                 results[value] if action == "result" else taken.get(value if action == "free" else position)
             )
@@ -152,12 +153,12 @@ class Ledger:
                 if not each.nbytes or each.device != device or (each in keys and each in overwritten):
                     continue
                 if each in keys:
-                    found.append((self._freed_late.get(each, position + 0.5) - 0.5, Event(keys[each], 0)))
+                    found.append((self._freed_late.get(each, position + 0.5) - 0.5, (keys[each], 0, 0)))
                 elif each in self._reused:
                     keys[each] = keys[self._reused[each]]
                 else:
                     keys[each] = len(keys)
-                    found.append((position, Event(keys[each], each.nbytes, each.stream)))
+                    found.append((position, (keys[each], each.nbytes, each.stream)))
             return found
 
         def as_checked(found: list[tuple[float, Event]]) -> list[Event]:
@@ -167,4 +168,11 @@ class Ledger:
             chain(zip(repeat(-1), loaded), enumerate(self.order[first_step:last_step], first_step))
         )
         step = events(enumerate(self.order[last_step:end], last_step))
-        return History(as_checked(start), [event for _, event in step], as_checked(step))
+        fixed = [
+            key
+            for each, key in keys.items()
+            if each.kind in INDEPENDENT_OF_BATCH
+            or each.nbytes <= self.granule
+            or each in self._libraries.values()
+        ]
+        return History(as_checked(start), [event for _, event in step], as_checked(step), fixed)
