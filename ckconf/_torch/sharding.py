@@ -50,9 +50,12 @@ def _meshes_on(device: torch.device) -> Any:
     return patch.object(mesh_class, "__init__", init)
 
 
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+
+
 def in_fake_mode() -> bool:
     """DTensor works out shapes on fake tensors, which are no part of the step."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:

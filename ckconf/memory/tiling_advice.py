@@ -21,6 +21,11 @@ _GROWING = ("activations", "recomputed activations", "temporaries")
 
 
 def tiling_advice(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> str | None:
+    if (
+        sum(each.nbytes for each in trace.at_peak if each.kind in _GROWING)
+        < _LARGE_SHARE * trace.levels.max()
+    ):
+        return None  # which spares the search for roles
     roles = find_roles(fake.model)
     done = [region.spec.path for region in regions if region.spec.mode in ("tiled", "chunked_loss")]
     heads = {path: head for path, head in roles["head"].items() if path not in done}

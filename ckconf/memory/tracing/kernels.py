@@ -56,13 +56,18 @@ class Kernels:
         self._known: dict[Any, Kernel] = {}
 
     def find(
-        self, op: OpOverload, args: Any, kwargs: dict[str, Any], work_out: Callable[..., Kernel] | None = None
+        self,
+        key: tuple[Any, ...],
+        op: OpOverload,
+        args: Any,
+        kwargs: Any,
+        work_out: Callable[..., Kernel] | None,
     ) -> Kernel:
         """Raises one of `NEEDS_VALUES` where layouts don't decide the result.
 
-        `work_out` takes the place of the meta kernel and the rules, for a call that is not yet known.
+        `key` is that of the arguments. `work_out` takes the place of the meta kernel and the rules.
         """
-        key = (op, torch.get_default_dtype(), _key(args), _key(tuple(kwargs.items())) if kwargs else None)
+        key = op, torch.get_default_dtype(), key
         kernel = self._known.get(key)
         if kernel is None:
             if len(self._known) > _MOST_REMEMBERED:
@@ -142,17 +147,20 @@ def _fake(tensor: torch.Tensor) -> FakeTensor:
     return FakeTensor(_fake_mode(), _meta(tensor), tensor.device)
 
 
-def _key(values: Any) -> tuple[Any, ...]:
+def key_of(values: Any, tensors: list[Any]) -> tuple[Any, ...]:
+    """All that decides a kernel in these arguments. Their tensors are added to `tensors`, in order."""
     key: list[Any] = []
     for value in values:
-        if type(value) is int:
+        kind = type(value)
+        if kind is int:
             key.append(value)
+        elif kind in _SEQUENCES:
+            key.append(key_of(value, tensors))
         elif isinstance(value, torch.Tensor):
+            tensors.append(value)
             key.append((value.shape, value.stride(), value.storage_offset(), value.dtype, value.device))
-        elif isinstance(value, _SEQUENCES):
-            key.append(_key(value))
-        elif isinstance(value, torch.Generator):
-            key.append(torch.Generator)
-        else:
-            key.append((type(value), value))  # 1.0 and True equal 1, but promote differently
+        elif kind is dict:
+            key += *value, key_of(value.values(), tensors)
+        else:  # 1.0 and True equal 1, but promote differently
+            key.append(kind if kind is torch.Generator else (kind, value))
     return tuple(key)

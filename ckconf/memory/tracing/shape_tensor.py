@@ -65,25 +65,19 @@ class ShapeTensor(torch.Tensor):
     __torch_function__ = no_torch_function
 
     @staticmethod
-    def __new__(cls, layout: Layout, storage_bytes: int = 0) -> "ShapeTensor":
+    def owning(layout: Layout, storage_bytes: int, info: StorageInfo) -> "ShapeTensor":
         shape, strides, offset, dtype, device = layout
-        return make_wrapper_subclass(
-            cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
+        tensor = make_wrapper_subclass(
+            ShapeTensor, shape, strides, offset, None, dtype, device=device, storage_size=storage_bytes
         )
-
-    def __init__(self, *arguments: Any) -> None:
-        pass
-
-    @classmethod
-    def owning(cls, layout: Layout, storage_bytes: int, info: StorageInfo) -> "ShapeTensor":
-        tensor = cls(layout, storage_bytes)
         tensor.untyped_storage().info = info  # type: ignore[attr-defined]
         forbid_data_access(tensor)
         return tensor
 
-    @classmethod
-    def viewing(cls, layout: Layout, base: torch.Tensor) -> "ShapeTensor":
-        tensor = cls(layout)
+    @staticmethod
+    def viewing(layout: Layout, base: torch.Tensor) -> "ShapeTensor":
+        shape, strides, offset, dtype, device = layout
+        tensor = make_wrapper_subclass(ShapeTensor, shape, strides, offset, None, dtype, device=device)
         share_storage(tensor, base)
         return tensor
 

@@ -23,7 +23,7 @@ from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import values
 from ckconf.memory.tracing.arguments import leaves, mapped
-from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for
+from ckconf.memory.tracing.kernels import Kernel, Result, describe, kernels_for, key_of
 from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ModuleTracker
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of, value_of
@@ -33,12 +33,13 @@ from ckconf.runtime.layout import Layout
 
 aten = torch.ops.aten
 
+_ADD, _CONVOLUTION, _MASKED_FILL = aten.add.Tensor, aten.convolution.default, aten.masked_fill.Scalar
+_CPU = torch.device("cpu")
 _DEFAULT_CPU_STREAM = torch.cpu.current_stream()
 _MOST_GUESSES = 2_000  # by one module, before we take it for a loop that waits on real values
 
 # Autograd does these in place, but not while any dispatch mode is watching.
 _IN_PLACE_IN_BACKWARD = {
-    aten.add.Tensor,
     aten.index_add.default,
     aten.index_put.default,
     aten.masked_scatter.default,
@@ -48,17 +49,24 @@ _IN_PLACE_IN_BACKWARD = {
 _NODES_THAT_MASK_IN_PLACE = ("MaximumBackward", "MinimumBackward", "ClampMinBackward", "ClampMaxBackward")
 
 
-def _is_really_in_place(op: OpOverload, operand: Any) -> bool:
-    if op is aten.add.Tensor and is_view(operand):  # gradients are summed into one that is nobody's view
-        return False
-    if op is aten.masked_fill.Scalar:
+def _is_really_in_place(op: OpOverload, operand: ShapeTensor) -> bool:
+    if op is _ADD:  # gradients are summed into one that is nobody's view
+        return not is_view(operand)
+    if op is _MASKED_FILL:
         return running_node_name().startswith(_NODES_THAT_MASK_IN_PLACE)
     return op in _IN_PLACE_IN_BACKWARD
 
 
+def _view(op: OpOverload, result: Result, base: ShapeTensor) -> ShapeTensor:
+    view = base if result.is_base else ShapeTensor.viewing(result.layout, base)
+    if result.layout.dtype.is_complex and base.is_conj() != (op is CONJUGATE):
+        mark_conjugated(view)  # so that torch resolves it with a copy, as it really does
+    return view
+
+
 def _place(device: torch.device) -> tuple[int, int]:
     """The device's index, and the stream whose cache an allocation would come from."""
-    if device.type == "cuda":
+    if device != _CPU and device.type == "cuda":
         return device.index or 0, current_stream_id(device)
     stream = torch.cpu.current_stream()  # FSDP switches streams on a CPU just as on a GPU
     return 0, 0 if stream is _DEFAULT_CPU_STREAM else id(stream)
@@ -113,7 +121,7 @@ class Tracer(LeanDispatchMode):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if in_fake_mode():
             return op(*args, **kwargs or {})
-        if any(map(_is_other_wrapper, types)):
+        if types != (ShapeTensor,) and any(map(_is_other_wrapper, types)):
             return NotImplemented  # it comes back with the shape tensors inside it
         return self.run(op, args, kwargs or {})
 
@@ -140,7 +148,7 @@ class Tracer(LeanDispatchMode):
     def new_storage(
         self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
     ) -> StorageInfo:
-        booked = nbytes if layout.device.type == self.device.type else 0
+        booked = nbytes if layout.device == self.device or layout.device.type == self.device.type else 0
         return StorageInfo(self, self.ledger.allocate(booked, kind, module, *_place(layout.device)), recipe)
 
     def own(self, tensor: torch.Tensor) -> ShapeTensor:
@@ -168,16 +176,16 @@ class Tracer(LeanDispatchMode):
     def run_kernel(
         self, op: OpOverload, args: Any, kwargs: dict[str, Any], work_out: Callable[..., Kernel] | None = None
     ) -> Any:
-        inputs = leaves((args, kwargs) if kwargs else args, torch.Tensor)
+        if kwargs and kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
+        inputs: list[ShapeTensor] = []
+        key = key_of((args, kwargs) if kwargs else args, inputs)
         for each in inputs:
             if not isinstance(each, ShapeTensor) or info_of(each).tracer is not self:
                 args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)
-                inputs = leaves((args, kwargs), torch.Tensor)
-                break
-        if kwargs.get("device") is not None:
-            kwargs = {**kwargs, "device": self.place(torch.device(kwargs["device"]))}
+                return self.run_kernel(op, args, kwargs, work_out)
         try:
-            kernel = self._kernels.find(op, args, kwargs, work_out)
+            kernel = self._kernels.find(key, op, args, kwargs, work_out)
         except NEEDS_VALUES:
             kernel = None
         if kernel is None:
@@ -185,69 +193,80 @@ class Tracer(LeanDispatchMode):
         return self._book(op, args, kwargs, inputs, kernel)
 
     def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor], kernel: Kernel) -> Any:
-        self._settle_in_place()
+        if self._maybe_in_place:
+            self._settle_in_place(*self._maybe_in_place)
         module, region = self.modules.current(), replaying()
         if self.phase == "optimizer" and inputs:
             module = info_of(inputs[0]).allocation.module
-        kind: Kind = "temporaries" if region is None else "recomputed activations"
-        recipe_arguments: Any = None
-        if op.overloadpacket in values.TAKE_SHAPE_ONLY:
-            recipe_arguments = mapped((args, kwargs), torch.Tensor, values.blank)
-        elif None not in [info_of(each).recipe for each in inputs]:
-            recipe_arguments = mapped((args, kwargs), torch.Tensor, value_of)
         outputs: list[ShapeTensor] = []
+        if (
+            op.is_view and type(kernel.results) is Result and kernel.results.base is not None
+        ):  # half of all ops
+            outputs.append(returned := _view(op, kernel.results, inputs[kernel.results.base]))
+        else:
+            kind: Kind = "temporaries" if region is None else "recomputed activations"
+            returned = self._make_results(op, args, kwargs, inputs, kernel, outputs, kind, module)
+            if self.phase == "backward" and region is None and inputs and _is_really_in_place(op, inputs[0]):
+                self._maybe_in_place = info_of(inputs[0]).allocation, info_of(outputs[0]).allocation
+        for observer in self.observers:
+            observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
+        if kernel.workspace_bytes:
+            device = _place(outputs[0].device)[0] if outputs else 0
+            self.ledger.allocate_briefly(kernel.workspace_bytes, "workspace", module, device)
+        else:
+            self.ledger.clock += 1
+        return returned
+
+    def _make_results(
+        self,
+        op: OpOverload,
+        args: Any,
+        kwargs: Any,
+        inputs: list[ShapeTensor],
+        kernel: Kernel,
+        outputs: list[ShapeTensor],
+        kind: Kind,
+        module: str,
+    ) -> Any:
+        """What the op returns. Its tensors are also added to `outputs`."""
+        known: Any = None  # the arguments as values, if the results follow from them
+        if op.overloadpacket in values.TAKE_SHAPE_ONLY:
+            known = mapped((args, kwargs), torch.Tensor, values.blank)
+        elif all(info_of(each).recipe for each in inputs):
+            known = mapped((args, kwargs), torch.Tensor, value_of)
 
         def make(result: Result) -> ShapeTensor:
+            layout = result.layout
             if result.base is not None:
-                base = inputs[result.base]
-                outputs.append(base if result.is_base else ShapeTensor.viewing(result.layout, base))
-                if result.layout.dtype.is_complex and base.is_conj() != (op is CONJUGATE):
-                    mark_conjugated(outputs[-1])  # so that torch resolves it with a copy, as it really does
+                outputs.append(_view(op, result, inputs[result.base]))
                 return outputs[-1]
-            if recipe_arguments:
-                recipe: values.Recipe | None = values.computed(
-                    op, recipe_arguments, len(outputs), result.layout
-                )
-            elif result.layout.dtype.is_floating_point:
-                recipe = None
+            if known:
+                recipe: values.Recipe | None = values.computed(op, known, len(outputs), layout)
             else:
-                recipe = values.decided(op, args, kwargs, result.layout)
-            info = self.new_storage(result.storage_bytes, result.layout, kind, module, recipe)
-            outputs.append(ShapeTensor.owning(result.layout, result.storage_bytes, info))
+                recipe = None if layout.dtype.is_floating_point else values.decided(op, args, kwargs, layout)
+            info = self.new_storage(result.storage_bytes, layout, kind, module, recipe)
+            outputs.append(ShapeTensor.owning(layout, result.storage_bytes, info))
             return outputs[-1]
 
         for index, layout in kernel.reshaped:
             self._reshape(inputs[index], layout, kind, module)
         since = len(self.ledger.order)
         returned = mapped(kernel.results, Result, make)
-        has_scratch = outputs and (kernel.requests or kernel.workspace_bytes)
-        device, stream = _place(outputs[0].device) if has_scratch else (0, 0)
         if kernel.requests:
             made = [info_of(each).allocation for each in outputs]
-            made = [each if each in self.ledger.order[since:] else None for each in made]  # type: ignore[misc]
+            new = [each if each in self.ledger.order[since:] else None for each in made]
             thread = "autograd" if running_node_name() else "main"  # autograd has one for each GPU
-            self.ledger.reorder(since, kernel.requests, made, (device, stream, thread))  # type: ignore[arg-type]
-        self.convolved |= op is aten.convolution.default
-        self._note_writes(op, args, kwargs, inputs, recipe_arguments)
-        if (
-            self.phase == "backward"
-            and region is None
-            and _is_really_in_place(op, inputs[0] if inputs else None)
-        ):
-            self._maybe_in_place = info_of(inputs[0]).allocation, info_of(outputs[0]).allocation
-        for observer in self.observers:
-            observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
-        if kernel.workspace_bytes:
-            self.ledger.allocate_briefly(kernel.workspace_bytes, "workspace", module, device)
-        else:
-            self.ledger.clock += 1
+            device, stream = _place(outputs[0].device) if outputs else (0, 0)
+            self.ledger.reorder(since, kernel.requests, new, (device, stream, thread))
+        self.convolved |= op is _CONVOLUTION
+        self._note_writes(op, args, kwargs, inputs, known)
         return returned
 
-    def _settle_in_place(self) -> None:
+    def _settle_in_place(self, operand: Allocation, result: Allocation) -> None:
         """An operand that died straight after such an op would have been its result."""
-        pair, self._maybe_in_place = self._maybe_in_place, None
-        if pair is not None and pair[0].died == self.ledger.clock and pair[0].nbytes == pair[1].nbytes:
-            self.ledger.overwrite(*pair)
+        self._maybe_in_place = None
+        if operand.died == self.ledger.clock and operand.nbytes == result.nbytes:
+            self.ledger.overwrite(operand, result)
 
     def _reshape(self, tensor: ShapeTensor, layout: Layout, kind: Kind, module: str) -> None:
         if layout.stop <= tensor.untyped_storage().nbytes():
@@ -296,7 +315,7 @@ class Tracer(LeanDispatchMode):
                 real = mapped(real, torch.Tensor, torch.Tensor.clone)
             returned = values.run_for_real(op, *real)
             results = describe(returned, leaves(real, torch.Tensor))
-        if inputs and inputs[0].device != torch.device("cpu"):
+        if inputs and inputs[0].device != _CPU:
             device = inputs[0].device
             results = mapped(results, Result, lambda result: result.moved_to(device))
         outcome = self._book(op, args, kwargs, inputs, Kernel(results))
