@@ -76,42 +76,41 @@ def _by_interpolation(
     """
     assert room.capacity is not None
     capacity, last = room.capacity - room.reserve, start
-    line = _line(traced, last, last)
+    line, is_guess = _line(traced, last, last)
     for _ in range(_MOST_ROUNDS):
         size = _largest_on(line, capacity, last, most, tolerance)
-        above = size + max(1, int(tolerance * size))
-        tried = max(size, 1)
+        tried, above = max(size, 1), size + max(1, int(tolerance * size))
         if size == last and above <= most:  # the line's own point would confirm nothing
             if not room.holds(traced(above)):
                 return size
             tried = above
-        foreseen, found = line(tried), traced(tried)
-        line, last = _line(traced, tried, last), tried
-        if room.holds(found) and (tried == most or (tried == size and _agree(foreseen, found))):
-            if above > most or not line(above).fits(capacity):
-                return tried
-        elif not room.holds(found) and tried == 1:
+        foreseen, found, holds = line(tried), _requests(traced(tried)), room.holds(traced(tried))
+        agrees = isclose(foreseen.requested_bytes, found.requested_bytes, rel_tol=_AGREEMENT)
+        if is_guess:  # the weights alone may set the peak, which then says nothing of the other requests
+            agrees &= isclose(foreseen.total_bytes, found.total_bytes, rel_tol=_AGREEMENT)
+        (line, is_guess), last = _line(traced, tried, last), tried
+        if holds and (tried == most or (tried == size and agrees and not line(above).fits(capacity))):
+            return tried
+        if not holds and tried == 1:
             return 0
-        elif not room.holds(found) and _agree(foreseen, found):  # a few bytes cut the cache up otherwise
+        if not holds and agrees:  # the line is right, and a few bytes cut the cache up otherwise
             most = tried - _grain(tried, tolerance)
     return None
 
 
-def _agree(foreseen: Reservation, found: Estimate) -> bool:
-    assert found.reservation is not None
-    return isclose(foreseen.requested_bytes, found.reservation.requested_bytes, rel_tol=_AGREEMENT)
+def _requests(estimate: Estimate) -> Reservation:
+    assert estimate.reservation is not None
+    return estimate.reservation
 
 
-def _line(traced: Callable[[int], Estimate], first: int, second: int) -> Callable[[int], Reservation]:
-    """The requests at any size, through two traces. If their kernels differ, in proportion to the first."""
-    one, other = traced(first).reservation, traced(second).reservation
-    assert one is not None and other is not None
-
-    def at(size: int) -> Reservation:
-        between = None if first == second else one.towards(other, (size - first) / (second - first))
-        return one if size == first else between or one.scaled(size / first)
-
-    return at
+def _line(
+    traced: Callable[[int], Estimate], first: int, second: int
+) -> tuple[Callable[[int], Reservation], bool]:
+    """The requests at any size, and whether they are a guess in proportion to the first size's alone."""
+    one, other = _requests(traced(first)), _requests(traced(second))
+    if first == second or one.towards(other, 0, 1) is None:
+        return lambda size: one if size == first else one.scaled(size / first), True
+    return lambda size: one.towards(other, (size - first) / (second - first), size / first) or one, False
 
 
 def _largest_on(

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import ckconf
 from ckconf.cards import CARDS, CONTEXT_BYTES
 from ckconf.devices.cuda.allocator_settings import allocator_settings
-from ckconf.memory import largest_batch, validate
+from ckconf.memory import largest_batch, longest_sequence, validate
 from tests.memory.truth import mean_square
 
 MIB, GIB = 2**20, 2**30
@@ -171,3 +171,21 @@ def test_the_largest_batch_for_a_card_fits_it_and_one_more_does_not():
 
     size = largest_batch(model, step_of(1), budget="t4").size
     assert [ckconf.estimate(model, step_of(n), target="t4").fits for n in (size, size + 1)] == [True, False]
+
+
+@pytest.mark.parametrize(("is_quadratic", "most_traces"), [(False, 3), (True, 10)])
+def test_the_longest_sequence_for_a_card_takes_few_traces(is_quadratic, most_traces):
+    model, lengths = mlp(blocks=2)[0], []
+
+    def loss(model, x):
+        y = model(x)
+        return ((y @ y.T).softmax(-1) @ y if is_quadratic else y).square().mean()
+
+    def step_of(length):
+        lengths.append(length)
+        return ckconf.Step(torch.empty(length, 2048, device="meta"), loss)
+
+    found = longest_sequence(model, step_of, budget="t4").length
+    assert len(lengths) <= most_traces
+    fits = [ckconf.estimate(model, step_of(n), target="t4").fits for n in (found, int(1.01 * found))]
+    assert fits == [True, False]

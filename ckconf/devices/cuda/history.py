@@ -1,7 +1,7 @@
 """A run's requests to one device's allocator, from loading the model on, and their replay."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from itertools import chain
 from math import inf
@@ -28,11 +28,16 @@ class History:
     """`start` has the events before the last step that was traced. Every later step repeats that `step`.
 
     `checked` is the same step when regions check themselves in it, and so free some tensors later.
-    `fixed` has the keys of the requests that are known not to grow with the batch.
+    `fixed` has the keys of the requests that don't grow with the batch, and `scratch` those inside an op.
     """
 
     def __init__(
-        self, start: Sequence[Event], step: Sequence[Event], checked: Sequence[Event], fixed: Collection[int]
+        self,
+        start: Sequence[Event],
+        step: Sequence[Event],
+        checked: Sequence[Event],
+        fixed: Sequence[int],
+        scratch: Sequence[int],
     ) -> None:
         sizes = {key: nbytes for key, nbytes, _ in start if nbytes}
         freed = {key for key, nbytes, _ in step if not nbytes}
@@ -47,33 +52,44 @@ class History:
         later = [_packed(kind) for kind in ([step] if step == checked else [checked, step])]
         self._first = np.concatenate([_packed(start), later[0]])
         self._later = np.stack([events[~np.isin(events[:, 0], list(once))] for events in later])
-        self._fixed = np.array(list(fixed), np.int64)
+        self._fixed, self._scratch = np.array(fixed, np.int64), np.array(scratch, np.int64)
         self._replays: dict[AllocatorSettings, list[Replay]] = {}
 
     def scaled(self, factor: float) -> "History":
         """A guess at the history of a batch that is `factor` times as large."""
-        first, later = (
-            events[..., 1] * np.where(np.isin(events[..., 0], self._fixed), 1, factor)
-            for events in (self._first, self._later)
-        )
-        return self._with_sizes(first, later)
-
-    def towards(self, other: "History", share: float) -> "History | None":
-        """Each request's size `share` of the way to its size in `other`. None if the requests differ."""
-        if (
-            not np.array_equal(self._first[:, ::2], other._first[:, ::2])
-            or self._later.shape != other._later.shape
-        ):
-            return None
-        pairs = (self._first, other._first), (self._later, other._later)
-        return self._with_sizes(*(mine[..., 1] + share * (theirs - mine)[..., 1] for mine, theirs in pairs))
-
-    def _with_sizes(self, first: np.ndarray, later: np.ndarray) -> "History":
         new = copy(self)
         new._first, new._later, new._replays = self._first.copy(), self._later.copy(), {}
-        for events, sizes in ((new._first, first), (new._later, later)):
-            events[..., 1] = np.where(events[..., 1] > 0, sizes.round().clip(min=1), 0)
+        for events in (new._first, new._later):
+            grows = (events[..., 1] > 0) & ~np.isin(events[..., 0], self._fixed)
+            events[grows, 1] = (events[grows, 1] * factor).round().clip(min=1)
         return new
+
+    def towards(self, other: "History", share: float, factor: float) -> "History | None":
+        """Each request's size `share` of the way to its size in `other`. None if the requests differ.
+
+        If only the ops' scratch memory differs, as a kernel's may with the size, that is scaled by `factor`.
+        """
+        new = self.scaled(factor)
+        for mine, theirs, events in (
+            (self._first, other._first, new._first),
+            (self._later, other._later, new._later),
+        ):
+            chosen, matching = mine[..., 1] > 0, theirs[..., 1] > 0
+            if not np.array_equal(mine[..., ::2], theirs[..., ::2]):
+                chosen, matching = self._results(mine), other._results(theirs)
+            if not np.array_equal(mine[chosen, 2], theirs[matching, 2]):
+                return None
+            sizes = mine[chosen, 1]
+            events[chosen, 1] = (sizes + share * (theirs[matching, 1] - sizes)).round().clip(min=1)
+        return new
+
+    def _results(self, events: np.ndarray) -> np.ndarray:
+        """Which events allocate a tensor that outlives its op."""
+        return (events[..., 1] > 0) & ~np.isin(events[..., 0], self._scratch)
+
+    def total_requested(self) -> int:
+        """The sum of those tensors' sizes."""
+        return int(self._first[self._results(self._first), 1].sum())
 
     def most_requested(self) -> int:
         """The peak of the bytes asked for, with no allocator in between."""

@@ -62,10 +62,10 @@ class Reservation:
         """A guess for a step that is `factor` times as large."""
         return Reservation([each.scaled(factor) for each in self._histories], self.settings, self._headroom)
 
-    def towards(self, other: "Reservation", share: float) -> "Reservation | None":
-        """For a step whose size lies `share` of the way to the other's, if the two make the same requests."""
+    def towards(self, other: "Reservation", share: float, factor: float) -> "Reservation | None":
+        """For a step `factor` times as large, `share` of the way to the other. None if their ops differ."""
         pairs = zip(self._histories, other._histories, strict=True)
-        histories = [found for mine, theirs in pairs if (found := mine.towards(theirs, share))]
+        histories = [found for mine, theirs in pairs if (found := mine.towards(theirs, share, factor))]
         is_whole = len(histories) == len(self._histories)
         return Reservation(histories, self.settings, self._headroom) if is_whole else None
 
@@ -73,6 +73,11 @@ class Reservation:
     def requested_bytes(self) -> int:
         """A lower bound of `allocated_bytes`, which takes no replay."""
         return max(history.most_requested() for history in self._histories)
+
+    @property
+    def total_bytes(self) -> int:
+        """The sum of all the tensors that the first steps make."""
+        return sum(history.total_requested() for history in self._histories)
 
     def with_expandable_segments(self) -> "Reservation":
         settings = replace(self.settings, expandable=True, max_split_size=inf)

@@ -168,11 +168,11 @@ class Ledger:
             chain(zip(repeat(-1), loaded), enumerate(self.order[first_step:last_step], first_step))
         )
         step = events(enumerate(self.order[last_step:end], last_step))
+        libraries = set(self._libraries.values())
         fixed = [
             key
             for each, key in keys.items()
-            if each.kind in INDEPENDENT_OF_BATCH
-            or each.nbytes <= self.granule
-            or each in self._libraries.values()
+            if each.kind in INDEPENDENT_OF_BATCH or each.nbytes <= self.granule or each in libraries
         ]
-        return History(as_checked(start), [event for _, event in step], as_checked(step), fixed)
+        scratch = [key for each, key in keys.items() if each.kind == "workspace"]
+        return History(as_checked(start), [event for _, event in step], as_checked(step), fixed, scratch)
