@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 import ckconf
-from benchmarks import measuring, models, plans_models, recipes
+from benchmarks import measuring, models, plans_models, plans_scale, recipes
 from benchmarks.compare import PEERS
-from benchmarks.estimate_scale import model_and_step
 from benchmarks.isolation import in_own_process
 from benchmarks.models import Workload
 from benchmarks.plans_page import SHARES, publish, sections
@@ -104,15 +103,14 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
 
     points: dict[float, dict[str, Any]] = {}
     for share, budget in budgets.items():
-        start = time.perf_counter()
+        start = time.process_time()
         try:
             policy = ckconf.plan(bench.original.model, bench.step, bench.resident + budget)
         except ckconf.BudgetError:
             policy = None
-        points[share] = {"planning_seconds": time.perf_counter() - start, "plan": None}
+        points[share] = {"planning_seconds": time.process_time() - start, "plan": None}
         if policy is not None:
-            name = bench.add_policy(f"plan {share}", policy)
-            points[share] |= {"plan": name, "exact": bench.is_exact(name), "policy": policy.to_yaml()}
+            points[share] |= {"plan": bench.add_policy(f"plan {share}", policy), "policy": policy.to_yaml()}
         points[share]["chen"] = bench.chens_plan(f"chen {share}", budget)
 
     others = []
@@ -139,6 +137,8 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
         point["contenders"] = [name for name in point["recipes"] if times[name] <= fastest + _CONTENDING]
     finalists = [name for point in points.values() for name in (point["plan"], *point["contenders"])]
     times |= bench.extra_times(finalists, repeats)
+    for point in points.values():
+        point["exact"] = point["plan"] and bench.is_exact(point["plan"])
     flops = {name: measuring.step_work(bench.workloads[name]).flops for name in times}
     return {
         "points": [{"share": share, **point} for share, point in points.items()],
@@ -157,16 +157,8 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
     }
 
 
-def plan_70b() -> dict[str, Any]:
-    """Llama 3 70B in bfloat16 with AdamW, sharded over 64 GPUs of 80 GB, at 8,192 tokens on each."""
-    model, step = model_and_step()
-    start = time.perf_counter()
-    policy = ckconf.plan(model, step, "80GB", reserve="4GiB", target="cuda", world_size=64, parallel="fsdp")
-    return {"planning_seconds": time.perf_counter() - start, "policy": policy.to_yaml()}
-
-
 def main() -> None:
-    everything = [*models.MODELS, *plans_models.HELD_OUT, "70b"]
+    everything = [*models.MODELS, *plans_models.HELD_OUT, *plans_scale.CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
     parser.add_argument("--repeats", type=int, default=25, help="timed steps of each candidate")
@@ -179,7 +171,7 @@ def main() -> None:
     _RESULTS.mkdir(parents=True, exist_ok=True)
     files = {name: _RESULTS / f"plans-{name}.json" for name in everything}
     for name in () if arguments.saved else arguments.models or everything:
-        job = (plan_70b,) if name == "70b" else (compare, name, arguments.repeats)
+        job = (plans_scale.run, name) if name in plans_scale.CASES else (compare, name, arguments.repeats)
         files[name].write_text(json.dumps(in_own_process(_MEMORY_CAP_GIB, *job), indent=1) + "\n")
     # Models that were not asked for keep the figures of their last run.
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.models import MODELS
 from benchmarks.plans_models import HELD_OUT
+from benchmarks.plans_scale import CASES
 from benchmarks.publish import ROOT, markdown, rewrite
 
 SHARES = (0.7, 0.5, 0.35)  # of the plain step's memory
@@ -92,17 +93,17 @@ def sections(results: Results) -> dict[str, str]:
     fitted, held_out = (
         {name: results[name] for name in names if name in results} for names in (MODELS, HELD_OUT)
     )
-    parts = {
+    large = (
+        [case.label, f"{found['planning_seconds']:.0f} s", f"{found['resident_bytes'] / 2**20:,.0f} MiB"]
+        for name, case in CASES.items()
+        if (found := results.get(name))
+    )
+    return {
         "plans": f"{_table(fitted)}\n\n{_summary(fitted)}",
         "held out": f"{_table(held_out)}\n\n{_summary(held_out)}",
         "least": _least(fitted | held_out),
+        "scale": markdown(["plan", "processor time", "the process's peak RAM"], large),
     }
-    if large := results.get("70b"):
-        seconds = large["planning_seconds"]
-        parts["70b"] = (
-            f"A 70B Llama at 8,192 tokens, with `target=cuda` on 64 ranks, is planned in {seconds:.0f} s."
-        )
-    return parts
 
 
 def _draw(results: Results) -> None:
@@ -129,7 +130,7 @@ def _draw(results: Results) -> None:
 
 def publish(results: Results) -> None:
     parts = sections(results)
-    if "llama" in results:
-        parts["example"] = f"```yaml\n{results['llama']['points'][1]['policy']}```"
+    if "example" in results:
+        parts["example"] = f"```yaml\n{results['example']['policy']}```"
     rewrite(ROOT / "docs/planner.md", parts)
     _draw({name: results[name] for name in MODELS if name in results})

@@ -1,5 +1,9 @@
 """`plan`, and budgets as people give them."""
 
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
 from numbers import Integral
 from typing import Literal
 
@@ -13,6 +17,8 @@ from ckconf.memory.tracing.parallel import Parallel
 from ckconf.planner.planning import Planner
 from ckconf.policy import Policy, parse_size
 from ckconf.policy.units import parse_size_or_share
+
+_QUIET_SECONDS = 2
 
 
 def plan(
@@ -29,6 +35,7 @@ def plan(
     capacity: int | str | None = None,
     allocator: str | None = None,
     tiling: bool = False,
+    progress: Callable[[str], None] | None = None,
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
 
@@ -36,8 +43,9 @@ def plan(
     `budget` may also be a card, which the plan must fit. `target`, `world_size`, `parallel`, `capacity` and
     `allocator` are as for `estimate`. `offload` names a store that the plan may use. With `tiling` it may use
     the modes `chunked_loss` and `tiled`, which round otherwise. `solver="chen"` is the baseline of Chen et
-    al. 2016. The model is left as it was. Raises `BudgetError`, with the least peak that can be reached, if
-    nothing fits.
+    al. 2016. `progress` is called with a line for each phase; by default those that begin after two seconds
+    are printed to standard error. The model is left as it was. Raises `BudgetError`, with the least peak that
+    can be reached, if nothing fits.
     """
     card = find_card(str(budget))
     if card is None:
@@ -54,10 +62,16 @@ def plan(
         capacity=capacity,
         allocator=allocator,
         tiling=tiling,
+        progress=progress or partial(_report_if_slow, time.monotonic()),
     )
     limit = int(limit * planner.plain_peak_bytes) if isinstance(limit, float) else limit
     spare = int(spare * planner.plain_peak_bytes) if isinstance(spare, float) else spare
     return planner.plan(limit, spare).policy
+
+
+def _report_if_slow(start: float, phase: str) -> None:
+    if time.monotonic() - start > _QUIET_SECONDS:
+        print(f"ckconf.plan: {phase}", file=sys.stderr, flush=True)
 
 
 def _parsed(key: str, amount: object) -> int | float:

@@ -28,6 +28,11 @@ class Stage:
     forward: int  # the numbers of its two segments
     backward: int
 
+    @property
+    def kind(self) -> tuple[type, int]:
+        """Its class and the size of its output, which the repeated blocks of a stack have in common."""
+        return type(self.module), sum(self.outline.storages[each].nbytes for each in self.outline.results[:1])
+
 
 @dataclass(frozen=True, kw_only=True)
 class Chain:

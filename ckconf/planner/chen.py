@@ -67,10 +67,8 @@ class ChenSolver:
         return min(self._plans, key=self.problem.peak)
 
     def _plan(self, segments: list[range]) -> Plan:
-        options = (self._option(segment) for segment in segments)
-        return list(
-            {min(option.strategies): option for option in options}.values()
-        )  # a module's calls share one
+        options = map(self._option, segments)
+        return list({option.first: option for option in options}.values())  # a module's calls share one
 
     def _option(self, segment: range) -> Option:
         outlines = [self._chain.stages[number].outline for number in segment]

@@ -1,10 +1,13 @@
 """Searches for the `keep` lists on the Pareto front of bytes held and time, for one class of module."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from operator import eq
 from typing import NamedTuple
 
 from ckconf.graph.graph import Op
-from ckconf.graph.partition import needed_for
+from ckconf.graph.partition import needed_for, partition
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Outline
 from ckconf.planner.pricing import selective
@@ -19,7 +22,9 @@ _ROUTING_OPS = ("aten::topk", "aten::sort", "aten::argmax", "aten::multinomial")
 _MOST_EXAMPLES = 3  # of one class, where its instances differ
 _MOST_EVENTS = 200_000  # simulated in the searches for one class: more would gain little
 _BANDS = 24  # of bytes held. The search goes on from the fastest list in each.
-_ENTRY_PRICE = 0.002  # as a share of the block's forward: an entry must gain this much to be worth reading
+# What an entry must gain to be worth reading, as a share of the block's forward. An op's name costs more than
+# a family, since fewer people know it and it may hold for one device only.
+_FAMILY_PRICE, _OP_PRICE = 0.002, 0.006
 
 
 class _Trade(NamedTuple):
@@ -43,6 +48,27 @@ def best_keeps(outlines: Sequence[Outline], costs: Costs, *, offers: bool, most:
         for trade in _spread(search.front(found.values(), _MOST_EVENTS // len(examples)), most):
             found.setdefault(tuple(kept_ops(each, trade.keep) for each in examples), trade.keep)
     return list(found.values())
+
+
+def simplest(keep: Keeps, outlines: Sequence[Outline], *, offers: bool) -> Keeps:
+    """Fewer and wider entries than `keep`, with families for ops, that hold and recompute the same."""
+
+    def effect(some: Keeps) -> Iterator[Counter[tuple[int, int, bool]]]:
+        for outline, offering in product(outlines, {False, offers}):
+            parts = partition(outline, kept_ops(outline, some), offers=offering)
+            needed = needed_for([*parts.saved.values(), *parts.offered.values()])
+            yield Counter((value.storage, value.nbytes, value.recipe is None) for value in needed)
+
+    wanted = list(effect(keep))
+    families = {op.name: op.facts.family for outline in outlines for op in outline.ops.values()}
+    for ops in sorted({entry.ops for entry in keep}.difference(_ROUTING_OPS)):
+        same = frozenset(entry for entry in keep if entry.ops == ops)
+        wider = [Entry(name) for name in (families.get(ops), ops) if name]
+        whole = (keep - same, *(keep - same | {entry} for entry in wider))
+        keep = next((each for each in whole if all(map(eq, effect(each), wanted))), keep)
+        for entry in sorted(keep & same):
+            keep = keep - {entry} if all(map(eq, effect(keep - {entry}), wanted)) else keep
+    return keep
 
 
 def _structure(outline: Outline) -> tuple[tuple[str, str], ...]:
@@ -82,7 +108,7 @@ class _Search:
     def _try(self, keep: Keeps) -> None:
         outline, keep = self._outline, keep | self._always
         kept = kept_ops(outline, keep)
-        if kept in self._tried and len(self._tried[kept].keep) <= len(keep):
+        if kept in self._tried and _price_of(self._tried[kept].keep) <= _price_of(keep):
             return
         recipes = selective(outline, kept, self._costs, offers=self._offers)
         needed = needed_for([*recipes.saved.values(), *recipes.offered.values()])
@@ -97,7 +123,7 @@ class _Search:
         # An entry whose own results are not held works only indirectly, and is harder to read.
         storages = {value.storage for value in held}
         roundabout = sum(storages.isdisjoint(self._results.get(entry, storages)) for entry in keep)
-        price = (len(keep) + roundabout / 2) * _ENTRY_PRICE * outline.seconds
+        price = (_price_of(keep) + roundabout * _FAMILY_PRICE) * outline.seconds
         self._tried[kept] = _Trade(nbytes, recipes.seconds + seconds + price, keep)
 
     def _banded(self) -> list[_Trade]:
@@ -111,6 +137,10 @@ class _Search:
                     front.pop()
                 front.append(trade)
         return front
+
+
+def _price_of(keep: Keeps) -> float:
+    return sum(_FAMILY_PRICE if entry.ops in FAMILIES else _OP_PRICE for entry in keep)
 
 
 def _results_of(op: Op) -> tuple[int, ...]:

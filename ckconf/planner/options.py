@@ -29,7 +29,7 @@ _RUN_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _MEDIUM_CHAIN = 48  # stages. On a longer one, runs get half as many `keep` lists.
 _LONG_CHAIN = 256  # On a longer one, a run begins only at a multiple of its length.
 _WINDOW_SIZES, _WINDOW_RATIO = 14, 1.5
-_RULE_PRICE = 0.001  # as a share of the step's time: a rule must gain this much to be worth reading
+_RULE_PRICE = 0.002  # as a share of the step's time: a rule must gain this much to be worth reading
 _LEAST_GAIN = 0.0002  # as a share of all activations: an option that saves less is not listed
 
 
@@ -179,8 +179,7 @@ class Options:
     def _option(self, strategies: dict[int, Strategy]) -> Option:
         first = min(strategies)
         stages = [self._stages[number] for number in strategies]
-        members = self._members(strategies)
-        found = self._simulate(members)
+        found = self._simulate(self._members(strategies))
         levels: dict[int, int] = {}  # by segment; each level lasts until the next one listed
         usages = [(stage.forward, usage) for stage, usage in zip(stages, found.forward, strict=True)]
         usages += [(stage.backward, usage) for stage, usage in zip(stages, found.backward, strict=True)][::-1]
@@ -203,7 +202,6 @@ class Options:
             load={at: b - a for at, (a, b) in zip(levels, pairwise([0, *levels.values()]), strict=True)},
             claims=claims,
             seconds=seconds,
-            signature=(members, tuple(strategies.values())),
             held_by_stage=0 if store != "none" else sum(found.held_sizes) / len(stages),
         )
 

@@ -3,7 +3,6 @@
 import copy
 import math
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -29,7 +28,7 @@ from ckconf.planner.problem import Plan
 from ckconf.planner.recording import RecordedOp, record
 from ckconf.planner.solver import Solver
 from ckconf.planner.tiling import rules_that_match, tiled_blocks
-from ckconf.planner.writing import rules_for
+from ckconf.planner.writing import in_order, rules_for
 from ckconf.policy import Policy, Rule, format_size, load_policy
 from ckconf.transform import find_blocks
 from ckconf.transform.own_checkpointing import all_own_checkpointing, find_own_checkpointing
@@ -182,8 +181,11 @@ class Planner:
 
     @cached_property
     def _smallest_plan(self) -> Plan:
+        problem = self.solver.problem
+        self._progress("searching for the least peak")
         plan = self.solver.smallest()
-        return self.solver.fastest(self.solver.problem.peak(plan) + 1) or plan
+        least = problem.peak(plan)
+        return in_order(self.solver.fastest(least + 1) or plan, problem, self.chain.stages, least)
 
     def _fastest_of_all(self, room: Room) -> Outcome | None:
         """The fastest plan. Tiles change rounding, so they are used only to be faster or to fit."""
@@ -233,6 +235,7 @@ class Planner:
             plan = solver.fastest(limit)
             if plan is None:
                 break
+            plan = in_order(plan, solver.problem, self.chain.stages, limit)
             outcome = self._outcome(plan)
             error = self._error(plan, outcome)
             if outcome.peak_with_margin > room:
@@ -247,7 +250,6 @@ class Planner:
         return min(fitting, key=lambda outcome: outcome.extra_time or 0, default=None)
 
     def _outcome(self, plan: Plan) -> Outcome:
-        plan = self._in_order(plan) if plan else plan
         rules = rules_for(plan, self.chain.stages, list(self._blocks))
         return self._confirmed(rules + self._given, self._extra_time(plan))
 
@@ -258,27 +260,6 @@ class Planner:
             found = replace(found, advice=(*found.advice, "With tiling=True the planner may add such rules."))
         with_margin = found.peak_bytes + int(self._margin * (found.peak_bytes - found.resident_bytes))
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
-
-    def _in_order(self, plan: Plan) -> Plan:
-        """Sorts the options of identical blocks by bytes held, for simpler rules, unless the peak rises."""
-        problem = self.solver.problem
-        placed = {(option.signature, min(option.strategies)): option for option in problem.options}
-        options = sorted(plan, key=lambda option: min(option.strategies))
-        stretches = defaultdict(list)
-        for option in options:
-            outlines = frozenset(self.chain.stages[number].outline for number in option.strategies)
-            stretches[outlines].append(option)
-        for stretch in stretches.values():
-            free = sorted(number for option in stretch for number in option.strategies)
-            ordered = []
-            for option in sorted(stretch, key=lambda option: (option.held_by_stage, option.seconds)):
-                ordered.append(placed.get((option.signature, free[0])))
-                free = free[len(option.strategies) :]
-            trial = [option for option in options if option not in stretch] + list(filter(None, ordered))
-            covered = sorted(number for option in trial for number in option.strategies)
-            if covered == list(range(len(self.chain.stages))) and problem.peak(trial) <= problem.peak(plan):
-                options = trial
-        return options
 
     def _built_in(self) -> Iterator[Outcome]:
         for name in ("full", "sqrt", "nested") if self._blocks else ():

@@ -1,7 +1,7 @@
 """The optimisation problem: cover the chain with options, within a peak, in the least time."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,8 +26,11 @@ class Option:
     load: dict[int, int]  # the bytes that it adds to the peaks, as the change at each segment
     claims: dict[SharedCost, int]  # each with the segment before which it is released
     seconds: float
-    signature: Hashable  # equal for options that differ only in their place along the chain
     held_by_stage: float  # bytes, as the mean over its stages
+
+    @property
+    def first(self) -> int:
+        return min(self.strategies)
 
 
 Plan = Sequence[Option]

@@ -49,9 +49,9 @@ class Solver:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         # A module that is called again has its place at its first call.
-        firsts = sorted({min(option.strategies) for option in problem.options})
+        firsts = sorted({option.first for option in problem.options})
         places = {stage: place for place, stage in enumerate(firsts)}
-        self._starts = {option: places[min(option.strategies)] for option in problem.options}
+        self._starts = {option: places[option.first] for option in problem.options}
         self._starting_at: list[list[Option]] = [[] for _ in firsts]
         self._ending_at: list[list[Option]] = [[] for _ in firsts]
         self._last_end = [0] * len(firsts)  # of the options that start at each place

@@ -4,69 +4,107 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from ckconf.planner.chain import Stage
+from ckconf.planner.keep_search import simplest
 from ckconf.planner.outline import Outline
-from ckconf.planner.problem import Plan
-from ckconf.planner.strategy import PLAIN, Entry, Strategy, kept_ops
+from ckconf.planner.problem import Option, Plan, Problem
+from ckconf.planner.strategy import PLAIN, Strategy
 from ckconf.policy import FAMILIES, Keep, Match, Rule, Select
-from ckconf.transform.matching import selected_places
 
-_LONGEST_LIST = 8
+_MOST_REPEATS = 2  # rules that only repeat another for other blocks. With more, the blocks are listed.
+_LONGEST_LIST = 24
+_TOLERANCE = 1.02  # on a plan's extra time, for the sake of simpler rules
+
+
+def in_order(plan: Plan, problem: Problem, stages: Sequence[Stage], limit: float) -> Plan:
+    """Sorts the options of like stages by bytes held, where the plan stays as fast and within `limit`."""
+
+    def signature(option: Option) -> tuple[Strategy, ...]:
+        return tuple(option.strategies.values())
+
+    placed = {(signature(option), option.first): option for option in problem.options}
+    most_seconds = _TOLERANCE * problem.seconds(plan)
+    for likeness in ([stage.outline for stage in stages], [stage.kind for stage in stages]):
+        alike = defaultdict(list)
+        for option in plan:
+            alike[frozenset(likeness[number] for number in option.strategies)].append(option)
+        for options in alike.values():
+            free = sorted(number for option in options for number in option.strategies)
+            ranks = {signature(option): (option.held_by_stage, option.seconds) for option in options}
+            moved = set(options)
+            trial = [option for option in plan if option not in moved]
+            for wanted in sorted(map(signature, options), key=ranks.__getitem__):
+                trial += [placed[wanted, free[0]]] if (wanted, free[0]) in placed else []
+                del free[: len(wanted)]
+            is_whole = sorted(n for option in trial for n in option.strategies) == list(range(len(stages)))
+            if is_whole and problem.peak(trial) <= limit and problem.seconds(trial) <= most_seconds:
+                plan = trial
+    return plan
 
 
 def rules_for(plan: Plan, stages: Sequence[Stage], blocks: Sequence[str]) -> tuple[Rule, ...]:
     """`blocks` are the paths that `role: block` matches, in order."""
-    taken: dict[tuple[Strategy, bool], list[Stage]] = defaultdict(list)
-    for option in sorted(plan, key=lambda option: min(option.strategies)):
+    of_blocks = dict.fromkeys(blocks, PLAIN)
+    others: dict[Strategy, list[str]] = defaultdict(list)
+    outlines: dict[tuple[Strategy, bool], dict[Outline, None]] = defaultdict(dict)
+    nested = []
+    for option in sorted(plan, key=lambda option: option.first):
         are_blocks = all(stages[number].is_block for number in option.strategies)
         for number, strategy in option.strategies.items():
-            if strategy != PLAIN:
-                taken[strategy, are_blocks].append(stages[number])
-    rules = []
-    for (strategy, are_blocks), chosen in taken.items():
-        paths = list(dict.fromkeys(stage.path for stage in chosen))
-        outlines = list(dict.fromkeys(stage.outline for stage in chosen))
-        keep = _keep(strategy.keep, outlines) if strategy.mode == "selective" else None
-        rules.append(
-            Rule(
-                name=_name(strategy, keep),
-                match=Match(role="block") if are_blocks else Match(name=_any_of(paths)),
-                select=_select(paths, blocks) if are_blocks else None,
-                mode=strategy.mode,
-                keep=keep,
-                offload=strategy.offload,
-                nested=strategy.nested,
-                group=strategy.group,
-                drop_output=strategy.drop_output,
-            )
-        )
-    nested = [stage for (strategy, _), chosen in taken.items() if strategy.nested for stage in chosen]
-    return _numbered(_layered(rules, len(blocks)) + _part_rules(nested))
+            stage = stages[number]
+            nested += [stage] if strategy.nested else []
+            outlines[strategy, are_blocks][stage.outline] = None
+            if are_blocks:
+                of_blocks[stage.path] = strategy
+            elif strategy != PLAIN:
+                others[strategy].append(stage.path)
+                of_blocks.pop(stage.path, None)
+
+    def rule(strategy: Strategy, match: Match, select: Select | None = None) -> Rule:
+        matched = list(outlines[strategy, match.role is not None])
+        keep = _keep(strategy, matched) if strategy.mode == "selective" else None
+        keys = vars(strategy) | {"keep": keep}
+        return Rule(name=_name(strategy, keep), match=match, select=select, **keys)
+
+    are_alike = len({stage.kind for stage in stages if stage.is_block}) == 1
+    by_place = {place: of_blocks[path] for place, path in enumerate(blocks) if path in of_blocks}
+    selects = _selects(by_place, len(blocks), are_alike)
+    rules = [rule(strategy, Match(role="block"), select) for strategy, select in selects]
+    rules += [rule(strategy, Match(name=_any_of(paths))) for strategy, paths in others.items()]
+    return _numbered(rules + _part_rules(nested))
 
 
-def _layered(rules: list[Rule], blocks: int) -> list[Rule]:
-    """Widens rules to all blocks, or the first n, where later rules override the blocks that differ."""
+def _selects(
+    by_place: dict[int, Strategy], blocks: int, are_alike: bool
+) -> list[tuple[Strategy, Select | None]]:
+    """The rules for the blocks, in an order in which each overrides those before it.
 
-    def places(rule: Rule) -> Sequence[int]:
-        return selected_places(rule.select or Select(first=blocks), blocks) if rule.match.role else ()
+    Each stretch of blocks is selected from the first block on, and by a fraction if all are alike, so that
+    the rules serve another depth too. Only a plan of many short stretches lists its blocks.
+    """
+    ends = [(strategy, max(places) + 1) for strategy, places in groupby(by_place, by_place.__getitem__)]
+    if ends and ends[-1][0] == PLAIN:
+        ends.pop()
+    lists: dict[Strategy, list[int]] = defaultdict(list)
+    for place, strategy in by_place.items():
+        if strategy != PLAIN:
+            lists[strategy].append(place)
+    if len(ends) - len(lists) > _MOST_REPEATS and max(map(len, lists.values())) <= _LONGEST_LIST:
+        return [(strategy, Select(indices=tuple(places))) for strategy, places in lists.items()]
 
-    widest = max(rules, key=lambda rule: len(places(rule)), default=None)
-    is_alone = widest and widest.select and not (widest.group or widest.drop_output)
-    if widest and is_alone and sum(len(places(rule)) for rule in rules) == blocks:
-        # With no `select`, the rule also serves a model of another depth.
-        return [replace(widest, select=None), *_layered([r for r in rules if r is not widest], blocks)]
-    layered: list[Rule] = []
-    covered: set[int] = set()
-    for rule in sorted(rules, key=lambda rule: max(places(rule), default=-1)):
-        covered.update(places(rule))
-        indices = (rule.select and rule.select.indices) or ()
-        if len(indices) > _LONGEST_LIST and covered == set(range(indices[-1] + 1)):
-            select = None if len(covered) == blocks else Select(first=len(covered))
-            layered.insert(0, replace(rule, select=select))
-        else:
-            layered.append(rule)
-    return layered
+    def through(end: int) -> Select | None:
+        if end == blocks:
+            return None
+        scale = 10 ** max(len(str(blocks)), 2)  # enough digits to tell one block from the next
+        return Select(fraction=end * scale // blocks / scale) if are_alike and end > 1 else Select(first=end)
+
+    last = []
+    if [end for _, end in ends[-2:]] == [blocks - 1, blocks] and blocks > 2:
+        last = [(ends.pop()[0], Select(last=1))]
+        ends[-1] = ends[-1][0], blocks
+    return [*((strategy, through(end)) for strategy, end in reversed(ends)), *last]
 
 
 def _part_rules(stages: Sequence[Stage]) -> list[Rule]:
@@ -80,6 +118,8 @@ def _part_rules(stages: Sequence[Stage]) -> list[Rule]:
 
 
 def _name(strategy: Strategy, keep: tuple[Keep, ...] | None) -> str:
+    if strategy == PLAIN:
+        return "plain"
     name = {"none": "offload", "full": "recompute", "selective": "recompute_some"}[strategy.mode]
     if strategy.mode == "selective" and not keep:
         name = "recompute"
@@ -101,18 +141,6 @@ def _numbered(rules: list[Rule]) -> tuple[Rule, ...]:
     return tuple(named)
 
 
-def _select(paths: Sequence[str], blocks: Sequence[str]) -> Select | None:
-    places = sorted(map(blocks.index, paths))
-    everything = list(range(len(blocks)))
-    if places == everything:
-        return None
-    if places == everything[: len(places)]:
-        return Select(first=len(places))
-    if places == everything[-len(places) :]:
-        return Select(last=len(places))
-    return Select(indices=tuple(places))
-
-
 def _any_of(names: Iterable[str]) -> str:
     """A regex for exactly these. Names with the same ending share it: `(q|k)\\.(a|b)`."""
     rests: dict[tuple[str, bool], list[str]] = defaultdict(list)
@@ -130,19 +158,8 @@ def _either(patterns: list[str]) -> str:
     return patterns[0] if len(patterns) == 1 else f"({'|'.join(patterns)})"
 
 
-def _keep(entries: Iterable[Entry], outlines: Sequence[Outline]) -> tuple[Keep, ...]:
-    """The fewest and widest entries that keep the same ops."""
-
-    def covered(some: Iterable[Entry]) -> list[frozenset[int]]:
-        return [kept_ops(outline, some) for outline in outlines]
-
-    chosen = set(entries)
-    wanted = covered(chosen)
-    for entry in sorted(chosen):
-        for simpler in (chosen - {entry}, chosen - {entry} | {Entry(entry.ops)}):
-            if covered(simpler) == wanted:
-                chosen = simpler
-                break
+def _keep(strategy: Strategy, outlines: Sequence[Outline]) -> tuple[Keep, ...]:
+    chosen = simplest(strategy.keep, outlines, offers=bool(strategy.group or strategy.drop_output))
     order = list(dict.fromkeys(op.module for outline in outlines for op in outline.ops.values()))
     places: dict[str, list[str]] = defaultdict(list)
     for entry in sorted(chosen, key=lambda entry: (entry.ops not in FAMILIES, entry.ops)):

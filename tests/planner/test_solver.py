@@ -23,7 +23,7 @@ def planner_for(case, step_options=None, **options):
 def next_options(problem, plan):
     covered = {stage for option in plan for stage in option.strategies}
     first = min({stage for option in problem.options for stage in option.strategies} - covered, default=None)
-    return [option for option in problem.options if min(option.strategies) == first]
+    return [option for option in problem.options if option.first == first]
 
 
 def every_plan(problem, plan=()):
@@ -126,6 +126,6 @@ def test_a_long_stretch_of_blocks_is_written_without_listing_them():
     options = planner.solver.problem.options
     plan = [next(m for m in options if m.strategies == {stage: each}) for stage, each in enumerate(wanted)]
     rules = rules_for(plan, planner.chain.stages, list(find_blocks(case.model)))
-    assert [rule.select for rule in rules] == [Select(first=12), Select(first=2)]
+    assert [rule.select for rule in rules] == [Select(fraction=0.85), Select(fraction=0.14)]
     modes = [placement.rule.mode for placement in assign(case.model, Policy(rules=rules)).placements]
     assert modes == [strategy.mode for strategy in wanted[:12]]

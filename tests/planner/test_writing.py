@@ -10,13 +10,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ckconf
-from ckconf.planner import Planner
-from ckconf.planner.writing import _any_of, _layered
-from ckconf.policy import Match, Policy, Rule, Select
+from ckconf.planner import Planner, budget
+from ckconf.planner.keep_search import simplest
+from ckconf.planner.strategy import Entry, Strategy
+from ckconf.planner.writing import _any_of, _selects
+from ckconf.policy import Policy, Select
 from ckconf.policy.units import exact_size, parse_size
+from ckconf.transform.matching import selected_places
 from tests.memory.truth import mean_square
 from tests.planner.models import ROWS, WIDTH, Block
 
+MODES = ("none", "full", "selective")
 paths = st.lists(st.sampled_from(["q", "k", "0", "10", "a+b"]), min_size=1, max_size=3).map(".".join)
 
 
@@ -44,24 +48,45 @@ def test_a_size_is_written_exactly_in_a_unit_that_suits_it(size):
     assert size < 1000 or not re.fullmatch(r"\d+B", text)
 
 
-def test_when_every_block_is_treated_the_commonest_rule_serves_any_depth():
-    def rule(name, *indices):
-        return Rule(name=name, match=Match(role="block"), select=Select(indices=indices), mode=name)
+@given(st.lists(st.tuples(st.sampled_from(MODES), st.integers(1, 60)), min_size=1), st.booleans())
+def test_the_selects_give_each_block_its_own_strategy(stretches, are_alike):
+    wanted = [Strategy(mode) for mode, length in stretches for _ in range(length)]
+    found = [Strategy()] * len(wanted)
+    for strategy, select in _selects(dict(enumerate(wanted)), len(wanted), are_alike):
+        for place in selected_places(select or Select(fraction=1), len(wanted)):
+            found[place] = strategy
+    assert found == wanted
 
-    policy = Policy(rules=tuple(_layered([rule("selective", 0, 5), rule("full", 1, 2, 3, 4)], 6)))
-    handle = ckconf.apply(blocks(9)[0], policy)
-    assert "full; 7 modules" in str(handle) and "selective; 2 modules" in str(handle)
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+@pytest.mark.parametrize("depth", [6, 36])
+def test_a_plan_saves_about_the_same_share_at_another_depth(depth):
+    policy = Policy(rules=ckconf.plan(*blocks(12), "70%").rules)
+    assert policy.rules[0].select.fraction < 0.9
+    planned, plain = (ckconf.estimate(*blocks(depth), each).peak_bytes for each in (policy, Policy()))
+    assert planned / plain == pytest.approx(0.7, abs=0.07)
 
 
-def test_each_stage_of_planning_is_reported():
-    stages = []
-    planner = Planner(*blocks(4), progress=stages.append)
-    planner.plan(planner.plain_peak_bytes // 2)
-    assert {stage.split()[0] for stage in stages} == {"tracing", "pricing", "searching", "checking"}
+def test_keep_names_a_family_alone_where_that_holds_and_recomputes_the_same():
+    outline = Planner(*blocks(4)).chain.stages[1].outline
+    # Nothing reads the result of `down`, nor of the residual sum.
+    listed = frozenset({Entry("aten::addmm", "up"), Entry("aten::add")})
+    assert simplest(listed, [outline], offers=False) == {Entry("matmul")}
+    assert simplest(listed, [outline], offers=True) > {Entry("aten::add")}
+
+
+def test_each_phase_of_planning_is_reported(capsys, monkeypatch):
+    phases = []
+    monkeypatch.setattr(budget, "_QUIET_SECONDS", 0)
+    ckconf.plan(*blocks(4), "50%", progress=phases.append)
+    assert {phase.split()[0] for phase in phases} == {"tracing", "pricing", "searching", "checking"}
+    assert not capsys.readouterr().err
+    ckconf.plan(*blocks(4), "50%")
+    assert capsys.readouterr().err.splitlines() == [f"ckconf.plan: {phase}" for phase in phases]
 
 
 @pytest.mark.slow
-def test_the_solver_holds_partial_plans_only_while_a_move_can_extend_them():
+def test_the_solver_holds_partial_plans_only_while_an_option_can_extend_them():
     planner = Planner(*blocks(300))
     solver = planner.solver
     tracemalloc.start()
