@@ -22,6 +22,7 @@ from ckconf.runtime.modes.selective import batch_norm
 from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue, Template
 from ckconf.runtime.saved.values import View
 from ckconf.runtime.state.settings import Settings, suspended_autocast, with_autocast
+from ckconf.runtime.state.walk import CallWalk
 from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
 
 
@@ -233,7 +234,11 @@ class Tape:
             if isinstance(argument, Tensor):
                 if not is_strided(argument):
                     raise _Unrecordable
-                value = self.value_of(argument, self.track_of(argument))
+                track = self.track_of(argument)
+                if track.value is None and track.name is None and _may_be_an_array(argument):
+                    value = TapeValue(None, whole_storage(argument).clone())
+                else:
+                    value = self.value_of(argument, track)
                 value.read = True
                 step.inputs.append(value)
                 argument = View(argument, value)
@@ -279,6 +284,14 @@ class Tape:
 
 def is_whole(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _may_be_an_array(tensor: Tensor) -> bool:
+    """Whether a small tensor lies in memory that is not torch's, which NumPy can write to unseen."""
+    if tensor.requires_grad or not tensor.is_cpu or type(tensor) is not Tensor:
+        return False
+    storage = tensor.untyped_storage()
+    return not storage.resizable() and storage.nbytes() <= CallWalk.largest_array_bytes
 
 
 def _draws(args: Any, kwargs: Any) -> tuple[RandomState, Any]:
