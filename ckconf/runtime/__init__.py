@@ -1,5 +1,6 @@
 """What runs in every step: recomputation, the replay of state, and offloading."""
 
+from ckconf.runtime import pickling  # noqa: F401 (registers how wrappers are pickled)
 from ckconf.runtime.install import install, installed, regions, reinstate, remove, uninstall
 from ckconf.runtime.modes.tiling.rows import repeats
 from ckconf.runtime.region import Region, replaying

@@ -1,6 +1,8 @@
 """A model that the released version saved with `torch.save` opens whole, and trains under its policy."""
 
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -47,6 +49,18 @@ def test_it_recomputes_and_offloads(released):
     with offloaded_bytes() as moved:
         assert all(runs_of(released.model[place][0], released) > 1 for place in (0, 2, 3, 4, 6, 8))
     assert moved.sent["disk"] > 0
+
+
+def test_saved_again_it_names_one_function_of_ours(released):
+    names = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Noting(io.BytesIO(pickle.dumps(released.model))).load()
+    assert {name for name in names if name.startswith("ckconf")} == {"ckconf.runtime.pickling.empty"}
 
 
 def test_another_policy_takes_its_place(released, plain):

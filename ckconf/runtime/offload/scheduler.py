@@ -58,8 +58,11 @@ class Offloader:
         # What takes device memory, least recently needed first, with the shipment that needed it.
         self._on_device: dict[weakref.ref[OffloadedStorage], int] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Offloader, (self._kind, self._directory)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self._kind, "directory": self._directory}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Offloader.__init__(self, **state)
 
     def open(self) -> "Shipment":
         """Begin one call of a region."""

@@ -1,0 +1,38 @@
+"""The one name by which a pickled model refers to ckconf's runtime: `empty`, then filled with plain data.
+
+A class may move or be renamed, but its key here and the keys of its state must stay. Files of format 1
+name the classes themselves, in `wrapper`, `region`, `spec` and `offload.scheduler`.
+"""
+
+import copyreg
+from functools import partial
+from typing import Any
+
+from ckconf.runtime.offload import Offloader
+from ckconf.runtime.region import Region, RuleRecord
+from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
+from ckconf.runtime.wrapper import Wrapper, _Reducer, _Replicator
+
+_CLASSES: dict[str, type] = {
+    "group": GroupPlace,
+    "keep": KeptOps,
+    "offloader": Offloader,
+    "reducer": _Reducer,
+    "region": Region,
+    "replicator": _Replicator,
+    "rule": RuleRecord,
+    "spec": RegionSpec,
+    "wrapper": Wrapper,
+}
+
+
+def empty(key: str) -> object:
+    return object.__new__(_CLASSES[key])
+
+
+def _reduce(key: str, instance: object) -> tuple[Any, ...]:
+    return empty, (key,), instance.__getstate__()
+
+
+for _key, _class in _CLASSES.items():
+    copyreg.pickle(_class, partial(_reduce, _key))
