@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
 from ckconf.planner.chain import Stage
 from ckconf.planner.keep_search import simplest
@@ -65,7 +66,7 @@ def rules_for(plan: Plan, stages: Sequence[Stage], blocks: Sequence[str]) -> tup
     def rule(strategy: Strategy, match: Match, select: Select | None = None) -> Rule:
         matched = list(outlines[strategy, match.role is not None])
         keep = _keep(strategy, matched) if strategy.mode == "selective" else None
-        keys = vars(strategy) | {"keep": keep}
+        keys: dict[str, Any] = vars(strategy) | {"keep": keep}
         return Rule(name=_name(strategy, keep), match=match, select=select, **keys)
 
     are_alike = len({stage.kind for stage in stages if stage.is_block}) == 1
