@@ -125,14 +125,16 @@ def test_no_rule_is_named_where_one_tile_would_be_the_whole():
     [
         (1000, 64, 100 * MIB, set()),
         (1000, 64, 8 * MIB, {"chunked_loss"}),
-        (1000, 512, 14 * MIB, {"chunked_loss", "full"}),
-        (1000, 512, 6 * MIB, {"chunked_loss", "full", "tiled"}),
+        (1000, 512, 14 * MIB, {"chunked_loss"}),
+        (1000, 512, 6 * MIB, {"chunked_loss", "tiled"}),
     ],
 )
 def test_a_plan_has_tiles_only_as_far_as_it_needs_them(vocab, hidden, budget, modes):
     model, step = Language(vocab, hidden), step_of(2048)
     policy = ckconf.plan(model, step, budget, tiling=True)
-    assert {rule.mode for rule in policy.rules} == modes
+    recomputing = {rule.mode for rule in policy.rules} & {"full", "selective"}
+    assert {rule.mode for rule in policy.rules} - recomputing == modes
+    assert bool(recomputing) == (hidden == 512)
     assert ckconf.measure(model, step, yaml.safe_load(policy.to_yaml())).peak_bytes <= budget
 
 

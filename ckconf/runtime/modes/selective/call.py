@@ -135,6 +135,7 @@ class Recording(Packer):
                     value.origin = None
             tape.leaves, self._skipped, follower.recorder, follower.lingering = [], [], None, []
             tape.tracks.clear()
+            tape.uses.clear()
         return output
 
     def pack(self, tensor: Tensor) -> Held:
@@ -197,6 +198,7 @@ class Recording(Packer):
         value = self._tape.value_of(tensor, track)
         saved, check = _Saved(tensor, track, self), self._check
         self._has_dropped = True
+        self._tape.uses.append(weakref.ref(track))
         if check is not None and self._follower.recorder is not None:
             check.follow(tensor.ndim)
         if check is None or not check.is_on:
@@ -228,6 +230,10 @@ class Recording(Packer):
         tape.leaves = [(reference, _NO_TRACK) for reference, _ in tape.leaves]
         tape.tracks.clear()
         self._follower.lingering.clear()
+        if not self._keeper.is_idle:
+            # Backward wants them in the reverse of this order, which is the same on the route and off it.
+            places = tape.last_uses()
+            leaves.sort(key=lambda leaf: places.get(leaf[0], -1) if leaf[0]() is not None else -1)
         exposed = {tensor.untyped_storage() for tensor in returned.values()}
         is_changed_unseen = False
         for reference, name, is_result, written, version in leaves:

@@ -81,7 +81,11 @@ class Follower(TorchFunctionMode):
         return self._leave_route(event or _NO_EVENT).choose(facts, args, written)
 
     def replayed(self, args: Any, kwargs: Any, made: dict[int, Tensor]) -> Collection[int]:
-        return self._op.places if self.recorder is None else self.recorder.replayed(args, kwargs, made)
+        if self.recorder is not None:
+            return self.recorder.replayed(args, kwargs, made)
+        if self._op.lingers:
+            self.lingering.append(made)
+        return self._op.places
 
     def note_view(self, facts: OpFacts) -> None:
         pass

@@ -159,13 +159,17 @@ class Recorder:
                 event, number = entry
                 is_dropped = number is not None and self._saved[number].recipe is not None
                 events.append(event._replace(is_dropped=is_dropped))
-            elif handling is Handling.DISPATCH and entry.recipe in recipes:
-                events.append(entry.event._replace(places=_places(entry, self._needed_of(entry))))
             elif handling is Handling.DISPATCH:
-                events.append(entry.event._replace(action=Action.HOLD))
+                event = entry.event._replace(lingers=not self._lingering.isdisjoint(entry.places))
+                if entry.recipe in recipes:
+                    events.append(event._replace(places=_places(entry, self._needed_of(entry))))
+                else:
+                    events.append(event._replace(action=Action.HOLD))
         return Route([*events, Event(None, len(self._ops))], self._ops)
 
     def _handling_of(self, function: _Function, replayed: list[_Op], read: set[int]) -> Handling:
+        if any(self._lingering.intersection(op.places) - function.results for op in function.ops):
+            return Handling.DISPATCH
         if not (replayed or function.writes):
             return Handling.RUN if read.isdisjoint(function.results) else Handling.TRACK
         if function.writes or function.has_views or len(function.ops) > 1 or function.event.signature is None:

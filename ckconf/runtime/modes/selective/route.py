@@ -18,7 +18,7 @@ class Handling(Enum):
     RUN = auto()  # nothing
     TRACK = auto()  # a recipe reads its result, or it lingers
     RECORD = auto()  # it is one op, and can itself be called again
-    DISPATCH = auto()  # it writes in place, or only some of its ops run again: the tape is shown each one
+    DISPATCH = auto()  # it writes in place, or some of its ops run again or linger: the tape is shown each
 
 
 class Event(NamedTuple):

@@ -108,7 +108,17 @@ class Tape:
         self.tracks: ByStorage[Track] = ByStorage()
         # The values without a recipe, in the order met.
         self.leaves: list[tuple[weakref.ref[TapeValue], Track]] = []
+        self.uses: list[weakref.ref[Step | Track]] = []  # the recipes and the saved storages, in order
         self._call = call
+
+    def last_uses(self) -> dict[weakref.ref[TapeValue], int]:
+        """When each value was last saved, or read by a recipe that something still needs."""
+        places = {}
+        for place, reference in enumerate(self.uses):
+            if (use := reference()) is not None:
+                for value in filter(None, use.inputs if isinstance(use, Step) else [use.value]):
+                    places[weakref.ref(value)] = place
+        return places
 
     def track_of(self, tensor: Tensor) -> Track:
         return self.tracks.find(tensor) or self.tracks.add(tensor, Track())
@@ -226,6 +236,7 @@ class Tape:
                 step.kwargs = dict(zip(kwargs, self._freeze(kwargs.values(), step), strict=True))
         except _Unrecordable:
             return None
+        self.uses.append(weakref.ref(step))
         return step
 
     def _freeze(self, arguments: Iterable[Any], step: Step) -> list[Any]:
