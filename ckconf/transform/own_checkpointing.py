@@ -82,11 +82,9 @@ def find_own_checkpointing(root: Node, recomputed: set[Node]) -> OwnCheckpointin
     # What is no block, such as a speech model's convolutions, no policy of blocks would take over.
     replaced = _lineage(recomputed.union(Roles(root).blocks))
     switches = [(node, name) for node, name in switches if node in replaced]
-    models = dict.fromkeys(_enclosing_model(node) for node, _ in switches)
+    models = dict.fromkeys(model for node, _ in switches for model in _caching_models(node))
     # PEFT's tuners call `forward` itself, which runs no hook.
-    uncached = [
-        node.tuner or node.module for node in models if node and "use_cache" in _parameters(node.module)
-    ]
+    uncached = [node.tuner or node.module for node in models]
     return OwnCheckpointing(tuple((node.module, name) for node, name in switches), tuple(uncached))
 
 
@@ -123,11 +121,17 @@ def _offloads(module: nn.Module) -> bool:
     return code is not None and "save_on_cpu" in code.co_names
 
 
-def _enclosing_model(node: Node | None) -> Node | None:
-    """The innermost of transformers' models that is or holds the node."""
-    while node is not None and not hasattr(node.cls, "main_input_name"):
+def _caching_models(node: Node | None) -> Iterator[Node]:
+    """transformers' models that are or hold the node, from the innermost, as far as they take `use_cache`.
+
+    An outer one may make the cache itself, as around the text model of a vision-language model.
+    """
+    while node is not None:
+        if hasattr(node.cls, "main_input_name"):
+            if "use_cache" not in _parameters(node.module):
+                return
+            yield node
         node = node.parent
-    return node
 
 
 def _parameters(module: nn.Module) -> list[str]:

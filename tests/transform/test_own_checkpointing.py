@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ckconf
+from benchmarks import architectures
 from tests import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning", "ignore::FutureWarning")
@@ -92,6 +93,15 @@ def test_the_cache_stays_off_in_a_backbone_with_adapters():
     model = peft.get_peft_model(checkpointed().model.model, adapters)
     ckconf.apply(model, "full")
     assert model(torch.randint(64, (2, 8))).past_key_values is None
+
+
+def test_the_cache_stays_off_where_an_outer_model_makes_it():
+    model, batch, loss = architectures.build("SmolVLMForConditionalGeneration")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    expected = loss(model, batch)
+    ckconf.apply(model, "full")
+    assert torch.equal(loss(model, batch), expected)
+    assert model(**batch).past_key_values is None
 
 
 def test_packed_sequences_stay_apart():
