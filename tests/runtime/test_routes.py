@@ -99,6 +99,21 @@ def reshaped_in_place(_, h, late):
     return (inner.t_().t() if late else inner).sin()
 
 
+def dropout_in_place(_, h, late):
+    inner = h * 2
+    inner += 1
+    side = (inner + 2).sin()
+    return (torch.dropout_(inner, 0.5 * late, True) + side).sin()
+
+
+def weight_swapped_and_put_back(block, h, late):
+    weight = block.batch_norm.weight
+    real, weight.data = weight.data, weight.data + 1
+    result = h * weight
+    weight.data = real
+    return result.sin()
+
+
 CHANGES = {
     "a scalar": lambda _, h, late: (h * (3 if late else 2)).sin(),
     "a scalar's type": lambda _, h, late: (h + (1.5 if late else 1)).sin(),
@@ -128,6 +143,8 @@ CHANGES = {
     "an array changed afterwards": array_changed_afterwards,
     "an out argument": out_argument,
     "a transposition in place": reshaped_in_place,
+    "dropout in place that starts": dropout_in_place,
+    "a weight swapped and put back": weight_swapped_and_put_back,
 }
 
 
@@ -187,6 +204,26 @@ def test_a_steady_step_holds_and_recomputes_what_the_first_did(keep, dropout):
     assert held_by_forward(steady, x) == held_by_forward(fresh(), x)
     steady.zero_grad()
     assert computed(steady) == computed(fresh())
+
+
+def test_a_buffer_is_still_guarded_when_its_copy_becomes_a_view():
+    def between(block, h, late):
+        scale = block.scale.expand(1 if late else 2, WIDTH)
+        return (h * scale.contiguous().view(-1, WIDTH)[0]).sin()
+
+    def step(model):
+        model.zero_grad()
+        loss = model(torch.randn(24, WIDTH))
+        for block in model.blocks:
+            block.scale.data.mul_(0.9)
+        loss.backward()
+        return loss
+
+    found = []
+    for each in pair(between, keep=["matmul", "aten::clone"]):
+        seed()
+        found.append(observe(each, step, 7))
+    assert differences(*found) == []
 
 
 def scripted(source):

@@ -33,6 +33,7 @@ from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.state.guard import Guard, WriteCheck
 from ckconf.runtime.tensors import (
     is_parameter,
+    is_parameter_itself,
     is_shape_only,
     is_strided,
     tensors_in,
@@ -95,7 +96,7 @@ class Recording(Packer):
         self.in_replay = keeper.in_replay
         self._keeper = keeper
         self._call = Call(region, module)
-        self._tape = tape = Tape(self._call)
+        self._tape = tape = Tape(self._call, module)
         self._running: list[str] = []  # of the submodules that `keep` names
         self._skipped: list[Held] = []
         self._has_dropped = False
@@ -145,10 +146,12 @@ class Recording(Packer):
             event, is_idle = self._follower.expect(tensor.dtype), keeper.is_idle
             if event is not None and is_idle and not event.is_dropped:
                 return Resident(tensor)
-            track = tape.tracks.find(tensor) if is_strided(tensor) else None
-            if event is not None and event.is_result and is_strided(tensor):
-                track = track or tape.track_of(tensor)
-                track.is_result = True
+            track = None
+            # Backward reads a parameter as it then is, even if its `data` is a result just now.
+            if is_strided(tensor) and not is_parameter_itself(tensor):
+                if event is not None and event.is_result:
+                    tape.note_result(tensor)
+                track = tape.tracks.find(tensor)
             if track is not None and not (track.is_result or track.name):
                 track = None
             value = None if track is None else track.value
@@ -258,8 +261,8 @@ class Recording(Packer):
             routes.note_left()
             if is_changed_unseen:
                 raise self.region.refusal(
-                    "code outside Python, such as a TorchScript function, has begun to change a tensor in "
-                    "place that earlier calls left alone",
+                    "a function, such as one in TorchScript, has begun to change a tensor in place that "
+                    "earlier calls left alone",
                     "Use `mode: full`",
                 )
 

@@ -49,7 +49,8 @@ class Follower(TorchFunctionMode):
             if signature_of(args, kwargs) != event.signature:
                 return self._record(event, function, args, kwargs)
             result = function(*args, **kwargs)
-            self._tape.record_function(function, args, kwargs, result)
+            if self.recorder is None:  # otherwise it saved other tensors, and so may have run other ops
+                self._tape.record_function(function, args, kwargs, result)
         elif handling is not _RUN and handling is not _TRACK:
             with OpMode(self._tape, self):
                 result = function(*args, **kwargs)
@@ -62,7 +63,7 @@ class Follower(TorchFunctionMode):
         if handling is _TRACK:
             for tensor in flat_results(result):
                 if isinstance(tensor, Tensor) and is_strided(tensor):
-                    self._tape.track_of(tensor).is_result = True
+                    self._tape.note_result(tensor)
         return result
 
     def expect(self, key: object) -> Event | None:

@@ -12,7 +12,14 @@ from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import OpFacts, flat_results
 from ckconf.graph.partition import Action, Partitioner, Recipe, Value
 from ckconf.runtime.modes.selective import batch_norm
-from ckconf.runtime.modes.selective.route import Event, Handling, Route, is_torchs_own, signature_of
+from ckconf.runtime.modes.selective.route import (
+    Event,
+    Handling,
+    Route,
+    is_in_place,
+    is_torchs_own,
+    signature_of,
+)
 from ckconf.runtime.modes.selective.steps import Step, TapeValue
 from ckconf.runtime.modes.selective.tape import Tape, Track, Written, is_whole
 from ckconf.runtime.tensors import is_strided
@@ -59,7 +66,8 @@ class Recorder:
 
     def begin_function(self, function: object, args: Any, kwargs: Any) -> None:
         signature: Hashable = signature_of(args, kwargs) if is_torchs_own(function) else None
-        self._function = _Function(Event(function, len(self._ops), signature=signature))
+        event = Event(function, len(self._ops), signature=signature)
+        self._function = _Function(event, writes=is_in_place(function))
         self._log.append(self._function)
 
     def end_function(self, result: Any) -> None:

@@ -74,6 +74,12 @@ def is_torchs_own(function: object) -> bool:
     return is_native or getattr(function, "__module__", None) in _TORCH_MODULES
 
 
+def is_in_place(function: object) -> bool:
+    """By its name, since one call may write nothing, as `dropout_` does with a probability of 0."""
+    name = getattr(function, "__name__", "")
+    return name.endswith("_") and not name.endswith("__")
+
+
 def signature_of(args: Any, kwargs: Any) -> Hashable:
     """What chooses the op behind a torch function: flags, strings and the kinds of the other arguments.
 

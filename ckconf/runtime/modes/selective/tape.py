@@ -7,10 +7,11 @@ So the tape is exact whichever ops it is shown, if all the writes are among them
 
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf._torch.ops import LeanDispatchMode, is_autocast_on, sharing_versions
@@ -23,7 +24,7 @@ from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue, Template
 from ckconf.runtime.saved.values import View
 from ckconf.runtime.state.settings import Settings, suspended_autocast, with_autocast
 from ckconf.runtime.state.walk import CallWalk
-from ckconf.runtime.tensors import ByStorage, alias, is_strided, whole_storage
+from ckconf.runtime.tensors import ByStorage, alias, is_parameter, is_strided, whole_storage
 
 
 class Track:
@@ -103,13 +104,24 @@ class OpMode(LeanDispatchMode):
 
 
 class Tape:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, module: nn.Module) -> None:
         self.paused = False  # ckconf's own code is running, or the call is over
         self.tracks: ByStorage[Track] = ByStorage()
         # The values without a recipe, in the order met.
         self.leaves: list[tuple[weakref.ref[TapeValue], Track]] = []
         self.uses: list[weakref.ref[Step | Track]] = []  # the recipes and the saved storages, in order
-        self._call = call
+        self._call, self._module = call, weakref.ref(module)
+
+    @cached_property
+    def _buffers(self) -> set[weakref.ref[torch.UntypedStorage]]:
+        buffers = () if (module := self._module()) is None else module.buffers()
+        return {weakref.ref(buffer.untyped_storage()) for buffer in filter(is_strided, buffers)}
+
+    def note_result(self, tensor: Tensor) -> None:
+        """The route has the call make this tensor, but a copy of a weight or buffer may now be a view."""
+        is_buffer = not tensor.requires_grad and weakref.ref(tensor.untyped_storage()) in self._buffers
+        if not (is_buffer or is_parameter(tensor)):
+            self.track_of(tensor).is_result = True
 
     def last_uses(self) -> dict[weakref.ref[TapeValue], int]:
         """When each value was last saved, or read by a recipe that something still needs."""
