@@ -209,7 +209,7 @@ def test_a_steady_step_holds_and_recomputes_what_the_first_did(keep, dropout):
 def test_a_buffer_is_still_guarded_when_its_copy_becomes_a_view():
     def between(block, h, late):
         scale = block.scale.expand(1 if late else 2, WIDTH)
-        return (h * scale.contiguous().view(-1, WIDTH)[0]).sin()
+        return (h * scale.contiguous().view(-1, WIDTH)[0]).sin() * h
 
     def step(model):
         model.zero_grad()
