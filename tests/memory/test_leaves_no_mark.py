@@ -12,6 +12,7 @@ from torch import nn
 
 import ckconf
 from ckconf.memory import largest_batch
+from tests import torchscript
 from tests.memory.truth import allocator_peak, case, levels
 
 TRIALS = {
@@ -126,7 +127,7 @@ def test_a_scripted_module_is_counted_and_left_alone():
     inner = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128))
     step = ckconf.Step(torch.randn(8, 128), lambda model, x: model(x).square().sum(), torch.optim.AdamW)
     truth = allocator_peak(inner, step)
-    model = nn.Sequential(torch.jit.script(inner))
+    model = nn.Sequential(torchscript.script(inner))
     before = copy.deepcopy(model.state_dict())
     for trial in (ckconf.estimate, ckconf.measure):
         assert trial(model, step).peak_bytes == pytest.approx(truth, rel=0.005)

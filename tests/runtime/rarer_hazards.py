@@ -11,6 +11,7 @@ from torch.ao import quantization
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
+from tests import torchscript
 from tests.runtime.hazards import ROWS, Case, D, Net, case, data, mlp, plain_step
 
 
@@ -404,7 +405,7 @@ def scripted_batch_norm():
         return {"loss": loss}
 
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
-        scripted = torch.jit.script(nn.BatchNorm1d(D))
+        scripted = torchscript.script(nn.BatchNorm1d(D))
     return Case(Net(mlp(scripted)), "block", step, "its buffers and its mode are kept in C++")
 
 

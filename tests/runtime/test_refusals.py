@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import ckconf
+from ckconf._torch.releases import INSTALLED
 from ckconf.errors import CkconfWarning
 from tests.runtime.support import Block, Chain, policy, train
 
@@ -161,19 +162,28 @@ def test_under_torch_func_the_model_runs_plain_and_says_so(x):
         assert torch.equal(torch.func.grad(model)(x), expected)
 
 
-def test_a_large_buffer_that_grows_in_place_is_refused_in_plain_words(x):
+def test_a_large_buffer_that_grows_in_place_is_replayed_or_refused_in_plain_words(x):
     class Grows(Block):
         def __init__(self, width):
             super().__init__(width)
             self.register_buffer("table", torch.ones(ROWS, width))
 
         def forward(self, x):
-            self.table.resize_(len(self.table) + 1, WIDTH).fill_(2)
+            self.table.resize_(len(self.table) + 1, WIDTH).fill_(len(self.table) / ROWS)
             return super().forward(x * self.table[:ROWS])
 
-    with pytest.raises(ckconf.RecomputeError, match=r"resizes a buffer.*`mode: selective`"):
-        train(wrapped(Grows), x)
-    train(wrapped(Grows, mode="selective"), x, 3)
+    def trained(mode):
+        torch.manual_seed(0)
+        model = wrapped(Grows, mode=mode)
+        train(model, x, 3)
+        return [*model.buffers(), *(weight.grad for weight in model.parameters())]
+
+    torch.testing.assert_close(trained("selective"), trained("none"), rtol=0, atol=0)
+    if INSTALLED >= (2, 16):  # which can resize a copy-on-write tensor
+        torch.testing.assert_close(trained("full"), trained("none"), rtol=0, atol=0)
+    else:
+        with pytest.raises(ckconf.RecomputeError, match=r"resizes a buffer.*`mode: selective`"):
+            trained("full")
 
 
 def test_a_weight_first_overwritten_late_is_refused_once_and_then_copied(x):

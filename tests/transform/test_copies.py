@@ -9,6 +9,7 @@ from torch import nn
 
 import ckconf
 from ckconf import runtime
+from tests import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -71,8 +72,8 @@ def test_a_shallow_copy_under_another_wrapper_leaves_the_original_its_policy():
 
 
 PROGRAMS = {
-    "script": lambda model, x: torch.jit.script(model),
-    "trace": lambda model, x: torch.jit.trace(model, x),
+    "script": lambda model, x: torchscript.script(model),
+    "trace": lambda model, x: torchscript.trace(model, x),
     "fx": lambda model, x: torch.fx.symbolic_trace(model),
     "export": lambda model, x: torch.export.export(model, (x,), strict=False).module(),
     "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),

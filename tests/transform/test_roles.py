@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ckconf.transform import find_blocks, find_roles
-from tests import zoo
+from tests import torchscript, zoo
 
 
 def paths(model, pattern):
@@ -294,7 +294,7 @@ def test_adapters_change_no_role(name, targets):
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_part_does_not_hide_the_blocks():
-    model = nn.Sequential(torch.jit.script(head()), block(), block())
+    model = nn.Sequential(torchscript.script(head()), block(), block())
     assert list(find_blocks(model)) == ["1", "2"]
 
 
