@@ -388,6 +388,10 @@ int cuCtxGetDevice(int *device) { return cudaGetDevice(device); }
 int cuDriverGetVersion(int *version) { return cudaDriverGetVersion(version); }
 int cuLaunchKernelEx(void *config, const void *kernel) { return cudaLaunchKernel(kernel); }
 int cuPointerGetAttribute(void **found, int attribute, void *address) { return *found = address, 0; }
+int cuStreamIsCapturing(void *stream, int *status) { return *status = 0; }
+
+// NVRTC asks for this once cuInit has succeeded, and crashes without it. Ops such as erfinv compile with NVRTC.
+int cuGetExportTable(const void **table) { return *table = NULL, cudaErrorNotSupported; }
 
 int cuFuncGetAttribute(int *value, int attribute) {
     enum { MAX_THREADS_PER_BLOCK = 0, NUM_REGS = 4 };

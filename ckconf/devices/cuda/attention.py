@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from ckconf._torch.releases import EFFICIENT_ATTENTION_SHARES_HEADS
 from ckconf.cards import Card
 from ckconf.devices.requests import OpCall, rounded_up
 
 Backend = Literal["cudnn", "flash", "efficient", "math"]
 
 _FLOAT32 = 4
-_EFFICIENT_SHARES_HEADS = torch.__version__ >= "2.14"
 
 
 def choose_attention(
@@ -63,7 +63,7 @@ def choose_attention(
     efficient = (
         switches.mem_efficient_sdp_enabled()
         and query.dtype in (torch.float16, torch.float32, *[torch.bfloat16] * (major >= 8))
-        and (same_heads or _EFFICIENT_SHARES_HEADS)
+        and (same_heads or EFFICIENT_ATTENTION_SHARES_HEADS)
         and width % alignment == value_width % alignment == 0
         and (mask is None or mask.stride(-1) == 1)
     )

@@ -1,7 +1,5 @@
-"""What CUDA's matmuls, convolutions and norms allocate inside."""
+"""What CUDA's convolutions and norms allocate inside."""
 
-import os
-import re
 from itertools import pairwise
 
 import torch
@@ -18,32 +16,6 @@ _FLOAT32 = 4
 def copy_bytes(tensor: Tensor | None, layout: torch.memory_format = torch.contiguous_format) -> int:
     """The size of the copy that `contiguous` makes, if any."""
     return 0 if tensor is None or tensor.is_contiguous(memory_format=layout) else tensor.nbytes
-
-
-def blas_workspace_setting() -> str:
-    return os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")
-
-
-def blas_workspace_bytes(card: Card) -> int:
-    """What cuBLAS takes from the allocator for each thread and stream, and keeps."""
-    chosen = re.findall(r":(\d+):(\d+)", blas_workspace_setting())
-    default = [(4096, 8)] if card.capability[0] >= 9 else [(4096, 2), (16, 8)]
-    return 1024 * sum(int(kib) * int(count) for kib, count in chosen or default)
-
-
-def matmul(call: OpCall, card: Card) -> None:
-    """cuBLAS takes a matrix with its rows or its columns in one piece. Any other is copied."""
-    call.make()
-    for matrix in reversed([each for each in call.args if isinstance(each, Tensor)][-2:]):
-        if matrix.dim() > 1 and not _suits_blas(matrix):
-            call.take(matrix.nbytes)
-    call.keep_for_library(blas_workspace_bytes(card))
-
-
-def _suits_blas(matrix: Tensor) -> bool:
-    (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
-    by_rows, by_columns = across == 1 and down >= columns, down == 1 and across >= rows
-    return by_rows or by_columns or matrix.is_contiguous() or matrix.mT.is_contiguous()
 
 
 def convolution_layout(input: Tensor, weight: Tensor) -> torch.memory_format:

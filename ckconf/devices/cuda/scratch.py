@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ckconf._torch.estimating import suggest_memory_format
 from ckconf._torch.ops import OpOverload
+from ckconf._torch.releases import GROUP_NORM_KEEPS_CHANNELS_LAST
 from ckconf.cards import Card
-from ckconf.devices.cuda import attention, indexing, layers
+from ckconf.devices.cuda import attention, blas, indexing, layers
 from ckconf.devices.cuda.layers import copy_bytes
 from ckconf.devices.cuda.reductions import reduce
 from ckconf.devices.requests import OpCall, Request
@@ -115,11 +116,11 @@ def _safe_softmax(call: OpCall, card: Card) -> None:
     call.take(call.args[0].numel())
 
 
-def _elementwise_loss(copies: int, *, reuses_result: bool = False) -> Rule:
+def _elementwise_loss(copies: int, *, result_first: bool = False) -> Rule:
     """The loss of every element is computed, and then reduced."""
 
     def rule(call: OpCall, card: Card) -> None:
-        if reuses_result:
+        if result_first:
             call.make()
         call.take(*[call.args[0].nbytes] * (copies - bool(call.result.dim())))
 
@@ -161,9 +162,8 @@ def _family(rule: Rule, *names: str) -> dict[Any, Rule]:
 
 
 _RULES: dict[Any, Rule] = {
-    **_family(
-        layers.matmul, "mm", "addmm", "bmm", "baddbmm", "addmm_", "baddbmm_", "addbmm", "mv", "addmv", "dot"
-    ),
+    **_family(blas.matmul, "mm", "bmm", "baddbmm", "addmm_", "baddbmm_", "addbmm", "mv", "addmv", "dot"),
+    aten.addmm: blas.addmm,
     **_family(layers.row_norm_backward, "native_layer_norm_backward", "_fused_rms_norm_backward"),
     **_family(_copies(0, first=True), "native_layer_norm", "_fused_rms_norm", "_adaptive_avg_pool3d"),
     aten.convolution: layers.convolution,
@@ -171,8 +171,10 @@ _RULES: dict[Any, Rule] = {
     aten.native_batch_norm: layers.batch_norm,
     aten.native_batch_norm_backward: layers.batch_norm_backward,
     aten.cudnn_batch_norm_backward: _copies(1, first=True, like=0),
-    aten.native_group_norm: _copies(0),
-    aten.native_group_norm_backward: _copies(0, 1, first=True),
+    aten.native_group_norm: _copies(0, like=0 if GROUP_NORM_KEEPS_CHANNELS_LAST else None),
+    aten.native_group_norm_backward: _copies(
+        0, 1, first=True, like=1 if GROUP_NORM_KEEPS_CHANNELS_LAST else None
+    ),
     # Attention
     "flash_attn::_flash_attn_backward": attention.flash_backward_by_token,
     "flash_attn::_flash_attn_varlen_backward": attention.flash_backward_by_token,
@@ -218,7 +220,7 @@ _RULES: dict[Any, Rule] = {
     aten._adaptive_avg_pool2d_backward: _copies(0, like=1),
     aten.im2col: _scratch(lambda args: args[0].nbytes),
     # Losses and transforms
-    **_family(_elementwise_loss(1, reuses_result=True), "mse_loss", "smooth_l1_loss"),
+    **_family(_elementwise_loss(1, result_first=True), "mse_loss", "smooth_l1_loss"),
     **_family(_copies(0, first=True), "nll_loss_forward", "nll_loss2d_forward", "_fft_r2c", "_fft_c2c"),
     aten._ctc_loss_backward: _scratch(lambda args: args[6].nbytes),  # the alignments, from the other end
     aten._fft_c2r: _scratch(lambda args: args[0].nbytes),  # cuFFT overwrites its input

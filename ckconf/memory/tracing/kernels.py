@@ -12,7 +12,7 @@ from ckconf._torch.onednn import onednn_settings
 from ckconf._torch.ops import OpOverload
 from ckconf.cards import Card
 from ckconf.devices.cpu import scratch_bytes
-from ckconf.devices.cuda.layers import blas_workspace_setting
+from ckconf.devices.cuda.blas import blas_settings
 from ckconf.devices.cuda.scratch import requests_of
 from ckconf.devices.requests import OpCall, Request, excess_bytes
 from ckconf.memory.tracing.arguments import leaves, mapped
@@ -114,7 +114,7 @@ def _kernels(card: Card | None, *settings: object) -> Kernels:
 
 def kernels_for(card: Card | None) -> Kernels:
     """Shared by all traces under the same settings, which makes every estimate after the first faster."""
-    return _kernels(card, *onednn_settings(), blas_workspace_setting())
+    return _kernels(card, *onednn_settings(), blas_settings())
 
 
 def describe(returned: Any, arguments: list[torch.Tensor]) -> Any:

@@ -47,6 +47,7 @@ _IN_PLACE_IN_BACKWARD = {
     aten.scatter_add.default,
 }
 _NODES_THAT_MASK_IN_PLACE = ("MaximumBackward", "MinimumBackward", "ClampMinBackward", "ClampMaxBackward")
+_IN_PLACE_IN_BINARY_CROSS_ENTROPY = {aten.mul.Tensor, aten.sigmoid.default, aten.sub.Tensor}
 
 
 def _is_really_in_place(op: OpOverload, operand: ShapeTensor) -> bool:
@@ -54,6 +55,8 @@ def _is_really_in_place(op: OpOverload, operand: ShapeTensor) -> bool:
         return not is_view(operand)
     if op is _MASKED_FILL:
         return running_node_name().startswith(_NODES_THAT_MASK_IN_PLACE)
+    if op in _IN_PLACE_IN_BINARY_CROSS_ENTROPY:
+        return running_node_name().startswith("BinaryCrossEntropyWithLogitsBackward")
     return op in _IN_PLACE_IN_BACKWARD
 
 
