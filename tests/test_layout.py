@@ -99,6 +99,29 @@ def test_the_runtime_knows_no_policy_files():
     assert importers(reads_files) == []
 
 
+def test_the_shims_reach_private_names_so_that_they_may_be_missing():
+    """By one of the ways in `_torch/missing.py`. Private ops come from the `aten` of `_torch/ops.py`."""
+
+    def unguarded(node):
+        guards = [*getattr(node, "decorator_list", ()), *(node.items if isinstance(node, ast.With) else ())]
+        if any(ast.unparse(each).startswith(("needed_for(", "explained(")) for each in guards):
+            return
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node = ast.Module(node.orelse, [])
+        names = imported(node) if isinstance(node, ast.Import | ast.ImportFrom) else []
+        names += [ast.unparse(node).split(".")] if isinstance(node, ast.Attribute) else []
+        if any(name[0] == "torch" and any(map(is_private, name)) for name in names):
+            yield node.lineno
+        for child in ast.iter_child_nodes(node):
+            yield from unguarded(child)
+
+    sources = {file: file.read_text(encoding="utf-8") for file in PACKAGE.rglob("*.py")}
+    shims = [file for file in sources if file.parent.name == "_torch"]
+    assert [f"{file}:{line}" for file in shims for line in unguarded(ast.parse(sources[file]))] == []
+    plain_aten = [file for file, text in sources.items() if "aten = torch.ops.aten\n" in text]
+    assert [file for file in plain_aten if "aten._" in sources[file]] == []
+
+
 def test_private_torch_names_are_used_only_in_the_shims():
     def imports_private(layer, name):
         return layer != "_torch" and name[0] == "torch" and any(map(is_private, name))

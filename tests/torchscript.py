@@ -1,6 +1,6 @@
-"""TorchScript's entry points, which newer releases of torch no longer export.
+"""TorchScript's entry points, which torch 2.16 no longer exports.
 
-ckconf meets their results on the older ones. The code is still there, so the tests run on every release.
+ckconf meets their results on earlier releases. The code is still there, so the tests run on every release.
 """
 
 from torch.jit._script import script

@@ -1,45 +1,58 @@
 """Autograd's hooks, nodes and running backward."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ckconf._torch.missing import POLICIES, REENTRANT, needed_for, private_or
 
+
+@needed_for(POLICIES)
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pack and unpack hooks, so that a region's inputs can be handed to them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
+@needed_for(POLICIES)
 def inside_function_transform() -> bool:
     """Whether torch.func is tracing, which rules out saved-tensor hooks, or tensors may carry tangents."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-_BATCHED_BACKWARD = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
+_KeySet = private_or("torch._C.DispatchKeySet", None)
+_batched_key = private_or("torch._C._dispatch_key_parse", lambda name: None)("VmapMode")
+_BATCHED_BACKWARD = None if _KeySet is None or _batched_key is None else _KeySet(_batched_key)
+_exclude = (
+    nullcontext if _BATCHED_BACKWARD is None else private_or("torch._C._ExcludeDispatchKeyGuard", nullcontext)
+)
 
 
 def outside_batched_backward() -> AbstractContextManager[Any]:
     """`is_grads_batched` forbids random ops, though a recomputation has nothing batched in it."""
-    return torch._C._ExcludeDispatchKeyGuard(_BATCHED_BACKWARD)
+    return _exclude(_BATCHED_BACKWARD)
 
 
+@needed_for(POLICIES)
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+@needed_for(POLICIES)
 def graph_is_retained() -> bool:
     """Whether what this backward unpacks may be asked for again. True outside backward."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+@needed_for(POLICIES)
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@needed_for(REENTRANT)
 def backward_reaches_all_leaves() -> bool:
     """False under `autograd.grad` and `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
@@ -62,6 +75,7 @@ def any_has_gradient_hooks(tensors: list[Tensor]) -> bool:
 _hooks_before, _hooks_after = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 
 
+@needed_for(POLICIES)
 def next_node_number() -> int:
     """Autograd numbers its nodes as it makes them, which tells one op from the next."""
     return torch.autograd._get_sequence_nr()

@@ -3,6 +3,12 @@
 import torch
 
 from ckconf._torch.compiler import runs_while_tracing
+from ckconf._torch.missing import private_or
+
+# Where one of these has gone, so has the way of tracing that it tells of.
+_is_tracing = private_or("torch._C._is_tracing", bool)
+_is_symbolic_tracing = private_or("torch.fx._symbolic_trace.is_fx_symbolic_tracing", bool)
+_script = private_or("torch.jit._script", None)
 
 
 @runs_while_tracing
@@ -13,9 +19,9 @@ def is_exporting() -> bool:
 
 def is_recording() -> bool:
     """Whether `torch.jit.trace` or `torch.fx.symbolic_trace` is running the model."""
-    return torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return _is_tracing() or _is_symbolic_tracing()
 
 
 def is_scripting() -> bool:
     """Whether `torch.jit.script` is compiling. `torch.jit.is_scripting` is true only in its result."""
-    return not torch.jit._script._TOPLEVEL  # type: ignore[attr-defined]
+    return not getattr(_script, "_TOPLEVEL", True)

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ckconf._torch.missing import JAGGED, explained
+
 
 def _registry() -> Any:
-    module = sys.modules.get("torch.nested._internal.nested_tensor")
-    return module and module._tensor_symint_registry
+    return getattr(sys.modules.get("torch.nested._internal.nested_tensor"), "_tensor_symint_registry", None)
 
 
 def ragged_dimension_of(offsets: Tensor) -> Any:
@@ -24,10 +25,12 @@ def set_ragged_dimension(offsets: Tensor, dimension: Any) -> None:
 class Raggedness:
     """All that makes up a jagged tensor, but for its values."""
 
+    @explained(JAGGED)
     def __init__(self, tensor: Any) -> None:
         names, self._context = tensor.__tensor_flatten__()
         self._parts = {name: getattr(tensor, name) for name in names if name != "_values"}
 
+    @explained(JAGGED)
     def over(self, tensor: Any) -> Tensor:
         """The values of `tensor`, with this ragged dimension."""
         context = {**self._context, "requires_grad": False}

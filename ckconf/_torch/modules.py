@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from ckconf._torch.missing import REENTRANT, needed_for
+
 # The entries of a module's `__dict__` that nn.Module itself puts there, by what forward does with them.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = (
@@ -42,5 +44,6 @@ def is_compiled_in_place(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
+@needed_for(REENTRANT)
 def inside_ddp_forward() -> bool:
     return nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None

@@ -5,7 +5,12 @@ from typing import Any
 
 import torch
 
+from ckconf._torch.missing import explained, needed_for
 
+_CPU_ESTIMATES = "estimates and plans for a CPU"
+
+
+@explained(_CPU_ESTIMATES)
 def onednn_takes(dtype: torch.dtype) -> bool:
     """Whether oneDNN is on, and has kernels for this dtype on this CPU."""
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
@@ -24,6 +29,7 @@ def onednn_settings() -> tuple[Any, ...]:
     return torch.get_num_threads(), backend.enabled, backend.deterministic, *precisions
 
 
+@needed_for(_CPU_ESTIMATES)
 def allocations_of(run: Callable[[], object]) -> list[int]:
     """The bytes of each CPU allocation that `run` makes in this thread, and of each release, negated.
 

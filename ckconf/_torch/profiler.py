@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import RecordScope, _EventType
+
+from ckconf._torch.missing import CPU_MEASUREMENTS, needed_for
 
 _ERRORS_ONLY = 2
 
@@ -19,11 +20,13 @@ class AllocatorEvent(NamedTuple):
     label: str | None = None  # set for a `record_function` instead
 
 
+@needed_for(CPU_MEASUREMENTS)
 def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
 
 
 @contextmanager
+@needed_for(CPU_MEASUREMENTS)
 def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
     """Fills the list, on exit, with this thread's allocations and labels in order.
 
@@ -32,9 +35,10 @@ def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     activities = {torch.profiler.ProfilerActivity.CPU}
+    scopes = {torch._C._profiler.RecordScope.USER_SCOPE}
     events: list[AllocatorEvent] = []
     torch.autograd._prepare_profiler(config, activities)
-    torch.autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # type: ignore[call-arg]
+    torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
     try:
         with _native_warnings_off():
             yield events
@@ -43,7 +47,7 @@ def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
     while pending:
         event = pending.pop()
         pending += event.children
-        if event.tag != _EventType.Allocation:
+        if event.tag != torch._C._profiler._EventType.Allocation:
             events.append(AllocatorEvent(event.start_time_ns, 0, 0, event.name))
         elif (fields := event.extra_fields).device.type == "cpu":
             events.append(AllocatorEvent(event.start_time_ns, fields.ptr, fields.alloc_size))
@@ -51,6 +55,7 @@ def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
 
 
 @contextmanager
+@needed_for(CPU_MEASUREMENTS)
 def _native_warnings_off() -> Iterator[None]:
     """The allocator logs a warning when a block older than the profiler is freed, as in any loop."""
     try:

@@ -10,7 +10,9 @@ INSTALLED = tuple(int(part) for part in torch.__version__.split(".")[:2])
 EFFICIENT_ATTENTION_SHARES_HEADS = INSTALLED >= (2, 14)
 # Each matmul allocates cuBLAS's workspace and frees it. Before, each thread and stream kept one for good.
 BLAS_WORKSPACE_IS_PER_OP = INSTALLED >= (2, 15)
-# CUDA's group norm works on a channels-last tensor as it is. Before, it made a contiguous copy.
+# On CUDA, group norm saves a contiguous copy of its input, which it makes before its kernel is called.
+GROUP_NORM_SAVES_A_COPY = INSTALLED < (2, 14)
+# CUDA's group norm works on a channels-last tensor as it is. Before, it needed a contiguous one.
 GROUP_NORM_KEEPS_CHANNELS_LAST = INSTALLED >= (2, 15)
 # The scalar of `mse_loss` and `smooth_l1_loss` lies in a storage as large as the input.
 REDUCED_LOSS_KEEPS_STORAGE = INSTALLED < (2, 16)

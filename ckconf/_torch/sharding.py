@@ -11,6 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ckconf._torch.missing import ESTIMATES, SHARDING, explained, needed_for
+
+_MESHES = "estimates for several ranks"
 # Groups are named by a counter, and C++ keeps one table of names for the whole process.
 _NAMES_SKIPPED = 10**9
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
@@ -19,21 +22,26 @@ _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_ta
 @contextmanager
 def fake_world(size: int, device: torch.device) -> Iterator[None]:
     """This process is rank 0 of `size`, and each mesh is on `device`. A real group is hidden meanwhile."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore  # which registers the backend
+    with explained(_MESHES):
+        from torch.testing._internal.distributed.fake_pg import FakeStore  # which registers the backend
 
-    c10d: Any = dist.distributed_c10d
-    rank = dist.get_rank() if dist.is_initialized() else -1
-    state: dict[str, Any] = {name: {} for name in _TABLES}
-    state |= {"_world": c10d._World(), "_group_count": c10d._group_count + _NAMES_SKIPPED}
-    state |= {name: getattr(c10d, name) for name in ("_backend", "_default_pg_init_method")}
-    with patch.multiple(c10d, **state), patch.object(sys, "excepthook", sys.excepthook), _meshes_on(device):
-        try:
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-            yield
-        finally:
-            for name in state["_pg_names"].values():
-                c10d._unregister_process_group(name)
-            torch._C._distributed_c10d._set_global_rank(rank)
+        c10d: Any = dist.distributed_c10d
+        rank = dist.get_rank() if dist.is_initialized() else -1
+        state: dict[str, Any] = {name: {} for name in _TABLES}
+        state |= {"_world": c10d._World(), "_group_count": c10d._group_count + _NAMES_SKIPPED}
+        state |= {name: getattr(c10d, name) for name in ("_backend", "_default_pg_init_method")}
+        with (
+            patch.multiple(c10d, **state),
+            patch.object(sys, "excepthook", sys.excepthook),
+            _meshes_on(device),
+        ):
+            try:
+                dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+                yield
+            finally:
+                for name in state["_pg_names"].values():
+                    c10d._unregister_process_group(name)
+                torch._C._distributed_c10d._set_global_rank(rank)
 
 
 def _meshes_on(device: torch.device) -> Any:
@@ -50,12 +58,10 @@ def _meshes_on(device: torch.device) -> Any:
     return patch.object(mesh_class, "__init__", init)
 
 
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
-
-
+@needed_for(ESTIMATES)
 def in_fake_mode() -> bool:
     """DTensor works out shapes on fake tensors, which are no part of the step."""
-    return torch._C._get_dispatch_mode(_FAKE) is not None
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def fsdp_modules(model: nn.Module) -> list[Any]:
@@ -66,17 +72,18 @@ def fsdp_modules(model: nn.Module) -> list[Any]:
 @contextmanager
 def fsdp_marks_undone(model: nn.Module) -> Iterator[None]:
     """Puts back what `fully_shard` changes outside the modules' attributes: their classes, and its table."""
-    from torch.distributed._composable_state import _module_state_mapping as table
+    with explained(_MESHES):
+        from torch.distributed._composable_state import _module_state_mapping as table
 
-    before = [(module, type(module), table.get(module)) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for module, kind, state in before:
-            if type(module) is not kind:
-                module.__class__ = kind
-            table.pop(module, None)
-            table.update({} if state is None else {module: state})
+        before = [(module, type(module), table.get(module)) for module in model.modules()]
+        try:
+            yield
+        finally:
+            for module, kind, state in before:
+                if type(module) is not kind:
+                    module.__class__ = kind
+                table.pop(module, None)
+                table.update({} if state is None else {module: state})
 
 
 def _groups_of(state: Any) -> list[Any]:
@@ -84,12 +91,14 @@ def _groups_of(state: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
+@explained(SHARDING)
 def offloads_to_host(module: Any) -> bool:
     return any(
         each.offload_to_cpu for group in _groups_of(module._get_fsdp_state()) for each in group.fsdp_params
     )
 
 
+@explained(SHARDING)
 def has_resharded_splits(module: Any) -> bool:
     """Whether FSDP has freed weights of the module that tensor parallelism splits, which are DTensors."""
     groups = [group for group in _groups_of(module._get_fsdp_state()) if not group.is_unsharded]
@@ -103,15 +112,18 @@ class FsdpCall:
     state: Any
 
     @classmethod
+    @explained(_MESHES)
     def all_in(cls, model: nn.Module) -> list["FsdpCall"]:
         """Children before their parents."""
         states = dict.fromkeys(module._get_fsdp_state() for module in fsdp_modules(model))
         return [cls(state) for state in reversed(states)]
 
     @property
+    @explained(_MESHES)
     def mesh(self) -> Any:
         return next((group.mesh_info.mesh for group in _groups_of(self.state)), None)
 
+    @explained(_MESHES)
     def undo(self) -> dict[tuple[nn.Module, str], Any]:
         """Gives the modules whole weights on the meta device, and returns how each had been split.
 
@@ -138,6 +150,7 @@ class FsdpCall:
             placements[each._module_info.module, each._module_info.param_name] = each.fsdp_placement
         return placements
 
+    @explained(_MESHES)
     def repeat(self, mesh: Any, placements: dict[Any, Any], managed: set[Tensor]) -> None:
         """Calls `fully_shard` as before, on `mesh`. `managed` gains the weights that it shards."""
         from torch.distributed.fsdp import fully_shard
@@ -158,6 +171,7 @@ class FsdpCall:
             for switch in ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "unshard_async_op"):
                 setattr(new, switch, getattr(old, switch))
 
+    @explained(_MESHES)
     def repeat_prefetching(self) -> None:
         """For when every call has been repeated."""
         module = self.state._modules[0]

@@ -1,6 +1,7 @@
 """The places at which a trace takes over `flex_attention` and attention on jagged tensors.
 
-Their modules take a second to import, which a model that is never estimated is spared.
+Their modules take a second to import, which a model that is never estimated is spared. Every estimate passes
+through here, so a place that has gone is left alone: only a model that uses it is affected.
 """
 
 import sys
@@ -15,7 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from ckconf._torch.missing import ESTIMATES, needed_for, private_or
 
+
+@needed_for(ESTIMATES)
 def python_dispatch_is_off() -> bool:
     """It is inside `torch.tensor`, which reads each tensor in a list as a number."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
@@ -34,13 +38,14 @@ def flex_attention_replaced(kernel: Callable[..., Any], *, as_cuda: bool) -> Ite
     """`flex_attention` checks its arguments as ever, and hands `kernel` those of its higher-order op."""
     from torch.nn.attention import flex_attention
 
+    to_blocks = getattr(flex_attention, "_convert_mask_to_block_mask", None)
     changes: dict[str, Any] = {
         "flex_attention_hop": kernel,
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
         "setup_compilation_env": nullcontext,
         "_validate_device": (lambda *tensors: None) if as_cuda else None,  # which refuses backward on a CPU
         "create_mask": partial(_create_mask, flex_attention.create_mask, as_cuda),
-        "_convert_mask_to_block_mask": partial(_to_blocks, flex_attention._convert_mask_to_block_mask),
+        "_convert_mask_to_block_mask": partial(_to_blocks, to_blocks),
     }
     with patch.multiple(
         flex_attention,
@@ -70,13 +75,10 @@ def _to_blocks(usual: Any, mask: Tensor, **options: Any) -> Any:
 
 def prepare_jagged_tensors() -> None:
     """torch keeps the first one that it makes for good, so it must not be made of shape tensors."""
-    from torch.nested._internal import nested_tensor
-
-    nested_tensor._nt_view_dummy()
+    private_or("torch.nested._internal.nested_tensor._nt_view_dummy", bool)()
 
 
 def jagged_attention_chosen_by(choose: Callable[..., SDPBackend]) -> Any:
     """`choose` takes the query, key, value, mask, dropout, `is_causal` and `enable_gqa`."""
-    from torch.nested._internal import sdpa
-
-    return patch.object(sdpa, "_select_sdp_backend", choose)
+    path = "torch.nested._internal.sdpa._select_sdp_backend"
+    return patch(path, choose) if private_or(path, None) else nullcontext()

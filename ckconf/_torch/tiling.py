@@ -1,14 +1,15 @@
 """What running a module on tiles needs."""
 
-import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-without_dispatch_modes = _disable_current_modes  # unlike `hidden_from_modes`, it lets a new mode be entered
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+from ckconf._torch.missing import POLICIES, TILES, private
+
+# Unlike `hidden_from_modes`, it lets a new mode be entered.
+without_dispatch_modes = private("torch.utils._python_dispatch._disable_current_modes", TILES)
+without_subclass_functions = private("torch._C.DisableTorchFunctionSubclass", TILES)
 
 # An id for the backward that is running, or -1.
-running_backward = torch._C._current_graph_task_id
+running_backward = private("torch._C._current_graph_task_id", POLICIES)
 
 DDP_OUTPUT_NODE = "_DDPSinkBackward"  # passes gradients on as they are, absent ones too
 

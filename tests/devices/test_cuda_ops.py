@@ -78,8 +78,12 @@ ON_ROWS = {
         x, indices(x, len(x), x.shape[2]), label_smoothing=0.1
     ),
     "mse_loss": lambda x: F.mse_loss(x, x.detach()),
+    "smooth_l1_loss": lambda x: F.smooth_l1_loss(x, x.detach()),
     "huber_loss": lambda x: F.huber_loss(x, x.detach()),
     "binary cross_entropy": lambda x: F.binary_cross_entropy_with_logits(x, x.detach()),
+    "weighted binary cross_entropy": lambda x: F.binary_cross_entropy_with_logits(
+        x, x.detach(), x.new_empty(x.shape[-1]), pos_weight=x.new_empty(x.shape[-1])
+    ),
     "kl_div": lambda x: F.kl_div(x, x.detach(), reduction="batchmean"),
     "conv1d": lambda x: F.conv1d(x, weight(x, 512, x.shape[1], 3)),
     "depthwise conv1d": lambda x: F.conv1d(x, weight(x, x.shape[1], 1, 4), groups=x.shape[1]),
@@ -136,16 +140,50 @@ def emptied():
     empty_device()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
-@pytest.mark.parametrize(("op", "shape", "layout"), CASES)
-def test_the_peak_of_an_op(op, shape, layout, dtype, stub):
-    """Under the stub alone, since the real cuDNN and cuFFT add workspace of their own."""
+def peaks(op, shape, layout, dtype):
     estimate = ckconf.estimate(*one_op(op, shape, layout, dtype, "meta"), target="cuda")
     model, step = one_op(op, shape, layout, dtype, "cuda")
-    for _ in range(2):  # cuBLAS takes its workspace in the first
+    for _ in range(2):  # a workspace that cuBLAS keeps is taken in the first
         model.zero_grad()
         others = torch.cuda.memory_stats()["requested_bytes.all.current"] - model.x.nbytes
         torch.cuda.reset_peak_memory_stats()
         step.loss(model, None).backward()
     peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - others
-    assert estimate.peak_bytes == pytest.approx(peak, rel=0.005)
+    return estimate.peak_bytes, peak
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize(("op", "shape", "layout"), CASES)
+def test_the_peak_of_an_op(op, shape, layout, dtype, stub):
+    """Under the stub alone, since the real cuDNN and cuFFT add workspace of their own."""
+    estimated, measured = peaks(op, shape, layout, dtype)
+    assert estimated == pytest.approx(measured, rel=0.005)
+
+
+# Each takes `new`, which makes a tensor of a given shape.
+PRODUCTS = {
+    "mm": lambda new: new(100, 200) @ new(200, 300),
+    "mm of nothing": lambda new: new(100, 0) @ new(0, 300),
+    "bmm": lambda new: new(4, 100, 200) @ new(4, 200, 300),
+    "mv": lambda new: new(100, 200) @ new(200),
+    "bias": lambda new: torch.addmm(new(300), new(100, 200), new(200, 300)),
+    "bias as a row": lambda new: torch.addmm(new(1, 300), new(100, 200), new(200, 300)),
+    "bias as a column": lambda new: torch.addmm(new(100, 1), new(100, 200), new(200, 300)),
+    "scaled bias": lambda new: torch.addmm(new(300), new(100, 200), new(200, 300), beta=2),
+    "strided bias": lambda new: torch.addmm(new(600)[::2], new(100, 200), new(200, 300)),
+    "one output": lambda new: torch.addmm(new(1), new(100, 200), new(200, 1)),
+    "matrix added": lambda new: torch.addmm(new(100, 300), new(100, 200), new(200, 300)),
+    "scaled matrix added": lambda new: torch.addmm(new(100, 300), new(100, 200), new(200, 300), beta=2),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_workspace_of_a_product(name, dtype, stub):
+    """The operands are small and need no gradient, so this one op's workspace sets the peak."""
+
+    def product(x):
+        return PRODUCTS[name](lambda *shape: x.new_empty(shape)).sum() * x
+
+    estimated, measured = peaks(product, (1,), LAYOUTS["dense"], dtype)
+    assert estimated == pytest.approx(measured, abs=8192)

@@ -11,7 +11,7 @@ STEPS = 4
 
 
 class Peaks(NamedTuple):
-    allocated: int  # in the last step, less cuBLAS's workspaces
+    allocated: int  # in the last step, less the workspaces that cuBLAS keeps
     reserved: int  # from loading the model on
 
 

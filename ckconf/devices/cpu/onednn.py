@@ -12,11 +12,9 @@ from torch import Tensor
 
 from ckconf._torch.estimating import convolution_backend
 from ckconf._torch.onednn import onednn_takes
-from ckconf._torch.ops import OpOverload
+from ckconf._torch.ops import OpOverload, aten
 from ckconf.devices.cpu.probing import Dim, Problem
 from ckconf.devices.cpu.rules import Call
-
-aten = torch.ops.aten
 
 # Each argument's last dimensions, as in `einsum`. A dot is one that is never cut short.
 _Subscripts = Mapping[int | str, str]

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.ops import OpOverload
+from ckconf._torch.ops import OpOverload, aten
 from ckconf.devices.cpu import convolution
-
-aten = torch.ops.aten
 
 _FLOAT32 = 4
 

@@ -50,9 +50,10 @@ def matmul(call: OpCall, card: Card, *, fuses_addend: bool = False) -> None:
 def addmm(call: OpCall, card: Card) -> None:
     """cuBLASLt takes the call if it can read the addend as it is: a bias, or a matrix in half precision."""
     addend, _, right = call.args[:3]
-    is_bias = addend.squeeze().shape == addend.shape[-1:] == right.shape[1:]
-    is_matrix = addend.shape == call.result.shape and addend.element_size() == 2
-    is_plain = call.kwargs.get("beta", 1) == 1 and addend.is_contiguous() and min(right.shape) > 1
+    beta = call.kwargs.get("beta", 1)
+    is_bias = beta == 1 and addend.squeeze().shape == addend.shape[-1:] == right.shape[1:]
+    is_matrix = beta != 0 and addend.shape == call.result.shape and addend.element_size() == 2
+    is_plain = addend.is_contiguous() and min(right.shape) > 1
     matmul(call, card, fuses_addend=is_plain and (is_bias or is_matrix))
 
 

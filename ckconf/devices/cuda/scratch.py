@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.estimating import suggest_memory_format
-from ckconf._torch.ops import OpOverload
+from ckconf._torch.ops import OpOverload, aten
 from ckconf._torch.releases import GROUP_NORM_KEEPS_CHANNELS_LAST
 from ckconf.cards import Card
 from ckconf.devices.cuda import attention, blas, indexing, layers
 from ckconf.devices.cuda.layers import copy_bytes
 from ckconf.devices.cuda.reductions import reduce
 from ckconf.devices.requests import OpCall, Request
-
-aten = torch.ops.aten
 
 Rule = Callable[[OpCall, Card], None]
 

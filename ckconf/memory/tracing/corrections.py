@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.estimating import pointwise_strides, written_arguments
-from ckconf._torch.ops import OpOverload
+from ckconf._torch.ops import OpOverload, aten
 from ckconf._torch.releases import GROUP_NORM_KEEPS_CHANNELS_LAST, REDUCED_LOSS_KEEPS_STORAGE
 from ckconf.devices.cpu.convolution import memory_format_of
 from ckconf.devices.cuda.layers import convolution_layout
 from ckconf.devices.requests import rounded_up
-
-aten = torch.ops.aten
 
 _PAGE = 4096
 
@@ -175,12 +173,14 @@ _CORRECTIONS: dict[OpOverload, Callable[..., Any]] = {
     aten.huber_loss_backward.default: _contiguous_result,
     aten.mkldnn_rnn_layer.default: _lstm_layer,
     aten.mkldnn_rnn_layer_backward.default: _lstm_layer_backward,
+    aten.mse_loss_backward.default: _contiguous_result,
     aten.native_batch_norm.default: _batch_norm,
     aten.native_batch_norm_backward.default: _batch_norm_backward,
     aten.native_group_norm.default: _norm,
     aten.native_group_norm_backward.default: _group_norm_backward,
     aten.native_layer_norm.default: _norm,
     aten.native_layer_norm_backward.default: _contiguous_result,
+    aten.smooth_l1_loss_backward.default: _contiguous_result,
 }
 if REDUCED_LOSS_KEEPS_STORAGE:
     _CORRECTIONS |= dict.fromkeys((aten.mse_loss.default, aten.smooth_l1_loss.default), _reduced_loss)

@@ -23,15 +23,14 @@ from ckconf._torch.estimating import (
     temporary_kernels,
     without_onednn,
 )
-from ckconf._torch.ops import OpOverload, without_autocast
+from ckconf._torch.ops import OpOverload, aten, without_autocast
+from ckconf._torch.releases import GROUP_NORM_SAVES_A_COPY
 from ckconf._torch.stand_ins import jagged_attention_chosen_by
 from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_attention, choose_jagged_attention
 from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
-
-aten = torch.ops.aten
 
 # Of the ops that CUDA's autocast knows, those that don't run in float32.
 _IN_HALF = {
@@ -227,6 +226,10 @@ def _batch_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *args
     return aten.batch_norm.default.decompose(input, weight, bias, *args)
 
 
+def _group_norm(input: Tensor, *args: Any) -> Tensor:
+    return aten.group_norm.default.decompose(input.contiguous(), *args)
+
+
 _CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
     aten.dropout.default: _dropout,
@@ -234,3 +237,5 @@ _CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
     aten.log_softmax.int: partial(_softmax, "log_softmax"),
     aten.softmax.int: partial(_softmax, "softmax"),
 }
+if GROUP_NORM_SAVES_A_COPY:
+    _CHOSEN_BY_DEVICE[aten.group_norm.default] = _group_norm

@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from ckconf._torch.ops import OpOverload
-
-aten = torch.ops.aten
+from ckconf._torch.ops import OpOverload, aten
 
 # torch has no formula for some of these, and in 2.11 none for heads that share keys.
 _ATTENTION = {

@@ -9,11 +9,9 @@ from typing import Any
 import torch
 
 from ckconf._torch.estimating import kernel_of, temporary_kernels, without_dispatch
-from ckconf._torch.ops import LeanDispatchMode, OpOverload
+from ckconf._torch.ops import LeanDispatchMode, OpOverload, aten
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
-
-aten = torch.ops.aten
 
 # Ops made of other ops, each with the position of `batch_sizes`.
 _READ_BATCH_SIZES = {
@@ -56,7 +54,7 @@ def _with_real_batch_sizes(op: OpOverload, *args: Any) -> Any:
 def packed_sequences_traced() -> Iterator[None]:
     with temporary_kernels() as library:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-            for op in _READ_BATCH_SIZES:
+            for op in (op for op in _READ_BATCH_SIZES if isinstance(op, OpOverload)):  # it may have gone
                 for key in ("AutogradCPU", "AutogradCUDA"):
                     library.impl(op, partial(_with_real_batch_sizes, op), key)
         yield

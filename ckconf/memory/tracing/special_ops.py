@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.estimating import is_only_composite, kernel_of, without_dispatch, written_arguments
-from ckconf._torch.ops import OpOverload
+from ckconf._torch.ops import OpOverload, aten
 from ckconf.memory.tracing import collectives, quantized
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.packed import pack
@@ -15,8 +15,6 @@ from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Handler, Tracer
 from ckconf.memory.tracing.values import UnknownValueError, given
 from ckconf.runtime.layout import Layout
-
-aten = torch.ops.aten
 
 
 @cache

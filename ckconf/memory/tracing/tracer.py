@@ -55,9 +55,16 @@ def _is_really_in_place(op: OpOverload, operand: ShapeTensor) -> bool:
         return not is_view(operand)
     if op is _MASKED_FILL:
         return running_node_name().startswith(_NODES_THAT_MASK_IN_PLACE)
-    if op in _IN_PLACE_IN_BINARY_CROSS_ENTROPY:
-        return running_node_name().startswith("BinaryCrossEntropyWithLogitsBackward")
     return op in _IN_PLACE_IN_BACKWARD
+
+
+def _overwrites_intermediate(op: OpOverload, operand: ShapeTensor) -> bool:
+    """Likewise in binary cross-entropy's backward, where the operand lives on to the end of the formula."""
+    return (
+        op in _IN_PLACE_IN_BINARY_CROSS_ENTROPY
+        and running_node_name().startswith("BinaryCrossEntropyWithLogitsBackward")
+        and info_of(operand).allocation.kind == "temporaries"
+    )
 
 
 def _view(op: OpOverload, result: Result, base: ShapeTensor) -> ShapeTensor:
@@ -202,6 +209,7 @@ class Tracer(LeanDispatchMode):
         if self.phase == "optimizer" and inputs:
             module = info_of(inputs[0]).allocation.module
         outputs: list[ShapeTensor] = []
+        is_overwritten = False
         if (
             op.is_view and type(kernel.results) is Result and kernel.results.base is not None
         ):  # half of all ops
@@ -209,8 +217,10 @@ class Tracer(LeanDispatchMode):
         else:
             kind: Kind = "temporaries" if region is None else "recomputed activations"
             returned = self._make_results(op, args, kwargs, inputs, kernel, outputs, kind, module)
-            if self.phase == "backward" and region is None and inputs and _is_really_in_place(op, inputs[0]):
-                self._maybe_in_place = info_of(inputs[0]).allocation, info_of(outputs[0]).allocation
+            if self.phase == "backward" and region is None and inputs:
+                is_overwritten = _overwrites_intermediate(op, inputs[0])
+                if is_overwritten or _is_really_in_place(op, inputs[0]):
+                    self._maybe_in_place = info_of(inputs[0]).allocation, info_of(outputs[0]).allocation
         for observer in self.observers:
             observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
         if kernel.workspace_bytes:
@@ -218,6 +228,8 @@ class Tracer(LeanDispatchMode):
             self.ledger.allocate_briefly(kernel.workspace_bytes, "workspace", module, device)
         else:
             self.ledger.clock += 1
+        if is_overwritten:
+            self.ledger.release(info_of(inputs[0]).allocation)
         return returned
 
     def _make_results(

@@ -11,11 +11,9 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.ops import OpOverload
+from ckconf._torch.ops import OpOverload, aten
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.runtime.layout import Layout
-
-aten = torch.ops.aten
 
 LARGEST_VALUE = 256 * 2**20  # bytes; nothing larger is really computed
 _LARGEST_REMEMBERED = 2**20
