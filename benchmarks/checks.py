@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import ckconf
-from ckconf.runtime.checks import schedule
+from ckconf.runtime.replay import schedule
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from torch import nn
 
 from ckconf._torch.estimating import inner_tensors, versions_kept
 from ckconf._torch.modules import MODULE_TABLES
-from ckconf.runtime.state.containers import CONTAINERS
-from ckconf.runtime.state.randomness import torch_streams
-from ckconf.runtime.state.walk import Walk
+from ckconf.runtime.replay.containers import CONTAINERS
+from ckconf.runtime.replay.randomness import torch_streams
+from ckconf.runtime.replay.walk import Walk
 
 # A model may point at its trainer, and that at everything. This bound stops the walk short of it, and
 # still reaches a cache's layers or a quantized weight's scales.

@@ -15,9 +15,9 @@ from ckconf.runtime.modes.reentrant import call_reentrant
 from ckconf.runtime.modes.selective.call import call_selective
 from ckconf.runtime.modes.tiled import call_tiled
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.snapshot import Snapshot
+from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
-from ckconf.runtime.state.snapshot import Snapshot
-from ckconf.runtime.state.walk import LazyParameters
 from ckconf.runtime.tensors import is_strided
 from ckconf.runtime.undo import interruptible
 

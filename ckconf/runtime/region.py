@@ -12,8 +12,8 @@ from torch import nn
 
 from ckconf._torch.autograd import in_backward
 from ckconf.errors import CkconfWarning, RecomputeError
-from ckconf.runtime.checks.schedule import CallCheck, Schedules
 from ckconf.runtime.offload import Offloader
+from ckconf.runtime.replay.schedule import CallCheck, Schedules
 from ckconf.runtime.spec import KeptOps, RegionSpec
 from ckconf.runtime.undo import replaying as replaying
 from ckconf.runtime.undo import set_replaying

@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 
 import ckconf
 from benchmarks.changing_runs import Run
-from ckconf.runtime.checks import comparison
+from ckconf.runtime.replay import comparison
 from tests.runtime.support import Block, Chain, peak_of, policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
@@ -69,7 +69,7 @@ def test_most_such_runs_are_exact():
 def test_the_steps_that_are_checked(mode, monkeypatch):
     model, x, checked = pair(Block, mode=mode)[1], torch.randn(2, WIDTH), set()
     fingerprint = comparison.fingerprint
-    monkeypatch.setattr("ckconf.runtime.checks.schedule._LONGEST_INTERVAL", 16)
+    monkeypatch.setattr("ckconf.runtime.replay.schedule._LONGEST_INTERVAL", 16)
     monkeypatch.setattr(comparison, "fingerprint", lambda *a, **k: checked.add(step) or fingerprint(*a, **k))
     for step in range(1, 50):  # noqa: B007
         train(model, x)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckconf
-from ckconf.runtime.checks.fingerprint import differing, fingerprint
+from ckconf.runtime.replay.fingerprint import differing, fingerprint
 from tests.runtime.support import Block, Chain, OpCounter, as_on_an_accelerator, policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
@@ -150,7 +150,7 @@ def test_every_element_counts_in_a_fingerprint(shape, dtype, magnitudes, data):
 
 
 def test_a_fingerprint_needs_only_ops_that_every_accelerator_has(monkeypatch):
-    monkeypatch.setattr("ckconf.runtime.checks.fingerprint.hidden_from_modes", nullcontext)
+    monkeypatch.setattr("ckconf.runtime.replay.fingerprint.hidden_from_modes", nullcontext)
     tensor = torch.randn(64, 64).bfloat16()[::2, 1::3]
     with OpCounter() as counter:
         differing([(fingerprint(tensor, magnitudes=each),) * 2 for each in (False, True)])

@@ -1,6 +1,6 @@
 import torch
 
-from ckconf.runtime.state.probe import HostCopy
+from ckconf.runtime.replay.probe import HostCopy
 
 
 def test_copies_of_a_large_tensor_are_shared_only_while_it_has_the_same_values():

@@ -20,8 +20,8 @@ from ckconf.memory.tracing.fake_model import FakeModel, label_weights
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Call
-from ckconf.runtime.checks.comparison import unchecked_save_listeners
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
+from ckconf.runtime.replay.comparison import unchecked_save_listeners
 
 _MOST_STEPS = 3
 

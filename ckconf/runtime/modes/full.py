@@ -13,7 +13,8 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
-from ckconf.runtime.checks.comparison import (
+from ckconf.runtime.region import Region
+from ckconf.runtime.replay.comparison import (
     Changed,
     Comparison,
     FirstRunRecord,
@@ -21,11 +22,10 @@ from ckconf.runtime.checks.comparison import (
     changed_places,
     note_unchecked_save,
 )
-from ckconf.runtime.region import Region
+from ckconf.runtime.replay.snapshot import Snapshot
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.state.snapshot import Snapshot
 from ckconf.runtime.tensors import alias, is_strided, storage_of, tensors_in
 
 Forward = Callable[..., Any]

@@ -28,13 +28,13 @@ from ckconf._torch.autograd import (
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
-from ckconf.runtime.checks import noise
-from ckconf.runtime.checks.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.modes.full import Forward, Frame, refusing_failures
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay import noise
+from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.replay.snapshot import Snapshot
+from ckconf.runtime.replay.weights import hook_keys, remove_new_hooks
 from ckconf.runtime.saved.holding import Keeper
-from ckconf.runtime.state.snapshot import Snapshot
-from ckconf.runtime.state.weights import hook_keys, remove_new_hooks
 from ckconf.runtime.tensors import is_strided, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
 

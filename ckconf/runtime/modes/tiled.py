@@ -18,8 +18,8 @@ from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import module_tile_rows
 from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.randomness import torch_streams
 from ckconf.runtime.saved.holding import Keeper
-from ckconf.runtime.state.randomness import torch_streams
 from ckconf.runtime.tensors import is_strided, was_freed
 
 

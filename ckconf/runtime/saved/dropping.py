@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.checks.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.saved.values import Original, Value, View
 from ckconf.runtime.spec import GroupPlace
 from ckconf.runtime.tensors import ByStorage, is_strided, tensors_in, whole_storage

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.state.settings import Settings
+from ckconf.runtime.replay.settings import Settings
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
 

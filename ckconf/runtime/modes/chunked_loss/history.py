@@ -11,7 +11,7 @@ from ckconf._torch.tensors import version_of
 from ckconf.runtime.modes.chunked_loss.head import Head
 from ckconf.runtime.modes.tiling.call import restore_settings
 from ckconf.runtime.modes.tiling.gradients import Fill, gradients_with_graph
-from ckconf.runtime.state.settings import Settings
+from ckconf.runtime.replay.settings import Settings
 
 
 class History:

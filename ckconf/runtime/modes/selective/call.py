@@ -15,9 +15,6 @@ from ckconf._torch.modules import remove_forward_hooks
 from ckconf._torch.ops import function_modes_may_change_ops, is_autocast_on
 from ckconf._torch.tensors import base_of, version_of
 from ckconf.graph.keep import KeepFilter
-from ckconf.runtime.checks.comparison import measured
-from ckconf.runtime.checks.fingerprint import Fingerprint
-from ckconf.runtime.checks.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.follower import Follower
 from ckconf.runtime.modes.selective.held import Borrowed, Guarded, Unguarded, path_to
@@ -27,10 +24,13 @@ from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue
 from ckconf.runtime.modes.selective.tape import OpMode, Tape, Track
 from ckconf.runtime.modes.selective.tape_check import TapeCheck
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.comparison import measured
+from ckconf.runtime.replay.fingerprint import Fingerprint
+from ckconf.runtime.replay.guard import Guard, WriteCheck
+from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.state.guard import Guard, WriteCheck
 from ckconf.runtime.tensors import (
     is_parameter,
     is_parameter_itself,

@@ -8,8 +8,8 @@ from torch import Tensor
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.modes.selective.steps import Call
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.guard import Guard, freed, overwritten
 from ckconf.runtime.saved.values import Value
-from ckconf.runtime.state.guard import Guard, freed, overwritten
 from ckconf.runtime.tensors import is_shape_only, was_freed
 
 

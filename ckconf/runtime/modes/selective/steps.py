@@ -12,10 +12,10 @@ from ckconf._torch.ops import without_autocast, without_function_modes
 from ckconf.devices import RandomState
 from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.replay.settings import Settings
 from ckconf.runtime.saved.dropping import withdraw_offers
 from ckconf.runtime.saved.values import Value, View
 from ckconf.runtime.sharding import gather, shards_weights
-from ckconf.runtime.state.settings import Settings
 from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.undo import Undo
 

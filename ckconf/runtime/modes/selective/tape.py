@@ -21,9 +21,9 @@ from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.graph.partition import Action
 from ckconf.runtime.modes.selective import batch_norm
 from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue, Template
+from ckconf.runtime.replay.settings import Settings, suspended_autocast, with_autocast
+from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.saved.values import View
-from ckconf.runtime.state.settings import Settings, suspended_autocast, with_autocast
-from ckconf.runtime.state.walk import CallWalk
 from ckconf.runtime.tensors import ByStorage, alias, is_parameter, is_strided, whole_storage
 
 

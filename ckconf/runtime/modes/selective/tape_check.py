@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, in_backward
 from ckconf.errors import RecomputeError
-from ckconf.runtime.checks import noise
-from ckconf.runtime.checks.comparison import measured
-from ckconf.runtime.checks.fingerprint import Fingerprint, Pair, differing
-from ckconf.runtime.checks.schedule import CallCheck
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.steps import Call, Step
+from ckconf.runtime.replay import noise
+from ckconf.runtime.replay.comparison import measured
+from ckconf.runtime.replay.fingerprint import Fingerprint, Pair, differing
+from ckconf.runtime.replay.schedule import CallCheck
 from ckconf.runtime.saved.values import Value
 from ckconf.runtime.tensors import whole_storage
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_TABLES
-from ckconf.runtime.state.settings import Settings
+from ckconf.runtime.replay.settings import Settings
 from ckconf.runtime.tensors import is_shape_only, is_strided, tensors_in
 
 _CONTAINERS = (dict, OrderedDict, list, set)

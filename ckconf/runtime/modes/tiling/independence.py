@@ -23,7 +23,7 @@ from ckconf.runtime.modes.tiling.rows import counted, row_count
 from ckconf.runtime.modes.tiling.shape_trace import steps_on
 from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
 from ckconf.runtime.region import Region
-from ckconf.runtime.state.randomness import SharedDraws
+from ckconf.runtime.replay.randomness import SharedDraws
 
 _PROBES = ((2, 3), (3, 4))  # samples and tokens
 _SAMPLE, _SAMPLE_TILE = (2, 6), 4

@@ -10,7 +10,7 @@ from itertools import combinations
 import numpy as np
 import torch
 
-from ckconf.runtime.checks.fingerprint import Fingerprint, Pair, are_comparable, on_host
+from ckconf.runtime.replay.fingerprint import Fingerprint, Pair, are_comparable, on_host
 
 MOST_REPLAYS = 5
 _MARGIN = 4  # over the widest gap between two replays

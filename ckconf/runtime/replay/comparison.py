@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ckconf._torch.autograd import is_result_of_latest_kernel, next_node_number
 from ckconf._torch.tensors import tensors_sharing
-from ckconf.runtime.checks import noise
-from ckconf.runtime.checks.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.replay import noise
+from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.tensors import alias, is_strided, tensors_in
 
 # Tensors without data are not checked. These are told of each that `FirstRunRecord` would have held, and get

@@ -16,11 +16,9 @@ from torch import Tensor, nn
 from ckconf._torch.jagged import ragged_dimension_of, set_ragged_dimension
 from ckconf._torch.tensors import set_version, version_of
 from ckconf.errors import RecomputeError
-from ckconf.runtime.checks.fingerprint import differing, fingerprint
 from ckconf.runtime.region import Region
-from ckconf.runtime.saved.holding import Overwritten, Resident
-from ckconf.runtime.saved.values import Held, Value, View
-from ckconf.runtime.state.probe import (
+from ckconf.runtime.replay.fingerprint import differing, fingerprint
+from ckconf.runtime.replay.probe import (
     SMALL_BYTES,
     CopyBeforeWrite,
     HostCopy,
@@ -29,6 +27,8 @@ from ckconf.runtime.state.probe import (
     compare_at_once,
     is_cheap_to_probe,
 )
+from ckconf.runtime.saved.holding import Overwritten, Resident
+from ckconf.runtime.saved.values import Held, Value, View
 from ckconf.runtime.tensors import (
     alias,
     duplicate,

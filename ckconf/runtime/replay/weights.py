@@ -8,7 +8,7 @@ from torch import Tensor
 from ckconf._torch.autograd import any_has_gradient_hooks, gradient_hooks_of
 from ckconf._torch.tensors import set_version, version_of, versions_of
 from ckconf.runtime.region import Region
-from ckconf.runtime.state.guard import TensorPath, describe, freed, overwritten
+from ckconf.runtime.replay.guard import TensorPath, describe, freed, overwritten
 from ckconf.runtime.tensors import was_freed
 from ckconf.runtime.undo import Undo
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.region import Region
-from ckconf.runtime.state.guard import Guard
-from ckconf.runtime.state.probe import SMALL_BYTES
+from ckconf.runtime.replay.guard import Guard
+from ckconf.runtime.replay.probe import SMALL_BYTES
 from ckconf.runtime.tensors import is_parameter_itself, is_strided
 
 _METADATA = {

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
 from ckconf.devices import RandomState
-from ckconf.runtime.state import containers
-from ckconf.runtime.state.containers import ATOMS, Contents, parts_of
-from ckconf.runtime.state.randomness import GENERATORS, stream_of
-from ckconf.runtime.state.records import FEWEST_RECORDS, Records
+from ckconf.runtime.replay import containers
+from ckconf.runtime.replay.containers import ATOMS, Contents, parts_of
+from ckconf.runtime.replay.randomness import GENERATORS, stream_of
+from ckconf.runtime.replay.records import FEWEST_RECORDS, Records
 
 # A value, its `TensorPath`, whether a module holds it, and how deep it lies.
 Found = tuple[Any, Hashable, bool, int]

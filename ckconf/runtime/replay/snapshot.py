@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.settings import parametrization_cache, set_parametrization_cache
-from ckconf.runtime.checks.schedule import CallCheck, argument_structure
 from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.replay.containers import BASES
+from ckconf.runtime.replay.guard import Guard, TensorPath, WriteCheck, compare_probes
+from ckconf.runtime.replay.probe import CopyBeforeWrite, WriteWatcher
+from ckconf.runtime.replay.randomness import MovedDraws, SharedDraws, rewind, torch_streams
+from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
+from ckconf.runtime.replay.schedule import CallCheck, argument_structure
+from ckconf.runtime.replay.settings import Settings
+from ckconf.runtime.replay.walk import CallWalk, Found
+from ckconf.runtime.replay.weights import Weights
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.sharding import gather, shards_weights
-from ckconf.runtime.state.containers import BASES
-from ckconf.runtime.state.guard import Guard, TensorPath, WriteCheck, compare_probes
-from ckconf.runtime.state.probe import CopyBeforeWrite, WriteWatcher
-from ckconf.runtime.state.randomness import MovedDraws, SharedDraws, rewind, torch_streams
-from ckconf.runtime.state.replaced import TensorAttribute, is_worth_dropping
-from ckconf.runtime.state.settings import Settings
-from ckconf.runtime.state.walk import CallWalk, Found
-from ckconf.runtime.state.weights import Weights
 from ckconf.runtime.tensors import alias, any_is_shape_only, is_strided, storage_of
 from ckconf.runtime.undo import Undo, interruptible
 

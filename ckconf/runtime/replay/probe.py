@@ -23,9 +23,9 @@ from ckconf._torch.tensors import (
     share_memory_still,
 )
 from ckconf.graph.ops import facts_of, written_tensors
-from ckconf.runtime.checks.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.offload.finalizer import finalizer
-from ckconf.runtime.state.settings import suspended_autocast, with_autocast
+from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
 from ckconf.runtime.tensors import ByStorage, alias, duplicate, is_parameter_itself
 
 # Up to this size, a tensor costs less to copy than to watch.

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ckconf._torch.tensors import is_fake, versions_of
 from ckconf.runtime.region import Region
-from ckconf.runtime.state import containers
-from ckconf.runtime.state.guard import TensorPath, overwritten
+from ckconf.runtime.replay import containers
+from ckconf.runtime.replay.guard import TensorPath, overwritten
 from ckconf.runtime.tensors import is_shape_only
 from ckconf.runtime.undo import Undo
 
