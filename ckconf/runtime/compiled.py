@@ -15,6 +15,7 @@ from ckconf._torch.compiler import allow_side_effects_under_checkpoint, runs_whi
 from ckconf.errors import CkconfWarning
 from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import facts_of
+from ckconf.runtime.modes import MODES
 from ckconf.runtime.spec import KeptOps, RegionSpec
 
 _Keep = tuple[tuple[tuple[str, ...], int], ...]
@@ -29,15 +30,14 @@ class CompiledSpec(NamedTuple):
 
 
 def compiled_spec(spec: RegionSpec) -> CompiledSpec:
+    mode = MODES[spec.mode]
     anywhere = [entry for entry in spec.keep if entry.inside is None]
     ignored = {
         "`offload`": spec.offload != "none",
         "`group`": spec.group is not None,
         "`drop_output`": spec.drop_output,
         "`keep` entries with `in`": len(anywhere) < len(spec.keep),
-        "`reentrant` (it runs as `full`)": spec.mode == "reentrant",
-        "`tiled` (it runs as `full`)": spec.mode == "tiled",
-        "`chunked_loss`": spec.mode == "chunked_loss",
+        mode.lost_when_compiled: bool(mode.lost_when_compiled),
     }
     listed = ", ".join(feature for feature, used in ignored.items() if used)
     caveat = listed and (
@@ -45,7 +45,7 @@ def compiled_spec(spec: RegionSpec) -> CompiledSpec:
         "itself what it saves. To keep the whole rule, compile the submodules of the wrapped modules instead."
     )
     keep = tuple((tuple(sorted(entry.ops)), entry.every) for entry in anywhere)
-    return CompiledSpec(spec.mode not in ("none", "chunked_loss"), keep, caveat)
+    return CompiledSpec(mode.recomputes_when_compiled, keep, caveat)
 
 
 def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

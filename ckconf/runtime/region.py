@@ -13,6 +13,7 @@ from torch import nn
 from ckconf._torch.autograd import in_backward
 from ckconf.errors import CkconfWarning, RecomputeError
 from ckconf.runtime.offload import Offloader
+from ckconf.runtime.replay.habits import Habits
 from ckconf.runtime.replay.schedule import CallCheck, Schedules
 from ckconf.runtime.spec import KeptOps, RegionSpec
 from ckconf.runtime.undo import replaying as replaying
@@ -40,21 +41,8 @@ class Region:
         self.offloader = offloader
         self.calls = 0
         self.notices: list[str] = []
-        # Tensors that change in place during or after a call, and so are copied as a call begins.
-        self.written: set[Hashable] = set()
-        # Parameters whose version moves though their values stay, with the versions known to be alike.
-        self.rebound: dict[Hashable, range] = {}
-        # Tensor attributes that forward replaces, and whether it has so far done so without reading them.
-        self.replaced: dict[Hashable, bool] = {}
-        self.touches_parameters = False  # so each is guarded in every call, not only in checked ones
-        self.will_adapt = False  # the latest call found something that the next will handle differently
-        self.is_noisy = False  # a recomputed tensor has differed by what may be a kernel's noise
-        self.may_stop_early = True
-        self.may_drop_outputs = True
-        self.may_reenter = spec.mode == "reentrant"
-        self.trials: dict[Hashable, Any] = {}
+        self.habits = Habits()
         self._module = weakref.ref(module)
-        self.draws_from_python = False
         self._schedules = Schedules()
         self._lock = threading.RLock()
         self._thread: int | None = None
@@ -82,7 +70,7 @@ class Region:
     def learning(self) -> bool:
         """Whether the next call, if like the last, still differs in time and memory from later ones."""
         latest = self._schedules.latest
-        return self.will_adapt or (latest is not None and latest.is_learning)
+        return self.habits.will_adapt or (latest is not None and latest.is_learning)
 
     def begin_call(self, module: nn.Module, situation: Hashable) -> CallCheck:
         """Count a call. Each situation (train or eval, frozen or not) has a schedule of its own."""

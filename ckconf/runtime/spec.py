@@ -19,7 +19,7 @@ class GroupPlace:
 class RegionSpec:
     path: str
     rule: str
-    mode: Literal["none", "full", "reentrant", "selective", "tiled", "chunked_loss"] = "full"
+    mode: str = "full"  # a key of `MODES`
     keep: tuple[KeptOps, ...] = ()
     offload: Literal["none", "cpu", "disk"] = "none"
     group: GroupPlace | None = None

@@ -7,7 +7,6 @@ import copy
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,11 +16,11 @@ from torch import nn
 
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
+from ckconf.runtime.call import Forward
 from ckconf.runtime.compiled import compiled_spec, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
+from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
-
-Forward = Callable[..., Any]
 
 _REDUCE_METHOD = "__reduce_ex__"
 
@@ -30,12 +29,13 @@ class Wrapper:
     """With a region, runs it. With none, stands on an ancestor of a `drop_output` region."""
 
     # No __dict__, so that functools.wraps copies nothing out of it.
-    __slots__ = ("__weakref__", "_compiled", "_module", "active", "region", "shadowed")
+    __slots__ = ("__weakref__", "_compiled", "_module", "active", "mode", "region", "shadowed")
 
     def __init__(self, module: nn.Module, region: Region | None, shadowed: Forward | None = None) -> None:
         # Weak, so that deleting a model frees its memory at once, not at the next garbage collection.
         self._module = weakref.ref(module)
         self.region = region
+        self.mode = None if region is None else MODES[region.spec.mode](region)
         self.shadowed = shadowed  # a `forward` that the instance had of its own
         self.active = True
         self._compiled = None if region is None else compiled_spec(region.spec)
@@ -49,9 +49,9 @@ class Wrapper:
         if not torch.compiler.is_compiling():
             if is_recording():
                 return forward(*args, **kwargs)
-            if self.region is None:
+            if self.mode is None:
                 return call_dropping(forward, args, kwargs)
-            return call_region(self.region, module, forward, args, kwargs)
+            return call_region(self.mode, module, forward, args, kwargs)
         if self._compiled is None or is_exporting():
             return forward(*args, **kwargs)
         # After a graph break, torch's checkpoint would run uncompiled, with no replay of state. A break
@@ -144,6 +144,7 @@ class _Replicator:
         module = self.wrapper.module
         replica: nn.Module = getattr(type(module), REPLICATE_METHOD)(module)
         vars(replica)["forward"] = wrapper = Wrapper(replica, self.wrapper.region, self.wrapper.shadowed)
+        wrapper.mode = self.wrapper.mode
         wrapper.intercept_copies()
         return replica
 

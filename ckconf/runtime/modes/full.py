@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
+from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.comparison import (
     Changed,
@@ -23,17 +24,37 @@ from ckconf.runtime.replay.comparison import (
     note_unchecked_save,
 )
 from ckconf.runtime.replay.snapshot import Snapshot
+from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved import dropping
-from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.tensors import alias, is_strided, storage_of, tensors_in
-
-Forward = Callable[..., Any]
 
 _HIDDEN_STATE = (
     "Its forward depends on something outside its modules and arguments, such as a global or a "
     "thread-local. Use `mode: selective`, which does not call forward again"
 )
+
+
+class Full(Mode):
+    may_stop_early = True  # a replay ends at the last tensor that backward wants
+
+    def run(self, call: Call) -> Any:
+        # An outer replay may run on the device's thread while this region's own forward waits for it.
+        with nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module):
+            try:
+                snapshot = self.snapshot(call)
+            except LazyParameters:
+                snapshot = None
+            if snapshot is None:  # initialisation happens once, and cannot be replayed
+                return call.run()
+            return self.first_run(call, snapshot)
+
+    def snapshot(self, call: Call) -> Snapshot:
+        return Snapshot(self.region, call)
+
+    def first_run(self, call: Call, snapshot: Snapshot) -> Any:
+        return Frame(self, call.forward, snapshot).first_run(call)
 
 
 @contextmanager
@@ -90,8 +111,8 @@ class Frame(Packer):
 
     counts = True
 
-    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot) -> None:
-        self.region = region
+    def __init__(self, mode: Full, forward: Forward, snapshot: Snapshot) -> None:
+        self.mode, self.region = mode, mode.region
         self.forward = forward
         self.snapshot = snapshot
         self.saved: dict[int, weakref.ref[_Saved]] = {}
@@ -107,15 +128,15 @@ class Frame(Packer):
     def owner(self) -> "Frame":
         return self
 
-    def first_run(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        snapshot = self.snapshot
+    def first_run(self, call: Call) -> Any:
+        snapshot, keeper = self.snapshot, call.keeper
         self.in_replay, self.records = keeper.in_replay, keeper.records
         inputs = snapshot.input_tensors
         try:
             if self.in_replay:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
             with self.hooks():
-                output = snapshot.run_first(self.forward, args, kwargs)
+                output = snapshot.run_first(call)
             if not self.in_replay:
                 snapshot.hold_inputs(keeper)
         except BaseException:
@@ -165,19 +186,19 @@ class Frame(Packer):
         self.replay(saved=True, outputs=False)
 
     def replay(self, *, saved: bool, outputs: bool) -> None:
-        region = self.region
+        mode = self.mode
         dropping.withdraw_offers()
         if self.on_replay is not None:
             self.on_replay()
         first = None if self._running else self._first
         wanted = self._wanted() if saved else {}
-        stop_early = self._running or (region.may_stop_early and not outputs)
+        stop_early = self._running or (mode.may_stop_early and not outputs)
         comparison = None if first is None else Comparison(first, outputs_matter=outputs)
         while True:
-            replay = _Replay(region, wanted, stop_early, first)
+            replay = _Replay(mode, wanted, stop_early, first)
             output = self._run_again(replay)
             if replay.went_on and not self._running:
-                region.may_stop_early = False
+                mode.may_stop_early = False
             elif comparison is None or replay.record is None or self._accepts(comparison, replay):
                 break
             stop_early, output = False, None
@@ -249,12 +270,12 @@ class _Replay(Packer):
     counts = in_replay = True
 
     def __init__(
-        self, region: Region, wanted: dict[int, _Saved], stop_early: bool, first: FirstRunRecord | None
+        self, mode: Full, wanted: dict[int, _Saved], stop_early: bool, first: FirstRunRecord | None
     ) -> None:
         self.wanted = wanted
         self.record: RunRecord | None = None
         self._first = first
-        self._region = region
+        self._mode, self._region = mode, mode.region
         self._stop_early = stop_early
         self._last = max(wanted, default=-1)
         self._count = 0
@@ -304,7 +325,7 @@ class _Replay(Packer):
         self.record = self._read(self._first)
         self.record.finish(self._count, output, recomputed_inputs)
         if self._at_stop is not None and changed_places(self._at_stop, self.record):
-            self._region.may_stop_early = False  # forward writes to a saved tensor after its last save
+            self._mode.may_stop_early = False  # forward writes to a saved tensor after its last save
 
     def _is_same_so_far(self) -> bool:
         if self._first is None:

@@ -8,7 +8,7 @@ call is tested for what the trial ruled out, and one that fails is undone and ru
 import gc
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,8 @@ from ckconf._torch.autograd import (
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
-from ckconf.runtime.modes.full import Forward, Frame, refusing_failures
+from ckconf.runtime.call import Call, Forward
+from ckconf.runtime.modes.full import Frame, Full, refusing_failures
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
@@ -143,35 +144,68 @@ def _share_memory(outputs: list[Tensor], given: list[Tensor]) -> bool:
 
 
 @dataclass
-class _Trial:
+class _TrialCall:
     """A call that ran as `full`. It has `passed` once its backward has come."""
 
     frame: weakref.ref[Frame]
     passed: bool = False
 
 
-def call_reentrant(frame: Frame, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> Any:
-    region, snapshot = frame.region, frame.snapshot
-    if not region.may_reenter or keeper.in_replay:
-        return frame.first_run(keeper, args, kwargs)
-    if (obstacle := _obstacle(snapshot, keeper)) is not None:
-        region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
-        return frame.first_run(keeper, args, kwargs)
+class Reentrant(Full):
+    is_bitwise = False
+    lost_when_compiled = "`reentrant` (it runs as `full`)"
 
-    trial: _Trial | None = region.trials.get(snapshot.situation)
-    if trial is not None and trial.passed:
-        output = _Reentry(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
-        if output is not _UNDONE:
-            return output
-        snapshot = Snapshot(region, module, args, kwargs, keeper)
-        assert snapshot.check is not None
-        snapshot.check.is_on = True  # the run that was undone may have changed hidden state
-        return Frame(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
-    if trial is not None and trial.frame() is not None:
-        _give_way(region, "it runs more than once before a backward")
-        return frame.first_run(keeper, args, kwargs)
-    output, region.trials[snapshot.situation] = _run_on_trial(frame, keeper, args, kwargs)
-    return output
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.may_reenter = True
+        self._trials: dict[Hashable, _TrialCall] = {}  # by situation
+
+    def snapshot(self, call: Call) -> Snapshot:
+        return Snapshot(self.region, call, may_roll_back=self.may_reenter)
+
+    def first_run(self, call: Call, snapshot: Snapshot) -> Any:
+        if not self.may_reenter or call.keeper.in_replay:
+            return super().first_run(call, snapshot)
+        if (obstacle := _obstacle(snapshot, call.keeper)) is not None:
+            self.region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
+            return super().first_run(call, snapshot)
+
+        trial = self._trials.get(snapshot.situation)
+        if trial is not None and trial.passed:
+            output = _Reentry(self, call.forward, snapshot).first_run(call)
+            if output is not _UNDONE:
+                return output
+            snapshot = self.snapshot(call)
+            assert snapshot.check is not None
+            snapshot.check.is_on = True  # the run that was undone may have changed hidden state
+        elif trial is not None and trial.frame() is not None:
+            self.give_way("it runs more than once before a backward")
+        else:
+            return self._run_on_trial(call, snapshot)
+        return super().first_run(call, snapshot)
+
+    def give_way(self, reason: str) -> None:
+        if self.may_reenter:
+            self.may_reenter = False
+            self.region.notify(f"runs as `full`, not `reentrant`, because {reason}")
+
+    def _run_on_trial(self, call: Call, snapshot: Snapshot) -> Any:
+        frame, first_node = Frame(self, call.forward, snapshot), next_node_number()
+        boundary = {tensor.grad_fn for tensor in snapshot.input_tensors}
+        with _TensorTracker(snapshot) as tracker:
+            output = frame.first_run(call)
+        outputs = list(_own_outputs(tree_leaves(output), tracker.given).values())
+        if reason := tracker.obstacle(output) or _obstacle_in_graph(outputs, boundary, first_node):
+            self.give_way(reason)
+        trial = self._trials[snapshot.situation] = _TrialCall(weakref.ref(frame))
+
+        def judge() -> None:
+            if torch.is_grad_enabled() or not backward_reaches_all_leaves():
+                self.give_way(_SPECIAL_BACKWARD)
+            trial.passed = True
+
+        frame.on_replay = judge
+        return output
 
 
 def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
@@ -194,31 +228,6 @@ def _writes_input(snapshot: Snapshot) -> bool:
     """The second run would work on a copy, and the gradient would stop there."""
     parameters = [guard for guard in snapshot.state if guard.needs_grad]
     return any(guard.was_written for guard in snapshot.inputs + parameters)
-
-
-def _give_way(region: Region, reason: str) -> None:
-    if region.may_reenter:
-        region.may_reenter = False
-        region.notify(f"runs as `full`, not `reentrant`, because {reason}")
-
-
-def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple[Any, _Trial]:
-    region, first_node = frame.region, next_node_number()
-    boundary = {tensor.grad_fn for tensor in frame.snapshot.input_tensors}
-    with _TensorTracker(frame.snapshot) as tracker:
-        output = frame.first_run(keeper, args, kwargs)
-    outputs = list(_own_outputs(tree_leaves(output), tracker.given).values())
-    if reason := tracker.obstacle(output) or _obstacle_in_graph(outputs, boundary, first_node):
-        _give_way(region, reason)
-    trial = _Trial(weakref.ref(frame))
-
-    def judge() -> None:
-        if torch.is_grad_enabled() or not backward_reaches_all_leaves():
-            _give_way(region, _SPECIAL_BACKWARD)
-        trial.passed = True
-
-    frame.on_replay = judge
-    return output, trial
 
 
 @dataclass
@@ -278,9 +287,9 @@ def _obstacle_in_graph(outputs: list[Tensor], boundary: set[Any], first_node: in
 class _Reentry:
     """One call that runs with gradients off, and again in its backward."""
 
-    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot) -> None:
+    def __init__(self, mode: Reentrant, forward: Forward, snapshot: Snapshot) -> None:
         assert snapshot.check is not None
-        self._region = region
+        self._mode, self._region = mode, mode.region
         self._forward = forward
         self._snapshot = snapshot
         self._check = snapshot.check
@@ -290,7 +299,7 @@ class _Reentry:
         self._weights = [g.itself for g in snapshot.state if g.itself is not None and g.needs_grad]
         self._reads_outer_leaf = False
 
-    def first_run(self, keeper: Keeper, args: Any, kwargs: Any) -> Any:
+    def first_run(self, call: Call) -> Any:
         """The call's output, or `_UNDONE` if it has to run again as `full`."""
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
         tracker = _TensorTracker(snapshot)
@@ -299,7 +308,7 @@ class _Reentry:
                 # A weight cast with gradients off must not be found later by code that needs its gradient.
                 undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
                 torch.set_autocast_cache_enabled(False)
-                output = snapshot.run_first(self._forward, args, kwargs)
+                output = snapshot.run_first(call)
             snapshot.notice_writes()
             cause = tracker.obstacle(output)
         except RuntimeError as error:
@@ -310,7 +319,7 @@ class _Reentry:
             output = None
             self._undo(tracker, cause)
             return _UNDONE
-        snapshot.hold_inputs(keeper)
+        snapshot.hold_inputs(call.keeper)
         snapshot.finish()
 
         leaves = tree_leaves(output)
@@ -335,7 +344,7 @@ class _Reentry:
         # What the run handed to a global or a closure would be found there beside the next run's.
         if tracker.survivors([]) and (gc.collect(), tracker.survivors([]))[1]:
             raise self._refusal(_SIDE_OUTPUT)
-        _give_way(self._region, cause)
+        self._mode.give_way(cause)
 
     def backward(self, gradients: tuple[Tensor | None, ...], nodes: list[Any]) -> list[Tensor | None]:
         """The gradients of the inputs, and then of the weights. `nodes` are the next in the graph."""
@@ -377,7 +386,7 @@ class _Reentry:
         return outputs
 
     def _refusal(self, cause: str) -> Exception:
-        self._region.may_reenter = False
+        self._mode.may_reenter = False
         return self._region.refusal(f"{cause}, which `reentrant` cannot follow", "Use `mode: full`")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.tensors import version_of
 from ckconf.errors import RecomputeError
+from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.modes.tiling.call import ModuleCall, Untileable, inputs_of, stand_in
 from ckconf.runtime.modes.tiling.dropout import OtherDraws, draw_masks
 from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, placeholder
@@ -23,8 +24,26 @@ from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import is_strided, was_freed
 
 
-def call_tiled(
-    region: Region, module: nn.Module, forward: Callable[..., Any], keeper: Keeper, args: Any, kwargs: Any
+class Tiled(Mode):
+    is_bitwise = False
+    lost_when_compiled = "`tiled` (it runs as `full`)"
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._findings: dict[Any, Any] = {}
+
+    def run(self, call: Call) -> Any:
+        return _call_tiled(self.region, self._findings, *call)
+
+
+def _call_tiled(
+    region: Region,
+    findings: Any,
+    module: nn.Module,
+    forward: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    keeper: Keeper,
 ) -> Any:
     inputs = inputs_of(args, kwargs)
     call = ModuleCall(module, forward, args, kwargs)
@@ -33,7 +52,7 @@ def call_tiled(
     width, count = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
     size = region.spec.rows or module_tile_rows(width, count)
     try:
-        function = row_function(region, call, inputs, size)
+        function = row_function(region, findings, call, inputs, size)
     except Untileable as error:
         if not (region.spec.optional or isinstance(error, OtherDraws)):
             raise RecomputeError(

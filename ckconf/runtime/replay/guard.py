@@ -63,8 +63,8 @@ def describe(path: TensorPath) -> str:
 
 def overwritten(region: Region, path: TensorPath) -> RecomputeError:
     """The refusal for a tensor of which no copy was taken. Later calls take one."""
-    region.written.add(path)
-    region.will_adapt = True
+    region.habits.written.add(path)
+    region.habits.will_adapt = True
     return region.refusal(
         f"{describe(path)} was changed in place before backward",
         "Change a copy of it instead, or wrap the module that makes the change",
@@ -142,11 +142,11 @@ class Guard:
         region, tensor = self._region, self._live
         assert tensor is not None
         is_buffer = self.itself is not None and not self.needs_grad and not is_parameter_itself(tensor)
-        if (region.written and self.path in region.written) or (
+        if (region.habits.written and self.path in region.habits.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
-        elif region.rebound and self.path in region.rebound and is_strided(tensor):
+        elif region.habits.rebound and self.path in region.habits.rebound and is_strided(tensor):
             self._probe = CopyBeforeWrite(tensor, fingerprint(tensor) if write_check else None)
         elif not (write_check or is_buffer):
             return None
@@ -162,7 +162,7 @@ class Guard:
 
     @property
     def was_written(self) -> bool:
-        return self.path in self._region.written
+        return self.path in self._region.habits.written
 
     @property
     def dropped(self) -> Value | None:
@@ -214,7 +214,9 @@ class Guard:
         try:
             tensor = self._find()
         except Overwritten:
-            self._region.touches_parameters |= self.itself is not None and is_parameter_itself(self.itself)
+            self._region.habits.touches_parameters |= self.itself is not None and is_parameter_itself(
+                self.itself
+            )
             earlier = None if self._probe is None else self._probe.contents()
             error = overwritten(self._region, self.path)
             if earlier is None and (present := self._in_memory()) is not None and is_shape_only(present):
@@ -249,7 +251,7 @@ class Guard:
         """Call during the first run, just before something writes to the tensor."""
         self.notice_write()
         if not self._copied:
-            self._region.written.add(self.path)
+            self._region.habits.written.add(self.path)
             self._probe = None
             self.prepare(WriteCheck.VERSION)
 
@@ -285,7 +287,7 @@ class Guard:
         tensor = self.itself if self._held is None else self._held.get()
         assert tensor is not None
         if self._held is None and version_of(tensor) != self._version:
-            alike = self._region.rebound.get(self.path, ())
+            alike = self._region.habits.rebound.get(self.path, ())
             if self._version not in alike or version_of(tensor) not in alike:
                 raise Overwritten
         if self._probe is not None:
@@ -305,10 +307,10 @@ class Guard:
         if not has_changed and version_of(tensor) == self._version:
             return
         if is_parameter_itself(tensor):
-            region.touches_parameters = True
+            region.habits.touches_parameters = True
             if self.itself is not None and not has_changed and (probe is not None or is_shape_only(tensor)):
                 return self._note_rebinding(version_of(tensor))
-        region.written.add(self.path)
+        region.habits.written.add(self.path)
         earlier = self._spare if probe is None else probe.contents()
         if earlier is None and is_shape_only(tensor):
             earlier = duplicate(tensor)
@@ -319,9 +321,9 @@ class Guard:
 
     def _note_rebinding(self, version: int) -> None:
         """Registering a parametrization moves the version, and writes nothing. That needs no copy."""
-        alike = self._region.rebound.get(self.path, range(0))
-        self._region.will_adapt |= not alike
-        self._region.rebound[self.path] = range(
+        alike = self._region.habits.rebound.get(self.path, range(0))
+        self._region.habits.will_adapt |= not alike
+        self._region.habits.rebound[self.path] = range(
             alike.start if self._version in alike else self._version, version + 1
         )
         self._version = version

@@ -118,7 +118,11 @@ class MovedDraws:
             rewind(_NUMPY, self._starts[_NUMPY], undo)
         if _PYTHON not in self._starts:
             return
-        if threading.active_count() == 1 or self._region.draws_from_python or sys.getprofile() is not None:
+        if (
+            threading.active_count() == 1
+            or self._region.habits.draws_from_python
+            or sys.getprofile() is not None
+        ):
             self._rewind_python(undo)
         else:  # Python's generator has no lock, so wait and see whether this thread draws at all
             undo.callback(sys.setprofile, None)
@@ -133,7 +137,7 @@ class MovedDraws:
             return
         if owner is _PYTHONS:
             sys.setprofile(None)
-            self._region.draws_from_python = True
+            self._region.habits.draws_from_python = True
             self._rewind_python(undo)
 
     def _rewind_python(self, undo: Undo) -> None:

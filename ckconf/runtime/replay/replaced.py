@@ -68,8 +68,8 @@ class TensorAttribute:
         """Call after `put_back`. The region learns which attributes are worth a detector."""
         path, is_replaced = self.guard.path, self._attributes.get(self._name) is not self._tensor
         if self._detector is None:
-            if is_replaced and path not in region.replaced:
-                region.replaced[path] = region.will_adapt = True
+            if is_replaced and path not in region.habits.replaced:
+                region.habits.replaced[path] = region.habits.will_adapt = True
             return False
-        region.replaced[path] = not self._detector.was_read
+        region.habits.replaced[path] = not self._detector.was_read
         return is_replaced and not self._detector.was_read

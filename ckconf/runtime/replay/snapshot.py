@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.settings import parametrization_cache, set_parametrization_cache
+from ckconf.runtime.call import Call
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.replay.containers import BASES
 from ckconf.runtime.replay.guard import Guard, TensorPath, WriteCheck, compare_probes
@@ -52,26 +53,27 @@ class _Argument:
 class Snapshot:
     """Taken as a call begins. Call `run_first`, then `hold_inputs` and `finish`, and later `run_again`."""
 
-    def __init__(
-        self, region: Region, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], keeper: Keeper
-    ) -> None:
+    def __init__(self, region: Region, call: Call, *, may_roll_back: bool = False) -> None:
+        module, _, args, kwargs, keeper = call
         self._region, self._module = region, module
         self._count, self._names = len(args), list(kwargs)
-        walk = self._walk(args, kwargs, in_bulk=keeper.is_idle and not (region.written or region.may_reenter))
+        walk = self._walk(
+            args, kwargs, in_bulk=keeper.is_idle and not (region.habits.written or may_roll_back)
+        )
         tensors = [entry[0] for entry in walk.found]
         self.has_values = not any_is_shape_only(tensors)
         self.check: CallCheck | None = None
         write_check = WriteCheck.VERSION
-        if not keeper.in_replay and (self.has_values or region.may_reenter):
+        if not keeper.in_replay and (self.has_values or may_roll_back):
             trainable = [tensor.requires_grad for tensor, _, is_state, _ in walk.found if is_state]
             self.situation = *walk.training, *trainable, argument_structure(args, kwargs)
             self.check = check = region.begin_call(module, self.situation)
-            check.is_on |= len(region.written) > 1 and _copies_overlap(region, walk.found)
+            check.is_on |= len(region.habits.written) > 1 and _copies_overlap(region, walk.found)
             write_check = WriteCheck.COPY if check.is_warm_up else WriteCheck(check.is_on)
         if write_check is WriteCheck.COPY and walk.records:
             walk = self._walk(args, kwargs, in_bulk=False)
 
-        guards_all = write_check or region.touches_parameters or region.may_reenter
+        guards_all = write_check or region.habits.touches_parameters or may_roll_back
         guards = self._guard(walk, guards_parameters=bool(guards_all), in_replay=keeper.in_replay)
         self._watched = _prepare(walk.found, guards, write_check)
         self._is_watched, self._is_probed = bool(self._watched), bool(write_check)
@@ -82,7 +84,7 @@ class Snapshot:
         self._in_modules = bool(self.state) or shared  # whether a module holds any stand-in
         self._contents = walk.contents.substituted(stand_ins, in_dicts=self._in_modules)
         self._start = None  # for `roll_back`
-        if region.may_reenter and not keeper.in_replay:
+        if may_roll_back and not keeper.in_replay:
             self._start = walk.contents, [(guards[id(each)], each, alias(each)) for each in tensors]
 
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu} if self.has_values else ()
@@ -132,17 +134,17 @@ class Snapshot:
         self._weights = Weights(self._region, unguarded, guarded)
         return guards
 
-    def run_first(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run_first(self, call: Call) -> Any:
         watched, self._watched = self._watched, []
-        if not (watched or self._region.replaced):
-            return forward(*args, **kwargs)
+        if not (watched or self._region.habits.replaced):
+            return call.run()
         with Undo() as undo:
             for attribute in self._attributes:
-                if self._region.replaced.get(attribute.guard.path):
+                if self._region.habits.replaced.get(attribute.guard.path):
                     undo.callback(attribute.put_back)
                     attribute.detect_reads()
             with WriteWatcher(watched) if watched else nullcontext():
-                return forward(*args, **kwargs)
+                return call.run()
 
     def notice_writes(self) -> None:
         """Add what the first run has written to, to the region's `written`. `finish` does so too."""
@@ -254,5 +256,7 @@ def _prepare(found: list[Found], guards: dict[int, Guard], write_check: WriteChe
 
 def _copies_overlap(region: Region, found: list[Found]) -> bool:
     """Whether two tensors that are copied share memory, which their copies will not."""
-    storages = [t.untyped_storage() for t, path, _, _ in found if path in region.written and is_strided(t)]
+    storages = [
+        t.untyped_storage() for t, path, _, _ in found if path in region.habits.written and is_strided(t)
+    ]
     return len(set(storages)) < len(storages)

@@ -52,7 +52,7 @@ class Weights:
                 )
         for (tensor, _), extras in zip(self._guarded, self._extras, strict=True):
             if _extras_stamp(tensor) != extras:
-                self._region.touches_parameters = True
+                self._region.habits.touches_parameters = True
 
     def restore(self, undo: Undo) -> None:
         unguarded = self.tensors[: len(self._unguarded)]
@@ -63,8 +63,8 @@ class Weights:
             if tensor.requires_grad != trainable and tensor.is_leaf:
                 undo.callback(tensor.requires_grad_, not trainable)
                 tensor.requires_grad_(trainable)
-        for tensor, path in self._guarded if self._region.rebound else ():
-            if path in self._region.rebound:
+        for tensor, path in self._guarded if self._region.habits.rebound else ():
+            if path in self._region.habits.rebound:
                 undo.callback(set_version, tensor, version_of(tensor))
         if any_has_gradient_hooks(self.tensors):
             undo.callback(remove_new_hooks, self.tensors, hook_keys(self.tensors))
@@ -72,7 +72,7 @@ class Weights:
     def _refuse_changes(self) -> None:
         for (tensor, path), version in zip(self._unguarded, self._versions, strict=True):
             if version_of(tensor) != version:
-                self._region.touches_parameters = True
+                self._region.habits.touches_parameters = True
                 raise overwritten(self._region, path)
             if was_freed(tensor):
                 raise freed(self._region, path)

@@ -36,7 +36,7 @@ _offers: ByStorage[_Offer] = ByStorage()
 def offers_outputs(region: Region) -> bool:
     group = region.spec.group
     has_successor = group is not None and group.position + 1 < group.size
-    return region.may_drop_outputs and (region.spec.drop_output or has_successor)
+    return region.habits.may_drop_outputs and (region.spec.drop_output or has_successor)
 
 
 def own_outputs(output: Any, foreign: Collection[torch.UntypedStorage] = ()) -> dict[int, Tensor]:
@@ -72,7 +72,7 @@ def find_dropped(tensor: Tensor, taker: GroupPlace | None = None) -> View | None
     if found is None or found.version != version_of(tensor) or not found.is_open_to(taker):
         return None
     if found.contents is not None and differing([(found.contents, fingerprint(whole_storage(tensor)))]):
-        found.region.may_drop_outputs = False
+        found.region.habits.may_drop_outputs = False
         found.region.notify("its output is kept, as something writes to it without autograd's knowledge")
         return None
     return View(tensor, found.value)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckconf._torch.autograd import after_backward, in_backward, saved_tensor_hooks
 from ckconf._torch.compiler import never_traced
@@ -175,6 +175,12 @@ class Keeper(Packer):
     def skip(self, tensor: Tensor) -> None:
         if self._outer is not None:
             self._outer.skip(tensor)
+
+    def leave_state_of(self, module: nn.Module) -> None:
+        if self._shipment is not None:
+            self.stay = {
+                t.untyped_storage() for t in (*module.parameters(), *module.buffers()) if is_strided(t)
+            }
 
     def close(self) -> None:
         if self._shipment is not None:

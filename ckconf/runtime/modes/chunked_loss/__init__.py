@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.tensors import hidden_from_modes
+from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, RowIds
-from ckconf.runtime.modes.chunked_loss.head import Head, tile_size
+from ckconf.runtime.modes.chunked_loss.head import Head, Uses, tile_size
 from ckconf.runtime.modes.chunked_loss.history import Origin
 from ckconf.runtime.modes.chunked_loss.logits import Logits, Meaning, make_logits
 from ckconf.runtime.modes.chunked_loss.ops import by_rows
@@ -24,9 +25,23 @@ from ckconf.runtime.tensors import is_strided
 Logits.by_rows = staticmethod(by_rows)
 
 
-def call_chunked(
-    region: Region, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+class ChunkedLoss(Mode):
+    is_bitwise = recomputes_when_compiled = False
+    lost_when_compiled = "`chunked_loss`"
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.findings: dict[Any, Any] = {}
+        self.uses: Uses | None = None
+
+    def run(self, call: Call) -> Any:
+        return _call_chunked(self, *call[:4])
+
+
+def _call_chunked(
+    mode: ChunkedLoss, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
+    region = mode.region
     inputs = inputs_of(args, kwargs)
     call = ModuleCall(module, forward, args, kwargs)
     if any(map(nn.parameter.is_lazy, call.weights)) or not all(tensor.numel() for tensor in inputs):
@@ -34,11 +49,15 @@ def call_chunked(
     try:
         call.check_inputs(inputs)
         linear = _linear_function(call, inputs[0])
-        function = linear or row_function(region, call, inputs, tile_size(region, call, inputs[0]))
+        function = linear or row_function(
+            region, mode.findings, call, inputs, tile_size(region, call, inputs[0])
+        )
     except Untileable as error:
         cause = str(error)
     else:
-        return _stand_in_for(Head(region, call, function, inputs, is_linear=linear is not None))
+        head = Head(region, call, function, inputs, is_linear=linear is not None)
+        head.expected, mode.uses = mode.uses, head.uses
+        return _stand_in_for(head)
     region.notify(f"computes its whole output, which saves nothing: {cause}")
     return forward(*args, **kwargs)
 

@@ -59,8 +59,8 @@ class Head:
         self.tensors = [*inputs, *(call.weights[place] for place in function.trained)]
         self.needed = [tensor.requires_grad for tensor in self.tensors]
         self.is_trained = any(self.needed)
-        self.expected: Uses | None = region.trials.get(Uses)
-        self.uses = region.trials[Uses] = Uses()
+        self.expected: Uses | None = None
+        self.uses = Uses()
         self.statistics: dict[Hashable, tuple[list[Tensor], np.ndarray]] = {}  # with the rows that are known
         self.stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.reductions = 0

@@ -37,7 +37,7 @@ class Origin(History):
         return Fill.apply(self._place, self._values)
 
 
-class Call(History):
+class Invocation(History):
     """A function of tensors, of which those that are not computed are given as their histories."""
 
     def __init__(self, head: Head, function: Callable[..., Any], args: Any, kwargs: Any) -> None:

@@ -19,7 +19,7 @@ from ckconf._torch.tiling import DDP_OUTPUT_NODE, without_subclass_functions
 from ckconf.runtime.modes.chunked_loss import history
 from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, RowIds
 from ckconf.runtime.modes.chunked_loss.head import Head
-from ckconf.runtime.modes.chunked_loss.history import Call, History, Origin
+from ckconf.runtime.modes.chunked_loss.history import History, Invocation, Origin
 from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
 from ckconf.runtime.modes.tiling.row_tracker import names
 
@@ -237,6 +237,6 @@ class _Link(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         if made_by is None:
             raise RuntimeError(SECOND_BACKWARD)
-        if isinstance(made_by, Call):
+        if isinstance(made_by, Invocation):
             return None, None, *made_by.gradients(gradient, ctx.needs_input_grad[2:])
         return None, None, gradient

@@ -18,7 +18,7 @@ from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.modes.chunked_loss.expression import Node, Operand
 from ckconf.runtime.modes.chunked_loss.head import Head
-from ckconf.runtime.modes.chunked_loss.history import Call
+from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
 from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
 from ckconf.runtime.modes.tiling.gradients import GradientSums, placeholder, wide
@@ -29,7 +29,7 @@ from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 class Reduction:
     source: Meaning
     node: Node
-    call: Call  # the user's own, for a whole gradient
+    call: Invocation  # the user's own, for a whole gradient
     samples: Sequence[Tensor]  # the node's results on one row
     keeps_axis: bool = False
     # With a scale, the result is the sum over the rows times that, in `dtype`.

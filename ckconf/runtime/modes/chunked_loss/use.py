@@ -12,7 +12,7 @@ from torch import Tensor
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.modes.chunked_loss import history
 from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, Operand, Paired, RowIds
-from ckconf.runtime.modes.chunked_loss.history import Call
+from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, make_logits
 from ckconf.runtime.modes.chunked_loss.reduction import Reduction
 from ckconf.runtime.tensors import is_strided
@@ -122,7 +122,7 @@ class Use:
     def reduced(self, node: Apply, **options: Any) -> tuple[Tensor, ...]:
         """The real results of a node that reduces the columns. `options` are those of `Reduction`."""
         source = self._meaning(self.function)
-        assert isinstance(source.history, Call)
+        assert isinstance(source.history, Invocation)
         samples: Sequence[Tensor] = self.sample(node)
         if options.get("scale") is not None:
             options.setdefault("dtype", samples[0].dtype)
@@ -131,7 +131,7 @@ class Use:
     def _meaning(self, function: Callable[..., Any]) -> Any:
         args, kwargs = history.replace((self.args, self.kwargs), Logits, lambda each: each.meaning.history)
         heads = frozenset().union(*(each.meaning.heads for each in self.tensors if isinstance(each, Logits)))
-        return replace(self.source, history=Call(self.source.head, function, args, kwargs), heads=heads)
+        return replace(self.source, history=Invocation(self.source.head, function, args, kwargs), heads=heads)
 
     def _noted(self, node: Node, blank: Tensor) -> Node:
         self._blanks[node] = blank

@@ -4,7 +4,7 @@ Forward is never called again, so module state, hooks and Python's control flow 
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -15,12 +15,13 @@ from ckconf._torch.modules import remove_forward_hooks
 from ckconf._torch.ops import function_modes_may_change_ops, is_autocast_on
 from ckconf._torch.tensors import base_of, version_of
 from ckconf.graph.keep import KeepFilter
+from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.follower import Follower
 from ckconf.runtime.modes.selective.held import Borrowed, Guarded, Unguarded, path_to
+from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue
 from ckconf.runtime.modes.selective.recorder import Recorder
 from ckconf.runtime.modes.selective.route import Routes
-from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue
 from ckconf.runtime.modes.selective.tape import OpMode, Tape, Track
 from ckconf.runtime.modes.selective.tape_check import TapeCheck
 from ckconf.runtime.region import Region
@@ -29,7 +30,7 @@ from ckconf.runtime.replay.fingerprint import Fingerprint
 from ckconf.runtime.replay.guard import Guard, WriteCheck
 from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.saved import dropping
-from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.tensors import (
     is_parameter,
@@ -43,7 +44,6 @@ from ckconf.runtime.tensors import (
 from ckconf.runtime.undo import Undo
 
 _NO_TRACK = Track()
-_routes: weakref.WeakKeyDictionary[Schedule, Routes] = weakref.WeakKeyDictionary()
 
 
 class _Saved:
@@ -52,7 +52,7 @@ class _Saved:
     check: tuple[weakref.ref[Value], Fingerprint | None] | None = None
     _witness: Tensor | None = None
 
-    def __init__(self, tensor: Tensor, track: Track, recording: "Recording") -> None:
+    def __init__(self, tensor: Tensor, track: Track, recording: "TapeCall") -> None:
         self.layout = Layout.of(tensor)
         self.track = track
         self._recording = recording
@@ -82,7 +82,7 @@ def _watch(reference: weakref.ref[_Saved]) -> None:
         saved.watch()
 
 
-class Recording(Packer):
+class TapeCall(Packer):
     """One call of a selective region."""
 
     records = True
@@ -90,12 +90,13 @@ class Recording(Packer):
     _check: CallCheck | None = None
     _routes: Routes | None = None
 
-    def __init__(self, region: Region, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> None:
+    def __init__(self, mode: "Selective", call: Call) -> None:
+        region, (module, _, args, kwargs, keeper) = mode.region, call
         inputs = list(tensors_in((args, kwargs)))
         self.region = region
         self.in_replay = keeper.in_replay
         self._keeper = keeper
-        self._call = Call(region, module)
+        self._call = RecipeOwner(region, module)
         self._tape = tape = Tape(self._call, module)
         self._running: list[str] = []  # of the submodules that `keep` names
         self._skipped: list[Held] = []
@@ -106,7 +107,9 @@ class Recording(Packer):
             self._check = check = region.begin_call(module, situation)
             # An outer region must be handed the same tensors in every run, and may follow functions itself.
             if not (keeper.counts or keeper.records or function_modes_may_change_ops()):
-                self._routes = _routes.get(check.schedule) or _routes.setdefault(check.schedule, Routes())
+                self._routes = mode.routes.get(check.schedule) or mode.routes.setdefault(
+                    check.schedule, Routes()
+                )
         strided = list(filter(is_strided, inputs))
         for place, tensor in enumerate(strided):
             if not is_parameter(tensor):
@@ -117,15 +120,15 @@ class Recording(Packer):
         input_bytes = strided[0].untyped_storage().nbytes() if strided else 0
         self._follower = Follower(tape, route, partial(_recorder, region, tape, self._running, input_bytes))
 
-    def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, call: Call) -> Any:
         tape, follower = self._tape, self._follower
         functions = nullcontext() if self._routes is None else follower
         ops = nullcontext() if follower.recorder is None else OpMode(tape, follower.recorder)
         try:
             with Undo() as undo:
-                self._follow_submodules(module, undo)
+                self._follow_submodules(call.module, undo)
                 with self.hooks(), ops, functions:
-                    output = forward(*args, **kwargs)
+                    output = call.run()
             tape.paused = True
             self._finish(output)
         finally:
@@ -209,7 +212,7 @@ class Recording(Packer):
             return saved
         saved.watch()
         # An op's extra results may be scratch space that it never initialises.
-        if isinstance(value.recipe, Step) and (tensor.requires_grad or value.recipe.made_first(value)):
+        if isinstance(value.recipe, OpRecipe) and (tensor.requires_grad or value.recipe.made_first(value)):
             self.value_check = self.value_check or TapeCheck(self._call, check)
             saved.check = weakref.ref(value), measured(tensor)
         return saved
@@ -304,13 +307,13 @@ class Recording(Packer):
             or will_change
             or is_probed
             or is_placed
-            or (region.written and (name or path_to(tensor)) in region.written)
+            or (region.habits.written and (name or path_to(tensor)) in region.habits.written)
         ):
             value.held = Unguarded(region, detached, name)
             return
         path = name or path_to(tensor)
         if will_change:
-            region.written.add(path)
+            region.habits.written.add(path)
         guard = Guard(region, whole_storage(detached), path, is_state)
         guard.prepare(WriteCheck.COPY if is_probed else WriteCheck.VERSION, can_watch=False)
         guard.finish(self._keeper.pack if is_activation else Resident, has_run=False)
@@ -325,7 +328,11 @@ def _recorder(region: Region, tape: Tape, running: list[str], input_bytes: int) 
     return Recorder(tape, KeepFilter(region.spec.keep), running, input_bytes)
 
 
-def call_selective(
-    region: Region, module: nn.Module, forward: Callable[..., Any], keeper: Keeper, args: Any, kwargs: Any
-) -> Any:
-    return Recording(region, module, keeper, args, kwargs).run(module, forward, args, kwargs)
+class Selective(Mode):
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.routes: weakref.WeakKeyDictionary[Schedule, Routes] = weakref.WeakKeyDictionary()
+
+    def run(self, call: Call) -> Any:
+        call.keeper.leave_state_of(call.module)
+        return TapeCall(self, call).run(call)

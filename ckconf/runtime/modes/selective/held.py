@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.modes.selective.steps import Call
+from ckconf.runtime.modes.selective.recipes import RecipeOwner
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, freed, overwritten
 from ckconf.runtime.saved.values import Value
@@ -55,7 +55,7 @@ class Borrowed:
     """The recipe for an input that another region has dropped and will make again."""
 
     def __init__(
-        self, owner: Call, lender: Value, borrower: Value, on_fill: Callable[[Tensor], None] | None
+        self, owner: RecipeOwner, lender: Value, borrower: Value, on_fill: Callable[[Tensor], None] | None
     ) -> None:
         self._on_fill = on_fill
         self.owner = owner

@@ -12,6 +12,7 @@ from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import OpFacts, flat_results
 from ckconf.graph.partition import Action, Partitioner, Recipe, Value
 from ckconf.runtime.modes.selective import batch_norm
+from ckconf.runtime.modes.selective.recipes import OpRecipe, TapeValue
 from ckconf.runtime.modes.selective.route import (
     Event,
     Handling,
@@ -20,7 +21,6 @@ from ckconf.runtime.modes.selective.route import (
     is_torchs_own,
     signature_of,
 )
-from ckconf.runtime.modes.selective.steps import Step, TapeValue
 from ckconf.runtime.modes.selective.tape import Tape, Track, Written, is_whole
 from ckconf.runtime.tensors import is_strided
 
@@ -128,7 +128,7 @@ class Recorder:
         if self._function is not None:
             self._function.saved.add(number)
         substitute, value = self._partitioner.save(number), track.value
-        if substitute is not None and value is not None and isinstance(value.recipe, Step):
+        if substitute is not None and value is not None and isinstance(value.recipe, OpRecipe):
             self._tape.hold(value, tensor)
             self._substitutes.append((substitute, value))
 

@@ -20,7 +20,7 @@ from ckconf.devices import RandomState, backend_of, generator_state
 from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.graph.partition import Action
 from ckconf.runtime.modes.selective import batch_norm
-from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue, Template
+from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue, Template
 from ckconf.runtime.replay.settings import Settings, suspended_autocast, with_autocast
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.saved.values import View
@@ -104,12 +104,12 @@ class OpMode(LeanDispatchMode):
 
 
 class Tape:
-    def __init__(self, call: Call, module: nn.Module) -> None:
+    def __init__(self, call: RecipeOwner, module: nn.Module) -> None:
         self.paused = False  # ckconf's own code is running, or the call is over
         self.tracks: ByStorage[Track] = ByStorage()
         # The values without a recipe, in the order met.
         self.leaves: list[tuple[weakref.ref[TapeValue], Track]] = []
-        self.uses: list[weakref.ref[Step | Track]] = []  # the recipes and the saved storages, in order
+        self.uses: list[weakref.ref[OpRecipe | Track]] = []  # the recipes and the saved storages, in order
         self._call, self._module = call, weakref.ref(module)
 
     @cached_property
@@ -128,7 +128,7 @@ class Tape:
         places = {}
         for place, reference in enumerate(self.uses):
             if (use := reference()) is not None:
-                for value in filter(None, use.inputs if isinstance(use, Step) else [use.value]):
+                for value in filter(None, use.inputs if isinstance(use, OpRecipe) else [use.value]):
                     places[weakref.ref(value)] = place
         return places
 
@@ -194,7 +194,7 @@ class Tape:
                 track.blank = facts.uninitialised
         return result
 
-    def _give_recipe(self, tensor: Tensor, track: Track, step: Step, place: int) -> None:
+    def _give_recipe(self, tensor: Tensor, track: Track, step: OpRecipe, place: int) -> None:
         track.value = TapeValue(step)
         track.expect_version_of(tensor)
         step.outputs.append((place, weakref.ref(track.value)))
@@ -217,7 +217,7 @@ class Tape:
 
     def _record_write(
         self, facts: OpFacts, args: Any, kwargs: Any, draws: Any, written: Written
-    ) -> Step | None:
+    ) -> OpRecipe | None:
         unread = []
         for tensor, track in written:
             track.blank &= not (facts.overwrites and is_whole(tensor))
@@ -228,9 +228,9 @@ class Tape:
             step.rewrites = unread
         return step
 
-    def _record_op(self, facts: OpFacts, args: Any, kwargs: Any, draws: Any, result: Any) -> Step | None:
+    def _record_op(self, facts: OpFacts, args: Any, kwargs: Any, draws: Any, result: Any) -> OpRecipe | None:
         if facts.uninitialised:
-            return Step(self._call, Template(result).make)
+            return OpRecipe(self._call, Template(result).make)
         if facts.is_factory and args and isinstance(args[0], Tensor) and is_strided(args[0]):
             args = Template(args[0]), *args[1:]
         step = self._record(facts.run, args, kwargs)
@@ -240,8 +240,8 @@ class Tape:
                 step.settings, step.obeys_autocast = Settings(), facts.is_custom
         return step
 
-    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Step | None:
-        step = Step(self._call, function)
+    def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> OpRecipe | None:
+        step = OpRecipe(self._call, function)
         try:
             step.args = self._freeze(args, step)
             if kwargs:
@@ -251,7 +251,7 @@ class Tape:
         self.uses.append(weakref.ref(step))
         return step
 
-    def _freeze(self, arguments: Iterable[Any], step: Step) -> list[Any]:
+    def _freeze(self, arguments: Iterable[Any], step: OpRecipe) -> list[Any]:
         frozen = []
         for argument in arguments:
             if isinstance(argument, Tensor):
@@ -289,7 +289,7 @@ class Tape:
             value.tensor = whole_storage(tensor).clone()
             value.origin = None
 
-    def _after_write(self, tensor: Tensor, track: Track, step: Step | None) -> None:
+    def _after_write(self, tensor: Tensor, track: Track, step: OpRecipe | None) -> None:
         old = track.value
         track.written, track.blank, track.expected_version = True, False, None
         if old is not None and old.recipe is None and not old.read:

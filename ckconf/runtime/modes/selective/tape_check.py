@@ -8,7 +8,7 @@ from torch import Tensor
 from ckconf._torch.autograd import after_backward, in_backward
 from ckconf.errors import RecomputeError
 from ckconf.runtime.layout import Layout
-from ckconf.runtime.modes.selective.steps import Call, Step
+from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.comparison import measured
 from ckconf.runtime.replay.fingerprint import Fingerprint, Pair, differing
@@ -24,16 +24,16 @@ class TapeCheck:
     from then on it makes a tensor that differs several times, to see how far those differ from each other.
     """
 
-    def __init__(self, call: Call, check: CallCheck) -> None:
+    def __init__(self, call: RecipeOwner, check: CallCheck) -> None:
         self._call = call
         self._check = check
         self._waiting: list[tuple[Fingerprint, Fingerprint | None]] = []
         self._inputs: list[Pair] = []
         self._is_queued = False
-        call.keeps_recipes = call.region.is_noisy
+        call.keeps_recipes = call.region.habits.is_noisy
 
     def expect_input(self, tensor: Tensor) -> Callable[[Tensor], None]:
-        """For an input that another region recomputes. Call the result with what that region makes."""
+        """For an input that another region recomputes. RecipeOwner the result with what that region makes."""
         return partial(self._note_input, measured(whole_storage(tensor)))
 
     def get(self, value: Value, layout: Layout, first: Fingerprint | None) -> Tensor:
@@ -64,7 +64,7 @@ class TapeCheck:
         pending, seen = [value] * self._call.keeps_recipes, set()
         while pending:
             made = pending.pop()
-            if made not in seen and isinstance(made.recipe, Step):
+            if made not in seen and isinstance(made.recipe, OpRecipe):
                 seen.add(made)
                 made.tensor = None
                 pending += made.recipe.inputs
@@ -80,7 +80,7 @@ class TapeCheck:
         changed = [waiting[place] for place in differing(waiting)]
         if not changed:
             return self._check.note_backward()
-        self._call.region.is_noisy = True
+        self._call.region.habits.is_noisy = True
         loudest = noise.loudest_noise(noise.rounding_of([first for first, _ in (*waiting, *inputs)]))
         # The first tensor to differ is the last that backward asks for. Later ones may have amplified it.
         if changed[-1][0].chunks and noise.distances(changed[-1:])[0] > loudest:

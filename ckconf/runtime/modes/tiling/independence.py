@@ -42,10 +42,11 @@ class _Finding:
 _traced: weakref.WeakValueDictionary[Hashable, _Finding] = weakref.WeakValueDictionary()
 
 
-def row_function(region: Region, call: ModuleCall, inputs: Sequence[Tensor], size: int) -> RowFunction:
+def row_function(
+    region: Region, findings: Any, call: ModuleCall, inputs: Sequence[Tensor], size: int
+) -> RowFunction:
     """What the call does to a row, if `size` rows at a time give the same. Else raises `Untileable`."""
     call.check_inputs(inputs)
-    findings = region.trials.setdefault(row_function, {})
     situation = call.situation(inputs)
     finding = findings.get(situation)
     if isinstance(finding, tuple):

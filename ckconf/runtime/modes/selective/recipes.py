@@ -20,7 +20,7 @@ from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.undo import Undo
 
 
-class Call:
+class RecipeOwner:
     """What the steps of one region call have in common."""
 
     def __init__(self, region: Region, module: nn.Module) -> None:
@@ -48,14 +48,14 @@ class Template:
         return torch.empty_strided(self._shape, self._strides, dtype=self._dtype, device=self._device)
 
 
-class Step:
+class OpRecipe:
     # What it writes to: the old value, whether its memory may be reused, and the new value.
     rewrites: Sequence[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = ()
     draws: tuple[RandomState, Any] | None = None
     settings: Settings | None = None  # for the ops whose kernels they choose
     obeys_autocast = False  # the tape sees torch's own ops after autocast, and all else before
 
-    def __init__(self, owner: Call, function: Callable[..., Any]) -> None:
+    def __init__(self, owner: RecipeOwner, function: Callable[..., Any]) -> None:
         self.owner = owner
         self.function = function
         self.args: list[Any] = []

@@ -1,0 +1,22 @@
+"""What a region's earlier calls have shown about its forward.
+
+A habit decides only what is copied or watched beforehand. A call that breaks one is still noticed.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Habits:
+    # Tensors that change in place during or after a call, and so are copied as a call begins.
+    written: set[Hashable] = field(default_factory=set)
+    # Parameters whose version moves though their values stay, with the versions known to be alike.
+    rebound: dict[Hashable, range] = field(default_factory=dict)
+    # Tensor attributes that forward replaces, and whether it has so far done so without reading them.
+    replaced: dict[Hashable, bool] = field(default_factory=dict)
+    touches_parameters: bool = False  # so each is guarded in every call, not only in checked ones
+    draws_from_python: bool = False
+    is_noisy: bool = False  # a recomputed tensor has differed by what may be a kernel's noise
+    may_drop_outputs: bool = True
+    will_adapt: bool = False  # the latest call found something that the next will handle differently
