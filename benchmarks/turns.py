@@ -10,12 +10,10 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.models import Workload
-from ckconf.runtime.region import Region
 
 _PATIENCE = 120  # seconds to wait for a turn, after which another candidate has failed
 
@@ -73,11 +71,9 @@ def _one_round(workloads: list[Workload], order: np.ndarray) -> list[list[float]
 def seconds_in_turns(workloads: Mapping[str, Workload], repeats: int) -> dict[str, float]:
     """For each stretch, a candidate's median share of what all took together, times the best such total."""
     orders = np.random.default_rng(0)
-    # Each round has new threads, and a region that is called from a new thread checks its next steps.
-    with patch.object(Region, "note_interference"):
-        rounds = [
-            _one_round(list(workloads.values()), orders.permutation(len(workloads))) for _ in range(repeats)
-        ]
+    rounds = [
+        _one_round(list(workloads.values()), orders.permutation(len(workloads))) for _ in range(repeats)
+    ]
     seconds = np.array(rounds)  # by round, candidate and stretch
     totals = seconds.sum(axis=1, keepdims=True)
     steps = (np.median(seconds / totals, axis=0) * totals.min(axis=0)).sum(axis=1)

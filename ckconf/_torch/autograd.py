@@ -81,6 +81,11 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def output_layouts_of(node: Any) -> list[tuple[Any, torch.dtype, torch.device]]:
+    """The shape, dtype and device of each gradient that a node takes."""
+    return [(each.shape, each.dtype, each.device) for each in node._input_metadata]
+
+
 def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ckconf._torch.missing import REENTRANT, needed_for
+from ckconf._torch.missing import REENTRANT, needed_for, private_or
 
 # The entries of a module's `__dict__` that nn.Module itself puts there, by what forward does with them.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -18,6 +18,16 @@ MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 # DataParallel calls this method to make a shallow copy of a module for each device.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
+
+
+_GLOBAL_HOOKS = [
+    private_or(f"torch.nn.modules.module._global_{kind}_hooks", {})
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
+def global_hooks() -> list[object]:
+    return [hook for table in _GLOBAL_HOOKS for hook in table.values()]
 
 
 def registered_children(module: nn.Module) -> dict[str, nn.Module]:

@@ -5,13 +5,15 @@ from functools import partial
 from operator import itemgetter
 from traceback import walk_tb
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.utils import parametrize
 
 from ckconf._torch import tensors
 from ckconf._torch.missing import POLICIES, needed_for, private, private_or
+
+_Mode = TypeVar("_Mode")
 
 
 @needed_for(POLICIES)
@@ -25,6 +27,18 @@ def _set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._pop_torch_function_stack()
     for mode in modes:
         torch._C._push_on_torch_function_stack(mode)
+
+
+def function_mode_of(kind: type[_Mode]) -> _Mode | None:
+    """The innermost function mode of that kind that is on."""
+    modes = _get_function_modes()
+    return next((mode for mode in reversed(modes) if isinstance(mode, kind)), None) if modes else None
+
+
+def remove_function_modes(package: str, later: Callable[..., None]) -> None:
+    """Turn off the modes that a package defines. `later` is handed the call that puts them back."""
+    later(_set_function_modes, modes := _get_function_modes())
+    _set_function_modes([mode for mode in modes if not type(mode).__module__.startswith(package)])
 
 
 def _native(name: str) -> Any:

@@ -26,6 +26,7 @@ class Mode:
     """How a region runs its calls. Each region has an instance, which holds what that mode has learnt."""
 
     is_bitwise: ClassVar[bool] = True  # else it may sum in another order
+    acts_without_gradients: ClassVar[bool] = False
     takes_logits: ClassVar[bool] = False  # else a chunked head's output is made whole for it
     recomputes_when_compiled: ClassVar[bool] = True
     lost_when_compiled: ClassVar[str] = ""  # for the warning

@@ -1,5 +1,6 @@
 """One call of a wrapped module, outside torch.compile."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,9 +8,16 @@ from torch import nn
 
 from ckconf._torch.autograd import inside_function_transform
 from ckconf._torch.compiler import never_compiled
+from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
+from ckconf.runtime.modes.tiling.call import TileTranscript
+from ckconf.runtime.replay.sample import settle_samples
+from ckconf.runtime.replay.schedule import is_checked_step
+from ckconf.runtime.replay.transcript import Transcript
+from ckconf.runtime.replay.walk import CallWalk, LazyParameters
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
+from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.undo import interruptible
 
 
@@ -20,14 +28,26 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
     if inside_function_transform() or torch.jit.is_tracing():
         region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
         return forward(*args, **kwargs)
+    transcript = function_mode_of(Transcript)
+    # A tile is small already. And `reentrant` runs with gradients off only for now.
+    if isinstance(transcript, TileTranscript) or (transcript is not None and not torch.is_grad_enabled()):
+        region.calls += 1
+        return forward(*args, **kwargs)
+    if transcript is not None and mode.acts_without_gradients:
+        transcript.is_whole = False
     keeper = Keeper(region)
     if not keeper.in_replay:
         region.calls += 1
         region.habits.will_adapt = False
+        settle_samples()
+        if is_checked_step(region.calls):
+            region.habits.takes_data = _takes_data(module)
     try:
         if not mode.takes_logits:
             args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
-        output = mode.run(Call(module, forward, args, kwargs, keeper))
+        call = Call(module, forward, args, kwargs, keeper)
+        is_watched = region.habits.takes_data and function_mode_of(DataWatcher) is None
+        output = _run_watched(mode, call) if is_watched else mode.run(call)
     except RuntimeError as error:
         if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
             raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error
@@ -40,12 +60,33 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
     finally:
         keeper.close()
     group = region.spec.group
-    if group is not None and group.position > 0 and not (keeper.dropped_any or keeper.in_replay):
+    if (
+        group is not None
+        and group.position > 0
+        and torch.is_grad_enabled()
+        and not (keeper.dropped_any or keeper.in_replay)
+    ):
         region.notify(
             "its `group` saved nothing here: no input of this module is an unchanged, "
             "recomputable output of an earlier one in the group"
         )
     return output
+
+
+def _takes_data(module: nn.Module) -> bool:
+    walk = CallWalk(in_bulk=False)
+    with suppress(LazyParameters):
+        walk.add([("", module)])
+    return walk.takes_data
+
+
+def _run_watched(mode: Mode, call: Call) -> Any:
+    watcher = DataWatcher()
+    try:
+        with watcher:
+            return mode.run(call)
+    finally:
+        watcher.finish()
 
 
 @never_compiled

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from ckconf._torch.autograd import in_backward
 from ckconf.errors import CkconfWarning, RecomputeError
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.replay.habits import Habits
@@ -18,8 +17,6 @@ from ckconf.runtime.replay.schedule import CallCheck, Schedules
 from ckconf.runtime.spec import KeptOps, RegionSpec
 from ckconf.runtime.undo import replaying as replaying
 from ckconf.runtime.undo import set_replaying
-
-_CALLS_CHECKED_AFTER_INTERFERENCE = 16
 
 
 @dataclass
@@ -45,8 +42,6 @@ class Region:
         self._module = weakref.ref(module)
         self._schedules = Schedules()
         self._lock = threading.RLock()
-        self._thread: int | None = None
-        self._calls_to_check = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has the policy, and learns the rest afresh."""
@@ -72,22 +67,17 @@ class Region:
         latest = self._schedules.latest
         return self.habits.will_adapt or (latest is not None and latest.is_learning)
 
-    def begin_call(self, module: nn.Module, situation: Hashable) -> CallCheck:
+    def begin_call(self, situation: Hashable) -> CallCheck:
         """Count a call. Each situation (train or eval, frozen or not) has a schedule of its own."""
-        check = CallCheck(self._schedules.of(situation))
-        thread = threading.get_ident()
-        if thread != self._thread and module is self._module() and not in_backward():
-            if self._thread is not None:
-                self.note_interference()
-            self._thread = thread
-        if self._calls_to_check > 0:
-            self._calls_to_check -= 1
-            check.is_on = True
-        return check
+        return CallCheck(self._schedules.of(situation))
 
-    def note_interference(self) -> None:
-        """Another thread may be drawing from the same generators, so check the next calls."""
-        self._calls_to_check = _CALLS_CHECKED_AFTER_INTERFERENCE
+    def forget_call(self) -> None:
+        """For a call that nothing will check, so that the region does not seem to be waiting for it."""
+        self._schedules.latest = None
+
+    def check_next_step(self) -> None:
+        if self._schedules.latest is not None:
+            self._schedules.latest.check_next_step()
 
     def lock_for(self, module: nn.Module) -> AbstractContextManager[Any]:
         """Keeps other threads out while a replay has the module's state rolled back.

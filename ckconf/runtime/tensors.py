@@ -134,6 +134,11 @@ def span_of(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def is_gapless(tensor: Tensor) -> bool:
+    """Whether some order of the axes is contiguous."""
+    return tensor.is_contiguous() or (0 not in tensor.stride() and span_of(tensor) == tensor.numel())
+
+
 def duplicate(tensor: Tensor, device: torch.device | None = None, *, non_blocking: bool = False) -> Tensor:
     """A detached copy with the same strides, since kernels round differently on other layouts."""
     with bookkeeping(tensor):

@@ -44,7 +44,7 @@ class Wrapper:
         module = self.module
         # A partial, because torch.compile cannot trace the making of a bound method.
         forward = self.shadowed if self.shadowed is not None else partial(type(module).forward, module)
-        if not self.active or not torch.is_grad_enabled():
+        if not (self.active and (torch.is_grad_enabled() or self._acts_without_gradients())):
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             if is_recording():
@@ -59,6 +59,11 @@ class Wrapper:
         for _ in range(1):
             output = trace_region(self._compiled, forward, args, kwargs)
         return output
+
+    def _acts_without_gradients(self) -> bool:
+        return (
+            not torch.compiler.is_compiling() and self.mode is not None and self.mode.acts_without_gradients
+        )
 
     @property
     def module(self) -> nn.Module:

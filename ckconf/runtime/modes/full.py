@@ -1,7 +1,7 @@
 """`mode: full`: hold a call's inputs, and run its forward again when backward wants anything else."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from ckconf.runtime.replay.comparison import (
     changed_places,
     note_unchecked_save,
 )
+from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
 from ckconf.runtime.replay.snapshot import Snapshot
 from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved import dropping
@@ -30,9 +31,9 @@ from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.tensors import alias, is_strided, storage_of, tensors_in
 
-_HIDDEN_STATE = (
-    "Its forward depends on something outside its modules and arguments, such as a global or a "
-    "thread-local. Use `mode: selective`, which does not call forward again"
+HIDDEN_STATE = (
+    "Its forward depends on state that no snapshot reaches, such as an installed library's global or an "
+    "object that holds a lock. Use `mode: selective`, which does not call forward again"
 )
 
 
@@ -68,7 +69,7 @@ def refusing_failures(region: Region) -> Iterator[None]:
         if "can't allocate memory" in str(error):  # the CPU's way to run out
             raise
         raise region.refusal(
-            f"running it again raised {type(error).__name__}: {error}", _HIDDEN_STATE
+            f"running it again raised {type(error).__name__}: {error}", HIDDEN_STATE
         ) from error
 
 
@@ -82,6 +83,8 @@ class _Saved(Value):
     version = 0
     shape: torch.Size | None = None  # a nested tensor has none
     raggedness: Raggedness | None = None
+    sample: Sample = None
+    source: tuple[Tensor, Any] | None = None  # if it is an input, which is held anyway, with its storage then
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.recipe, self.tensor = frame, None
@@ -100,6 +103,8 @@ class _Saved(Value):
         self.fill(tensor)
 
     def get(self) -> Tensor:
+        if self.source is not None and self.source[0].untyped_storage() is not self.source[1]():
+            return self.source[0]  # it has been given other `data`, which autograd would read too
         tensor = Value.get(self) if self.tensor is None else self.tensor
         if version_of(tensor) != self.version:
             raise Overwritten
@@ -122,7 +127,9 @@ class Frame(Packer):
         self._count = 0
         self._running = True
         self._check = snapshot.check if snapshot.has_values else None
-        self._first: FirstRunRecord | None = None  # of a checked call
+        self._first: FirstRunRecord | None = None  # of a fully checked call
+        self._output_samples: list[Sample] = []
+        self._held_inputs: Collection[int] = ()
 
     @property
     def owner(self) -> "Frame":
@@ -132,6 +139,7 @@ class Frame(Packer):
         snapshot, keeper = self.snapshot, call.keeper
         self.in_replay, self.records = keeper.in_replay, keeper.records
         inputs = snapshot.input_tensors
+        self._held_inputs = [id(each) for each in inputs if not each.is_leaf] if keeper.is_idle else ()
         try:
             if self.in_replay:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
@@ -144,13 +152,15 @@ class Frame(Packer):
             self._first = None
             raise
         finally:
-            self._running = False
+            self._running, self._held_inputs = False, ()
         self.inputs = [guard.dropped for guard in snapshot.inputs if guard.dropped is not None]
         if self._check is not None:
-            self._check.end_first_run()
+            self._check.end_first_run(self._count)
             if self._check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.finish(self._count, output, self._recomputed(inputs))
+            else:
+                self._output_samples = list(map(sample, tensors_in(output)))
         elif not (snapshot.has_values or self.in_replay):
             note_unchecked_save(self, None)
         if not self.in_replay and dropping.offers_outputs(self.region):
@@ -163,7 +173,7 @@ class Frame(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
         self._count += 1
-        if type(tensor) is nn.Parameter or storage_of(tensor) in self.snapshot.state_storages:
+        if type(tensor) is nn.Parameter or (storage := storage_of(tensor)) in self.snapshot.state_storages:
             return Resident(tensor)
         dropped = None if self.in_replay else dropping.find_dropped(tensor)
         if dropped is not None:
@@ -171,10 +181,13 @@ class Frame(Packer):
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
         if (check := self._check) is not None:
-            check.follow(place)
+            if id(tensor) in self._held_inputs and storage is not None and not version_of(tensor):
+                saved.source = tensor, weakref.ref(storage)
             if check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.add(place, tensor)
+            else:
+                saved.sample = sample(tensor)
         elif not (self.snapshot.has_values or self.in_replay):
             note_unchecked_save(self, tensor)
         return saved
@@ -186,27 +199,36 @@ class Frame(Packer):
         self.replay(saved=True, outputs=False)
 
     def replay(self, *, saved: bool, outputs: bool) -> None:
-        mode = self.mode
         dropping.withdraw_offers()
         if self.on_replay is not None:
             self.on_replay()
-        first = None if self._running else self._first
         wanted = self._wanted() if saved else {}
-        stop_early = self._running or (mode.may_stop_early and not outputs)
-        comparison = None if first is None else Comparison(first, outputs_matter=outputs)
-        while True:
-            replay = _Replay(mode, wanted, stop_early, first)
-            output = self._run_again(replay)
-            if replay.went_on and not self._running:
-                mode.may_stop_early = False
-            elif comparison is None or replay.record is None or self._accepts(comparison, replay):
-                break
-            stop_early, output = False, None
+        replay, output = self.snapshot.cpu_draws.attempt(partial(self._checked_replay, wanted, outputs))
         if self.snapshot.check is not None and not self._running:
             self.snapshot.check.note_backward(is_conclusive=bool(wanted) or not self.saved)
         replay.deliver()
         if outputs:
             self._deliver_outputs(output)
+
+    def _checked_replay(self, wanted: dict[int, _Saved], outputs: bool) -> tuple["_Replay", Any]:
+        first = None if self._running else self._first
+        stop_early = self._running or (self.mode.may_stop_early and not outputs)
+        comparison = None if first is None else Comparison(first, outputs_matter=outputs)
+        samples = SampleCheck(self.region, partial(_other_values, self.region, self._count))
+        while True:
+            replay = _Replay(self.mode, wanted, stop_early, first, samples)
+            output = self._run_again(replay)
+            if replay.went_on and not self._running:
+                self.mode.may_stop_early = False
+            elif comparison is None or replay.record is None or self._accepts(comparison, replay):
+                break
+            stop_early, output = False, None
+        # A tensor that needs no gradient and changes no output is a kernel's scratch space.
+        if outputs or replay.suspect is not None:
+            for expected, tensor in zip(self._output_samples, tensors_in(output), strict=False):
+                if not samples.matches(self._count, expected, tensor):
+                    raise samples.refusal(self._count if replay.suspect is None else replay.suspect)
+        return replay, output
 
     def _run_again(self, replay: "_Replay") -> Any:
         output, inputs = self.snapshot.run_again(partial(replay.call, self.forward))
@@ -216,9 +238,11 @@ class Frame(Packer):
     def _accepts(self, comparison: Comparison, replay: "_Replay") -> bool:
         assert replay.record is not None
         try:
-            return comparison.accepts(replay.record)
+            is_accepted = comparison.accepts(replay.record)
         except Changed as change:
-            raise self.region.refusal(str(change), _HIDDEN_STATE) from None
+            raise self.region.refusal(str(change), HIDDEN_STATE) from None
+        self.region.habits.is_noisy |= comparison.found_noise
+        return is_accepted
 
     def _recomputed(self, inputs: list[Tensor]) -> Iterator[Tensor]:
         """Those of a run's inputs that another region makes again, and so may bring its noise."""
@@ -240,10 +264,15 @@ class Frame(Packer):
         tensors = list(tensors_in(output))
         for place, (reference, size) in self.outputs.items():
             if place >= len(tensors) or tensors[place].untyped_storage().nbytes() != size:
-                raise self.region.refusal("its output had another shape when it was run again", _HIDDEN_STATE)
+                raise self.region.refusal("its output had another shape when it was run again", HIDDEN_STATE)
             value = reference()
             if value is not None and value.tensor is None:
                 value.fill(alias(tensors[place]))
+
+
+def _other_values(region: Region, count: int, place: int) -> Exception:
+    what = "its output" if place == count else f"saved tensor {place + 1} of {count}"
+    return region.refusal(f"{what} had other values when it was run again", HIDDEN_STATE)
 
 
 class _Outputs:
@@ -270,9 +299,15 @@ class _Replay(Packer):
     counts = in_replay = True
 
     def __init__(
-        self, mode: Full, wanted: dict[int, _Saved], stop_early: bool, first: FirstRunRecord | None
+        self,
+        mode: Full,
+        wanted: dict[int, _Saved],
+        stop_early: bool,
+        first: FirstRunRecord | None,
+        samples: SampleCheck,
     ) -> None:
-        self.wanted = wanted
+        self.wanted, self._samples = wanted, samples
+        self.suspect: int | None = None  # the first tensor that needs no gradient and has other values
         self.record: RunRecord | None = None
         self._first = first
         self._mode, self._region = mode, mode.region
@@ -305,7 +340,11 @@ class _Replay(Packer):
             if shape != saved.shape or tensor.dtype is not saved.dtype:
                 then, now = f"{saved.dtype}{list(saved.shape or ())}", f"{tensor.dtype}{list(shape or ())}"
                 cause = f"it saved {then} for backward, and {now} when run again"
-                raise self._region.refusal(cause, _HIDDEN_STATE)
+                raise self._region.refusal(cause, HIDDEN_STATE)
+            if not self._samples.matches(place, saved.sample, tensor):
+                if tensor.requires_grad:
+                    raise self._samples.refusal(place)
+                self.suspect, self._stop_early = place if self.suspect is None else self.suspect, False
             self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
             if held.version == 0 and not tensor.requires_grad and tensor.is_floating_point():
                 self._may_be_filling = next_node_number()
@@ -338,7 +377,7 @@ class _Replay(Packer):
 
     def deliver(self) -> None:
         if len(self._found) < len(self.wanted):
-            raise self._region.refusal("it saved fewer tensors for backward when run again", _HIDDEN_STATE)
+            raise self._region.refusal("it saved fewer tensors for backward when run again", HIDDEN_STATE)
         for place, (tensor, version) in self._found.items():
             self.wanted[place].receive(tensor, version)
         # A hook may have kept the second run's graph, and that refers to this object.

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ckconf._torch.autograd import (
     backward_reaches_all_leaves,
@@ -29,11 +28,13 @@ from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
 from ckconf.runtime.call import Call, Forward
-from ckconf.runtime.modes.full import Frame, Full, refusing_failures
+from ckconf.runtime.modes.full import HIDDEN_STATE, Frame, Full, refusing_failures
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
-from ckconf.runtime.replay.snapshot import Snapshot
+from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
+from ckconf.runtime.replay.snapshot import Purpose, Snapshot
+from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.weights import hook_keys, remove_new_hooks
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import is_strided, storage_of, tensors_in
@@ -49,17 +50,14 @@ _SPECIAL_BACKWARD = "it is differentiated by `autograd.grad`, with `inputs=` or 
 _IN_PLACE = re.compile(r"(?!requires_grad).*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or))__")
 
 
-# With gradients off some ops take another kernel. Its result agrees in about this share of the digits.
-_AGREEING_DIGITS = 0.7
 _UNDONE = object()
 
 
-class _TensorTracker(TorchFunctionMode):
+class _TensorTracker(Transcript):
     """Follows a first run: the functions that it calls, and the tensors that it makes, reads and writes."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self.structure = 0
+        super().__init__(_labels_of(snapshot))
         self.reads_outer_graph = self.reads_outer_leaf = False
         self.inputs = snapshot.input_tensors
         self.given = self.inputs + [guard.itself for guard in snapshot.state if guard.itself is not None]
@@ -75,7 +73,7 @@ class _TensorTracker(TorchFunctionMode):
         if not has_graph and (_IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs):
             self._copy_inputs_under(kwargs.get("out", args[:1]))
         result = func(*args, **kwargs)
-        self.structure = hash((self.structure, name))
+        self.note(func, args, kwargs, result)
         operands, results = list(tensors_in((args, kwargs))), set(map(id, tensors_in(result)))
         for tensor in tensors_in(result):
             if not any(tensor is operand for operand in operands):
@@ -121,6 +119,13 @@ class _TensorTracker(TorchFunctionMode):
         return [t for t in alive if _can_have_gradient(t) and t.numel() and not isinstance(t, nn.Parameter)]
 
 
+def _labels_of(snapshot: Snapshot) -> dict[int, Hashable]:
+    """For a transcript: the weights, which a replay is given themselves."""
+    return {
+        id(g.itself): g.path for g in snapshot.state if type(g.itself) is nn.Parameter and not g.was_written
+    }
+
+
 def _can_have_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
@@ -158,10 +163,11 @@ class Reentrant(Full):
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self.may_reenter = True
+        self.runs_alike = False  # with gradients off and on, as a call has shown
         self._trials: dict[Hashable, _TrialCall] = {}  # by situation
 
     def snapshot(self, call: Call) -> Snapshot:
-        return Snapshot(self.region, call, may_roll_back=self.may_reenter)
+        return Snapshot(self.region, call, Purpose.ROLL_BACK if self.may_reenter else Purpose.REPLAY)
 
     def first_run(self, call: Call, snapshot: Snapshot) -> Any:
         if not self.may_reenter or call.keeper.in_replay:
@@ -258,7 +264,7 @@ class _Outcome:
         gaps = noise.distances([(tensors[place][0], tensors[place][-1]) for place in changed])
         spreads = noise.distances([(tensors[place][1], tensors[place][-1]) for place in changed])
         for place, gap, spread in zip(changed, gaps, spreads, strict=True):
-            if gap > rounding**_AGREEING_DIGITS + noise.allowance(spread, rounding):
+            if gap > noise.between_kernels(rounding) + noise.allowance(spread, rounding):
                 is_output = place < len(self.outputs)
                 return (
                     "it gives another result with gradients on than with them off"
@@ -298,6 +304,8 @@ class _Reentry:
         self._autocast: torch.dtype | None = None
         self._weights = [g.itself for g in snapshot.state if g.itself is not None and g.needs_grad]
         self._reads_outer_leaf = False
+        self._samples: list[Sample] = []
+        self._transcript: list[Hashable] = []
 
     def first_run(self, call: Call) -> Any:
         """The call's output, or `_UNDONE` if it has to run again as `full`."""
@@ -326,12 +334,14 @@ class _Reentry:
         outputs = _own_outputs(leaves, tracker.given)
         self._reads_outer_leaf = tracker.reads_outer_leaf
         self._places = list(outputs)
-        self._check.follow(tracker.structure)
-        self._check.end_first_run()
+        self._transcript = tracker.entries
+        self._check.end_first_run(len(tracker.entries))
+        if torch.is_autocast_enabled(device := inputs[0].device.type):
+            self._autocast = torch.get_autocast_dtype(device)
         if self._check.is_on and snapshot.has_values:
             self._first = _Outcome.of(outputs.values(), self._region.module)
-            if torch.is_autocast_enabled(device := inputs[0].device.type):
-                self._autocast = torch.get_autocast_dtype(device)
+        elif snapshot.has_values:
+            self._samples = [sample(tensor, as_values=True) for tensor in outputs.values()]
         # With an edge to each weight, a backward that asks for the weights alone still comes here.
         attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs, *self._weights)
         stand_ins = {id(old): new for old, new in zip(outputs.values(), attached, strict=True)}
@@ -358,13 +368,7 @@ class _Reentry:
             raise self._refusal(_SPECIAL_BACKWARD)
         if self._reads_outer_leaf and not accumulates:
             raise self._refusal(_OUTER_GRAPH)
-        replays: list[_Outcome] = []
-        outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
-        while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
-            if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
-                raise self._refusal(cause)
-            del outputs, inputs
-            outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
+        outputs, inputs = self._snapshot.cpu_draws.attempt(self._checked_replay)
         if hook_keys(inputs + outputs):  # put there only with gradients on, so the first run did not show it
             raise self._refusal(_HOOKS)
         self._check.note_backward()
@@ -376,10 +380,39 @@ class _Reentry:
             torch.autograd.backward(roots, seeds)
         return [tensor.grad if tensor.requires_grad else None for tensor in inputs] + [None] * len(weights)
 
-    def _run(self, outcomes: list[_Outcome], args: Any, kwargs: Any) -> list[Tensor]:
-        """The second run's outputs. A checked call adds to `outcomes`."""
+    def _checked_replay(self) -> tuple[list[Tensor], list[Tensor]]:
+        replays: list[_Outcome] = []
+        transcript = Transcript(_labels_of(self._snapshot))
+        outputs, inputs = self._snapshot.run_again(partial(self._run, replays, transcript))
+        while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
+            if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
+                raise self._refusal(cause)
+            del outputs, inputs
+            outputs, inputs = self._snapshot.run_again(partial(self._run, replays, Transcript({})))
+        self._region.habits.is_noisy |= len(replays) > 1
+        rounding = noise.rounding_of_dtypes(
+            [self._autocast or torch.float32, *(each.dtype for each in outputs)]
+        )
+        samples = SampleCheck(
+            self._region,
+            lambda _, region=self._region: _other_result(region),
+            noise.between_kernels(rounding),
+        )  # type: ignore[misc]
+        if not all(map(samples.matches, range(len(outputs)), self._samples, outputs)):
+            raise _other_result(self._region)
+        # A scale that a zero weight hides from the result still changes that weight's gradient.
+        if transcript.is_whole and transcript.entries != self._transcript:
+            if self._mode.runs_alike:
+                raise _other_result(self._region)
+            self._mode.give_way("it calls other functions with gradients on than with them off")
+        self._mode.runs_alike = self._mode.may_reenter
+        return outputs, inputs
+
+    def _run(self, outcomes: list[_Outcome], transcript: Transcript, args: Any, kwargs: Any) -> list[Tensor]:
+        """The second run's outputs. A fully checked call adds to `outcomes`."""
         with refusing_failures(self._region):
-            leaves = tree_leaves(self._forward(*args, **kwargs))
+            with transcript:
+                leaves = tree_leaves(self._forward(*args, **kwargs))
             outputs = [leaves[place] for place in self._places]
         if self._first is not None:
             outcomes.append(_Outcome.of(outputs, self._region.module))
@@ -388,6 +421,10 @@ class _Reentry:
     def _refusal(self, cause: str) -> Exception:
         self._mode.may_reenter = False
         return self._region.refusal(f"{cause}, which `reentrant` cannot follow", "Use `mode: full`")
+
+
+def _other_result(region: Region) -> Exception:
+    return region.refusal("it computed another result when it was run again, with gradients on", HIDDEN_STATE)
 
 
 def _gradients_without_hooks(

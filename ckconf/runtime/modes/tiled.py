@@ -1,125 +1,188 @@
 """`mode: tiled`: run a module on a few rows at a time, hold only its input, and recompute tile by tile."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
-from ckconf._torch.tensors import version_of
+from ckconf.devices import backend_of
 from ckconf.errors import RecomputeError
-from ckconf.runtime.call import Call, Mode
-from ckconf.runtime.modes.tiling.call import ModuleCall, Untileable, inputs_of, stand_in
-from ckconf.runtime.modes.tiling.dropout import OtherDraws, draw_masks
+from ckconf.runtime.call import Call
+from ckconf.runtime.modes.full import HIDDEN_STATE, Full, refusing_failures
+from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, inputs_of
+from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, placeholder
-from ckconf.runtime.modes.tiling.independence import row_function
+from ckconf.runtime.modes.tiling.independence import Findings, Study
 from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import module_tile_rows
-from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
+from ckconf.runtime.modes.tiling.tiler import Tiler
+from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
-from ckconf.runtime.replay.randomness import torch_streams
+from ckconf.runtime.replay.guard import Guard, WriteCheck
+from ckconf.runtime.replay.randomness import rewind
+from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
+from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved.holding import Keeper
-from ckconf.runtime.tensors import is_strided, was_freed
+from ckconf.runtime.undo import Undo
+
+_independent: Findings = {}  # for all regions, since a model's layers are alike
 
 
-class Tiled(Mode):
+class Tiled(Full):
+    """A call that fits in one tile is a call under `full`."""
+
     is_bitwise = False
+    acts_without_gradients = True
     lost_when_compiled = "`tiled` (it runs as `full`)"
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self._findings: dict[Any, Any] = {}
+        self._study = Study(_independent)
+        self._may_refuse = not region.spec.optional  # until it has shown that the rule fits the module
 
     def run(self, call: Call) -> Any:
-        return _call_tiled(self.region, self._findings, *call)
+        inputs, has_graph = inputs_of(call), torch.is_grad_enabled()
+        width, rows = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
+        size = self.region.spec.rows or module_tile_rows(width, rows)
+        if not all(tensor.numel() for tensor in inputs) or (rows <= size and not has_graph):
+            return call.run()
+        if rows > size or self._may_refuse:
+            with nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module):
+                output = self._run_tiles(call, size if rows > size else None)
+            if output is not None:
+                return output
+        return call.run() if rows > size else super().run(call)
 
-
-def _call_tiled(
-    region: Region,
-    findings: Any,
-    module: nn.Module,
-    forward: Callable[..., Any],
-    args: Any,
-    kwargs: Any,
-    keeper: Keeper,
-) -> Any:
-    inputs = inputs_of(args, kwargs)
-    call = ModuleCall(module, forward, args, kwargs)
-    if any(map(nn.parameter.is_lazy, call.weights)) or not all(tensor.numel() for tensor in inputs):
-        return forward(*args, **kwargs)
-    width, count = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
-    size = region.spec.rows or module_tile_rows(width, count)
-    try:
-        function = row_function(region, findings, call, inputs, size)
-    except Untileable as error:
-        if not (region.spec.optional or isinstance(error, OtherDraws)):
-            raise RecomputeError(
-                f"{region.label} cannot be tiled: {error}. Use `mode: full` for it, or `optional: true` to "
-                "tile only the rule's modules that can be."
-            ) from error.__cause__
-        cause = str(error)
-    else:
-        return _TiledCall(region, call, function, size).run(keeper, inputs)
-    region.notify(f"runs untiled: {cause}")
-    return forward(*args, **kwargs)
+    def _run_tiles(self, call: Call, size: int | None) -> Tensor | None:
+        """None if the call has yet to run. With no `size`, it only finds whether the rule is mistaken."""
+        try:
+            row_call = RowCall(self.region, call)
+            function = self._study.row_function(row_call)
+            self._may_refuse = False
+            return None if size is None else _TiledCall(row_call, function, size).run(call.keeper)
+        except LazyParameters:
+            pass
+        except Untileable as error:
+            if isinstance(error, MixesRows) and self._may_refuse and torch.is_grad_enabled():
+                raise RecomputeError(
+                    f"{self.region.label} cannot be tiled: {error}. Use `mode: full` for it, or "
+                    "`optional: true` to tile only the rule's modules that can be."
+                ) from None
+            self.region.notify(f"runs untiled: {error}")
+            self.region.forget_call()
+        return None
 
 
 class _TiledCall:
-    """All that backward needs of one call, but for its inputs."""
+    """All that backward needs of one call."""
 
-    def __init__(self, region: Region, call: ModuleCall, function: RowFunction, size: int) -> None:
-        self._region, self._call, self._function, self._size = region, call, function, size
-        self.trained = [call.weights[place] for place in function.trained]
-        self._versions = list(map(version_of, call.weights))
-        self._draws: list[tuple[Any, Any]] = []
+    def __init__(self, call: RowCall, function: RowFunction, size: int) -> None:
+        self._call, self._function, self._size = call, function, size
+        self._samples: list[Sample] = []  # of what the first tile saves
+        self._draws: tuple[Any, Any] | None = None
 
-    def run(self, keeper: Keeper, inputs: list[Tensor]) -> Tensor:
-        first, function = inputs[0], self._function
-        keeper.stay = {weight.untyped_storage() for weight in self._call.weights if is_strided(weight)}
-        # The inputs are saved before any tile runs, so a replay of the block around it can stop there.
-        with keeper.hooks():
-            shape = (*first.shape[:-1], function.width)
-            place = _Recompute.apply(self, (shape, function.dtype, function.device), *inputs, *self.trained)
-        if function.dropouts:
-            streams = torch_streams([first.device] if self._call.has_values else [])
-            self._draws = [(stream, stream.get()) for stream in streams]
-        return Fill.apply(place, lambda: self._tiler(inputs).forward())
+    def run(self, keeper: Keeper) -> Tensor:
+        function, snapshot = self._function, self._call.snapshot
+        inputs, weights = snapshot.input_tensors, snapshot.state_tensors
+        if function.dropouts and self._call.has_values:
+            stream = backend_of(inputs[0].device).random_state()
+            self._draws = stream, stream.get()
+        if not function.trained:
+            return self._first_run(inputs, weights)
+        # As in `h += mlp(h)`. An outer region would make the input again, and a CPU's is shared lazily.
+        if snapshot.check and snapshot.check.is_warm_up and not (function.saves_input or keeper.counts):
+            for guard in snapshot.inputs:
+                guard.prepare(WriteCheck.COPY)
+        # The inputs are held before any tile runs, so a replay of the block around it can stop there.
+        snapshot.hold_inputs(keeper)
+        snapshot.finish()
+        trained = [[*inputs, *weights][number] for number in function.trained]
+        guards = dict(zip(map(id, inputs + weights), snapshot.inputs + snapshot.state, strict=True))
+        layout = (*inputs[0].shape[:-1], function.width), function.dtype, function.device
+        with torch.autograd.graph.saved_tensors_hooks(partial(_guard_of, guards), Guard.contents):
+            place = _Recompute.apply(self, layout, *trained)
+        guards.clear()
+        return Fill.apply(place, partial(self._first_run, inputs, weights))
 
-    def gradients(self, inputs: Sequence[Tensor], cotangent: Tensor, needed: Any) -> list[Tensor | None]:
-        for weight, version in zip(self._call.weights, self._versions, strict=True):
-            if version_of(weight) != version or was_freed(weight):
-                raise self._region.refusal("one of its weights was changed in place or freed before backward")
-        with ExitStack() as undo:
-            for stream, state in self._draws:
-                undo.callback(stream.set, stream.get())
-                stream.set(state)
-            tiler = self._tiler(inputs)
-        if torch.is_grad_enabled():
-            return tiler.differentiable_gradients([*inputs, *self.trained], cotangent)
-        sums = GradientSums()
-        tiler.backward(cotangent, needed, sums)
-        return sums.hand_over([*inputs, *self.trained])
+    def _first_run(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+        on_save = (lambda tensor: self._samples.append(sample(tensor))) if self._call.has_values else None
+        try:
+            output = self._tiler(inputs, weights).forward(on_save)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            if self._draws is not None:
+                self._draws[0].set(self._draws[1])
+            if "can't allocate memory" in str(error) or isinstance(error, Untileable):
+                raise
+            raise Untileable(f"on a tile it raised {type(error).__name__}: {error}") from error
+        for attributes, name, value in self._function.assignments:
+            attributes[name] = value
+        return output
 
-    def _tiler(self, inputs: Sequence[Tensor]) -> Tiler:
-        call, function = self._call, self._function
-        weights = {place: stand_in(call.weights[place]) for place in function.trained}
-        masks = draw_masks(function.dropouts, inputs[0])
-        return Tiler(self._region, call, function, self._size, inputs, masks, weights)
+    def gradients(self, ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
+        call, snapshot, trained = self._call, self._call.snapshot, ctx.saved_tensors
+        fetched = dict(zip(self._function.trained, trained, strict=True))
+        inputs = [fetched[at] if at in fetched else g.contents() for at, g in enumerate(snapshot.inputs)]
+        weights = [guard.restore() for guard in snapshot.state]
+        with Undo() as undo:
+            if self._draws is not None:
+                rewind(*self._draws, undo)
+            tiler = self._tiler(inputs, weights)
+        check, places, sums = (
+            SampleCheck(call.region, partial(_other_values, call.region)),
+            count(),
+            GradientSums(),
+        )
+
+        def compare(tensor: Tensor) -> None:
+            if (place := next(places)) >= len(self._samples) or not check.matches(
+                place, self._samples[place], tensor
+            ):
+                raise check.refusal(place)
+
+        with refusing_failures(call.region):
+            if torch.is_grad_enabled():
+                return tiler.differentiable_gradients(trained, cotangent)
+            tiler.backward(cotangent, sums, compare if call.has_values else None)
+        if snapshot.check is not None:
+            snapshot.check.note_backward()
+        return sums.hand_over(fetched)
+
+    def _tiler(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tiler:
+        masks = draw_masks(self._function.dropouts, inputs[0])
+        return Tiler(self._call, self._function, self._size, inputs, masks, self._call.stand_ins(weights))
+
+
+def _guard_of(guards: dict[int, Guard], tensor: Tensor) -> Guard:
+    return guards[id(tensor)]
+
+
+def _other_values(region: Region, place: int) -> Exception:
+    return region.refusal(
+        f"saved tensor {place + 1} of a tile had other values when it was run again", HIDDEN_STATE
+    )
 
 
 class _Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tiled: _TiledCall, layout: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, tiled: _TiledCall, layout: Any, *trained: Tensor) -> Tensor:
         ctx.tiled = tiled
-        ctx.save_for_backward(*tensors[: len(tensors) - len(tiled.trained)])
+        ctx.save_for_backward(*trained)
         ctx.set_materialize_grads(False)
         return placeholder(*layout)
 
     @staticmethod
     @never_compiled
     def backward(ctx: Any, cotangent: Tensor | None) -> tuple[Tensor | None, ...]:
+        tiled = ctx.tiled or ctx.saved_tensors  # which raises in a second backward
+        ctx.tiled = tiled if graph_is_retained() else None
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        return None, None, *ctx.tiled.gradients(ctx.saved_tensors, cotangent, ctx.needs_input_grad[2:])
+        return None, None, *tiled.gradients(ctx, cotangent)

@@ -118,6 +118,7 @@ class Comparison:
         self._first = first
         self._outputs_matter = outputs_matter
         self._replays: list[RunRecord] = []
+        self.found_noise = False
 
     def accepts(self, replay: RunRecord) -> bool:
         """False asks for one more replay. Raises `Changed`."""
@@ -137,6 +138,7 @@ class Comparison:
         self._replays.append(replay)
         cause = self._beyond_noise(changed_saved)
         if cause is None:
+            self.found_noise = True
             return True
         is_cpu = all(each.is_cpu for each in (*first.saved.values(), *first.outputs) if each)
         if is_cpu or len(self._replays) == noise.MOST_REPLAYS:

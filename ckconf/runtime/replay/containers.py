@@ -1,6 +1,7 @@
 """Reads and writes the contents of any mutable Python object, so that it can be rolled back."""
 
 import copyreg
+import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -54,13 +55,16 @@ def _assign_items(table: Any, items: dict[str, Any]) -> None:
         table[key] = value
 
 
-def _slots_part(names: list[str]) -> Part:
+def named_part(names: list[str]) -> Part:
+    """Some attributes: an object's slots, or the variables of a class or a Python module."""
+
     def write(target: object, items: dict[str, Any]) -> None:
+        base: Any = type if isinstance(target, type) else object  # a frozen dataclass forbids `setattr`
         for name in names:
-            if name in items:
-                object.__setattr__(target, name, items[name])
-            elif hasattr(target, name):
-                object.__delattr__(target, name)
+            if name in items and getattr(target, name, items) is not items[name]:
+                base.__setattr__(target, name, items[name])
+            elif name not in items and hasattr(target, name):
+                base.__delattr__(target, name)
 
     return Part(
         lambda target: {name: getattr(target, name) for name in names if hasattr(target, name)}, write
@@ -75,7 +79,7 @@ _ITEMS: dict[type, Part] = {
     set: _items_part(set, list, set.update),
 }
 CONTAINERS = tuple(_ITEMS)
-BASES = (*CONTAINERS, defaultdict, SimpleNamespace, object)
+BASES = (*CONTAINERS, defaultdict, SimpleNamespace, threading.local, object)
 ATTRIBUTES = Part(lambda target: vars(target).copy(), lambda target, items: _write_dict(vars(target), items))
 # For a TorchScript module's parameters, buffers and submodules, which are in no dict.
 FIXED_ITEMS = Part(lambda table: dict(table.items()), _assign_items)
@@ -83,10 +87,10 @@ FIXED_ITEMS = Part(lambda table: dict(table.items()), _assign_items)
 
 def _parts_of(cls: type) -> tuple[Part, ...]:
     parts = [_ITEMS[base] for base in cls.__mro__ if base in _ITEMS][:1]
-    if cls.__dictoffset__ or any("__dict__" in vars(base) for base in cls.__mro__):
+    if cls.__dictoffset__ or any("__dict__" in vars(base) or base is threading.local for base in cls.__mro__):
         parts.append(ATTRIBUTES)
     slots = copyreg._slotnames(cls) + ["default_factory"] * issubclass(cls, defaultdict)  # type: ignore[attr-defined]
-    return (*parts, _slots_part(slots)) if slots else tuple(parts)
+    return (*parts, named_part(slots)) if slots else tuple(parts)
 
 
 parts_of: Callable[[type], tuple[Part, ...]] = lru_cache(maxsize=1024)(_parts_of)
@@ -134,6 +138,21 @@ class Contents:
                 part.write(target, contents)
         for array, values in self.arrays:
             np.copyto(array, values)
+
+    def assignments(self) -> list[tuple[dict[str, Any], str, Any]] | None:
+        """The attributes of modules that have since been set to constants. None if more has changed."""
+        if any(self.empty) or not all(_identical(part.read(target), old) for target, part, old in self.cells):
+            return None
+        if any(array.tobytes() != values.tobytes() for array, values in self.arrays):
+            return None
+        found = []
+        for target, old in zip(self.dicts, self.copies, strict=True):
+            for name in () if _identical(target, old) else target.keys() | old.keys():
+                if (value := target.get(name, old)) is not (earlier := old.get(name, old)):
+                    if type(value) not in ATOMS:
+                        return None
+                    found += [(target, name, value)] * (type(value) is not type(earlier) or value != earlier)
+        return found
 
     def substituted(self, others: dict[int, Any], *, in_dicts: bool = True) -> "Contents":
         """A copy with `others[id(value)]` in place of each such value or container, also inside tuples.

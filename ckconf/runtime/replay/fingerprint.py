@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ckconf._torch.ops import without_autocast
 from ckconf._torch.tensors import address_of, has_storage, hidden_from_modes
-from ckconf.runtime.tensors import is_shape_only, is_strided, plain_data, span_of
+from ckconf.runtime.tensors import is_gapless, is_shape_only, is_strided, plain_data, span_of
 
 _MOST_CHUNKS = 64
 # Sums over every so-manieth element see the order inside a chunk. Few widths are multiples of a prime.
@@ -47,7 +47,7 @@ def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | No
         return None
     if is_shape_only(tensor) or not has_storage(tensor) or (size := tensor.numel()) == 0:
         return None
-    is_dense = tensor.is_contiguous() or _is_permuted(tensor)
+    is_dense = is_gapless(tensor)
     end = tensor.storage_offset() + (size if is_dense else span_of(tensor))
     if tensor.untyped_storage().nbytes() < end * tensor.element_size():
         return None  # freed, as by FSDP
@@ -69,28 +69,18 @@ def fingerprint(tensor: Tensor, *, magnitudes: bool = False) -> Fingerprint | No
     return Fingerprint(kept, values.dtype, values.numel(), tensor.is_cpu, chunks, columns)
 
 
-def _is_permuted(tensor: Tensor) -> bool:
-    """Whether some order of the axes is contiguous."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if stride != expected and size > 1:
-            return False
-        expected *= size
-    return True
-
-
 def _in_memory_order(tensor: Tensor) -> Tensor:
     """A view of each element once, with the widest stride first. It is flat if the tensor has no gaps."""
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    if tensor.is_contiguous():
-        return tensor.view(-1)
-    axes = [
-        (stride, size)
-        for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
-        if size > 1 and stride
-    ]
+    return tensor.as_strided(*memory_order(tensor.shape, tensor.stride()))
+
+
+def memory_order(shape: Sequence[int], steps: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The sizes and strides of such a view."""
     sizes, strides = [1], [1]
-    for stride, size in sorted(axes):
+    for stride, size in sorted(zip(steps, shape, strict=True)):
+        if size < 2 or not stride:
+            continue
         if stride == sizes[0] * strides[0]:
             sizes[0] *= size
         else:
@@ -98,7 +88,7 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
             strides.insert(0, stride)
     if sizes[-1] == 1 and len(sizes) > 1:
         del sizes[-1], strides[-1]
-    return tensor.as_strided(sizes, strides)
+    return sizes, strides
 
 
 def _chunked(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.jagged import ragged_dimension_of, set_ragged_dimension
 from ckconf._torch.tensors import set_version, version_of
 from ckconf.errors import RecomputeError
@@ -116,13 +117,14 @@ class Guard:
         "_region",
         "_spare",
         "_version",
+        "is_state",
         "itself",
         "needs_grad",
         "path",
     )
 
     def __init__(self, region: Region, tensor: Tensor, path: TensorPath, is_state: bool) -> None:
-        self.path = path
+        self.path, self.is_state = path, is_state
         self.needs_grad = tensor.requires_grad
         self._region = region
         self._version = version_of(tensor)
@@ -159,6 +161,12 @@ class Guard:
         ):
             self._spare = duplicate(tensor)
         return self._probe if isinstance(self._probe, CopyBeforeWrite) else None
+
+    def share_lazily(self) -> None:
+        """After `prepare`, for an input on a CPU: have its first values whenever a first write comes."""
+        tensor = self._live
+        if not (self._copied or (self._probe and self._probe.has_copy)) and type(tensor) is Tensor:
+            self._probe = (is_strided(tensor) and LazyCopy.of(tensor)) or self._probe
 
     @property
     def was_written(self) -> bool:
@@ -226,6 +234,8 @@ class Guard:
             return earlier
         if was_freed(tensor):
             raise freed(self._region, self.path)
+        if isinstance(self._probe, LazyCopy) and self._held is not None and not graph_is_retained():
+            self._probe = None  # or a kernel that merely might write would copy it
         return tensor
 
     def restore(self) -> Tensor:
@@ -340,7 +350,7 @@ def _choose_probe(
 ) -> Probe | None:
     if write_check is not WriteCheck.COPY and not (is_buffer and is_cheap_to_probe(tensor)):
         return Probe(fingerprint(tensor)) if write_check else None
-    if (lazy := LazyCopy.of(tensor)) is not None:
+    if tensor.nbytes > SMALL_BYTES and (lazy := LazyCopy.of(tensor)) is not None:
         return lazy
     # Quantized weights are buffers of integers or of 8-bit floats.
     is_quantized = is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)

@@ -3,8 +3,11 @@
 A habit decides only what is copied or watched beforehand. A call that breaks one is still noticed.
 """
 
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 
 @dataclass(slots=True)
@@ -16,7 +19,11 @@ class Habits:
     # Tensor attributes that forward replaces, and whether it has so far done so without reading them.
     replaced: dict[Hashable, bool] = field(default_factory=dict)
     touches_parameters: bool = False  # so each is guarded in every call, not only in checked ones
+    # Inputs that an outer region makes again: the path, a tensor with its version counter, and its version.
+    lent: deque[tuple[Hashable, Tensor, int]] = field(default_factory=lambda: deque(maxlen=16))
+    takes_data: bool = False  # its code has `x.data`
     draws_from_python: bool = False
+    draws_from_torch: bool = False  # from the CPU's generator
     is_noisy: bool = False  # a recomputed tensor has differed by what may be a kernel's noise
     may_drop_outputs: bool = True
     will_adapt: bool = False  # the latest call found something that the next will handle differently

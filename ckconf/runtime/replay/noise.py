@@ -4,7 +4,7 @@ Atomic additions round differently in each run. If the first run is no further f
 are from each other, it is one more sample of the same noise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -21,9 +21,10 @@ _OUTLIER = 16
 _MOST_ROUNDINGS, _LOUDEST = 2**14, 0.25
 _SINGLE = float(np.finfo(np.float32).eps)
 _FEWEST_TO_SHOW_DRIFT = 24
+_AGREEING_DIGITS = 0.7
 
 
-class _Samples:
+class _Magnitudes:
     """One tensor's magnitudes in several runs, relative to the size of the chunks that they sum."""
 
     def __init__(self, fingerprints: Sequence[Fingerprint], data: Sequence[bytes]) -> None:
@@ -61,12 +62,34 @@ class _Samples:
 
 
 def rounding_of(fingerprints: Sequence[Fingerprint | None]) -> float:
+    return rounding_of_dtypes(each.dtype for each in fingerprints if each and each.chunks)
+
+
+def rounding_of_dtypes(dtypes: Iterable[torch.dtype]) -> float:
     """The relative size of one rounding in the coarsest type among them."""
-    return max([_SINGLE, *(torch.finfo(each.dtype).eps for each in fingerprints if each and each.chunks)])
+    return max([_SINGLE, *(torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point)])
 
 
-def loudest_noise(rounding: float) -> float:
-    return min(_LOUDEST, _MOST_ROUNDINGS * rounding)
+def loudest_noise(rounding: float, *, is_known: bool = True) -> float:
+    """Noise that no full check has met is rare, and so moves a tensor by less than one rounding."""
+    return min(_LOUDEST, _MOST_ROUNDINGS * rounding if is_known else max(rounding, _MOST_ROUNDINGS * _SINGLE))
+
+
+def between_kernels(rounding: float) -> float:
+    """How far apart two kernels for one op may be. With gradients off, some ops take another."""
+    return float(rounding**_AGREEING_DIGITS)
+
+
+def sample_distances(first: torch.Tensor, again: torch.Tensor) -> tuple[float, float]:
+    """How far apart two samples are, as a share of their size: over all elements, and at the median."""
+    if first.shape != again.shape:
+        return np.inf, np.inf
+    values = np.array([first.flatten().tolist(), again.flatten().tolist()])
+    values = values[:, np.isfinite(values).all(0)]  # rounding may tip a value into overflow
+    gaps, sizes = np.abs(values[0] - values[1]), np.abs(values).max(0, initial=0)
+    if not gaps.any():
+        return 0.0, 0.0
+    return float(np.linalg.norm(gaps) / np.linalg.norm(sizes)), float(np.median(gaps) / sizes.mean())
 
 
 def allowance(spread: float, rounding: float) -> float:
@@ -79,7 +102,7 @@ def distances(pairs: Sequence[Pair]) -> list[float]:
     found = [0.0] * len(pairs)
     for place, fingerprints, data in _differing_columns(pairs):
         is_measurable = fingerprints[0].chunks and are_comparable(*fingerprints)
-        found[place] = _Samples(fingerprints, data).typical_distance(0, 1) if is_measurable else np.inf
+        found[place] = _Magnitudes(fingerprints, data).typical_distance(0, 1) if is_measurable else np.inf
     return found
 
 
@@ -105,7 +128,7 @@ def first_change(
             if noise:
                 continue
             return place
-        samples, replays = _Samples(fingerprints, data), range(1, len(data))
+        samples, replays = _Magnitudes(fingerprints, data), range(1, len(data))
         spread = max((samples.distance(*pair) for pair in combinations(replays, 2)), default=0.0)
         if noise:
             allowed = _MARGIN * max(noise, spread) + 2 * rounding

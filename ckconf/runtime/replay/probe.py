@@ -22,7 +22,7 @@ from ckconf._torch.tensors import (
     is_fake,
     share_memory_still,
 )
-from ckconf.graph.ops import facts_of, written_tensors
+from ckconf.graph.ops import OpFacts, facts_of, written_tensors
 from ckconf.runtime.offload.finalizer import finalizer
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
@@ -111,7 +111,7 @@ class LazyCopy(Probe):
 
     @staticmethod
     def of(tensor: Tensor) -> "LazyCopy | None":
-        if tensor.nbytes <= SMALL_BYTES or not _can_share(tensor):
+        if not _can_share(tensor):
             return None
         distributed = torch.distributed
         if is_parameter_itself(tensor) and distributed.is_available() and distributed.is_initialized():
@@ -182,7 +182,11 @@ class WriteWatcher(LeanDispatchMode):
             for tensor in written_tensors(facts, args, kwargs):
                 for probe in self._probes.pop(tensor.untyped_storage(), ()):
                     probe.take_copy()
+        self.before(facts, args, kwargs)
         return facts.run(*args, **kwargs)
+
+    def before(self, facts: OpFacts, args: Any, kwargs: Any) -> None:
+        """For a subclass to look at each op."""
 
 
 def is_cheap_to_probe(tensor: Tensor) -> bool:

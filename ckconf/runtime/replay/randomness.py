@@ -8,23 +8,32 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from ckconf._torch.tensors import hidden_from_modes
 from ckconf.devices import RandomState, backend_of, devices_in_use, generator_state
+from ckconf.errors import RecomputeError
+from ckconf.graph.ops import OpFacts
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.probe import WriteWatcher
 from ckconf.runtime.undo import Undo
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+_Result = TypeVar("_Result")
 _CPU = backend_of(torch.device("cpu")).random_state()
 
 
 def torch_streams(devices: Iterable[torch.device]) -> list[RandomState]:
-    """The default generators of the CPU, of the current accelerator, and of `devices`."""
+    return [_CPU, *device_streams(devices)]
+
+
+def device_streams(devices: Iterable[torch.device]) -> list[RandomState]:
+    """The default generators of the current accelerator and of `devices`."""
     accelerators = {device for device in (*devices, *devices_in_use()) if device.type not in ("cpu", "meta")}
-    return [_CPU, *(backend_of(device).random_state() for device in accelerators)]
+    return [backend_of(device).random_state() for device in accelerators]
 
 
 def stream_of(source: object) -> RandomState | None:
@@ -71,18 +80,27 @@ _SHARED = (
 )
 
 
+def _torchs_stamp(generator: torch.Generator = torch.default_generator) -> bytes:
+    with hidden_from_modes():
+        return generator.get_state().numpy().tobytes()
+
+
+_TORCHS = _LazyState(_CPU, _torchs_stamp)
+
+
 class SharedDraws:
     """Python's and NumPy's global state, noted as a call begins."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, with_torchs: bool = False) -> None:
         python, numpy = _SHARED
         outer = getattr(getattr(sys.getprofile(), "func", None), "__self__", None)
         # A replay around this call may be waiting to rewind, and would take a read of the state for a draw.
-        start = (None, outer.python_start) if isinstance(outer, MovedDraws) else python.get()
+        start = (python.stamp(), outer.python_start) if isinstance(outer, MovedDraws) else python.get()
         self._noted = [(python, *start), (numpy, *numpy.get())]
+        self._noted += [(_TORCHS, *_TORCHS.get())] if with_torchs else []
 
     def moved(self) -> list[tuple[RandomState, Any]]:
-        """Each of the two that something has drawn from since, with its earlier state."""
+        """Each that something has drawn from since, with its earlier state."""
         return [(source.stream, state) for source, stamp, state in self._noted if source.stamp() != stamp]
 
 
@@ -100,7 +118,6 @@ class MovedDraws:
     def __init__(self, region: Region, moved: list[tuple[RandomState, Any]]) -> None:
         self._region = region
         self._starts = dict(moved)
-        self._python_end = random.getstate() if _PYTHON in self._starts else None
 
     @property
     def python_start(self) -> Any:
@@ -123,7 +140,7 @@ class MovedDraws:
             or self._region.habits.draws_from_python
             or sys.getprofile() is not None
         ):
-            self._rewind_python(undo)
+            rewind(_PYTHON, self._starts[_PYTHON], undo)
         else:  # Python's generator has no lock, so wait and see whether this thread draws at all
             undo.callback(sys.setprofile, None)
             sys.setprofile(partial(self._rewind_at_first_draw, undo))
@@ -138,13 +155,57 @@ class MovedDraws:
         if owner is _PYTHONS:
             sys.setprofile(None)
             self._region.habits.draws_from_python = True
-            self._rewind_python(undo)
+            rewind(_PYTHON, self._starts[_PYTHON], undo)
 
-    def _rewind_python(self, undo: Undo) -> None:
-        rewind(_PYTHON, self._starts[_PYTHON], undo)
-        if threading.active_count() > 1:
-            undo.callback(self._compare_ends)
 
-    def _compare_ends(self) -> None:
-        if random.getstate() != self._python_end:
-            self._region.note_interference()
+class CpuDraws:
+    """torch's CPU generator, which has no lock. While another thread lives, it is rewound only on need."""
+
+    def __init__(self, region: Region, *, may_be_shared: bool) -> None:
+        self._region, self.start = region, (_CPU, _CPU.get())
+        self._may_be_shared = may_be_shared
+        self._end: Any = None
+        self._is_left_alone = False
+
+    def end_first_run(self) -> None:
+        if self._may_be_shared and not self._region.habits.draws_from_torch and threading.active_count() > 1:
+            self._end = _CPU.get()
+
+    def attempt(self, replay: Callable[[], _Result]) -> _Result:
+        """Run and check a replay with the generator left alone, and again if that was not enough."""
+        habits = self._region.habits
+        if self._end is None or habits.draws_from_torch:
+            return replay()
+        present, self._is_left_alone = _CPU.get(), True
+        try:
+            result = replay()
+            if not habits.draws_from_torch and torch.initial_seed() == present.initial_seed():
+                return result
+        except RecomputeError:
+            pass
+        finally:
+            self._is_left_alone = False
+        habits.draws_from_torch = True
+        _CPU.set(present)
+        return replay()
+
+    def rewound(self, undo: Undo) -> AbstractContextManager[Any]:
+        """The context for a replay's forward."""
+        if not self._is_left_alone:
+            rewind(*self.start, undo)
+            return nullcontext()
+        has_moved = _torchs_stamp(self.start[1]) != _torchs_stamp(self._end)
+        return _StopAtDraw(self._region) if has_moved else nullcontext()
+
+
+class _StopAtDraw(WriteWatcher):
+    def __init__(self, region: Region) -> None:
+        super().__init__()
+        self._region = region
+
+    def before(self, facts: OpFacts, args: Any, kwargs: Any) -> None:
+        if torch.Tag.nondeterministic_seeded in getattr(facts.op, "tags", ()) and facts.family != "attention":
+            like = next((each for each in args if isinstance(each, torch.Tensor)), torch.empty(0))
+            if (kwargs.get("device") or like.device).type == "cpu":
+                self._region.habits.draws_from_torch = True
+                raise self._region.refusal("it draws from the CPU's generator")

@@ -1,4 +1,4 @@
-"""Decides which calls of a region have their recomputation checked against their first run."""
+"""Decides which calls of a region get a full check. The others are checked by samples."""
 
 from collections.abc import Hashable, Iterable
 from itertools import islice
@@ -15,9 +15,6 @@ _MOST_SITUATIONS = 256
 _MOST_STRUCTURES = 8
 _ITEMS_LOOKED_AT = 8
 
-# A trie of the sequences of events that calls have had: each event leads to those that have followed it.
-_Structures = dict[Hashable, "_Structures"]
-
 
 def is_checked_step(step: int) -> bool:
     """True of 1, 2, 4, 8 and so on up to 1,024, and then of its multiples."""
@@ -32,12 +29,11 @@ class Schedule:
 
     def __init__(self) -> None:
         self.step = 1
-        self.structures: _Structures = {}
+        self._structures: set[Hashable] = set()
         self._due = WARMUP_STEPS
         self._passed = 0
         self._saw_backward = False
         self._calls_in_step = 0
-        self._new_structures = 0
 
     @property
     def is_warming_up(self) -> bool:
@@ -64,50 +60,29 @@ class Schedule:
     def check_next_step(self) -> None:
         self._due = max(self._due, self.step + 1)
 
-    def count_new_structure(self) -> bool:
-        """False once there have been too many to remember."""
-        self._new_structures += 1
-        return self.expects_structures
-
-    @property
-    def expects_structures(self) -> bool:
-        return self._new_structures <= _MOST_STRUCTURES
+    def is_new(self, structure: Hashable) -> bool:
+        """Whether no call has had this structure. False once there have been too many to remember."""
+        if structure in self._structures or len(self._structures) > _MOST_STRUCTURES:
+            return False
+        self._structures.add(structure)
+        return True
 
 
 class CallCheck:
-    """Whether one call is checked. `is_on` turns true as soon as the call does something new."""
+    """Whether one call gets a full check."""
 
-    __slots__ = ("_branch", "_next", "_step", "_was_due", "is_on", "is_warm_up", "schedule")
+    __slots__ = ("_step", "is_on", "is_warm_up", "schedule")
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.is_on = self._was_due = schedule.begin_call()
+        self.is_on = schedule.begin_call()
         self.is_warm_up = schedule.is_warming_up
         self._step = schedule.step
-        self._next = schedule.structures
-        # The node at which this call left the trie, and what it did from there on.
-        self._branch: tuple[_Structures, _Structures] | None = None
 
-    def follow(self, event: Hashable) -> None:
-        """Add a saved tensor's kind, or an op, to the call's structure."""
-        try:
-            self._next = self._next[event]
-        except KeyError:
-            if not self.schedule.expects_structures:
-                self._next = {}
-                return
-            if self._branch is None:
-                self._branch, self.is_on = (self._next, {}), True
-                self._next = self._branch[1]
-            self._next = self._next.setdefault(event, {})
-
-    def end_first_run(self) -> None:
-        self.follow("end")
-        branch, self._branch = self._branch, None
-        if branch is not None and self.schedule.count_new_structure():
-            branch[0].update(branch[1])
-            if not self._was_due:
-                self.schedule.check_next_step()  # this call was checked only in part
+    def end_first_run(self, structure: Hashable) -> None:
+        """`structure` tells one path through forward from another. A new one may have noise to measure."""
+        if self.schedule.is_new(structure) and not self.is_on:
+            self.schedule.check_next_step()
 
     def note_backward(self, *, is_conclusive: bool = True) -> None:
         """Call when backward has come to this call, and any check of it has passed."""

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Settings:
         for place in LAZY_SETTINGS:
             self._values[place] = _GETTERS[place]()
 
-    def restore(self, undo: ExitStack | Undo) -> None:
+    def restore(self, undo: Undo) -> None:
         """Put them back until `undo`, which also mends what a replay that stops early leaves changed."""
         if self._autocast != (present := _autocast_state()):
             undo.callback(_set_autocast, present)

@@ -11,12 +11,24 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
+from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, REPLICATE_METHOD
+from ckconf._torch.settings import parametrization_cache
 from ckconf.devices import RandomState
+from ckconf.runtime.call import Call
 from ckconf.runtime.replay import containers
-from ckconf.runtime.replay.containers import ATOMS, Contents, parts_of
+from ckconf.runtime.replay.containers import ATOMS, Contents, Part, parts_of
 from ckconf.runtime.replay.randomness import GENERATORS, stream_of
 from ckconf.runtime.replay.records import FEWEST_RECORDS, Records
+from ckconf.runtime.replay.scope import (
+    CACHED_FUNCTION,
+    FOLLOWED,
+    Scope,
+    Store,
+    is_own_callable,
+    referents_of,
+    scope_of,
+    scope_of_class,
+)
 
 # A value, its `TensorPath`, whether a module holds it, and how deep it lies.
 Found = tuple[Any, Hashable, bool, int]
@@ -80,9 +92,12 @@ class Walk:
                 self.contents.tuples.append(value)
             return
         for part in parts_of(type(value)):
-            items = part.read(value)
-            self.contents.cells.append((value, part, items))
-            self._queue(items.items() if isinstance(items, dict) else enumerate(items), path, is_state, depth)
+            self._note_part(value, part, path, is_state, depth)
+
+    def _note_part(self, owner: Any, part: Part, path: Hashable, is_state: bool, depth: int) -> None:
+        items = part.read(owner)
+        self.contents.cells.append((owner, part, items))
+        self._queue(items.items() if isinstance(items, dict) else enumerate(items), path, is_state, depth)
 
     def _queue(self, items: Iterable[tuple[Any, Any]], path: Hashable, is_state: bool, depth: int) -> bool:
         entries = [
@@ -123,7 +138,28 @@ class CallWalk(Walk):
         self.attributes: list[tuple[nn.Module, str, Tensor]] = []  # neither parameters nor buffers
         self.arguments: list[Any] = []  # mutable ones that can be rebuilt
         self.records: dict[int, Records] = {}  # by the id of their list
+        self.logs: list[Store] = []
+        self.iterators: list[Any] = []
+        self.caches: list[Any] = []  # functions under `lru_cache`
+        self.hooks: list[Any] = []  # those that run again with forward
+        self.takes_data = False
         self._in_bulk = in_bulk
+        self._classes: set[type] = set()
+        self.parametrizations: tuple[int, list[Any]] = 0, []  # the depth of `cached()`, and the keys in use
+
+    @staticmethod
+    def of(call: Call, *, in_bulk: bool) -> "CallWalk":
+        """Its roots are the module, the arguments, and cached parametrizations."""
+        walk = CallWalk(in_bulk=in_bulk)
+        walk.add([("", call.module)])
+        walk.add((f"input {key}", value) for key, value in (*enumerate(call.args), *call.kwargs.items()))
+        depth, cache = parametrization_cache()
+        # The cache is keyed by module, and has the weights of all earlier regions too.
+        keys = [key for key in cache if key[0] in walk.seen]
+        if keys:
+            walk.add((("a cached parametrization", cache[key]) for key in keys), is_state=True)
+        walk.parametrizations = depth, keys
+        return walk
 
     def _tensor(self, tensor: Tensor, path: Hashable, is_state: bool, depth: int) -> None:
         if (kind := type(tensor)) is not nn.Parameter and kind is not Tensor:
@@ -135,11 +171,17 @@ class CallWalk(Walk):
     def _module(self, module: nn.Module, path: Hashable, is_state: bool, depth: int) -> None:
         attributes, pending, empty = self._note_table(vars(module)), self._pending, self.contents.empty
         self.training.append(module.training)
+        if type(module) not in self._classes:
+            self._class(type(module), path, depth)
         if "training" not in attributes:  # a TorchScript module keeps it in C++
             self.generators.append(RandomState(lambda: module.training, partial(setattr, module, "training")))
         if any(hooks := _hooks_in(attributes)):
             for table in filter(None, hooks):
-                self._note_table(table)
+                found = [each for each in self._note_table(table).values() if path and callable(each)]
+                self.hooks += found
+                self._queue(
+                    (("a hook", each) for each in found if is_own_callable(each)), path, True, depth + 1
+                )
             empty += filterfalse(None, hooks)
         else:
             empty += hooks
@@ -152,14 +194,22 @@ class CallWalk(Walk):
                     pending.append((value, (path, key), True, depth))
         for name in filterfalse(MODULE_INTERNALS.__contains__, attributes):
             if (kind := type(value := attributes[name])) not in ATOMS:
+                if name == REPLICATE_METHOD:  # it leads to ckconf's wrapper, and to any `forward` under that
+                    value, name = value.wrapper.shadowed, "forward"
                 pending.append((value, (path, name), True, depth + 1))
                 if issubclass(kind, Tensor):
                     self.attributes.append((module, name, value))
 
     def _object(self, value: Any, path: Hashable, is_state: bool, depth: int) -> None:
         if not issubclass(kind := type(value), tuple):
-            if depth > self._DEEPEST or not _is_ordinary(kind) or _is_shared_between_threads(value):
+            if depth > self._DEEPEST:
                 return
+            if not _is_ordinary(kind):
+                return self._follow(value, path, depth)
+            if _is_shared_between_threads(value):
+                return
+            if kind not in self._classes:
+                self._class(kind, path, depth)
             if not is_state:
                 is_long = self._in_bulk and kind is list and FEWEST_RECORDS <= len(value) <= self.most_items
                 is_flat = is_long and all(map(_is_record, set(map(type, value))))
@@ -169,6 +219,30 @@ class CallWalk(Walk):
                 if containers.can_be_rebuilt(kind):
                     self.arguments.append(value)
         self._enter(value, path, is_state, depth + 1)
+
+    def _class(self, cls: type, path: Hashable, depth: int) -> None:
+        self._classes.add(cls)
+        self._note_scope(scope_of_class(cls), path, depth)
+
+    def _follow(self, value: Any, path: Hashable, depth: int) -> None:
+        """For what has no contents of its own to note, such as a function."""
+        if not issubclass(kind := type(value), FOLLOWED):
+            if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
+                self.iterators.append(value)
+        elif issubclass(kind, type):
+            if value not in self._classes:
+                self._class(value, path, depth)
+        else:
+            self.caches += [value] * (kind is CACHED_FUNCTION)
+            self._note_scope(scope_of(value), path, depth)
+            self._queue(referents_of(value), path, True, depth + 1)
+
+    def _note_scope(self, scope: Scope | None, path: Hashable, depth: int) -> None:
+        if scope is not None:
+            self.logs += scope.logs
+            self.takes_data |= scope.takes_data
+            for owner, part in scope.state:
+                self._note_part(owner, part, path, True, depth + 1)
 
 
 # Machinery, which keeps running through a recomputation: rolling back FSDP's or a logger's state breaks it.

@@ -8,7 +8,7 @@ from torch import Tensor
 from ckconf._torch.autograd import any_has_gradient_hooks, gradient_hooks_of
 from ckconf._torch.tensors import set_version, version_of, versions_of
 from ckconf.runtime.region import Region
-from ckconf.runtime.replay.guard import TensorPath, describe, freed, overwritten
+from ckconf.runtime.replay.guard import Guard, TensorPath, describe, freed, overwritten
 from ckconf.runtime.tensors import was_freed
 from ckconf.runtime.undo import Undo
 
@@ -17,11 +17,10 @@ class Weights:
     """Parameters as a call begins: `unguarded` ones, which have no `Guard`, and then the rest."""
 
     def __init__(
-        self,
-        region: Region,
-        unguarded: list[tuple[Tensor, TensorPath]],
-        guarded: list[tuple[Tensor, TensorPath]],
+        self, region: Region, unguarded: list[tuple[Tensor, TensorPath]], guards: list[Guard]
     ) -> None:
+        leaves = [(guard.itself, guard.path) for guard in guards if guard.itself is not None]
+        guarded = [leaf for leaf in leaves if leaf[0].requires_grad or type(leaf[0]) is not Tensor]
         self._region = region
         self._unguarded = unguarded
         self._guarded = guarded

@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from ckconf._torch.autograd import after_backward, in_backward, saved_tensor_hooks
 from ckconf._torch.compiler import never_traced
+from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.region import Region
 from ckconf.runtime.saved.dropping import find_dropped, has_offers
+from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.saved.values import Held
 from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
 
@@ -108,7 +110,11 @@ class Packer:
         """Take note of a tensor that another run might have packed here."""
 
     def hooks(self) -> AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
+        pack: Any = self.pack
+        if (watcher := function_mode_of(DataWatcher)) is not None and watcher.is_on:
+            pack = partial(watcher.pack, pack)
+            pack.__self__ = self
+        return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
 
 class _ForeignHooks(Packer):

@@ -1,25 +1,35 @@
-"""`mode: chunked_loss`: a head returns a stand-in for its output, and a loss runs on that tile by tile."""
+"""`mode: chunked_loss`: a head returns a stand-in for its output, and a loss runs on that tile by tile.
 
-from collections.abc import Callable
+The stand-in (`Logits`) carries two accounts of what has been done to it. Its expression computes any tile of
+rows, and serves every use that goes by rows. Its history is the user's own calls, and computes the whole
+tensor for any other use. A reduction over the columns ends an expression, and gives a real tensor.
+
+The head's forward runs only when rows are wanted, in the snapshot of its call. So all that it reads, and
+every tensor in an expression, is copied or watched, and a change to one is refused.
+"""
+
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, RowIds
-from ckconf.runtime.modes.chunked_loss.head import Head, Uses, tile_size
+from ckconf.runtime.modes.chunked_loss.head import Head, Uses, heads_to_preserve
 from ckconf.runtime.modes.chunked_loss.history import Origin
 from ckconf.runtime.modes.chunked_loss.logits import Logits, Meaning, make_logits
 from ckconf.runtime.modes.chunked_loss.ops import by_rows
 from ckconf.runtime.modes.chunked_loss.reduction import HeadNode
-from ckconf.runtime.modes.tiling.call import ModuleCall, Untileable, inputs_of
-from ckconf.runtime.modes.tiling.independence import row_function
+from ckconf.runtime.modes.tiling.call import RowCall, Untileable, inputs_of
+from ckconf.runtime.modes.tiling.independence import Study
 from ckconf.runtime.modes.tiling.row_tracker import Product
-from ckconf.runtime.modes.tiling.tiler import RowFunction
+from ckconf.runtime.modes.tiling.rows import row_count
+from ckconf.runtime.modes.tiling.sizes import head_tile_rows
+from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.tensors import is_strided
 
 Logits.by_rows = staticmethod(by_rows)
@@ -27,59 +37,60 @@ Logits.by_rows = staticmethod(by_rows)
 
 class ChunkedLoss(Mode):
     is_bitwise = recomputes_when_compiled = False
+    acts_without_gradients = True
     lost_when_compiled = "`chunked_loss`"
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self.findings: dict[Any, Any] = {}
-        self.uses: Uses | None = None
+        heads_to_preserve()  # now, as the first call may come inside an optimizer's step
+        self._study = Study({})
+        self._uses: dict[bool, Uses] = {}  # of the latest call, with gradients on and with them off
 
     def run(self, call: Call) -> Any:
-        return _call_chunked(self, *call[:4])
+        inputs, has_graph = inputs_of(call), torch.is_grad_enabled()
+        width, rows = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
+        size = self.region.spec.rows or head_tile_rows(width, list(call.module.parameters()))
+        if not all(tensor.numel() for tensor in inputs) or (rows <= size and not has_graph):
+            return call.run()
+        try:
+            row_call = RowCall(self.region, call)
+            linear = _linear_function(row_call)
+            function = linear or self._study.row_function(row_call)
+            if function.strides is not None:
+                raise Untileable("its result is transposed")
+        except LazyParameters:
+            pass
+        except Untileable as error:
+            self.region.notify(f"computes its whole output, which saves nothing: {error}")
+        else:
+            head = Head(row_call, function, size, is_linear=linear is not None)
+            head.expected, self._uses[has_graph] = self._uses.get(has_graph), head.uses
+            return _stand_in_for(head)
+        finally:
+            self.region.forget_call()
+        return call.run()
 
 
-def _call_chunked(
-    mode: ChunkedLoss, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
-) -> Any:
-    region = mode.region
-    inputs = inputs_of(args, kwargs)
-    call = ModuleCall(module, forward, args, kwargs)
-    if any(map(nn.parameter.is_lazy, call.weights)) or not all(tensor.numel() for tensor in inputs):
-        return forward(*args, **kwargs)
-    try:
-        call.check_inputs(inputs)
-        linear = _linear_function(call, inputs[0])
-        function = linear or row_function(
-            region, mode.findings, call, inputs, tile_size(region, call, inputs[0])
-        )
-    except Untileable as error:
-        cause = str(error)
-    else:
-        head = Head(region, call, function, inputs, is_linear=linear is not None)
-        head.expected, mode.uses = mode.uses, head.uses
-        return _stand_in_for(head)
-    region.notify(f"computes its whole output, which saves nothing: {cause}")
-    return forward(*args, **kwargs)
-
-
-def _linear_function(call: ModuleCall, rows: Tensor) -> RowFunction | None:
+def _linear_function(call: RowCall) -> RowFunction | None:
     """What a plain `nn.Linear` does to a row needs no showing."""
-    module, forward = call.module, call.forward
-    if getattr(forward, "func", None) is not nn.Linear.forward or list(module.children()):
+    module, rows, found = call.module, call.snapshot.input_tensors[0], call.snapshot.state_tensors
+    if getattr(call.forward, "func", None) is not nn.Linear.forward or list(module.children()):
         return None
     weights = [weight for weight in (module.weight, module.bias) if weight is not None]
-    if list(map(id, weights)) != list(map(id, call.weights)) or not all(map(is_strided, call.weights)):
+    if list(map(id, weights)) != list(map(id, found)) or not all(map(is_strided, found)):
         return None
     with torch.no_grad():
-        sample = forward(rows.new_empty(0, rows.shape[-1]))
+        sample = call.forward(rows.new_empty(0, rows.shape[-1]))
     op, operand = (torch.ops.aten.mm.default, 0) if len(weights) == 1 else (torch.ops.aten.addmm.default, 1)
-    trained = tuple(place for place, weight in enumerate(call.weights) if weight.requires_grad)
-    width, dtype = sample.shape[-1], sample.dtype
-    return RowFunction(width, dtype, sample.device, trained, unread={0: Product(op, operand, width, dtype)})
+    trained = tuple(at for at, each in enumerate((rows, *found)) if each.requires_grad and call.has_graph)
+    width, dtype, read = sample.shape[-1], sample.dtype, frozenset(range(len(found)))
+    return RowFunction(
+        width, dtype, sample.device, trained, read, unread={0: Product(op, operand, width, dtype)}
+    )
 
 
 def _stand_in_for(head: Head) -> Logits:
-    anchor = HeadNode.apply(head, *head.tensors)
+    anchor = HeadNode.apply(head, *head.trained.values())
     rows = RowIds(np.arange(head.count).reshape(anchor.shape[:-1]))
     meaning = Meaning(
         head, OUTPUT, rows, anchor.ndim - 1, Origin(anchor, head.whole), anchor, frozenset([head])

@@ -1,5 +1,6 @@
 """What has been done to a head's output, as a function of a tile of its rows."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
+from ckconf.runtime.replay.sample import sample
 from ckconf.runtime.replay.settings import Settings
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
@@ -43,12 +45,20 @@ class RowIds:
         return self.sorted[np.searchsorted(self.sorted, first) : np.searchsorted(self.sorted, last, "right")]
 
 
+class _Signature:
+    """One object for all equal expressions. Nested tuples would take exponential time to hash."""
+
+
+_signatures: weakref.WeakValueDictionary[Hashable, _Signature] = weakref.WeakValueDictionary()
+
+
 class Node:
     """As it is, the head's own output. Which head is up to whoever evaluates it."""
 
     operands: tuple["Node", ...] = ()
     # Equal for nodes that compute the same from any head. None if it takes other tensors.
     signature: Hashable = "output"
+    depth = 0
     reaches_head = True  # whether its gradient does
     trained: frozenset[Any] = frozenset()  # the `Operand`s and the other heads that its gradient reaches
 
@@ -65,8 +75,9 @@ class Operand(Node):
 
     signature, reaches_head = None, False
 
-    def __init__(self, tensor: Tensor, rows: RowIds | None) -> None:
+    def __init__(self, tensor: Tensor, rows: RowIds | None, *, is_shared: bool = False) -> None:
         self.tensor, self.rows, self.version = tensor, rows, version_of(tensor)
+        self.sample = sample(tensor, as_values=True) if is_shared else None
 
     @property
     def trained(self) -> frozenset[Any]:  # type: ignore[override]
@@ -80,6 +91,7 @@ class Paired(Node):
 
     def __init__(self, node: Node, head: Any, their_rows: RowIds, rows: RowIds) -> None:
         self.node, self.head, self.their_rows, self.rows = node, head, their_rows, rows
+        self.depth = node.depth + 1
         self.trained = node.trained | ({head} if node.reaches_head and head.is_trained else set())
 
 
@@ -98,7 +110,9 @@ class Apply(Node):
         autocast = [
             torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
         ]
-        self.signature = None if None in parts else (function, *kwargs, *parts, *autocast)
+        whole = function, *kwargs, *parts, *autocast
+        self.signature = None if None in parts else _signatures.setdefault(whole, _Signature())
+        self.depth = 1 + max((each.depth for each in self.operands), default=0)
 
 
 class Overwriting(Apply):

@@ -1,7 +1,8 @@
 """One call of a head whose output is not computed, and what it takes to compute any rows of it later."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -11,20 +12,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ckconf._torch.tensors import hidden_from_modes, version_of
+from ckconf._torch.compiler import never_compiled
+from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import is_managed_by_fsdp, running_backward
 from ckconf.errors import RecomputeError
 from ckconf.runtime.modes.chunked_loss.expression import Node
-from ckconf.runtime.modes.tiling.call import ModuleCall, stand_in
+from ckconf.runtime.modes.full import HIDDEN_STATE
+from ckconf.runtime.modes.tiling.call import RowCall, Untileable, like_weight
 from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import GradientSums
 from ckconf.runtime.modes.tiling.rows import row_count
-from ckconf.runtime.modes.tiling.sizes import head_tile_rows
-from ckconf.runtime.modes.tiling.tiler import RowFunction, Tiler
+from ckconf.runtime.modes.tiling.tiler import Tiler
+from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
-from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
-
-_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+from ckconf.runtime.replay.fingerprint import differing, fingerprint
+from ckconf.runtime.tensors import was_freed
 
 
 @dataclass
@@ -44,21 +46,16 @@ class Arrivals:
     jobs: list[Any] = field(default_factory=list)  # for one pass between them
 
 
-def tile_size(region: Region, call: ModuleCall, rows: Tensor) -> int:
-    return region.spec.rows or head_tile_rows(rows.shape[-1], call.weights)
-
-
 class Head:
-    def __init__(
-        self, region: Region, call: ModuleCall, function: RowFunction, inputs: list[Tensor], is_linear: bool
-    ) -> None:
-        self.region, self.call, self.function, self.inputs = region, call, function, inputs
-        self.is_linear = is_linear
-        self.count, self.device = row_count(inputs[0]), function.device
-        self.size = tile_size(region, call, inputs[0])
-        self.tensors = [*inputs, *(call.weights[place] for place in function.trained)]
-        self.needed = [tensor.requires_grad for tensor in self.tensors]
-        self.is_trained = any(self.needed)
+    def __init__(self, call: RowCall, function: RowFunction, size: int, *, is_linear: bool) -> None:
+        snapshot = call.snapshot
+        inputs, self._originals = snapshot.input_tensors, snapshot.state_tensors
+        self.region, self.call, self.function, self.size = call.region, call, function, size
+        self.is_linear, self.device = is_linear, function.device
+        self.leading, self.count = inputs[0].shape[:-1], row_count(inputs[0])
+        self.trained = {number: [*inputs, *self._originals][number] for number in function.trained}
+        self.is_trained = bool(self.trained)
+        self.trains_weights = max(self.trained, default=0) >= len(inputs)
         self.expected: Uses | None = None
         self.uses = Uses()
         self.statistics: dict[Hashable, tuple[list[Tensor], np.ndarray]] = {}  # with the rows that are known
@@ -69,19 +66,28 @@ class Head:
         self._arrivals = Arrivals(-1)
         self._masks = draw_masks(function.dropouts, inputs[0])
         self._weights = self._hold_weights()
-        self._watched = {place: _Watch(self._weights.get(place, w)) for place, w in enumerate(call.weights)}
-        self._versions = list(map(version_of, inputs))
-        if function.trained and call.has_values:
-            _heads_to_preserve().add(self)
+        self._watched = {place: _Watch(weight) for place, weight in self._weights.items()}
+        snapshot.release_arguments()
+        for guard in snapshot.inputs:
+            guard.finish()
+        snapshot.finish()
+        for attributes, name, value in function.assignments:
+            attributes[name] = value
+        if call.has_values and any(self._originals[place].requires_grad for place in self._weights):
+            heads_to_preserve().add(self)
 
     def tiler(self) -> Tiler:
         self._check(contents=False)
-        originals = self.call.weights
-        weights = {
-            place: stand_in(originals[place], held.to(originals[place].device, non_blocking=True))
-            for place, held in self._weights.items()
-        }
-        return Tiler(self.region, self.call, self.function, self.size, self.inputs, self._masks, weights)
+        snapshot, weights = self.call.snapshot, list(self._originals)
+        for place in self.function.read:
+            if (held := self._weights.get(place)) is None:
+                weights[place] = snapshot.state[place].restore()
+            else:
+                weights[place] = like_weight(
+                    weights[place], held.to(weights[place].device, non_blocking=True)
+                )
+        inputs = [guard.contents() for guard in snapshot.inputs]
+        return Tiler(self.call, self.function, self.size, inputs, self._masks, self.call.stand_ins(weights))
 
     def check_contents(self) -> None:
         """A write through `.data` moves no version counter. Looking for one waits for the device."""
@@ -89,7 +95,8 @@ class Head:
 
     def whole(self) -> Tensor:
         self.check_contents()
-        return self.tiler().forward()
+        with refusing_other_ops(self.region):
+            return self.tiler().forward()
 
     def arrivals(self) -> Arrivals:
         if self._arrivals.backward != running_backward():  # an earlier one stopped short of the head
@@ -103,64 +110,80 @@ class Head:
 
     def preserve(self, changing: set[int]) -> None:
         """Copy the weights with those ids to host memory, so that the output can still be read."""
-        for place in self.function.trained:
-            watch = self._watched.get(place) if id(self.call.weights[place]) in changing else None
-            if watch is not None and not watch.has_changed(contents=self.device.type == "cpu"):
+        for place, watch in list(self._watched.items()):
+            if id(self._originals[place]) in changing and not watch.has_changed(
+                contents=self.device.type == "cpu"
+            ):
                 self._weights[place] = self._weights[place].to("cpu", copy=True, non_blocking=True)
                 del self._watched[place]
-
-    def stale(self, what: str) -> RecomputeError:
-        return RecomputeError(
-            f"{self.region.label}: its output is computed when it is read, and {what} has been changed in "
-            "place or freed since the forward. Read the output before that, or give this module `mode: none`."
-        )
 
     def _hold_weights(self) -> dict[int, Tensor]:
         # FSDP may free a gathered weight as soon as its module returns, before any loss has run.
         is_sharded = is_managed_by_fsdp(self.call.module)
+        weights = {place: self._originals[place] for place in self.function.read}
         return {
             place: weight.detach().clone() if is_sharded else weight.detach()
-            for place, weight in enumerate(self.call.weights)
-            if place in self.function.trained or type(weight) in (Tensor, nn.Parameter)
+            for place, weight in weights.items()
+            if weight.requires_grad or type(weight) is nn.Parameter or (type(weight) is Tensor and is_sharded)
         }
 
     def _check(self, *, contents: bool) -> None:
-        if self._versions != list(map(version_of, self.inputs)):
-            raise self.stale("its input")
         if any(watch.has_changed(contents=contents) for watch in self._watched.values()):
-            raise self.stale("one of its weights")
+            raise stale(self.region, "one of its weights")
 
 
 class _Watch:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version, self._checksum = tensor, version_of(tensor), _checksum(tensor)
+        self._tensor, self._version, self._before = tensor, version_of(tensor), fingerprint(tensor)
 
     def has_changed(self, *, contents: bool) -> bool:
         if version_of(self._tensor) != self._version or was_freed(self._tensor):
             return True
-        now = _checksum(self._tensor) if contents else None
-        with hidden_from_modes():
-            return now is not None and self._checksum is not None and bool(now != self._checksum)
+        return contents and bool(differing([(self._before, fingerprint(self._tensor))]))
 
 
-def _checksum(tensor: Tensor) -> Tensor | None:
-    """Unlike a fingerprint, it stays on the device."""
-    if not is_strided(tensor) or is_shape_only(tensor) or tensor.element_size() not in _INTEGER_OF_WIDTH:
-        return None
-    with hidden_from_modes():
-        bits = tensor.detach().view(_INTEGER_OF_WIDTH[tensor.element_size()])
-        return bits.sum(dtype=bits.dtype)
+def stale(region: Region, what: str) -> RecomputeError:
+    return RecomputeError(
+        f"{region.label}: its output is computed when it is read, and {what} has been changed in place or "
+        "freed since the forward. Read the output before that, or give this module `mode: none`."
+    )
+
+
+@contextmanager
+def refusing_other_ops(region: Region) -> Iterator[None]:
+    """By the time that rows are wanted, it is too late for the head to run whole."""
+    try:
+        yield
+    except Untileable as error:
+        raise region.refusal(str(error), HIDDEN_STATE) from None
 
 
 @cache
-def _heads_to_preserve() -> "weakref.WeakSet[Head]":
+def heads_to_preserve() -> "weakref.WeakSet[Head]":
     """The heads whose output may yet be read, which every optimizer looks at before its step."""
     heads: weakref.WeakSet[Head] = weakref.WeakSet()
 
-    def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def preserve(optimizer: torch.optim.Optimizer) -> None:
         for head in list(heads):
             if head.stand_ins:
                 head.preserve({id(each) for group in optimizer.param_groups for each in group["params"]})
 
-    register_optimizer_step_pre_hook(torch.compiler.disable(before_step))
+    def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+        preserve(optimizer)
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            return None
+
+        def then_preserve(*given: Any, **named: Any) -> Any:
+            loss = closure(*given, **named)
+            preserve(optimizer)
+            return loss
+
+        return (
+            (args, kwargs | {"closure": then_preserve})
+            if "closure" in kwargs
+            else ((args[0], then_preserve, *args[2:]), kwargs)
+        )
+
+    register_optimizer_step_pre_hook(never_compiled(before_step))
     return heads

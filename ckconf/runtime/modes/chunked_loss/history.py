@@ -1,17 +1,17 @@
 """The user's own calls on a head's output, kept so that they can be made again on the whole tensor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
-from ckconf.runtime.modes.chunked_loss.head import Head
-from ckconf.runtime.modes.tiling.call import restore_settings
+from ckconf.runtime.modes.chunked_loss.head import Head, stale
+from ckconf.runtime.modes.tiling.call import without_autocast_cache
 from ckconf.runtime.modes.tiling.gradients import Fill, gradients_with_graph
 from ckconf.runtime.replay.settings import Settings
+from ckconf.runtime.undo import Undo
 
 
 class History:
@@ -40,7 +40,8 @@ class Origin(History):
 class Invocation(History):
     """A function of tensors, of which those that are not computed are given as their histories."""
 
-    def __init__(self, head: Head, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(self, head: Head, function: Callable[..., Any], args: Any, kwargs: Any, copies: Any) -> None:
+        self._copies = copies  # they keep its large operands as they were
         self._head, self._function, self._arguments = head, function, (args, kwargs)
         self._settings, self._has_graph = Settings(), torch.is_grad_enabled()
         self._operands = list(find(self._arguments, (Tensor, History)))
@@ -62,14 +63,15 @@ class Invocation(History):
 
     def _tensors(self, known: dict[History, Any]) -> list[Tensor]:
         if self._versions != [version_of(each) for each in self._operands if isinstance(each, Tensor)]:
-            raise self._head.stale("a tensor that it was combined with")
+            raise stale(self._head.region, "a tensor that it was combined with")
         return [each.replay(known) if isinstance(each, History) else each for each in self._operands]
 
     def _run(self, tensors: list[Tensor]) -> Any:
         remaining = iter(tensors)
         args, kwargs = replace(self._arguments, (Tensor, History), lambda _: next(remaining))
-        with ExitStack() as undo:
-            restore_settings(self._settings, undo)
+        with Undo() as undo:
+            self._settings.restore(undo)
+            without_autocast_cache(undo)
             return self._function(*args, **kwargs)
 
 

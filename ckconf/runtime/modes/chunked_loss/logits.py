@@ -5,7 +5,7 @@ hand theirs straight to the head, whose node runs after them all.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -15,9 +15,10 @@ from torch import Tensor
 from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.estimating import forbid_data_access, make_wrapper_subclass
+from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import DDP_OUTPUT_NODE, without_subclass_functions
 from ckconf.runtime.modes.chunked_loss import history
-from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, RowIds
+from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, Apply, Node, RowIds
 from ckconf.runtime.modes.chunked_loss.head import Head
 from ckconf.runtime.modes.chunked_loss.history import History, Invocation, Origin
 from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
@@ -66,6 +67,7 @@ class Logits(Tensor):
     meaning: Meaning
     link: Any  # the gradient function that ckconf gave it
     whole: Tensor | None
+    whole_version: int
 
     @classmethod
     @never_compiled
@@ -78,11 +80,17 @@ class Logits(Tensor):
         # Autograd sets a tensor's hooks itself, once a Function has changed it in place.
         if (name in _FACTS and func not in _WATCHING) or name == "_backward_hooks =":
             with without_subclass_functions():
+                if name == "grad" and operands[0].retains_grad and _is_split(operands[0]):
+                    return _sum_of(operands[0].grad, operands[0].whole.grad)  # type: ignore[union-attr]
                 if operands[0].whole is not None and name != "__hash__" and _is_settled(operands[0]):
                     args = (operands[0].whole, *args[1:])
                 return func(*args, **kwargs)
         for each in operands:
             _settle(each)
+        if func in _WATCHING and (
+            split := [each for each in _watched(func, args, kwargs) if _is_split(each)]
+        ):
+            return _watch_both(split, func, args, kwargs)
         if all(each.whole is None for each in operands):
             if func is Tensor.register_hook and _is_signal(args[1]):
                 anchor = args[0].meaning.anchor
@@ -165,11 +173,50 @@ def _whole(logits: Logits, user: str) -> Tensor:
                 _settle(each)
             values = [each.meaning.history.replay(known) for each in family.values()]
         for each, value in zip(family.values(), values, strict=True):
-            each.whole = value
+            each.whole, each.whole_version = value, version_of(value)
         for head in heads:
             head.stand_ins.clear()
     assert logits.whole is not None
     return logits.whole
+
+
+def _watched(func: Any, args: Any, kwargs: Any) -> Iterator[Logits]:
+    """The stand-ins whose gradient one of `_WATCHING` asks for."""
+    wanted = {torch.autograd.grad: args[1:2], torch.autograd.backward: kwargs.get("inputs")}.get(
+        func, args[0]
+    )
+    return history.find(wanted, Logits)
+
+
+def _is_split(logits: Logits) -> bool:
+    """Whether a reduction took the stand-in before it was made whole, so each gets part of the gradient."""
+    is_reduced = any(head.reductions for head in logits.meaning.heads)
+    return is_reduced and logits.whole is not None and version_of(logits.whole) == logits.whole_version
+
+
+def _watch_both(split: list[Logits], func: Any, args: Any, kwargs: Any) -> Any:
+    for head in frozenset().union(*(each.meaning.heads for each in split)):
+        head.is_watched = True
+    first = split[0]
+    if func is Tensor.register_hook:
+        if first.meaning.node is OUTPUT and isinstance(first.meaning.history, Origin):
+            return first.meaning.anchor.register_hook(args[1])  # where the two parts meet
+        cause = "a hook is put on its output after both a loss and a use that needed it whole"
+        raise first.meaning.head.region.refusal(cause, "Register the hook before the loss")
+    args, kwargs = history.replace((args, kwargs), Logits, lambda each: _whole(each, func.__name__))
+    with without_subclass_functions():
+        if func is not torch.autograd.grad:
+            for each in split:
+                each.retain_grad()
+            inputs = {"inputs": (*kwargs["inputs"], *split)} if func is torch.autograd.backward else {}
+            return func(*args, **kwargs | inputs)
+        found = func(args[0], (*args[1], *split), **kwargs | {"allow_unused": True})
+    parts = {id(each.whole): part for each, part in zip(split, found[len(args[1]) :], strict=True)}
+    return tuple(_sum_of(each, parts.get(id(tensor))) for tensor, each in zip(args[1], found, strict=False))
+
+
+def _sum_of(one: Tensor | None, other: Tensor | None) -> Tensor | None:
+    return other if one is None else one if other is None else one + other
 
 
 def _is_settled(logits: Logits) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
+from numbers import Number
 from typing import Any
 
 import torch
@@ -11,10 +12,8 @@ from torch import Tensor
 from ckconf.runtime.modes.chunked_loss import history, losses, views
 from ckconf.runtime.modes.chunked_loss.expression import Apply
 from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, note_whole
-from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
-from ckconf.runtime.modes.chunked_loss.use import Use, require
+from ckconf.runtime.modes.chunked_loss.use import Use, require, values_of
 from ckconf.runtime.modes.tiling.gradients import wide
-from ckconf.runtime.modes.tiling.rows import put_rows
 
 _CASTS = "float double half bfloat16 bool int long to type type_as cpu cuda contiguous"
 _ELEMENTWISE = """
@@ -60,7 +59,9 @@ def _applied(use: Use, function: Callable[..., Any]) -> Apply:
     return Apply(function, *map(use.node_of, use.args), **kwargs)
 
 
-def _elementwise(use: Use, *args: Any, **kwargs: Any) -> Tensor:
+def _elementwise(use: Use, *args: Any, **kwargs: Any) -> Any:
+    if use.name in ("eq", "ne") and not isinstance(args[-1], Tensor | Number):  # as in `None in outputs`
+        return use.function(torch.empty(0), *args[1:], **kwargs)
     return use.mapped(_applied(use, use.function))
 
 
@@ -99,18 +100,11 @@ def _read(use: Use, *args: Any, **kwargs: Any) -> Any:
     require(use.name not in _CASTS.split() or not (use.first.requires_grad and torch.is_grad_enabled()))
 
     def values(logits: Logits) -> Tensor:
-        head, node, rows = logits.meaning.head, logits.meaning.node, logits.meaning.rows
-        assert node is not None
-        if len(rows) > head.size:
+        head = logits.meaning.head
+        if len(logits.meaning.rows) > head.size:
             note_whole(head, f"`{use.name}`")
         head.check_contents()
-        axis = logits.meaning.axis
-        tensor = torch.empty(*rows.ids.shape, logits.shape[axis], dtype=logits.dtype, device=logits.device)
-        if tensor.numel():
-            run_pass(
-                head, [Job(node, rows, lambda ids, tile: put_rows(tensor, rows.places(ids), tile[0]))], {}
-            )
-        return tensor.movedim(-1, axis)
+        return values_of(logits)
 
     args, kwargs = history.replace((use.args, use.kwargs), Logits, values)
     return use.function(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -24,12 +24,14 @@ from ckconf.runtime.modes.chunked_loss.expression import (
     Paired,
     RowIds,
 )
-from ckconf.runtime.modes.chunked_loss.head import Head
-from ckconf.runtime.modes.tiling.call import restore_settings
+from ckconf.runtime.modes.chunked_loss.head import Head, refusing_other_ops, stale
+from ckconf.runtime.modes.tiling.call import without_autocast_cache
 from ckconf.runtime.modes.tiling.gradients import GradientSums, private_graph, wide
 from ckconf.runtime.modes.tiling.rows import take_rows, tiles
 from ckconf.runtime.modes.tiling.tiler import Tiler
-from ckconf.runtime.region import ReplayOf
+from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.replay.sample import SampleCheck
+from ckconf.runtime.undo import Undo
 
 Sums = Mapping[Head | Operand, GradientSums]
 
@@ -48,7 +50,7 @@ def run_pass(head: Head, jobs: Sequence[Job], sums: Sums) -> None:
     """Adds to `sums` the gradients of what it has an entry for. Jobs with a cotangent must come first."""
     run = _Pass(jobs, sums)
     ids = np.unique(np.concatenate([rows.sorted for rows in {job.rows for job in jobs}]))
-    with private_graph():
+    with private_graph(), refusing_other_ops(head.region):
         for places in tiles(len(ids), head.size, has_values=head.call.has_values):
             run.tile(head, ids[places])
 
@@ -58,6 +60,7 @@ class _Pass:
         self.jobs, self.sums = jobs, sums
         self.shared = _shared_nodes([job.node for job in jobs])
         self.leaves: dict[int, tuple[Tensor, Callable[[Tensor], None]]] = {}  # of the tile in hand
+        self.checked: set[Operand] = set()
         self._projections: dict[Head, _Projection] = {}
 
     def projection(self, head: Head) -> "_Projection":
@@ -130,8 +133,9 @@ class _Tile:
             kwargs = {name: self.value(each, ids) for name, each in node.kwargs.items()}
             if isinstance(node, Overwriting):
                 kwargs["overwrite"] = self._is_private(node.args[0])
-            with ExitStack() as undo:
-                restore_settings(node.settings, undo)
+            with Undo() as undo:
+                node.settings.restore(undo)
+                without_autocast_cache(undo)
                 return node.function(*args, **kwargs)
         if isinstance(node, Operand):
             return self._operand(node, ids)
@@ -148,8 +152,11 @@ class _Tile:
         return node.key not in self._pass.shared and (is_copy or (node is OUTPUT and self._head.is_linear))
 
     def _operand(self, node: Operand, ids: np.ndarray) -> Tensor:
-        if version_of(node.tensor) != node.version:
-            raise self._head.stale("a tensor that it was combined with")
+        if node not in self._pass.checked:
+            self._pass.checked.add(node)
+            check = SampleCheck(self._head.region, partial(_stale_operand, self._head.region))
+            if version_of(node.tensor) != node.version or not check.matches(0, node.sample, node.tensor):
+                raise check.refusal(0)
         places = None if node.rows is None else node.rows.places(ids)
         tensor = node.tensor.detach() if places is None else take_rows(node.tensor.detach(), places)
         if (sums := self._pass.sums.get(node)) is not None and torch.is_grad_enabled():
@@ -159,19 +166,23 @@ class _Tile:
         return tensor
 
 
+def _stale_operand(region: Region, place: int) -> Exception:
+    return stale(region, "a tensor that it was combined with")
+
+
 class _Projection:
     """Computes rows of a head's output by calling the module."""
 
     def __init__(self, head: Head, sums: GradientSums | None) -> None:
         self.tiler: Tiler = head.tiler()
-        self.needed, self.sums = head.needed, sums
+        self.sums = sums
 
     def rows(self, ids: np.ndarray, leaves: dict[int, Any]) -> Tensor:
         inputs = self.tiler.input_rows(ids)
         if self.sums is None or not torch.is_grad_enabled():
             with torch.no_grad():
                 return self.tiler.run(inputs, ids)
-        for number, leaf in self.tiler.leaves(inputs, self.needed).items():
+        for number, leaf in self.tiler.leaves(inputs).items():
             leaves[id(leaf)] = leaf, partial(self.tiler.add_gradient, self.sums, number, ids)
         return self.tiler.run(inputs, ids)
 
@@ -181,11 +192,8 @@ class _Linear(_Projection):
 
     def __init__(self, head: Head, sums: GradientSums | None) -> None:
         super().__init__(head, sums)
-        function, weights = head.function, head.call.weights
-        held = [self.tiler.weights.get(place, weight) for place, weight in enumerate(weights)]
-        self.weight, *bias = (each.detach().to(function.dtype) for each in held)
+        self.weight, *bias = (each.detach().to(head.function.dtype) for each in self.tiler.weights)
         self.bias = bias[0] if bias else None
-        self.numbers = {place: number for number, place in enumerate(function.trained, 1)}
 
     def rows(self, ids: np.ndarray, leaves: dict[int, Any]) -> Tensor:
         rows = take_rows(self.tiler.inputs[0].detach(), ids).to(self.weight.dtype).detach()
@@ -195,12 +203,13 @@ class _Linear(_Projection):
 
     def add_gradients(self, rows: Tensor, ids: np.ndarray, gradient: Tensor) -> None:
         assert self.sums is not None
-        if self.needed[0]:
+        trained = self.tiler.function.trained
+        if 0 in trained:
             self.tiler.add_gradient(self.sums, 0, ids, torch.mm(gradient, self.weight))
-        if 0 in self.numbers:
-            self.sums.add_product(self.numbers[0], gradient.t(), rows)
-        if 1 in self.numbers:
-            self.sums.add(self.numbers[1], gradient.sum(0, dtype=wide(gradient.dtype)))
+        if 1 in trained:
+            self.sums.add_product(1, gradient.t(), rows)
+        if 2 in trained:
+            self.sums.add(2, gradient.sum(0, dtype=wide(gradient.dtype)))
 
 
 class _LinearTile(torch.autograd.Function):

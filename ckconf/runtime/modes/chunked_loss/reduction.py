@@ -17,7 +17,7 @@ from torch import Tensor
 from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.modes.chunked_loss.expression import Node, Operand
-from ckconf.runtime.modes.chunked_loss.head import Head
+from ckconf.runtime.modes.chunked_loss.head import Head, refusing_other_ops
 from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
 from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
@@ -74,16 +74,19 @@ class Reduction:
         sums = {
             sink: sink.arrivals().sums if isinstance(sink, Head) else GradientSums() for sink in self._sinks
         }
-        if self._early is not None:
+        if not len(self.source.rows):
+            for each in sums.values():
+                each.is_reached = True
+        elif self._early is not None:
             for sink, early in self._early.items():
                 sums[sink].absorb(self._scaled(early, gradient))
-        elif len(self.source.rows):
+        else:
             job = Job(self.node, self.source.rows, cotangent=partial(self._rows_of, self._by_row(gradient)))
             if self._sinks == [head] and not self.node.trained:
                 head.arrivals().jobs.append(job)
             else:  # the other gradients cannot wait for this head's turn
                 run_pass(head, [job], sums)
-        return [*[None] * count, *(sums[each].hand_over([each.tensor])[0] for each in self._operands)]
+        return [*[None] * count, *(sums[each].hand_over({0: each.tensor})[0] for each in self._operands)]
 
     def _goes_early(self) -> bool:
         head = self.source.head
@@ -94,7 +97,7 @@ class Reduction:
             return False
         if not (self.likely_next is None if head.expected is None else head.expected.has_one_gradient):
             return False
-        has_row_gradients = self._sinks == [head] and not (self.node.trained or head.function.trained)
+        has_row_gradients = self._sinks == [head] and not (self.node.trained or head.trains_weights)
         return self.scale is not None or (has_row_gradients and self.samples[0].shape[1:] in ((), (1,)))
 
     def _fill(self, matrices: list[Tensor]) -> None:
@@ -137,7 +140,7 @@ class Reduction:
     def _scaled(self, early: GradientSums, gradient: Tensor) -> GradientSums:
         head = self.source.head
         if self.scale is None and early:
-            factors = gradient.new_zeros((*head.inputs[0].shape[:-1], 1), dtype=wide(gradient.dtype))
+            factors = gradient.new_zeros((*head.leading, 1), dtype=wide(gradient.dtype))
             put_rows(factors, self.source.rows.ids.reshape(-1), self._by_row(gradient).to(factors.dtype))
             gradient = factors
         if graph_is_retained():
@@ -189,7 +192,7 @@ class HeadNode(torch.autograd.Function):
     def forward(ctx: Any, head: Head, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.head = head
-        return placeholder((*tensors[0].shape[:-1], head.function.width), head.function.dtype, head.device)
+        return placeholder((*head.leading, head.function.width), head.function.dtype, head.device)
 
     @staticmethod
     @never_compiled
@@ -200,10 +203,11 @@ class HeadNode(torch.autograd.Function):
         if not graph_is_retained():
             ctx.head = None
         arrivals = head.take_arrivals()
-        if gradient is not None and torch.is_grad_enabled():
-            return None, *head.tiler().differentiable_gradients(head.tensors, gradient)
-        if arrivals.jobs:
-            run_pass(head, arrivals.jobs, {head: arrivals.sums})
-        if gradient is not None:
-            head.tiler().backward(gradient, head.needed, arrivals.sums)
-        return None, *arrivals.sums.hand_over(head.tensors)
+        with refusing_other_ops(head.region):
+            if gradient is not None and torch.is_grad_enabled():
+                return None, *head.tiler().differentiable_gradients(list(head.trained.values()), gradient)
+            if arrivals.jobs:
+                run_pass(head, arrivals.jobs, {head: arrivals.sums})
+            if gradient is not None:
+                head.tiler().backward(gradient, arrivals.sums)
+        return None, *arrivals.sums.hand_over(head.trained)

@@ -14,10 +14,15 @@ from ckconf.runtime.modes.chunked_loss import history
 from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, Operand, Paired, RowIds
 from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, make_logits
+from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
 from ckconf.runtime.modes.chunked_loss.reduction import Reduction
-from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.modes.tiling.gradients import Fill
+from ckconf.runtime.modes.tiling.rows import put_rows
+from ckconf.runtime.replay.probe import LazyCopy
+from ckconf.runtime.tensors import is_gapless, is_strided
 
 _COPIED_COLUMNS = 16
+_DEEPEST = 100  # ops in an expression, which is evaluated by recursion
 
 
 class Use:
@@ -25,6 +30,7 @@ class Use:
         self.name, self.function = name, function
         self.first: Logits = next(history.find((args, kwargs), Logits))
         self.source = self.first.meaning
+        self._copies: list[LazyCopy] = []
         self.args, self.kwargs = history.replace((args, kwargs), Tensor, self._protected)
         self.tensors: list[Tensor] = list(history.find((self.args, self.kwargs), Tensor))
         self._blanks: dict[Node, Tensor] = {}  # each operand on one row of zeros
@@ -51,7 +57,10 @@ class Use:
         if columns is None and value.numel() == value.shape[-1]:
             return self.shared(value.reshape(-1))
         value = value.expand(*rows.ids.shape, -1)
-        return self._noted(Operand(value, rows), value.new_zeros(1, value.shape[-1]))
+        return self._noted(
+            Operand(value, rows, is_shared=not self._copies and value.shape[-1] > _COPIED_COLUMNS),
+            value.new_zeros(1, value.shape[-1]),
+        )
 
     def shared(self, value: Tensor | None) -> Node | None:
         require(not isinstance(value, Logits))
@@ -66,10 +75,11 @@ class Use:
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise NotByRows from error  # on the whole tensor, torch says what is wrong
 
-    def mapped(self, node: Apply) -> Logits:
-        """A new stand-in with the same rows."""
-        (sample,) = self.sample(node)
-        require(sample.ndim == 2)
+    def mapped(self, node: Apply) -> Tensor:
+        """A new stand-in with the same rows, or a real tensor where that holds less than a stand-in would."""
+        samples = self.sample(node)
+        require(len(samples) == 1 and samples[0].ndim == 2 and node.depth <= _DEEPEST)
+        sample, head = samples[0], self.source.head
         shape = list(self.first.shape)
         shape[self.source.axis] = sample.shape[1]
         with hidden_from_modes():
@@ -79,9 +89,11 @@ class Use:
                 like = torch.empty_like(self.layout(), dtype=sample.dtype, memory_format=layout)
             else:
                 like = torch.empty(shape, dtype=sample.dtype, device="meta")
-        return self.result(
+        result = self.result(
             node, like, self.source.rows, self.source.axis, is_view=False, device=sample.device
         )
+        is_small = result.numel() <= min(head.size, head.count // 4) * head.function.width
+        return values_of(result) if is_small and not result.requires_grad else result
 
     def layout(self) -> Tensor:
         """A meta tensor with the first stand-in's shape and strides. Use it hidden from modes."""
@@ -131,21 +143,45 @@ class Use:
     def _meaning(self, function: Callable[..., Any]) -> Any:
         args, kwargs = history.replace((self.args, self.kwargs), Logits, lambda each: each.meaning.history)
         heads = frozenset().union(*(each.meaning.heads for each in self.tensors if isinstance(each, Logits)))
-        return replace(self.source, history=Invocation(self.source.head, function, args, kwargs), heads=heads)
+        return replace(
+            self.source,
+            history=Invocation(self.source.head, function, args, kwargs, self._copies),
+            heads=heads,
+        )
 
     def _noted(self, node: Node, blank: Tensor) -> Node:
         self._blanks[node] = blank
         return node
 
     def _protected(self, tensor: Tensor) -> Tensor:
-        """A small operand is copied, as the user is free to change it once the call has returned."""
+        """The user may change an operand once the call has returned. A large one on a GPU is only watched."""
         if isinstance(tensor, Logits):
             return tensor
         require(is_strided(tensor))
         is_small = tensor.numel() <= _COPIED_COLUMNS * len(self.source.rows) or tensor.ndim < 2
         if is_small or tensor.numel() == tensor.shape[-1]:
             return tensor.clone()
+        if type(tensor) is Tensor and (lazy := LazyCopy.of(tensor)) is not None:
+            self._copies.append(lazy)
+            return Fill.apply(tensor, lazy.contents().detach)
         return tensor if torch.is_grad_enabled() else tensor.detach()
+
+
+def values_of(logits: Logits) -> Tensor:
+    """A stand-in's values, computed by rows into a tensor of its own layout where that is dense."""
+    meaning, options = logits.meaning, {"dtype": logits.dtype, "device": logits.device}
+    assert meaning.node is not None
+    strides = logits.stride() if is_gapless(logits) else None
+    tensor = (
+        torch.empty_strided(logits.shape, strides, **options)
+        if strides
+        else torch.empty(logits.shape, **options)
+    )  # type: ignore[call-overload, arg-type]
+    by_row = tensor.movedim(meaning.axis, -1)
+    if tensor.numel():
+        store = lambda ids, tile: put_rows(by_row, meaning.rows.places(ids), tile[0])  # noqa: E731
+        run_pass(meaning.head, [Job(meaning.node, meaning.rows, store)], {})
+    return tensor
 
 
 def require(condition: object) -> None:

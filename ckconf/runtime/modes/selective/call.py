@@ -23,11 +23,12 @@ from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeVa
 from ckconf.runtime.modes.selective.recorder import Recorder
 from ckconf.runtime.modes.selective.route import Routes
 from ckconf.runtime.modes.selective.tape import OpMode, Tape, Track
-from ckconf.runtime.modes.selective.tape_check import TapeCheck
+from ckconf.runtime.modes.selective.tape_check import TapeCheck, unseen_write
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.comparison import measured
 from ckconf.runtime.replay.fingerprint import Fingerprint
 from ckconf.runtime.replay.guard import Guard, WriteCheck
+from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
 from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
@@ -50,6 +51,7 @@ class _Saved:
     """A tensor that autograd saved, as a place in whatever its storage ends up holding."""
 
     check: tuple[weakref.ref[Value], Fingerprint | None] | None = None
+    sample: tuple[weakref.ref[Value], int, Sample] | None = None
     _witness: Tensor | None = None
 
     def __init__(self, tensor: Tensor, track: Track, recording: "TapeCall") -> None:
@@ -71,7 +73,12 @@ class _Saved:
         assert value is not None
         self._recording.note_backward()
         if (values := self._recording.value_check) is None:
-            return self.layout.over(value.get())
+            tensor = self.layout.over(value.get())
+            if self.sample is not None and self.sample[0]() is value:
+                _, place, first = self.sample
+                if not self._recording.samples.matches(place, first, tensor):
+                    raise unseen_write(self._recording.region)
+            return tensor
         return values.get(
             value, self.layout, self.check[1] if self.check and self.check[0]() is value else None
         )
@@ -100,11 +107,12 @@ class TapeCall(Packer):
         self._tape = tape = Tape(self._call, module)
         self._running: list[str] = []  # of the submodules that `keep` names
         self._skipped: list[Held] = []
-        self._has_dropped = False
+        self._saves = 0  # of tensors that are dropped or placed
+        self.samples = SampleCheck(region, lambda _: unseen_write(region))
         self._awaits_backward = not self.in_replay
         if not self.in_replay and not any(map(is_shape_only, inputs)):
             situation = module.training, is_autocast_on(), argument_structure(args, kwargs)
-            self._check = check = region.begin_call(module, situation)
+            self._check = check = region.begin_call(situation)
             # An outer region must be handed the same tensors in every run, and may follow functions itself.
             if not (keeper.counts or keeper.records or function_modes_may_change_ops()):
                 self._routes = mode.routes.get(check.schedule) or mode.routes.setdefault(
@@ -148,7 +156,7 @@ class TapeCall(Packer):
         try:
             event, is_idle = self._follower.expect(tensor.dtype), keeper.is_idle
             if event is not None and is_idle and not event.is_dropped:
-                return Resident(tensor)
+                return Resident(tensor, is_input=not (event.is_result or version_of(tensor)))
             track = None
             # Backward reads a parameter as it then is, even if its `data` is a result just now.
             if is_strided(tensor) and not is_parameter_itself(tensor):
@@ -167,7 +175,7 @@ class TapeCall(Packer):
                 return Resident(tensor) if is_idle or keeper.counts else keeper.pack(tensor)
             track.saved = True
             if is_idle and (value is None or value.recipe is None):
-                return Resident(tensor)
+                return Resident(tensor, is_input=not (track.is_result or version_of(tensor)))
             return self._save(tensor, track)
         finally:
             tape.paused = paused
@@ -203,16 +211,21 @@ class TapeCall(Packer):
     def _save(self, tensor: Tensor, track: Track) -> Held:
         value = self._tape.value_of(tensor, track)
         saved, check = _Saved(tensor, track, self), self._check
-        self._has_dropped = True
+        self._saves += 1
         self._tape.uses.append(weakref.ref(track))
-        if check is not None and self._follower.recorder is not None:
-            check.follow(tensor.ndim)
-        if check is None or not check.is_on:
+        if check is not None and check.is_on:
+            saved.watch()
+        else:
             track.watchers += (partial(_watch, weakref.ref(saved)),)
-            return saved
-        saved.watch()
         # An op's extra results may be scratch space that it never initialises.
-        if isinstance(value.recipe, OpRecipe) and (tensor.requires_grad or value.recipe.made_first(value)):
+        recipe = value.recipe
+        if check is None or not (
+            type(recipe) is OpRecipe and (tensor.requires_grad or recipe.made_first(value))
+        ):
+            return saved
+        if not check.is_on:
+            saved.sample = weakref.ref(value), len(self._tape.uses), sample(tensor)
+        else:
             self.value_check = self.value_check or TapeCheck(self._call, check)
             saved.check = weakref.ref(value), measured(tensor)
         return saved
@@ -221,7 +234,7 @@ class TapeCall(Packer):
         region, tape, check = self.region, self._tape, self._check
         self._follower.expect(None)
         if check is not None:
-            check.end_first_run()
+            check.end_first_run(self._saves)
         offers, checking = dropping.offers_outputs(region), check is not None and check.is_on
         returned = dropping.own_outputs(output) if offers or checking else {}
         offered = self._droppable(returned.values()) if offers else []
@@ -250,7 +263,7 @@ class TapeCall(Packer):
         if not self.in_replay:
             for tensor, value in offered:
                 dropping.offer(region, tensor, value, checking=checking)
-        if not self._has_dropped:
+        if not self._saves:
             if checking and any(entry.label for entry in region.spec.keep):
                 self._report_in_backward(output)
             if check is not None:

@@ -9,6 +9,7 @@ from ckconf._torch.autograd import after_backward, in_backward
 from ckconf.errors import RecomputeError
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner
+from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.comparison import measured
 from ckconf.runtime.replay.fingerprint import Fingerprint, Pair, differing
@@ -33,7 +34,7 @@ class TapeCheck:
         call.keeps_recipes = call.region.habits.is_noisy
 
     def expect_input(self, tensor: Tensor) -> Callable[[Tensor], None]:
-        """For an input that another region recomputes. RecipeOwner the result with what that region makes."""
+        """For an input that another region recomputes. Call the result with what that region makes."""
         return partial(self._note_input, measured(whole_storage(tensor)))
 
     def get(self, value: Value, layout: Layout, first: Fingerprint | None) -> Tensor:
@@ -43,12 +44,12 @@ class TapeCheck:
             pass
         elif first.is_cpu:
             if differing([(first, measured(tensor))]):
-                raise self._refusal()
+                raise unseen_write(self._call.region)
         elif self._call.keeps_recipes:
             runs = [first, measured(tensor)]
             while not self._is_noise(runs):
                 if len(runs) > noise.MOST_REPLAYS:
-                    raise self._refusal()
+                    raise unseen_write(self._call.region)
                 del tensor
                 tensor = self._make(value, layout)
                 runs.append(measured(tensor))
@@ -84,14 +85,15 @@ class TapeCheck:
         loudest = noise.loudest_noise(noise.rounding_of([first for first, _ in (*waiting, *inputs)]))
         # The first tensor to differ is the last that backward asks for. Later ones may have amplified it.
         if changed[-1][0].chunks and noise.distances(changed[-1:])[0] > loudest:
-            raise self._refusal()
+            raise unseen_write(self._call.region)
 
     def _note_input(self, first: Fingerprint | None, tensor: Tensor) -> None:
         self._inputs.append((first, measured(whole_storage(tensor))))
 
-    def _refusal(self) -> RecomputeError:
-        return self._call.region.refusal(
-            "a recomputed tensor had other values. Something writes to it without going through "
-            "torch's ops, as an in-place Triton kernel does, or an op has state of its own",
-            "Use `mode: full`",
-        )
+
+def unseen_write(region: Region) -> RecomputeError:
+    return region.refusal(
+        "a recomputed tensor had other values. Something writes to it without going through "
+        "torch's ops, as an in-place Triton kernel does, or an op has state of its own",
+        "Use `mode: full`",
+    )

@@ -16,10 +16,6 @@ from torch.overrides import TorchFunctionMode
 from ckconf.runtime.modes.tiling.call import Untileable
 
 
-class OtherDraws(Untileable):
-    """Its rows may be independent, but tiles would draw other random numbers."""
-
-
 class Dropout(NamedTuple):
     """One call of dropout in a module's forward."""
 
@@ -61,10 +57,14 @@ class GivenMasks(TorchFunctionMode):
         tensor, p, training, in_place = _dropout_arguments(*args, **kwargs)
         if not (training and 0 < p < 1):
             return func(*args, **kwargs)
+        if not self._rows:  # only what else the run does is of interest
+            return tensor if in_place else tensor.clone()
         leading = (math.prod(tensor.shape[:axes]) for axes in range(tensor.ndim))
         if self._rows not in leading or not tensor.is_contiguous():
-            raise OtherDraws("it applies dropout to something other than contiguous rows")
+            raise Untileable("it applies dropout to something other than contiguous rows")
         self.met.append(Dropout(p, in_place, tensor.numel() // self._rows, tensor.dtype))
+        if self._masks is not None and len(self.met) > len(self._masks):
+            raise Untileable("it applies a dropout to tiles that it did not to the whole")
         if self._masks is None:
             kept = torch.ones_like(tensor, dtype=torch.bool)
         else:

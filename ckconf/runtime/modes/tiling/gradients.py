@@ -1,6 +1,6 @@
 """Gradients that are gathered tile by tile, and reach autograd once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,7 +18,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class GradientSums(dict[int, Tensor]):
-    """The gradients so far of some tensors, by their place in a list."""
+    """The gradients so far of some tensors, by their numbers."""
+
+    is_reached = False  # by a loss over no rows, which gives zeros and not None
 
     def add(self, place: int, gradient: Tensor) -> None:
         if place in self:
@@ -50,9 +52,10 @@ class GradientSums(dict[int, Tensor]):
             place, gradient = other.popitem()
             self[place] = self[place].add_(gradient) if place in self else gradient
 
-    def hand_over(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    def hand_over(self, tensors: Mapping[int, Tensor]) -> list[Tensor | None]:
         """The gradient of each tensor in its own dtype. Each sum is let go as it is cast."""
-        return [self.pop(place).to(t.dtype) if place in self else None for place, t in enumerate(tensors)]
+        missing = torch.zeros_like if self.is_reached else lambda tensor: None
+        return [self.pop(place).to(t.dtype) if place in self else missing(t) for place, t in tensors.items()]
 
 
 def private_graph() -> AbstractContextManager[Any]:

@@ -17,8 +17,7 @@ from torch import Tensor
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode, OpOverload, schema_of, tree_leaves
 from ckconf.graph.ops import facts_of
-from ckconf.runtime.modes.tiling.call import Untileable
-from ckconf.runtime.modes.tiling.dropout import OtherDraws
+from ckconf.runtime.modes.tiling.call import MixesRows
 from ckconf.runtime.tensors import is_shape_only, is_wrapper
 
 
@@ -70,8 +69,9 @@ def bare_name(op: OpOverload) -> str:
 def step_of(op: OpOverload, args: Any, kwargs: Any) -> Hashable | None:
     """What must be the same about an op whatever the number of rows. None if even its presence may vary."""
     name, facts = bare_name(op), facts_of(op)
-    if name == "slice" and (args[2] or (args[3] is not None and args[3] < 2**62)):
-        return name, *args[2:]
+    if name == "slice":
+        start, stop = (*args[2:], None, None)[:2]
+        return (name, *args[2:]) if start or (stop is not None and stop < 2**62) else None
     if facts.ignorable or name in ("clone", "_to_copy"):
         return None
     if facts.family == "matmul":
@@ -84,28 +84,25 @@ def step_of(op: OpOverload, args: Any, kwargs: Any) -> Hashable | None:
 class RowTracker(LeanDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.steps: list[Hashable] = []
-        self.products: dict[int, Product] = {}  # by their place among all the matmuls
+        self._products: dict[int, Product] = {}  # by their place among all the matmuls
         self._count = math.prod(inputs[0].shape[:-1])
         self._matmuls = 0
         self._rows: weakref.WeakKeyDictionary[torch.UntypedStorage, _Rows] = weakref.WeakKeyDictionary()
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._constant: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        for tensor in inputs:
-            self._rows[tensor.untyped_storage()] = _Rows(self._offsets(tensor, "its input"), frozenset())
+        self.add_rows(inputs)
 
-    @property
-    def products_held(self) -> frozenset[int]:
-        """The matmuls that some tensor still alive depends on."""
-        return frozenset().union(*(rows.products for rows in self._rows.values()))
+    def add_rows(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self._rows[tensor.untyped_storage()] = _Rows(self._offsets(tensor, "it"), frozenset())
 
-    @property
-    def holds_rows(self) -> bool:
-        return bool(self._rows)
+    def unread_products(self) -> dict[int, Product]:
+        """The matmuls that no tensor still alive depends on."""
+        held = frozenset().union(*(rows.products for rows in self._rows.values()))
+        return {place: product for place, product in self._products.items() if place not in held}
 
     def check_result(self, tensor: Tensor) -> None:
         if tensor.untyped_storage() not in self._rows:
-            raise Untileable("its result does not follow from its input")
+            raise MixesRows("its result does not follow from its input")
         self._check_order(tensor, "its result")
 
     @never_traced
@@ -114,14 +111,10 @@ class RowTracker(LeanDispatchMode):
         operands = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         if any(is_wrapper(tensor) and not is_shape_only(tensor) for tensor in operands):
             return NotImplemented  # a quantized weight comes back with its plain ops
-        if not isinstance(op, OpOverload) or facts_of(op).family == "collective":
-            raise Untileable(f"it runs {op}, which cannot be repeated for each tile")
         name, label, facts = bare_name(op), schema_of(op).name, facts_of(op)
         named = {argument.name: argument.default_value for argument in schema_of(op).arguments}
         named |= dict(zip(named, args, strict=False)) | kwargs
         carriers = [tensor for tensor in operands if tensor.untyped_storage() in self._rows]
-        if torch.Tag.nondeterministic_seeded in op.tags and facts.family != "attention":
-            raise OtherDraws(f"{label} would draw other random numbers for tiles")
         for _, written in facts.writes:
             self._check_write(label, tree_leaves(named[written]), bool(carriers))
         if name.startswith("new_"):
@@ -132,21 +125,16 @@ class RowTracker(LeanDispatchMode):
         outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
         known = {tensor.untyped_storage() for tensor in operands}
         fresh = [tensor.untyped_storage() for tensor in outputs if tensor.untyped_storage() not in known]
-        self._made.update(fresh)
         self._constant.update(fresh if name in _CONSTANT else ())
         if carriers and not facts.ignorable:
             self._note_rows(op, args, carriers, outputs)
         self._matmuls += facts.family == "matmul"
-        if (step := step_of(op, args, kwargs)) is not None:
-            self.steps.append(step)
         return result
 
     def _check_write(self, label: str, targets: list[Any], from_rows: bool) -> None:
         for storage in (target.untyped_storage() for target in targets if isinstance(target, Tensor)):
-            if storage not in self._made:
-                raise Untileable(f"{label} writes to its input or to its state")
             if from_rows and storage not in self._rows:
-                raise Untileable(f"{label} writes rows into a tensor that did not come from them")
+                raise MixesRows(f"{label} writes rows into a tensor that did not come from them")
             self._constant.discard(storage)
 
     def _check_op(self, op: OpOverload, named: dict[str, Any], operands: list[Tensor], carriers: Any) -> None:
@@ -165,32 +153,32 @@ class RowTracker(LeanDispatchMode):
                 or not trailing
                 or any(arguments[place + 1] is t for t in carriers)
             ):
-                raise Untileable(f"{label} multiplies along the tokens")
+                raise MixesRows(f"{label} multiplies along the tokens")
             others = [tensor for tensor in others if tensor is arguments[0]]  # a bias
             if name == "bmm" and arguments[1].shape[0] > 1 and arguments[1].stride(0):
-                raise Untileable(f"{label} treats each sample in its own way")
+                raise MixesRows(f"{label} treats each sample in its own way")
         elif name in _NORMS:
             if len(named["normalized_shape"]) > trailing:
-                raise Untileable(f"{label} works along the tokens")
+                raise MixesRows(f"{label} works along the tokens")
         elif name in _ALONG_DIM and torch.Tag.pointwise not in op.tags:
             dims = tree_leaves(named.get("dim", named.get("dims")))
             axes = first.ndim + (name == "stack")
             along = not dims or any(dim is None or dim % axes < first.ndim - trailing for dim in dims)
             if along and (name != "slice" or step_of(op, list(named.values()), {}) or named["step"] != 1):
-                raise Untileable(f"{label} works along the tokens")
+                raise MixesRows(f"{label} works along the tokens")
         elif torch.Tag.pointwise not in op.tags and name not in _ELEMENTWISE:
-            raise Untileable(f"{label} is not known to treat each token by itself")
+            raise MixesRows(f"{label} is not known to treat each token by itself")
         if any(self._trailing_axes(tensor, label) != trailing for tensor in carriers):
-            raise Untileable(f"{label} pairs each token with others")
+            raise MixesRows(f"{label} pairs each token with others")
         for tensor in others:
             leading = zip(tensor.shape[: max(tensor.ndim - trailing, 0)], tensor.stride(), strict=False)
             if tensor.untyped_storage() not in self._constant and any(n > 1 and step for n, step in leading):
-                raise Untileable(f"{label} treats a token according to its position")
+                raise MixesRows(f"{label} treats a token according to its position")
 
     def _note_rows(self, op: OpOverload, args: Any, carriers: list[Tensor], outputs: list[Tensor]) -> None:
         products = frozenset().union(*(self._rows[t.untyped_storage()].products for t in carriers))
         if (operand := _ROW_OPERAND.get(bare_name(op))) is not None:
-            self.products[self._matmuls] = Product(op, operand, outputs[0].shape[-1], outputs[0].dtype)
+            self._products[self._matmuls] = Product(op, operand, outputs[0].shape[-1], outputs[0].dtype)
             products |= {self._matmuls}
         for tensor in outputs:
             if tensor.numel():
@@ -202,7 +190,7 @@ class RowTracker(LeanDispatchMode):
         for axes in range(1, tensor.ndim + 1):
             if math.prod(tensor.shape[:axes]) == self._count:
                 return tensor.ndim - axes
-        raise Untileable(f"{user} works across the tokens")
+        raise MixesRows(f"{user} works across the tokens")
 
     def _offsets(self, tensor: Tensor, user: str) -> np.ndarray:
         axes = tensor.ndim - self._trailing_axes(tensor, user)
@@ -210,4 +198,4 @@ class RowTracker(LeanDispatchMode):
 
     def _check_order(self, tensor: Tensor, user: str) -> None:
         if not np.array_equal(self._offsets(tensor, user), self._rows[tensor.untyped_storage()].offsets):
-            raise Untileable(f"{user} works across the tokens")
+            raise MixesRows(f"{user} works across the tokens")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,19 +61,25 @@ def as_index(places: Places, device: torch.device) -> slice | Tensor:
     return torch.from_numpy(np.array(places)).to(device, non_blocking=True)
 
 
-def take_rows(tensor: Tensor, places: Places) -> Tensor:
-    """Those rows as a matrix. The other rows are never copied, whatever the strides."""
+def _locate(tensor: Tensor, places: Places) -> tuple[Tensor, Any]:
+    """A view of the tensor, and the index of those rows in it."""
     axes = [
         (size, stride) for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size != 1
     ]
     if all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes)):
-        return tensor.view(row_count(tensor), tensor.shape[-1])[as_index(places, tensor.device)]
+        return tensor.view(row_count(tensor), tensor.shape[-1]), as_index(places, tensor.device)
     if isinstance(places, slice):
         places = np.arange(places.start, places.stop)
     coordinates = torch.from_numpy(np.stack(np.unravel_index(places, tensor.shape[:-1])))
-    return tensor[coordinates.to(tensor.device, non_blocking=True).unbind()]
+    return tensor, coordinates.to(tensor.device, non_blocking=True).unbind()
+
+
+def take_rows(tensor: Tensor, places: Places) -> Tensor:
+    """Those rows as a matrix. The other rows are never copied, whatever the strides."""
+    view, index = _locate(tensor, places)
+    return view[index]
 
 
 def put_rows(tensor: Tensor, places: Places, rows: Tensor) -> None:
-    """Write to those rows of a contiguous tensor."""
-    tensor.view(row_count(tensor), tensor.shape[-1])[as_index(places, tensor.device)] = rows
+    view, index = _locate(tensor, places)
+    view[index] = rows

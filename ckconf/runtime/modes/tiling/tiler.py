@@ -1,7 +1,8 @@
 """Runs a module tile by tile, forward and backward."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,24 +11,15 @@ from torch import Tensor
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode
 from ckconf.graph.ops import facts_of
-from ckconf.runtime.modes.tiling.call import ModuleCall
-from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
-from ckconf.runtime.modes.tiling.gradients import GradientSums, gradients_with_graph, private_graph
+from ckconf.runtime.modes.tiling.call import RowCall, Untileable, transcript_for
+from ckconf.runtime.modes.tiling.dropout import GivenMasks
+from ckconf.runtime.modes.tiling.gradients import GradientSums, gradients_with_graph
 from ckconf.runtime.modes.tiling.row_tracker import Product
 from ckconf.runtime.modes.tiling.rows import Places, put_rows, row_count, take_rows, tiles
-from ckconf.runtime.region import Region, ReplayOf
-
-
-@dataclass(frozen=True)
-class RowFunction:
-    """What is known of a module that treats each row by itself."""
-
-    width: int
-    dtype: torch.dtype
-    device: torch.device  # not the input's, where a hook of accelerate moves that to the weights
-    trained: tuple[int, ...]  # the places of the weights that get a gradient
-    dropouts: tuple[Dropout, ...] = ()
-    unread: Mapping[int, Product] = field(default_factory=dict)  # matmuls whose results backward never reads
+from ckconf.runtime.modes.tiling.trace import RowFunction, trace
+from ckconf.runtime.region import ReplayOf
+from ckconf.runtime.saved.holding import Packer, Resident
+from ckconf.runtime.undo import Undo, interruptible
 
 
 class _Skipping(LeanDispatchMode):
@@ -49,49 +41,75 @@ class _Skipping(LeanDispatchMode):
         return facts.run(*args, **(kwargs or {}))
 
 
+class _TileGraph(Packer):
+    """Takes what a tile saves for backward, so that the saved-tensor hooks around the call do not see it."""
+
+    def __init__(self, *, is_held: bool, on_save: Callable[[Tensor], None] | None = None) -> None:
+        self._is_held, self._on_save = is_held, on_save
+
+    def pack(self, tensor: Tensor) -> Any:
+        if self._on_save is not None:
+            self._on_save(tensor)
+        return Resident(tensor) if self._is_held else None
+
+
 @dataclass
 class Tiler:
-    """One call of a module. Gradients are numbered by the inputs, and then by the trained weights."""
+    """One call of a module. Gradients go by the numbers of `function.trained`."""
 
-    region: Region
-    call: ModuleCall
+    call: RowCall
     function: RowFunction
     size: int  # the rows in a tile
     inputs: Sequence[Tensor]
-    masks: Sequence[Tensor] | None  # for each dropout; None keeps every element
-    weights: Mapping[int, Tensor]  # stand-ins, by place among the call's weights
+    masks: Sequence[Tensor]  # for each dropout
+    weights: Sequence[Tensor]  # stand-ins
+    _alike: list[Hashable] | None = None  # another transcript that has been found to mean the same
 
     def input_rows(self, places: Places) -> list[Tensor]:
-        return [self.call.shaped(take_rows(tensor.detach(), places)) for tensor in self.inputs]
+        rows = [self.call.shaped(take_rows(tensor.detach(), places)) for tensor in self.inputs]
+        guards = self.call.snapshot.inputs if self.call.has_graph else ()
+        for tensor, guard in zip(rows, guards, strict=False):
+            tensor.requires_grad_(guard.needs_grad)
+        return rows
 
-    def run(self, rows: Sequence[Tensor], places: Places, *, for_backward: bool = False) -> Tensor:
-        """The module's result as a matrix. `for_backward`, only its graph is right, and not its values."""
-        modes: list[Any] = []
-        if self.function.dropouts:
-            masks = self.masks and [take_rows(mask, places) for mask in self.masks]
-            modes.append(GivenMasks(row_count(rows[0]), masks))
-        if for_backward and self.function.unread:
-            modes.append(_Skipping(self.function.unread))
-        return self.call.run(rows, self.weights, *modes).reshape(-1, self.function.width)
+    def run(self, rows: Sequence[Tensor], places: Places, on_save: Any = None, *modes: Any) -> Tensor:
+        """The module's result as a matrix. It has a graph only if gradients are on."""
+        masks, count = [take_rows(mask, places) for mask in self.masks], row_count(rows[0])
+        if count == 1 < row_count(self.inputs[0]):  # many a module takes another path for a single token
+            with torch.enable_grad():
+                rows, masks = ([torch.cat([each, each], -2) for each in some] for some in (rows, masks))
+        graph = _TileGraph(is_held=torch.is_grad_enabled(), on_save=on_save)
+        output = self._run(rows, self.weights, masks, graph.hooks(), *modes).reshape(-1, self.function.width)
+        output = output if torch.is_grad_enabled() else output.detach()
+        return output if len(output) == count else output[:count]
 
-    def forward(self) -> Tensor:
+    def forward(self, on_save: Callable[[Tensor], None] | None = None) -> Tensor:
+        """`on_save` is shown what the first tile saves."""
         first, function = self.inputs[0], self.function
-        output = first.new_empty(
-            (*first.shape[:-1], function.width), dtype=function.dtype, device=function.device
+        shape, options = (
+            (*first.shape[:-1], function.width),
+            {"dtype": function.dtype, "device": function.device},
         )
+        output = (
+            first.new_empty_strided(shape, function.strides, **options)
+            if function.strides
+            else first.new_empty(shape, **options)
+        )  # type: ignore[call-overload, arg-type]
         with torch.no_grad():
             for places in tiles(row_count(first), self.size, has_values=self.call.has_values):
-                put_rows(output, places, self.run(self.input_rows(places), places))
+                put_rows(output, places, self.run(self.input_rows(places), places, on_save))
+                on_save = None
         return output
 
-    def backward(self, cotangent: Tensor, needed: Sequence[bool], sums: GradientSums) -> None:
+    def backward(self, cotangent: Tensor, sums: GradientSums, on_save: Any = None) -> None:
         for places in tiles(row_count(cotangent), self.size, has_values=self.call.has_values):
-            self._backward_tile(places, take_rows(cotangent, places), needed, sums)
+            self._backward_tile(places, take_rows(cotangent, places), sums, on_save)
+            on_save = None
 
-    def leaves(self, rows: Sequence[Tensor], needed: Sequence[bool]) -> dict[int, Tensor]:
-        """What to differentiate a tile by, under the numbers of the gradients."""
-        tensors = [*rows, *(self.weights[place] for place in self.function.trained)]
-        return {number: tensor.requires_grad_() for number, tensor in enumerate(tensors) if needed[number]}
+    def leaves(self, rows: Sequence[Tensor]) -> dict[int, Tensor]:
+        """What to differentiate a tile by."""
+        tensors = [*rows, *self.weights]
+        return {number: tensors[number] for number in self.function.trained}
 
     def add_gradient(self, sums: GradientSums, number: int, places: Places, gradient: Tensor) -> None:
         if number < len(self.inputs):
@@ -99,27 +117,42 @@ class Tiler:
         else:
             sums.add(number, gradient)
 
-    def differentiable_gradients(self, tensors: Sequence[Tensor], cotangent: Tensor) -> list[Tensor | None]:
-        """For `create_graph`, which needs the whole call's graph. `tensors` are the real ones, in order."""
-        self.region.notify("runs whole in a backward with create_graph=True, which saves nothing there")
+    def differentiable_gradients(self, trained: Sequence[Tensor], cotangent: Tensor) -> list[Tensor | None]:
+        """For `create_graph`, which needs the whole call's graph. `trained` are the real tensors."""
+        self.call.region.notify("runs whole in a backward with create_graph=True, which saves nothing there")
         count = len(self.inputs)
 
         def whole(aliases: list[Tensor]) -> Tensor:
-            weights = {**self.weights, **dict(zip(self.function.trained, aliases[count:], strict=True))}
-            return self.call.run(aliases[:count], weights, GivenMasks(row_count(cotangent), self.masks))
+            given = dict(zip(self.function.trained, aliases, strict=True))
+            tensors = [given.get(number, each) for number, each in enumerate((*self.inputs, *self.weights))]
+            return self._run(tensors[:count], tensors[count:], self.masks)
 
-        return gradients_with_graph(whole, tensors, cotangent)
+        return gradients_with_graph(whole, trained, cotangent)
 
-    def _backward_tile(self, places: slice, cotangent: Tensor, needed: Sequence[bool], sums: Any) -> None:
-        rows = self.input_rows(places)
-        leaves = self.leaves(rows, needed)
-        with ReplayOf(self.region), torch.enable_grad(), private_graph():
+    @interruptible
+    def _run(self, rows: Sequence[Tensor], weights: Sequence[Tensor], masks: Any, *modes: Any) -> Tensor:
+        """Raises `Untileable` if forward does not do what it did on blanks."""
+        call, function, transcript = self.call, self.function, transcript_for(weights)
+        with call.region.lock_for(call.module), Undo() as undo, ExitStack() as stack:
+            args, kwargs, _ = call.enter(rows, weights, undo)
+            for mode in (*modes, *[GivenMasks(row_count(rows[0]), masks)] * bool(masks), transcript):
+                stack.enter_context(mode)
+            output: Tensor = call.forward(*args, **kwargs)
+        if function.transcript is not None and transcript.entries not in (function.transcript, self._alike):
+            # Compiled code shows no functions, so ask again on blanks.
+            if trace(call, rows, self.weights).transcript != function.transcript:
+                raise Untileable("its ops depend on the number of tokens, or on state that has since changed")
+            self._alike = transcript.entries
+        return output
+
+    def _backward_tile(self, places: slice, cotangent: Tensor, sums: GradientSums, on_save: Any) -> None:
+        rows, unread = self.input_rows(places), self.function.unread
+        leaves = self.leaves(rows)
+        with ReplayOf(self.call.region), torch.enable_grad():
             # An edge, so that the result's memory is free during its backward.
-            output = self.run(rows, places, for_backward=True)
-            if not output.requires_grad:
-                return
-            edge = torch.autograd.graph.get_gradient_edge(output)
-            del output
+            edge = torch.autograd.graph.get_gradient_edge(
+                self.run(rows, places, on_save, *[_Skipping(unread)] * bool(unread))
+            )
         found = list(torch.autograd.grad([edge], list(leaves.values()), [cotangent], allow_unused=True))
         for number in reversed(leaves):
             if (gradient := found.pop()) is not None:

@@ -1,0 +1,151 @@
+"""Runs a module on tensors that have a shape and a device but no data. It can change no real tensor."""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ckconf._torch.compiler import never_traced
+from ckconf._torch.estimating import (
+    forbid_data_access,
+    make_wrapper_subclass,
+    no_torch_function,
+    share_storage,
+)
+from ckconf._torch.ops import LeanDispatchMode, OpOverload, without_function_modes
+from ckconf._torch.tensors import is_fake
+from ckconf.graph.ops import facts_of, flat_results, written_tensors
+from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
+from ckconf.runtime.modes.tiling.row_tracker import step_of
+
+# What does not come from the rows is computed, so that forward may read it or leave it in a cache. These
+# limits are for a tensor of the module's own, and for one made from nothing.
+_MOST_READ, _MOST_MADE = 1 << 16, 1 << 24
+
+
+class Blank(Tensor):
+    is_shape_tensor = True
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return NotImplemented  # `OnBlanks` comes first, or a quantized weight that hands its ops back to it
+
+
+class _Meta(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return _Meta(value.shape, value.stride(), value.dtype)
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def _made(value: Any) -> Any:
+    if isinstance(value, _Meta):
+        return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+    return tuple(map(_made, value)) if isinstance(value, tuple) else value
+
+
+@lru_cache(maxsize=1024)  # meta kernels are slow, and a model's layers are alike
+def _result_of(op: Any, args: Any, kwargs: Any, kinds: Hashable) -> Any:
+    """`kinds` tells 1 from 1.0, and one default dtype from another."""
+    return _described(op(*_made(args), **dict(_made(kwargs))))
+
+
+class OnBlanks(LeanDispatchMode):
+    """`ops` says all that was run, and on what. `steps` leaves out what follows from the number of rows."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[Hashable] = []
+        self.steps: list[Hashable] = []
+        self.read: set[torch.UntypedStorage] = set()  # of the tensors that were there before
+        self.blanks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+    def blank(self, shape: Sequence[int], strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        tensor: Tensor = make_wrapper_subclass(Blank, shape, strides, dtype=dtype, device=device)
+        forbid_data_access(tensor)  # a Triton kernel would be launched on a null pointer
+        self.blanks.add(tensor.untyped_storage())
+        return tensor
+
+    @never_traced
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, Tensor) and kind is not Tensor and not is_fake(kind) for kind in types):
+            return NotImplemented  # a quantized weight comes back with its plain ops
+        if not isinstance(op, OpOverload) or facts_of(op).family == "collective":
+            raise MixesRows(f"it runs {op}, which cannot be repeated for each tile")
+        with without_function_modes():
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        facts = facts_of(op)
+        values = flat_results([args, list(kwargs.values())])
+        operands = [each for each in values if isinstance(each, Tensor)]
+        if torch.Tag.nondeterministic_seeded in op.tags and facts.family != "attention":
+            raise Untileable(f"{facts.name} would draw other random numbers for tiles")
+        storages = [tensor.untyped_storage() for tensor in operands]
+        is_real = not any(storage in self.blanks for storage in storages)
+        found = [
+            t for t, s in zip(operands, storages, strict=True) if s not in self.blanks and s not in self._made
+        ]
+        for tensor in written_tensors(facts, args, kwargs):
+            if any(tensor is each for each in found):
+                raise Untileable(f"{facts.name} writes to its state")
+            if not (is_real or isinstance(tensor, Blank)):
+                raise Untileable(f"{facts.name} writes rows into a tensor that did not come from them")
+        if facts.reshapes or (not is_real and torch.Tag.data_dependent_output in op.tags):
+            raise MixesRows(f"{facts.name} is not known to treat each token by itself")
+        self.read.update(tensor.untyped_storage() for tensor in found)
+        described, kinds = (_described(args), _described(tuple(kwargs.items()))), tuple(map(type, values))
+        self.ops.append(
+            (
+                op,
+                described,
+                *(self._numbers.setdefault(s, len(self.ops) * 64 + at) for at, s in enumerate(storages)),
+            )
+        )
+        if (step := step_of(op, args, kwargs)) is not None:
+            self.steps.append(step)
+        if is_real and (facts.ignorable or facts.writes):
+            return op(*args, **kwargs)
+        if not (is_real and operands and all(tensor.numel() <= _MOST_READ for tensor in found)):
+            layouts = _result_of(op, *described, (kinds, torch.get_default_dtype()))
+            if operands or any(torch.Size(each.shape).numel() > _MOST_MADE for each in _layouts_in(layouts)):
+                return self._result(facts, args, kwargs, operands, layouts)
+        result = op(*args, **kwargs)
+        self._made.update(each.untyped_storage() for each in flat_results(result) if isinstance(each, Tensor))
+        return result
+
+    def _result(self, facts: Any, args: Any, kwargs: Any, operands: list[Tensor], layouts: Any) -> Any:
+        if facts.writes and not facts.allocates:
+            return layouts and next(written_tensors(facts, args, kwargs))
+        devices = [kwargs.get("device"), *(tensor.device for tensor in operands if tensor.ndim)]
+        device = next(filter(None, devices), operands[0].device if operands else torch.device("cpu"))
+
+        def tensor_of(layout: Any) -> Any:
+            if not isinstance(layout, _Meta):
+                return type(layout)(map(tensor_of, layout)) if isinstance(layout, tuple) else layout
+            tensor = self.blank(*layout, device)
+            if facts.ignorable:
+                share_storage(tensor, operands[0])
+            self._numbers.setdefault(tensor.untyped_storage(), len(self.ops) * 64 - 1)
+            return tensor
+
+        return tensor_of(layouts)
+
+
+def _layouts_in(layouts: Any) -> list[_Meta]:
+    return [layouts] if isinstance(layouts, _Meta) else [e for e in layouts or () if isinstance(e, _Meta)]

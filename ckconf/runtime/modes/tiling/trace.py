@@ -1,0 +1,264 @@
+"""One run of a call on blanks: what it computes, and whether it does anything else."""
+
+import gc
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ckconf._torch.autograd import node_has_hooks, output_layouts_of
+from ckconf._torch.settings import remove_function_modes
+from ckconf._torch.tensors import version_of
+from ckconf._torch.tiling import without_dispatch_modes
+from ckconf.runtime.modes.tiling.blanks import Blank, OnBlanks
+from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, transcript_for
+from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
+from ckconf.runtime.modes.tiling.row_tracker import Product, RowTracker
+from ckconf.runtime.modes.tiling.rows import counted, row_count
+from ckconf.runtime.replay.randomness import SharedDraws
+from ckconf.runtime.tensors import alias, is_gapless, storage_of
+from ckconf.runtime.undo import Undo
+
+_ATTEMPTS = 4  # to find a moment in which no other thread draws random numbers
+_BACKWARDS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+
+
+class KeepsTensors(Untileable):
+    """Something that no snapshot reaches has kept a blank, so the module must not be traced again."""
+
+
+@dataclass
+class RowFunction:
+    """What a call does to its rows. Tensors are numbered by the inputs, and then by the weights."""
+
+    width: int
+    dtype: torch.dtype
+    device: torch.device  # not the input's, where a hook of accelerate moves that to the weights
+    trained: tuple[int, ...]  # the numbers of the tensors that get a gradient
+    read: frozenset[int]  # the places of the weights that it reads
+    strides: tuple[int, ...] | None = None  # of the result, unless that is contiguous
+    saves_input: bool = False  # so autograd itself would refuse a write to that
+    dropouts: tuple[Dropout, ...] = ()
+    unread: Mapping[int, Product] = field(default_factory=dict)  # matmuls whose results backward never reads
+    transcript: list[Hashable] | None = None
+    ops: tuple[Hashable, ...] = ()
+    steps: tuple[Hashable, ...] = ()
+    assignments: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)  # flags that it sets
+
+
+class _Watching(TorchFunctionMode):
+    """Stops a forward before it does to autograd, or to a weight, what no dispatch mode would see."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asked_for_nodes = False
+        self._cast: tuple[Any, Any] = None, None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        owner = getattr(args[-1], "__module__", None) or "" if function is Tensor.register_hook else ""
+        if (
+            function is Tensor.register_hook and not owner.startswith("torch.")
+        ) or function is Tensor.retain_grad:
+            raise Untileable("it watches a gradient, and would be given each tile's")
+        if function in _BACKWARDS:
+            raise Untileable("its forward has a backward of its own")
+        if getattr(function, "__name__", "") == "__set__" and not self._is_cast(*args):
+            raise Untileable(f"it assigns to a tensor's `{function.__self__.__name__}`")
+        self.asked_for_nodes |= function == Tensor.grad_fn.__get__  # type: ignore[attr-defined]
+        result = function(*args, **(kwargs or {}))
+        if function is Tensor.to and not isinstance(result, Blank):
+            self._cast = storage_of(args[0]), result
+        return result
+
+    def _is_cast(self, tensor: Tensor, value: Any) -> bool:
+        """As bitsandbytes gives a frozen bias the input's dtype, which the first tile would do too."""
+        return value is self._cast[1] and storage_of(tensor) is self._cast[0] and not tensor.requires_grad
+
+
+def trace(
+    call: RowCall, inputs: Sequence[Tensor], weights: Sequence[Tensor], leading: Any = None
+) -> RowFunction:
+    """The call on blanks like `inputs`. With `leading`, they have those axes, and each row is followed."""
+    first_moves: list[Any] = []
+    for _ in range(_ATTEMPTS):
+        draws, misses = (
+            SharedDraws(with_torchs=True),
+            [f.cache_info().misses for f in call.snapshot.objects.caches],
+        )
+        run = _Trace(call, leading)
+        outcome: Any = run.outcome(inputs, weights)
+        if run.has_survivors() and (gc.collect(), run.has_survivors())[1]:
+            for function, before in zip(call.snapshot.objects.caches, misses, strict=True):
+                if function.cache_info().misses != before:
+                    function.cache_clear()
+            outcome = (
+                KeepsTensors,
+                "something outside it keeps one of its activations, and would get only a tile",
+            )
+        first_moves = (moved := draws.moved()) and (first_moves or moved)
+        if not moved or threading.active_count() == 1:
+            break
+    for stream, state in first_moves:
+        stream.set(state)
+    if isinstance(outcome, tuple):
+        raise outcome[0](outcome[1])
+    if first_moves:
+        raise Untileable("it seeds a generator, or draws from Python's or NumPy's, and each tile would")
+    return outcome
+
+
+class _Trace:
+    def __init__(self, call: RowCall, leading: tuple[int, ...] | None) -> None:
+        self._call, self._leading, self._mode = call, leading, OnBlanks()
+        self._stand_ins: list[weakref.ref[Tensor]] = []
+        self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def has_survivors(self) -> bool:
+        return bool(self._mode.blanks) or any(each() is not None for each in self._stand_ins)
+
+    def outcome(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> RowFunction | tuple[type, str]:
+        """A failure comes as its kind and text, since an exception would hold its frames' blanks."""
+        try:
+            with without_dispatch_modes(), counted(0), Undo() as undo:
+                remove_function_modes("ckconf.runtime", undo.callback)
+                return self._run(inputs, weights, undo)
+        except Untileable as error:
+            return type(error), str(error)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return (
+                Untileable,
+                f"without data it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}",
+            )
+
+    def _run(self, inputs: Sequence[Tensor], originals: Sequence[Tensor], undo: Undo) -> RowFunction:
+        call, mode = self._call, self._mode
+        weights = call.stand_ins(originals)
+        self._stand_ins = [
+            weakref.ref(new) for new, old in zip(weights, originals, strict=True) if new is not old
+        ]
+        leaves = [
+            self._blank_like(t).requires_grad_(g.needs_grad)
+            for t, g in zip(inputs, call.snapshot.inputs, strict=True)
+        ]
+        with mode, torch.set_grad_enabled(call.has_graph):
+            rows = [
+                leaf.clone() for leaf in leaves
+            ]  # autograd would refuse a write to a leaf in its own words
+        args, kwargs, contents = call.enter(rows, weights, undo, is_probe=True)
+        remove_function_modes("ckconf.runtime", undo.callback)
+        tracker = None if self._leading is None else RowTracker(rows)
+        watching, masks = _Watching(), GivenMasks(row_count(rows[0]), None)
+        transcript, generators = transcript_for(weights), self._generator_states()
+        with mode, torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor):
+            with tracker or nullcontext(), watching, masks, transcript:
+                output = call.forward(*args, **kwargs)
+            self._check_result(output, rows, tracker)
+            function = RowFunction(output.shape[-1], output.dtype, output.device, (), frozenset())
+            function.strides = None if output.is_contiguous() else output.stride()
+            node = output.view_as(
+                output
+            ).grad_fn  # in torch 2.11, a custom Function's node dies with its output
+            del output
+            if (
+                tracker is not None
+            ):  # with only the graph left, whatever is still alive is what backward reads
+                function.unread = tracker.unread_products()
+            function.trained = self._follow_graph(
+                node, [*leaves, *weights], tracker, watching.asked_for_nodes
+            )
+            function.ops, function.steps = tuple(mode.ops), tuple(mode.steps)
+            function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
+        if generators != self._generator_states():
+            raise Untileable("it draws from a generator of its own, and each tile would")
+        function.read = frozenset(p for p, w in enumerate(weights) if storage_of(w) in (None, *mode.read))
+        function.saves_input = all(tensor.untyped_storage() in self._saved for tensor in rows)
+        function.dropouts, function.transcript = tuple(masks.met), transcript.entries
+        return function
+
+    def _blank_like(self, tensor: Tensor) -> Tensor:
+        if self._leading is None:
+            return self._mode.blank(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        return self._mode.blank((*self._leading, tensor.shape[-1]), None, tensor.dtype, tensor.device)
+
+    def _pack(self, tensor: Tensor) -> Tensor:
+        self._saved.update([tensor.untyped_storage()] if isinstance(tensor, Blank) else ())
+        return alias(tensor)
+
+    def _generator_states(self) -> bytes:
+        return pickle.dumps([stream.get() for stream, _ in self._call.snapshot.objects.generators])
+
+    def _check_result(self, output: Any, rows: list[Tensor], tracker: RowTracker | None) -> None:
+        if not isinstance(output, Tensor) or output.shape[:-1] != rows[0].shape[:-1] or not output.ndim:
+            raise MixesRows("its result is not one tensor with a row for each token")
+        if any(map(version_of, rows)):
+            raise Untileable("it writes to its input")
+        if tracker is not None:
+            tracker.check_result(output)
+        if any(storage_of(output) is storage_of(each) for each in rows):
+            raise Untileable("it returns its input, or a view of that")
+        if vars(output) or not (isinstance(output, Blank) and is_gapless(output)):
+            raise Untileable("its result is not a plain, dense tensor that follows from its input")
+
+    def _follow_graph(
+        self, root: Any, leaves: list[Tensor], tracker: RowTracker | None, may_have_hooks: bool
+    ) -> tuple[int, ...]:
+        """The numbers of the leaves that the graph reaches. Each custom backward is traced on the way."""
+        numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
+        seen, pending, reached = {None}, [root], set()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += [following for following, _ in node.next_functions]
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    self._trace_backward(node, tracker)
+                elif hasattr(node, "variable"):
+                    reached.add(numbers.get(id(node.variable), -1))
+                if may_have_hooks and node_has_hooks(node):
+                    raise Untileable("it watches a gradient, and would be given each tile's")
+        if -1 in reached:
+            raise Untileable("it trains a tensor that is neither its input nor its own parameter")
+        return tuple(sorted(reached))
+
+    def _trace_backward(self, node: Any, tracker: RowTracker | None) -> None:
+        """It must take rows to rows. A weight's gradient need not be the sum of the tiles'."""
+        cotangents = [
+            self._mode.blank(shape, None, dtype, device) for shape, dtype, device in output_layouts_of(node)
+        ]
+        try:
+            if tracker is not None:
+                tracker.add_rows(cotangents)
+            with torch.no_grad(), tracker or nullcontext(), _Watching():
+                gradients = node.apply(*cotangents)
+            gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+            for gradient, is_needed in zip(gradients, node.needs_input_grad, strict=False):
+                if is_needed and gradient is None:
+                    raise Untileable("it gives an input no gradient")
+                if is_needed and tracker is not None:
+                    tracker.check_result(gradient)
+        except Untileable as error:
+            raise Untileable(f"in the backward of {node.name().removesuffix('Backward')}, {error}") from None
+
+    def _flags_set(
+        self, contents: Any, run_again: Callable[[], Any]
+    ) -> list[tuple[dict[str, Any], str, Any]]:
+        """A forward may set attributes to constants, if a second run would change nothing."""
+        assignments = contents.assignments()
+        if assignments is None:
+            raise Untileable("its forward changes its state or keeps an activation, and each tile would")
+        if assignments:
+            settled = contents.now()
+            with GivenMasks(0, None):
+                run_again()
+            if (later := settled.assignments()) != []:
+                name = f"the attribute `{later[0][1]}`" if later else "its state"
+                raise Untileable(f"its forward changes {name}, and each tile would")
+        return assignments

@@ -1,0 +1,49 @@
+"""The check for a run that leaves no graph: the torch functions that it calls, with their numbers.
+
+Under `full` the first run's graph has each op and scalar, so only tensors can differ. Under `reentrant` and
+in tiles the graph is the replay's, and a scale or a branch can change the gradient and no tensor.
+"""
+
+import re
+from collections.abc import Hashable, Mapping
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from ckconf._torch.compiler import never_traced
+
+# These compute nothing, and their arguments, or whether they are called, follow from sizes and strides.
+_UNRECORDED = re.compile(
+    r"__get__|(view|reshape|expand|type)(_as)?|(un)?(flatten|squeeze)|repeat|narrow|contiguous|clone|to"
+    r"|requires_grad_|(new_)?(empty.*|zeros|ones)"
+)
+_is_unrecorded = cache(_UNRECORDED.fullmatch)
+_NUMBERS = frozenset({bool, int, float, str})
+
+
+class Transcript(TorchFunctionMode):
+    """`weights` has a label for each of the module's tensors, by its id."""
+
+    def __init__(self, weights: Mapping[int, Hashable]) -> None:
+        super().__init__()
+        self.entries: list[Hashable] = []
+        self.is_whole = (
+            True  # false if the run calls other functions by design, as a tiled region inside it does
+        )
+        self._weights = weights
+
+    @never_traced
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if not is_dynamo_compiling():
+            self.note(function, args, kwargs or {}, result)
+        return result
+
+    def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(result, Tensor) and not _is_unrecorded(name := getattr(function, "__name__", "")):
+            label = self._weights.get
+            operands = (a if type(a) in _NUMBERS else label(id(a)) for a in (*args, *kwargs.values()))
+            self.entries.append((name, *(each if each == each else "nan" for each in operands)))
