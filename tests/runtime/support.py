@@ -1,9 +1,7 @@
-"""What the runtime's tests share: policies in one line, a record of a run, and two instruments."""
+"""What the runtime's tests share: policies in one line, a small model, and two instruments."""
 
 import gc
-import random
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -21,57 +19,6 @@ def policy(name=r"blocks\.\d+", **keys):
 def as_on_an_accelerator():
     """The context in which CPU tensors get an accelerator's checks, on real values."""
     return patch.object(torch.Tensor, "is_cpu", False)
-
-
-def seed(value=1234):
-    torch.manual_seed(value)
-    random.seed(value)
-    np.random.seed(value)
-
-
-def copied(value):
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if isinstance(value, np.ndarray):
-        return torch.tensor(value.astype(np.float64))
-    if isinstance(value, Mapping):
-        return {key: copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [copied(item) for item in value]
-    return repr(value)
-
-
-def observe(model, step, steps=4):
-    """All that training leaves behind, after each of the checked steps and of two later ones."""
-    seen = {}
-    for number in range(steps):
-        seen[number] = copied(
-            {
-                "results": step(model),
-                "parameters": dict(model.named_parameters()),
-                "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
-                "buffers": dict(model.named_buffers()),
-                "random": [torch.get_rng_state(), hash(random.getstate()[1]), np.random.get_state()],
-            }
-        )
-    return seen
-
-
-def differences(expected, actual, rounding=0.0, path=""):
-    if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        pairs = [(key, expected[key], actual[key]) for key in expected]
-    elif isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
-        pairs = zip(range(len(expected)), expected, actual, strict=True)
-    elif isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
-        same = expected.shape == actual.shape and torch.allclose(
-            expected, actual, rtol=rounding, atol=rounding
-        )
-        return [] if same else [path]
-    else:
-        return [] if type(expected) is type(actual) is str and expected == actual else [path]
-    return [
-        name for key, left, right in pairs for name in differences(left, right, rounding, f"{path}/{key}")
-    ]
 
 
 class Block(nn.Module):

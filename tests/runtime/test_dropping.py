@@ -7,17 +7,9 @@ import torch
 from torch import nn
 
 import ckconf
+from benchmarks.harness import differences, observe, seed
 from ckconf.errors import CkconfWarning
-from tests.runtime.support import (
-    Block,
-    Chain,
-    differences,
-    held_by_forward,
-    observe,
-    policy,
-    seed,
-    train,
-)
+from tests.runtime.support import Block, Chain, held_by_forward, policy, train
 
 ROWS, WIDTH = 512, 8
 INPUT = ROWS * WIDTH * 4

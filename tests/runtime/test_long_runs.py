@@ -6,13 +6,10 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 import ckconf
-from benchmarks.changing_runs import Run
 from ckconf.runtime.checks import comparison
 from tests.runtime.support import Block, Chain, peak_of, policy, train
 
@@ -50,19 +47,6 @@ def steered_step(model, x, scale=2):
     loss = model(x)
     hidden.clear()
     loss.backward()
-
-
-@settings(max_examples=20)
-@given(st.integers(0, 2**32))
-def test_a_run_that_changes_as_it_goes_is_exact_or_refused(seed):
-    assert Run.drawn(random.Random(seed)).verdict().startswith(("exact", "refused", "invalid"))
-
-
-@pytest.mark.slow
-def test_most_such_runs_are_exact():
-    verdicts = [Run.drawn(random.Random(seed)).verdict().split()[0] for seed in range(100)]
-    assert set(verdicts) <= {"exact", "refused", "invalid"}
-    assert verdicts.count("exact") > 75
 
 
 @pytest.mark.parametrize("mode", ["full", "selective"])
@@ -318,11 +302,6 @@ def test_under_reentrant_a_hook_that_forward_adds_only_with_gradients_on_is_foll
     model.blocks[0].second = second
     with pytest.raises(ckconf.RecomputeError, match="gradient hook on an input or an output"):
         hooked_step(model, x)
-
-
-def test_a_hook_that_one_reentrant_block_puts_on_the_output_of_another():
-    changes = [("hook_on_input", 1, range(2)), ("two_backwards", 0, range(1, 2))]
-    assert Run(0, 2, {"mode": "reentrant"}, changes, is_chained=True).verdict() == "exact"
 
 
 def test_reentrant_serves_a_late_backward_that_wants_only_its_weights(x):

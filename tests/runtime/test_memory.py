@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import ckconf
-from tests.runtime.rarer_hazards import CacheLayer
+from tests.hazards.signatures import CacheLayer
 from tests.runtime.support import (
     Block,
     Chain,

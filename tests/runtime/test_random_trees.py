@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import ckconf
-from tests.runtime.support import differences, observe, seed
+from benchmarks.harness import differences, observe, seed
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 import ckconf
-from tests.runtime.support import Chain, backward_ops, differences, held_by_forward, observe, policy, seed
+from benchmarks.harness import differences, observe, seed
+from tests.runtime.support import Chain, backward_ops, held_by_forward, policy
 from tests.runtime.test_selective import Layer
 
 WIDTH = 16

@@ -16,8 +16,9 @@ from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
 
 import ckconf
+from benchmarks.harness import differences, observe, seed
 from ckconf import runtime
-from tests.runtime.support import Block, Chain, differences, observe, policy, seed, train
+from tests.runtime.support import Block, Chain, policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 

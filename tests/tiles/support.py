@@ -49,8 +49,12 @@ class Watch(TorchDispatchMode):
 
     def __init__(self, width=VOCAB, weights=()):
         super().__init__()
-        self.width, self.most_rows, self.flops = width, 0, 0
+        self.width, self.row_counts, self.flops = width, [], 0
         self._weights = {each.numel() for each in weights}
+
+    @property
+    def most_rows(self):
+        return max(self.row_counts, default=0)
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
@@ -58,7 +62,7 @@ class Watch(TorchDispatchMode):
             if type(tensor) is torch.Tensor and self.width in tensor.shape and not tensor.is_meta:
                 size = min(tensor.numel(), tensor.untyped_storage().nbytes() // tensor.element_size())
                 if size not in self._weights:
-                    self.most_rows = max(self.most_rows, size // self.width)
+                    self.row_counts.append(size // self.width)
         if op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
             left, right = args[-2:]
             if self.width in (*left.shape, *right.shape):

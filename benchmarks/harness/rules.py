@@ -1,0 +1,80 @@
+"""Every mode and key of a policy, in one table."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+TILE_MODES = frozenset({"tiled", "chunked_loss"})
+ROUNDING_MODES = TILE_MODES | {"reentrant"}  # they may sum in another order; the others are bitwise
+
+
+@dataclass(frozen=True, kw_only=True)
+class Places:
+    """Regexes for the names of a model's blocks, of the parts inside them, and of its head."""
+
+    block: str
+    part: str
+    head: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """The keys that each of the `Places` gets. One without keys is left as it is."""
+
+    block: dict[str, Any] | None = None
+    part: dict[str, Any] | None = None
+    head: dict[str, Any] | None = None
+
+    @property
+    def keys(self) -> dict[str, dict[str, Any]]:
+        return {place: keys for place, keys in vars(self).items() if keys is not None}
+
+    @property
+    def modes(self) -> set[str]:
+        return {keys["mode"] for keys in self.keys.values()}
+
+    @property
+    def is_bitwise(self) -> bool:
+        return not self.modes & ROUNDING_MODES
+
+    @property
+    def insists_on_tiles(self) -> bool:
+        return any(keys["mode"] == "tiled" and not keys.get("optional") for keys in self.keys.values())
+
+    def with_full_for_tiles(self) -> "Rule":
+        """What this trains exactly, the tile modes should too."""
+        tiled = [place for place, keys in self.keys.items() if keys["mode"] in TILE_MODES]
+        return replace(self, **{place: {"mode": "full"} for place in tiled})
+
+    def policy(self, places: Places, rows: int) -> dict[str, Any]:
+        """A policy with a rule named after each place, and `rows` in a tile."""
+        rules = {}
+        for place, keys in self.keys.items():
+            needed = {"rows": rows} if keys["mode"] in TILE_MODES else {"nested": True}
+            rules[place] = {"match": {"name": getattr(places, place)}, **needed, **keys}
+        return {"rules": rules}
+
+
+_TILES_IF_POSSIBLE = {"mode": "tiled", "optional": True}
+_CHUNKED = {"mode": "chunked_loss"}
+
+RULES = {
+    "full": Rule(block={"mode": "full"}),
+    "full-cpu": Rule(block={"mode": "full", "offload": "cpu", "drop_output": True}),
+    "full-disk": Rule(block={"mode": "full", "offload": "disk"}),
+    "full-dropped": Rule(block={"mode": "full", "drop_output": True, "group": 2}),
+    "selective": Rule(block={"mode": "selective"}),
+    "selective-attention": Rule(block={"mode": "selective", "keep": ["attention"]}),
+    "selective-disk": Rule(block={"mode": "selective", "offload": "disk"}),
+    "selective-dropped": Rule(
+        block={"mode": "selective", "keep": ["aten::bernoulli_"], "drop_output": True, "group": 2}
+    ),
+    "reentrant": Rule(block={"mode": "reentrant"}),
+    "reentrant-disk": Rule(block={"mode": "reentrant", "offload": "disk"}),
+    "none-disk": Rule(block={"mode": "none", "offload": "disk"}),
+    "tiled": Rule(part={"mode": "tiled"}),
+    "tiled-optional": Rule(part=_TILES_IF_POSSIBLE),
+    "tiled-disk": Rule(part={**_TILES_IF_POSSIBLE, "offload": "disk"}),
+    "chunked_loss": Rule(head=_CHUNKED),
+    "long_context": Rule(block={"mode": "full", "offload": "cpu"}, part=_TILES_IF_POSSIBLE, head=_CHUNKED),
+    "selective-tiles": Rule(block={"mode": "selective"}, part=_TILES_IF_POSSIBLE, head=_CHUNKED),
+}

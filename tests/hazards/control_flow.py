@@ -1,0 +1,110 @@
+"""Forwards that take another path by their data, their length or their history."""
+
+import enum
+import math
+import threading
+
+import torch
+from torch import nn
+
+from tests.hazards.case import (
+    Case,
+    D,
+    Does,
+    Net,
+    around,
+    case,
+    data,
+    large_step,
+    mlp,
+    numbered,
+    plain_step,
+)
+
+
+class TopOneExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(D, 5)
+        self.experts = nn.ModuleList(mlp() for _ in range(5))
+
+    def forward(self, x):
+        with torch.no_grad():
+            choice = self.router(x).argmax(1)
+        weights = self.router(x).softmax(1)
+        out = torch.zeros_like(x)
+        for index in choice.unique().tolist():
+            rows = (choice == index).nonzero()[:, 0]
+            out.index_add_(0, rows, self.experts[index](x[rows]) * weights[rows, index, None])
+        return out
+
+
+@case
+def routing_under_no_grad():
+    note = "a no_grad part picks the experts, so shapes depend on data and some experts stay idle"
+    return Case(Net(TopOneExperts()), "block", lambda model: plain_step(model, 4, D), note)
+
+
+@case
+def made_on_another_thread():
+    def threaded(self, x):
+        made = []
+        thread = threading.Thread(target=lambda: made.append((x * 2).sin()))
+        thread.start()
+        thread.join()
+        return made[0].exp() + x
+
+    return around(threaded, "hooks and modes do not follow a thread")
+
+
+@case
+def failure_caught_inside():
+    def careful(self, x):
+        hidden = x.sin()
+        try:
+            return self.body(hidden)
+        except Exception:
+            return hidden.zero_()
+
+    return Case(Net(Does(careful, body=mlp())), "block", plain_step, "it swallows what ends a replay early")
+
+
+@case
+def calls_itself():
+    def recurse(self, x, depth=2):
+        x = self.body(x)
+        return self(x, depth - 1) * x if depth else x
+
+    return Case(
+        Net(Does(recurse, body=mlp(nn.BatchNorm1d(D)))), "block", large_step, "a region inside itself"
+    )
+
+
+@case
+def branch_on_the_length_with_as_many_rows():
+    def scale(self, x):
+        return x * math.log(x.shape[1], 16) if x.shape[1] > 16 else x
+
+    def step(model, number):
+        return plain_step(model, *((8, 8) if number <= 3 else (2, 32)), D)
+
+    note = "log-n scaling starts above 16 tokens, and every batch has 64 in all"
+    return Case(Net(mlp(Does(scale))), "block", numbered(step), note, steps=6)
+
+
+class Task(enum.Enum):
+    FIRST = 0
+    SECOND = 1
+
+
+@case
+def adapter_chosen_by_an_enum():
+    def step(model, number):
+        loss = model(data(2, 9, D), Task.FIRST if number <= 3 else Task.SECOND)
+        loss.backward()
+        return loss
+
+    block = Does(
+        lambda self, x, task: x + self.adapters[task.value](x), adapters=nn.ModuleList([mlp(), mlp()])
+    )
+    return Case(Net(block), "block", numbered(step), "the second adapter is first trained late", steps=6)

@@ -1,0 +1,136 @@
+"""What programs do with a head's output. The rule goes on the head."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.hazards.case import Case, D, Net, case, data, mlp, numbered
+
+TOKENS, CLASSES = 14, 64  # the weight has 512 elements, whose bits sum to the same when all are halved
+LABELS = torch.arange(TOKENS) * 5 % CLASSES
+
+
+def on_the_head(step, note, steps=4):
+    model = Net(mlp())
+    model.head = nn.Linear(D, CLASSES)
+    return Case(model, "head", numbered(step), note, steps=steps)
+
+
+def logits_of(model, seed=0):
+    return model.logits(data(TOKENS, D, seed=seed))
+
+
+@case
+def plain_cross_entropy():
+    def step(model, number):
+        loss = F.cross_entropy(logits_of(model), LABELS)
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "nothing is amiss")
+
+
+@case
+def no_token_selected():
+    def step(model, number):
+        chosen = (torch.rand(TOKENS) < 0.5) & (number != 3)
+        loss = F.cross_entropy(logits_of(model)[chosen], LABELS[chosen], reduction="sum")
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "the gradients are zeros; an optimizer would skip a None")
+
+
+@case
+def gradient_of_logits_that_are_also_used_whole():
+    def step(model, number):
+        logits = logits_of(model)
+        return torch.autograd.grad(F.cross_entropy(logits, LABELS) + 1e-3 * logits.norm(), logits)
+
+    return on_the_head(step, "one term goes by rows and the other does not")
+
+
+@case
+def hook_on_logits_after_their_loss():
+    def step(model, number):
+        logits, seen = logits_of(model), []
+        loss = F.cross_entropy(logits, LABELS)
+        logits.register_hook(lambda gradient: (seen.append(gradient), gradient * 0.5)[1])
+        loss.backward()
+        return loss, seen
+
+    return on_the_head(step, "the hook gets the whole gradient, once, and changes it")
+
+
+@case
+def operand_of_logits_refilled():
+    def step(model, number):
+        logits, noise, loss = logits_of(model), torch.empty(TOKENS, CLASSES), 0
+        for _ in range(2):
+            noise.data.normal_()
+            loss = loss + F.cross_entropy(logits + noise, LABELS)
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "each term had its own noise, in one buffer and with one version")
+
+
+@case
+def logits_read_after_a_step_with_a_closure():
+    def step(model, number):
+        kept = []
+
+        def closure():
+            kept.append(logits_of(model))
+            F.cross_entropy(kept[0], LABELS).backward()
+
+        torch.optim.SGD(model.parameters(), 0.1).step(closure)
+        return kept[0].detach().amax(-1)
+
+    return on_the_head(step, "forward runs inside the optimizer's step, as under Lightning")
+
+
+@case
+def logits_read_after_the_weight_is_halved():
+    def step(model, number):
+        logits = logits_of(model)
+        F.cross_entropy(logits, LABELS).backward()
+        model.head.weight.data.mul_(0.5)
+        return logits.detach().logsumexp(-1)
+
+    return on_the_head(step, "neither a version nor a sum of bits shows the write")
+
+
+@case
+def head_with_spectral_norm_called_twice():
+    def step(model, number):
+        first, second = logits_of(model), logits_of(model, seed=1)
+        loss = F.cross_entropy(first, LABELS) + F.cross_entropy(second, LABELS)
+        loss.backward()
+        return loss
+
+    made = on_the_head(step, "the second call moves vectors that only the head's pre-hook reads")
+    nn.utils.spectral_norm(made.model.head)
+    return made
+
+
+@case
+def indices_of_positive_logits():
+    def step(model, number):
+        logits = logits_of(model)
+        return torch.where(logits > 0), None in (logits,)
+
+    return on_the_head(step, "`where` with one argument is `nonzero`, and `in` compares with None")
+
+
+@case
+def logits_refined_again_and_again():
+    def step(model, number):
+        logits = logits_of(model)
+        for _ in range(4):
+            logits = logits + 0.1 * logits.softmax(-1)
+        loss = F.cross_entropy(logits, LABELS)
+        loss.backward()
+        return loss, logits
+
+    return on_the_head(step, "each round reads the one before twice")

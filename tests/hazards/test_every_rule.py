@@ -1,0 +1,181 @@
+"""Every hazard under every rule. `pytest -m '' tests/hazards -k NAME` runs one hazard or one rule."""
+
+import json
+import re
+import zlib
+from functools import cache
+from importlib.resources import files
+
+import pytest
+
+import ckconf
+from benchmarks.harness import RULES, Places, Rule, judge, observe, observing, seed
+from benchmarks.harness.rules import TILE_MODES
+from tests.hazards import CASES
+from tests.hazards.case import ROUNDING
+from tests.hazards.expectations import MAY_BE_REFUSED, REFUSED, UNTILEABLE, WRITTEN_LATE
+from tests.runtime.support import as_on_an_accelerator
+from tests.tiles.support import Watch
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
+
+ALWAYS_EXACT = sorted(CASES.keys() - REFUSED.keys() - MAY_BE_REFUSED.keys())
+
+
+def built(name):
+    seed()
+    return CASES[name]()
+
+
+def step_of(case):
+    return lambda model: {"step": case.step(model), "the block's strides": model.strides}
+
+
+@cache
+def plain(name):
+    case = built(name)
+    return observe(case.model, step_of(case), case.steps)
+
+
+@cache
+def tile_rows(name):
+    """So few that the case's smallest call has three tiles."""
+    case, counts = built(name), []
+    case.model.stem.register_forward_hook(lambda _, args, output: counts.append(output.shape[:-1].numel()))
+    case.step(case.model)
+    return max(1, min(counts) * 2 // 5)
+
+
+def policy_for(name, case, rule):
+    """A rule for one place goes on the case's target. One for all places tiles the target's children."""
+    if len(rule.keys) == 1:
+        places = Places(block=case.target, part=case.target, head=case.target)
+    else:
+        block = "block" if case.target == "head" else case.target
+        places = Places(block=block, part=rf"({block})\.[^.]+", head="head")
+    return rule.policy(places, tile_rows(name))
+
+
+def verdict_of(name, rule, policy=policy_for):
+    expected, _ = plain(name), tile_rows(name)  # first, since they draw random numbers and set globals
+    case = built(name)
+    ckconf.apply(case.model, policy(name, case, rule))
+    found = observing(case.model, step_of(case), case.steps)
+    rounding = case.tile_rounding if rule.modes & TILE_MODES else ROUNDING
+    return judge(expected, found, 0.0 if rule.is_bitwise else rounding)
+
+
+def assert_ends(verdict, *kinds):
+    if verdict.kind not in kinds:
+        raise AssertionError(f"{verdict}\nIt should be {' or '.join(kinds)}.") from verdict.error
+    if verdict.kind == "refused":
+        assert re.search(r"(block|head)\S* \(rule '\w+'\).*`mode: none`", verdict.detail)
+
+
+def allowed(name, rule):
+    """How the hazard may end under the rule."""
+    modes = rule.modes
+    if modes & REFUSED.get(name, set()):
+        return ("refused",)
+    if modes & MAY_BE_REFUSED.get(name, set()):
+        return "exact", "refused"
+    if modes <= TILE_MODES and name not in ALWAYS_EXACT and verdict_of(name, RULES["full"]).kind != "exact":
+        return "exact", "refused"
+    return ("exact",)
+
+
+def pairs(names, keys, *, always=(), one_in):
+    """Each name with each key. A fixed sample of the pairs is quick, and the others are slow."""
+    for name in names:
+        for key in keys:
+            is_quick = key in always or zlib.crc32(f"{name} {key}".encode()) % one_in == 0
+            yield pytest.param(name, key, id=f"{name}-{key}", marks=[] if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), list(pairs(CASES, RULES, always=("full", "tiled-optional"), one_in=8))
+)
+def test_training_is_unchanged(name, key):
+    rule = RULES[key]
+    try:
+        verdict = verdict_of(name, rule)
+    except ckconf.PolicyError as error:  # attention is known by its class
+        assert name in UNTILEABLE and rule.insists_on_tiles and "cannot tile" in str(error), error
+        return
+    if name in UNTILEABLE and rule.insists_on_tiles and verdict.kind == "refused":
+        assert "cannot be tiled" in verdict.detail
+    else:
+        assert_ends(verdict, *allowed(name, rule))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    list(
+        pairs(
+            [name for name in ALWAYS_EXACT if name not in WRITTEN_LATE],
+            ("full", "reentrant", "selective-dropped", "tiled-optional"),
+            one_in=6,
+        )
+    ),
+)
+def test_with_an_accelerators_checks(name, key):
+    plain(name), tile_rows(name)
+    with as_on_an_accelerator():
+        assert_ends(verdict_of(name, RULES[key]), "exact")
+
+
+def test_an_accelerator_refuses_a_late_write_through_data():
+    name = "large_buffer_first_written_late"
+    plain(name), tile_rows(name)
+    with as_on_an_accelerator():
+        verdict = verdict_of(name, RULES["full"])
+    assert verdict.kind == "refused" and "keys was changed in place" in verdict.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [("selective-dropped", "full"), ("full-dropped", "selective-disk"), ("reentrant-disk", "selective")],
+)
+@pytest.mark.parametrize("name", [name for name in ALWAYS_EXACT if not name.startswith("held_in")])
+def test_with_every_layer_a_region_inside_another(name, inner, outer):
+    def policy(name, case, rule):
+        block = "block" if case.target == "head" else case.target
+        rules = rule.policy(Places(block=block, part=r"(stem|head|block\..+)", head=""), rows=0)["rules"]
+        return {"rules": {"part": rules["part"], "block": rules["block"]}}  # the later one wins
+
+    assert_ends(verdict_of(name, Rule(block=RULES[outer].block, part=RULES[inner].block), policy), "exact")
+
+
+@pytest.mark.parametrize("key", [key for key, rule in RULES.items() if rule.modes & TILE_MODES])
+def test_tiles_really_run_under_the_tile_rules(key):
+    name = "plain_cross_entropy"
+    rows, case = tile_rows(name), built(name)
+    handle = ckconf.apply(case.model, policy_for(name, case, RULES[key]))
+    with Watch(case.model.head.out_features) as watch:
+        case.step(case.model)
+    assert not [note for note in handle.notes if "whole" in note or "untiled" in note]
+    assert watch.row_counts.count(rows) >= 2
+
+
+def test_the_table_has_every_mode_and_key_of_a_rule():
+    schema = json.loads(files("ckconf.policy").joinpath("policy.schema.json").read_text())
+    known = next(keys for keys in dicts_in(schema) if {"mode", "offload", "match"} <= keys.keys())
+    places = Places(block="a", part="b", head="c")
+    rules = [each for rule in RULES.values() for each in rule.policy(places, 1)["rules"].values()]
+    assert {key for rule in rules for key in rule} == known.keys() - {"select"}
+    for key in ("mode", "offload"):
+        values = next(each["enum"] for each in dicts_in(known[key]) if "enum" in each)
+        assert {rule.get(key, "none") for rule in rules} == set(values)
+
+
+def dicts_in(value):
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else ():
+        yield from dicts_in(item)
+
+
+def test_expectations_name_only_hazards_that_exist():
+    assert {*REFUSED, *MAY_BE_REFUSED, *UNTILEABLE, *WRITTEN_LATE} <= CASES.keys()

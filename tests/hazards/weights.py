@@ -1,0 +1,126 @@
+"""Parameters that are swapped, frozen, written or computed."""
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+
+from tests.hazards.case import ROWS, Case, D, Net, around, case, data, mlp, plain_step, weight
+
+
+@case
+def functional_call():
+    def step(model):
+        shifted = {name: value * 1.5 for name, value in model.named_parameters()}
+        loss = torch.func.functional_call(model, shifted, (data(),))
+        loss.backward()
+        return {"loss": loss}
+
+    note = "forward ran with substituted parameters that are gone again by backward"
+    return Case(Net(mlp()), "block", step, note)
+
+
+@case
+def parametrize_cached():
+    def call(block, h):
+        with parametrize.cached():
+            return block(block(h))
+
+    block = mlp(parametrizations.weight_norm(nn.Linear(D, D)))
+    note = "the second call takes its weight from a global cache that is gone by backward"
+    return Case(Net(block, call), "block", plain_step, note)
+
+
+class Decaying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(ROWS, D))
+
+    def forward(self, x):
+        self.weight.data.mul_(0.9)
+        return x @ self.weight.T @ self.weight / ROWS
+
+
+@case
+def parameter_written_in_forward():
+    def call(block, h):
+        return block(h).tanh()
+
+    return Case(Net(mlp(Decaying()), call), "block", plain_step, "forward rescales a weight through .data")
+
+
+@case
+def frozen_for_one_forward():
+    def call(block, h):
+        block.requires_grad_(False)
+        fooled = block(h)
+        block.requires_grad_(True)
+        return fooled + block(h.detach())
+
+    return Case(Net(mlp(), call), "block", plain_step, "a critic is trainable again by backward")
+
+
+@case
+def frozen_before_backward():
+    def step(model):
+        loss = model.requires_grad_(True)(data())
+        model.block[0].requires_grad_(False)
+        loss.backward()
+        return {"loss": loss}
+
+    return Case(Net(mlp()), "block", step, "a layer is frozen between forward and backward")
+
+
+@case
+def weights_binarised_through_data():
+    def binarise(self, x):
+        if not hasattr(self.weight, "real_valued"):
+            self.weight.real_valued = self.weight.data.clone()
+        self.weight.real_valued = self.weight.real_valued + 0.3
+        self.weight.data = self.weight.real_valued.sign()
+        return x * self.weight
+
+    return around(binarise, "state hangs on the parameter, whose data is swapped", weight=weight(ROWS, D))
+
+
+@case
+def weight_swapped_and_put_back():
+    def noisy(self, x):
+        clean = self.weight.data
+        self.weight.data = clean + torch.randn_like(clean)
+        x = x + self.weight
+        self.weight.data = clean
+        return x
+
+    return around(noisy, "the parameter has other data for one op", weight=weight(ROWS, D))
+
+
+@case
+def weight_from_a_hypernetwork():
+    def call(block, h):
+        block[1].scale = h.mean(0)
+        return block(h)
+
+    return around(lambda self, x: x * self.scale, "an attribute is part of the outer graph", call)
+
+
+@case
+def pruned_and_renormalised():
+    def look_up(self, x):
+        return self.pruned(x) * self.table(torch.arange(len(x)) % 300)
+
+    pruned = prune.l1_unstructured(nn.Linear(D, D), "weight", 0.5)
+    return around(
+        look_up, "stock layers that set weights", pruned=pruned, table=nn.Embedding(300, D, max_norm=1)
+    )
+
+
+@case
+def parametrize_cached_around_one_call():
+    def step(model):
+        with parametrize.cached():
+            loss = model(data(2, 9, D))
+        loss.backward()
+        return loss
+
+    block = mlp(parametrizations.weight_norm(nn.Linear(D, D)))
+    return Case(Net(block), "block", step, "a trial run would fill the cache with a weight of its own")
