@@ -81,6 +81,11 @@ class Knob:
             draws.choice(list(MOMENTS)),
         )
 
+    def parts_forwards(self, step: int) -> bool:
+        """Whether the step needs two forwards, since the level changes between them."""
+        moments = MOMENTS[self.when]
+        return step in self.steps and ("forward" in moments) != ("second forward" in moments)
+
     def level(self, step: int, microbatch: int, moment: str) -> int:
         is_due = step in self.steps and self.microbatch in (None, microbatch)
         return int(is_due and moment in MOMENTS[self.when])
@@ -110,7 +115,8 @@ class Run:
         # A disk is slow, and `none` has no other rule and no second run to go wrong.
         keys = [*keys, *RULES] if mode == "none" else keys
         (key,) = draws.choices(keys, [0.3 if "disk" in key else 1 for key in keys])
-        depth, microbatches, changes = draws.randint(1, 2), draws.choice([1, 1, 1, 2]), []
+        depth = 2 if "group" in (RULES[key].block or ()) else draws.choice([1, 1, 1, 2])
+        microbatches, changes = draws.choice([1, 1, 1, 2]), []
         for name in draws.sample(CHANGES, draws.randint(0, 5)):
             start = draws.randrange(STEPS)
             changes.append((name, draws.randrange(depth), range(start, start + draws.choice([1, 2, STEPS]))))
@@ -203,11 +209,7 @@ class Training:
         does = self.run.active(self.step).__contains__
         self._turn_knobs(number, "forward")
         loss = self._loss()
-        knobs = self.run.knobs.values()
-        if does("two_forwards") or any(
-            self.step in knob.steps and len({*MOMENTS[knob.when]} & {"forward", "second forward"}) == 1
-            for knob in knobs
-        ):
+        if does("two_forwards") or any(knob.parts_forwards(self.step) for knob in self.run.knobs.values()):
             self._turn_knobs(number, "second forward")
             loss = loss + self._loss()
         self._turn_knobs(number, "backward")

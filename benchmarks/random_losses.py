@@ -7,6 +7,7 @@ A program is a few lines, each of which makes new logits from earlier ones or ad
 
 import random
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -134,7 +135,7 @@ class Program:
         return Program(number, lines, draws.randint(1, 5), heads, draws.random() < 0.5, draws.random() < 0.3)
 
     def verdict(self) -> Verdict:
-        with default_dtype(torch.float64):
+        with default_dtype(torch.float64), warnings.catch_warnings(action="ignore"):
             try:
                 expected = list(self._steps(None))
             except (RuntimeError, IndexError, ValueError, TypeError):
@@ -164,7 +165,7 @@ class Program:
                 terms.append((value * torch.randn(value.shape)).sum())
         loss = torch.stack(terms).sum()
         if not loss.isfinite():
-            raise ValueError("a mean of no rows")
+            raise ValueError("a mean of no rows, or a variance of one word")
         loss.backward()
         return {"terms": terms, "logits": made[-1]}
 

@@ -3,9 +3,9 @@ import torch
 from torch.nn import functional as F
 
 import ckconf
+from benchmarks.harness import assert_same
 from tests import zoo
 from tests.integrations.peaks import peak_of
-from tests.transform.training import assert_same
 
 lightning = pytest.importorskip("lightning")
 torchmetrics = pytest.importorskip("torchmetrics")

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ckconf
+from benchmarks.harness import assert_same
 from tests import zoo
-from tests.transform.training import assert_same
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")

@@ -4,25 +4,14 @@ import torch
 from torch import nn
 
 from tests import zoo
+from tests.blocks import Block
 
 ROWS, WIDTH = 256, 16
 
 
-class Block(nn.Module):
-    def __init__(self, hidden=64, dropout=0.0):
-        super().__init__()
-        self.norm = nn.LayerNorm(WIDTH)
-        self.up = nn.Linear(WIDTH, hidden)
-        self.dropout = nn.Dropout(dropout)
-        self.down = nn.Linear(hidden, WIDTH)
-
-    def forward(self, x):
-        return x + self.down(self.dropout(nn.functional.gelu(self.up(self.norm(x)))))
-
-
 def stack(hiddens, dropout=0.0):
     torch.manual_seed(0)
-    model = nn.Sequential(*(Block(hidden, dropout) for hidden in hiddens))
+    model = nn.Sequential(*(Block(hidden=hidden, dropout=dropout) for hidden in hiddens))
     return zoo.Case(model, tuple(torch.randn(2, ROWS, WIDTH)), zoo.regression_loss)
 
 

@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 import ckconf
+from benchmarks.harness import assert_same
 from ckconf.planner import Planner
 from ckconf.policy import Policy, Validate
 from tests import zoo
+from tests.blocks import Block
 from tests.integrations.peaks import peak_of
-from tests.planner.models import AWKWARD, WIDTH, Block, penalised_loss, stack
-from tests.transform.training import assert_same, runs_of, train
+from tests.planner.models import AWKWARD, WIDTH, penalised_loss, stack
+from tests.transform.training import runs_of, train
 
 pytestmark = pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
 QUICK = ("unequal", "shared blocks")
@@ -145,7 +147,7 @@ def test_a_model_with_no_chain_is_planned_or_refused():
 
 
 @pytest.mark.parametrize(
-    "case", [stack([])._replace(model=Block(256)), stack([64] * 4)._replace(loss=penalised_loss)]
+    "case", [stack([])._replace(model=Block(hidden=256)), stack([64] * 4)._replace(loss=penalised_loss)]
 )
 def test_where_little_can_be_done_the_least_peak_is_no_worse_than_the_plain_one(case):
     planner = Planner(case.model, step_of(case))

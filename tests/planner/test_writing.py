@@ -17,8 +17,9 @@ from ckconf.planner.writing import _any_of, _selects
 from ckconf.policy import Policy, Select
 from ckconf.policy.units import exact_size, parse_size
 from ckconf.transform.matching import selected_places
+from tests.blocks import Block
 from tests.memory.truth import mean_square
-from tests.planner.models import ROWS, WIDTH, Block
+from tests.planner.models import ROWS, WIDTH
 
 MODES = ("none", "full", "selective")
 paths = st.lists(st.sampled_from(["q", "k", "0", "10", "a+b"]), min_size=1, max_size=3).map(".".join)

@@ -11,6 +11,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.blocks import Block
+
 
 def policy(name=r"blocks\.\d+", **keys):
     return {"rules": {"main": {"match": {"name": name}, **keys}}}
@@ -19,17 +21,6 @@ def policy(name=r"blocks\.\d+", **keys):
 def as_on_an_accelerator():
     """The context in which CPU tensors get an accelerator's checks, on real values."""
     return patch.object(torch.Tensor, "is_cpu", False)
-
-
-class Block(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
-
-    def forward(self, x):
-        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
 
 
 class Chain(nn.Module):

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ckconf
+from benchmarks import harness
 
 WIDTH, VOCAB = 8, 101
 SHAPE = (3, 14)
@@ -71,16 +72,19 @@ class Watch(TorchDispatchMode):
 
 
 def outcome(model, loss):
-    """The loss, every gradient and the random state after a step."""
-    model.zero_grad()
-    torch.manual_seed(7)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ckconf.CkconfWarning)
+    """The harness's record of one step from a fixed seed."""
+
+    def step(model):
+        model.zero_grad()
         value = loss(model)
         value.backward()
-    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
-    return {"loss": value.detach(), "random state": torch.get_rng_state(), **gradients}
+        return value
+
+    harness.seed(7)
+    with warnings.catch_warnings(action="ignore", category=ckconf.CkconfWarning):
+        return harness.observe_step(model, step)
 
 
-def assert_same(found, expected, tolerance=1e-10):
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+def assert_same(found, expected, rounding=1e-10):
+    """These models are in float64."""
+    harness.assert_same(found, expected, rounding)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import ckconf
+from benchmarks.harness.observing import Seen
 from ckconf.transform import find_roles
 from tests import zoo
 from tests.tiles.losses import plain as cross_entropy
@@ -114,8 +115,9 @@ def test_adapters_with_dropout_on_every_projection_and_the_head(prepare):
 
 
 def error(found, truth):
-    names = [name for name, value in truth.items() if "." in name and value is not None]
-    return torch.cat([(found[name].double() - truth[name]).flatten() for name in names]).norm()
+    pairs = zip(found["gradients"].values(), truth["gradients"].values(), strict=True)
+    errors = [each.values.double() - true.values for each, true in pairs if isinstance(true, Seen)]
+    return torch.cat([error.flatten() for error in errors]).norm()
 
 
 @pytest.mark.parametrize(

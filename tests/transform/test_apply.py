@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 import ckconf
+from benchmarks.harness import assert_same
 from tests import zoo
-from tests.transform.training import assert_same, runs_of, train
+from tests.transform.training import runs_of, train
 
 POLICIES = ["full", "selective", "sqrt", "nested", "disk"]
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import ckconf
+from benchmarks.harness import assert_same
 from tests import zoo
-from tests.transform.training import assert_same, saved_bytes, train
+from tests.transform.training import saved_bytes, train
 
 BUILT_IN = ["policy", "none", "full", "selective", "every_other", "sqrt", "nested", "offload", "disk"]
 STEPS = 3  # the third is the first in which a region no longer checks itself

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import ckconf
+from benchmarks.harness import assert_same
 from ckconf.runtime.offload import offloaded_bytes
 from tests import zoo
 from tests.transform.released.make_model import PATH, RULES, plain_model
 from tests.transform.test_apply import saved_and_loaded
-from tests.transform.training import assert_same, runs_of, saved_bytes, train
+from tests.transform.training import runs_of, saved_bytes, train
 
 
 def case_of(model):

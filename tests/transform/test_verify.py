@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import ckconf
+from benchmarks.harness import assert_same
 from tests import zoo
-from tests.transform.training import assert_same, runs_of, train
+from tests.transform.training import runs_of, train
 
 REENTRANT = {"defaults": ["full"], "rules": {"blocks": {"mode": "reentrant"}}}
 OUT_OF_REACH = threading.local()

@@ -1,26 +1,23 @@
-"""Plain training steps whose results tests compare, written without ckconf."""
+"""Training steps on the cases of tests/zoo.py, and two instruments."""
 
 import torch
 
+from benchmarks.harness import observe, seed
+
 
 def train(case, steps=1):
-    """Everything that the steps leave behind, by name."""
-    model, batch, loss = case
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-    torch.manual_seed(1)
-    results = {}
-    for step in range(steps):
+    """The harness's record of some steps with an optimizer."""
+    optimizer = torch.optim.SGD(case.model.parameters(), lr=1e-3, momentum=0.9)
+
+    def step(model):
         optimizer.zero_grad()
-        results[f"loss {step}"] = value = loss(model, batch)
-        value.backward()
+        loss = case.loss(model, case.batch)
+        loss.backward()
         optimizer.step()
-    results |= {f"grad {name}": p.grad for name, p in model.named_parameters() if p.grad is not None}
-    return results | dict(model.state_dict()) | {"random state": torch.get_rng_state()}
+        return {"loss": loss, "state_dict's keys": sorted(model.state_dict())}
 
-
-def assert_same(found, expected):
-    assert found.keys() == expected.keys()
-    assert [name for name in expected if not torch.equal(found[name], expected[name])] == []
+    seed(1)
+    return observe(case.model, step, steps)
 
 
 def runs_of(module, case):
