@@ -25,10 +25,11 @@ from benchmarks import changing_model
 from benchmarks.changing_model import BLOCK_CHANGES, CLASSES, MLP_CHANGES, PLACES, WIDTH, Block, Mlp, Model
 from benchmarks.harness import RULES, Rule, Verdict, copied, judge, observe_step, seed
 from benchmarks.harness.holders import HOLDERS
+from benchmarks.harness.rules import TILE_MODES
 from benchmarks.harness.steering import STEERINGS, Steered
 from benchmarks.harness.sweeping import Tally, default_dtype, seeds
 
-STEPS = 7
+STEPS = 6  # of which 1, 2 and 4 get the full check
 ROWS = (24, 160, 200)  # on both sides of the size up to which tensors are simply copied
 TILE_SHARE = 0.4  # of the rows that most batches have, so that there are three tiles
 
@@ -58,6 +59,11 @@ MOMENTS = {
     "in the first forward": ("forward",),
     "from the second forward": ("second forward", "backward"),
 }
+
+
+def share_of(key: str) -> float:
+    """A rule's share of the runs. The tile modes and `reentrant` have few rules, and a disk is slow."""
+    return (2 if RULES[key].modes <= TILE_MODES or key == "reentrant" else 1) * (0.3 if "disk" in key else 1)
 
 
 @dataclass(frozen=True)
@@ -110,11 +116,7 @@ class Run:
     @staticmethod
     def drawn(number: int) -> "Run":
         draws = random.Random(number)
-        mode = draws.choice(sorted({mode for rule in RULES.values() for mode in rule.modes}))
-        keys = [key for key, rule in RULES.items() if mode in rule.modes]
-        # A disk is slow, and `none` has no other rule and no second run to go wrong.
-        keys = [*keys, *RULES] if mode == "none" else keys
-        (key,) = draws.choices(keys, [0.3 if "disk" in key else 1 for key in keys])
+        (key,) = draws.choices(list(RULES), [share_of(key) for key in RULES])
         depth = 2 if "group" in (RULES[key].block or ()) else draws.choice([1, 1, 1, 2])
         microbatches, changes = draws.choice([1, 1, 1, 2]), []
         for name in draws.sample(CHANGES, draws.randint(0, 5)):

@@ -43,7 +43,7 @@ class Rule:
     def with_full_for_tiles(self) -> "Rule":
         """What this trains exactly, the tile modes should too."""
         tiled = [place for place, keys in self.keys.items() if keys["mode"] in TILE_MODES]
-        return replace(self, **{place: {"mode": "full"} for place in tiled})
+        return replace(self, **{place: {"mode": "full", "optional": True} for place in tiled})
 
     def policy(self, places: Places, rows: int) -> dict[str, Any]:
         """A policy with a rule named after each place, and `rows` in a tile."""

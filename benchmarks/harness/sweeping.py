@@ -36,7 +36,7 @@ def cause_of(refusal: str) -> str:
     """A refusal's first sentence, without the module, the numbers and what stands in brackets."""
     sentence = re.sub(r"\. [A-Z].*", "", refusal.partition(")")[2].strip(": "), flags=re.DOTALL)
     sentence = sentence.removeprefix("cannot be recomputed exactly: ")
-    sentence = re.sub(r"torch\.\w+\[[^]]*\]", "a tensor", sentence)
+    sentence = re.sub(r"torch\.\w+\[[^]]*\]", "dtype[shape]", sentence)
     return re.sub(r"\b\d[\d.,]*(e[-+]\d+)?", "N", re.sub(r" \([^)]*\)", "", sentence))
 
 

@@ -30,7 +30,7 @@ HIDDEN_HOLDERS = [
     "environ",
 ]
 
-# Exact or refused. The tile modes may also refuse whatever `full` does.
+# Exact or refused. The tile modes may also refuse these cases and those above, if `full` does.
 MAY_BE_REFUSED = {
     "thread_local_context": RUNS_FORWARD_AGAIN,
     "data_assigned_after_a_save": {"full", "selective", "reentrant", "none"},

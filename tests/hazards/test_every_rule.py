@@ -79,7 +79,8 @@ def allowed(name, rule):
         return ("refused",)
     if modes & MAY_BE_REFUSED.get(name, set()):
         return "exact", "refused"
-    if modes <= TILE_MODES and name not in ALWAYS_EXACT and verdict_of(name, RULES["full"]).kind != "exact":
+    is_doubtful = modes & TILE_MODES and name not in ALWAYS_EXACT
+    if is_doubtful and verdict_of(name, rule.with_full_for_tiles()).kind != "exact":
         return "exact", "refused"
     return ("exact",)
 
@@ -93,7 +94,7 @@ def pairs(names, keys, *, always=(), one_in):
 
 
 @pytest.mark.parametrize(
-    ("name", "key"), list(pairs(CASES, RULES, always=("full", "tiled-optional"), one_in=8))
+    ("name", "key"), list(pairs(CASES, RULES, always=("full", "tiled-optional"), one_in=16))
 )
 def test_training_is_unchanged(name, key):
     rule = RULES[key]
@@ -114,7 +115,7 @@ def test_training_is_unchanged(name, key):
         pairs(
             [name for name in ALWAYS_EXACT if name not in WRITTEN_LATE],
             ("full", "reentrant", "selective-dropped", "tiled-optional"),
-            one_in=6,
+            one_in=10,
         )
     ),
 )

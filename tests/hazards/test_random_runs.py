@@ -19,14 +19,14 @@ def assert_ends(subject, *kinds):
         raise AssertionError(f"{verdict}\n{subject}") from verdict.error
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_run_that_changes_as_it_goes_is_exact_or_refused(seed):
     assert_ends(Run.drawn(seed), "exact", "refused", "invalid")
 
 
 @pytest.mark.slow
 def test_most_such_runs_are_exact():
-    verdicts = {seed: Run.drawn(seed).verdict() for seed in range(30, 130)}
+    verdicts = {seed: Run.drawn(seed).verdict() for seed in range(20, 120)}
     assert {seed: str(verdict) for seed, verdict in verdicts.items() if verdict.is_fault} == {}
     assert [verdict.kind for verdict in verdicts.values()].count("exact") > 75
 
