@@ -134,17 +134,16 @@ class OnBlanks(LeanDispatchMode):
             return layouts and next(written_tensors(facts, args, kwargs))
         devices = [kwargs.get("device"), *(tensor.device for tensor in operands if tensor.ndim)]
         device = next(filter(None, devices), operands[0].device if operands else torch.device("cpu"))
+        return self._tensors(layouts, device, operands[0] if facts.ignorable else None)
 
-        def tensor_of(layout: Any) -> Any:
-            if not isinstance(layout, _Meta):
-                return type(layout)(map(tensor_of, layout)) if isinstance(layout, tuple) else layout
-            tensor = self.blank(*layout, device)
-            if facts.ignorable:
-                share_storage(tensor, operands[0])
-            self._numbers.setdefault(tensor.untyped_storage(), len(self.ops) * 64 - 1)
-            return tensor
-
-        return tensor_of(layouts)
+    def _tensors(self, layout: Any, device: torch.device, base: Tensor | None) -> Any:
+        if not isinstance(layout, _Meta):
+            return tuple(self._tensors(e, device, base) for e in layout) if type(layout) is tuple else layout
+        tensor = self.blank(*layout, device)
+        if base is not None:
+            share_storage(tensor, base)
+        self._numbers.setdefault(tensor.untyped_storage(), len(self.ops) * 64 - 1)
+        return tensor
 
 
 def _layouts_in(layouts: Any) -> list[_Meta]:

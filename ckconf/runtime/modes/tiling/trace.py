@@ -94,7 +94,7 @@ def trace(
         )
         run = _Trace(call, leading)
         outcome: Any = run.outcome(inputs, weights)
-        if run.has_survivors() and (gc.collect(), run.has_survivors())[1]:
+        if run.has_survivors() and all((gc.collect(age), run.has_survivors())[1] for age in (1, 2)):
             for function, before in zip(call.snapshot.objects.caches, misses, strict=True):
                 if function.cache_info().misses != before:
                     function.cache_clear()
