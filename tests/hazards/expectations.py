@@ -15,26 +15,13 @@ HIDDEN_HOLDERS = [
     "long_list",
     "large_numpy_array",
     "bytearray",
-    "iterator",
     "generator",
     "object_with_a_lock",
-    "thread_local",
     "deep_nesting",
-    "weakref",
-    "default_argument",
-    "function_attribute",
-    "global_of_a_function",
-    "global_of_a_method",
-    "imported_module",
-    "contextvar",
-    "environ",
 ]
 
 # Exact or refused. The tile modes may also refuse these cases and those above, if `full` does.
 MAY_BE_REFUSED = {
-    "thread_local_context": RUNS_FORWARD_AGAIN,
-    "data_assigned_after_a_save": {"full", "selective", "reentrant", "none"},
-    "data_of_an_activation_assigned_after_a_save": {"full", "selective", "reentrant", "none"},
     **{f"held_in_{holder}": RUNS_FORWARD_AGAIN for holder in HIDDEN_HOLDERS},
 }
 

@@ -1,6 +1,7 @@
 """What the runtime's tests share: policies in one line, a small model, and two instruments."""
 
 import gc
+import threading
 from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -16,6 +17,17 @@ from tests.blocks import Block
 
 def policy(name=r"blocks\.\d+", **keys):
     return {"rules": {"main": {"match": {"name": name}, **keys}}}
+
+
+class Hidden(dict):
+    """State that no snapshot reaches, since it holds a lock. `next` counts from zero."""
+
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __next__(self):
+        self["count"] = self.get("count", -1) + 1
+        return self["count"]
 
 
 def as_on_an_accelerator():

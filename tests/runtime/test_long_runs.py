@@ -11,12 +11,12 @@ from torch.autograd.graph import get_gradient_edge
 
 import ckconf
 from ckconf.runtime.replay import comparison
-from tests.runtime.support import Block, Chain, peak_of, policy, train
+from tests.runtime.support import Block, Chain, Hidden, peak_of, policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 
 ROWS, WIDTH = 256, 8
-hidden = {}
+hidden = Hidden()
 
 
 @pytest.fixture
@@ -70,11 +70,12 @@ def test_forwards_with_no_backward_do_not_use_up_the_checks(x, mode):
 
 
 @pytest.mark.parametrize("mode", ["full", "reentrant"])
-def test_hidden_state_that_begins_late_is_refused_at_the_next_check(x, mode):
+@pytest.mark.parametrize("earlier_steps", [4, 7, 9])
+def test_hidden_state_that_begins_late_is_refused_in_its_own_step(x, mode, earlier_steps):
     model = pair(Steered, mode=mode)[1]
-    train(model, x, 7)
+    train(model, x, earlier_steps)
     with pytest.raises(ckconf.RecomputeError, match=r"had other values|another result"):
-        steered_step(model, x)
+        steered_step(model, x, 1.001)
 
 
 @pytest.mark.parametrize("mode", ["full", "reentrant"])
@@ -93,7 +94,8 @@ def test_and_at_once_if_the_call_looks_new(x, mode, novelty):
         steered_step(model, x, scale)
 
 
-def test_selective_refuses_an_unseen_write_that_begins_late(x):
+@pytest.mark.parametrize("earlier_steps", [7, 9])
+def test_selective_refuses_an_unseen_write_that_begins_late(x, earlier_steps):
     class Unseen(Block):
         def forward(self, x):
             x = x + 1
@@ -101,12 +103,12 @@ def test_selective_refuses_an_unseen_write_that_begins_late(x):
             return super().forward(x)
 
     model = pair(Unseen, mode="selective")[1]
-    train(model, x, 7)
+    train(model, x, earlier_steps)
     with pytest.raises(ckconf.RecomputeError, match="Triton"):
         steered_step(model, x)
 
 
-@pytest.mark.parametrize("earlier_steps", [0, 7])
+@pytest.mark.parametrize("earlier_steps", [0, 7, 9])
 def test_a_write_to_a_saved_tensor_after_the_last_save_is_replayed(x, earlier_steps):
     class Late(Block):
         scale = 1

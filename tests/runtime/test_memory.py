@@ -223,6 +223,7 @@ def test_the_python_that_a_call_runs_does_not_grow_with_the_depth_of_a_cache():
             sys.setprofile(None)
         return calls.count("call")
 
+    functions_called(16)  # it fills caches
     assert functions_called(128) <= functions_called(16)
 
 

@@ -1,8 +1,8 @@
 """An accelerator's checks on a CPU's values: a change is refused, and the noise of atomics is not."""
 
-import itertools
 import weakref
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckconf
+from ckconf.runtime.replay import sample
 from ckconf.runtime.replay.fingerprint import differing, fingerprint
-from tests.runtime.support import Block, Chain, OpCounter, as_on_an_accelerator, policy, train
+from tests.runtime.support import Block, Chain, Hidden, OpCounter, as_on_an_accelerator, policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 
@@ -24,13 +25,14 @@ RULES = {
     "selective-grouped": {"mode": "selective", "keep": ["attention"], "group": 2},
     "reentrant": {"mode": "reentrant"},
 }
-orders = torch.Generator()
+hidden = Hidden()
+hidden["orders"] = torch.Generator()
 
 
 @pytest.fixture(autouse=True)
 def accelerator():
     torch.manual_seed(0)
-    orders.manual_seed(0)
+    hidden["orders"].manual_seed(0)
     with as_on_an_accelerator():
         yield
 
@@ -38,7 +40,7 @@ def accelerator():
 @torch.library.custom_op("ckconf_tests::atomic_sum", mutates_args=())
 def atomic_sum(terms: torch.Tensor) -> torch.Tensor:
     """Adds along the first axis, each element in another order each time."""
-    order = torch.rand(terms.shape, generator=orders).argsort(0)
+    order = torch.rand(terms.shape, generator=hidden["orders"]).argsort(0)
     return sum(terms.gather(0, order).unbind(0))
 
 
@@ -76,7 +78,7 @@ def test_noise_is_accepted(rule, dtype):
 @pytest.mark.parametrize("is_noisy", [False, True])
 @pytest.mark.parametrize("row", [0, 101, ROWS - 1])
 def test_a_change_to_one_token_is_refused(dtype, is_noisy, row):
-    calls = itertools.count()
+    calls = Hidden()
 
     def steer(x):
         if next(calls) < 2:  # the two blocks' first runs
@@ -94,10 +96,10 @@ def test_a_change_to_one_token_is_refused(dtype, is_noisy, row):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", ["counter", "dropout"])
 def test_hidden_state_that_changes_every_run_is_not_taken_for_noise(dtype, kind):
-    calls = itertools.count()
+    calls = Hidden()
     changes = {
         "counter": lambda x: x * (1 + next(calls) / 50),
-        "dropout": lambda x: x * (torch.rand(x.shape, generator=orders) > 0.1),
+        "dropout": lambda x: x * (torch.rand(x.shape, generator=hidden["orders"]) > 0.1),
     }
     with pytest.raises(ckconf.RecomputeError, match="had other values"):
         trained(noisy(changes[kind]), {}, dtype, steps=1)
@@ -113,6 +115,49 @@ def test_selective_refuses_an_unseen_write_however_small(factor, steps):
 
     with pytest.raises(ckconf.RecomputeError, match="Triton"):
         trained(Unseen, RULES["selective"], torch.float32, steps)
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_noise_is_accepted_by_the_samples_of_a_long_run(rule, dtype):
+    assert trained(noisy(), rule, dtype, steps=15).stem.weight.grad.isfinite().all()
+
+
+def steered_model(rule, dtype):
+    class Steered(Block):
+        def forward(self, x):
+            return super().forward((x * hidden.get("scale", 1)).sin())
+
+    hidden.pop("scale", None)
+    return trained(Steered, rule, dtype, steps=9), torch.randn(ROWS, WIDTH, dtype=dtype)
+
+
+def steered_loss(model, x):
+    hidden["scale"] = 1.01
+    loss = model(x)
+    del hidden["scale"]
+    return loss
+
+
+@pytest.mark.parametrize("name", ["full", "grouped", "reentrant"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_one_percent_is_refused_with_no_full_check(name, dtype):
+    model, x = steered_model(RULES[name], dtype)
+    with pytest.raises(ckconf.RecomputeError, match=r"other values|another result"):
+        steered_loss(model, x).backward()
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+def test_samples_that_are_still_on_their_way_are_judged_in_the_next_step(arrives, monkeypatch):
+    model, x = steered_model({}, torch.float32)
+    event, ship = Mock(**{"query.return_value": False}), sample._Shipment.__init__
+    monkeypatch.setattr(sample._Shipment, "__init__", lambda s, *a: ship(s, *a) or setattr(s, "event", event))
+    monkeypatch.setattr(sample, "_waiting", sample._Waiting())
+    steered_loss(model, x).backward()
+    event.query.return_value = arrives
+    with pytest.raises(ckconf.RecomputeError, match="had other values"):
+        train(model, x)
+    assert event.synchronize.called != arrives
 
 
 def test_a_weight_that_is_released_after_each_use_is_not_held():

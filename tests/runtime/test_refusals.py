@@ -1,6 +1,5 @@
 """Where a replay cannot be exact, the error says where, why and what to do; and `reentrant` gives way."""
 
-import itertools
 import warnings
 
 import pytest
@@ -10,10 +9,10 @@ from torch import nn
 import ckconf
 from ckconf._torch.releases import INSTALLED
 from ckconf.errors import CkconfWarning
-from tests.runtime.support import Block, Chain, policy, train
+from tests.runtime.support import Block, Chain, Hidden, as_on_an_accelerator, policy, train
 
 ROWS, WIDTH = 256, 8
-outside = itertools.count()
+outside = Hidden()
 
 
 @pytest.fixture
@@ -50,23 +49,22 @@ def fails_on_odd_calls(x):
         (fails_on_odd_calls, "raised IndexError"),
     ],
 )
-def test_a_global_that_changes_the_second_run_is_caught(x, change, cause):
-    global outside
-    outside = itertools.count()
+def test_hidden_state_that_changes_the_second_run_is_caught(x, change, cause):
+    outside.clear()
     with pytest.raises(
         ckconf.RecomputeError, match=rf"blocks\.0 \(rule 'main'\).*{cause}.*`mode: selective`"
     ):
         train(wrapped(block_with(change)), x)
-    outside = itertools.count()
+    outside.clear()
     train(wrapped(block_with(change), mode="selective"), x)
 
 
 def test_a_difference_that_a_zero_weight_hides_from_the_output_is_caught(x):
-    class Hidden(Block):
+    class Masked(Block):
         def forward(self, x):
             return x + self.down(self.up(x) * next(outside))
 
-    model = wrapped(Hidden)
+    model = wrapped(Masked)
     nn.init.zeros_(model.blocks[0].down.weight)
     with pytest.raises(ckconf.RecomputeError, match="had other values"):
         train(model, x)
@@ -94,7 +92,8 @@ def test_a_weight_changed_before_backward_is_refused(x, mode):
         loss.backward()
 
 
-def test_an_input_first_overwritten_late_is_refused_once_and_then_copied(x):
+@as_on_an_accelerator()
+def test_on_an_accelerator_an_input_first_overwritten_late_is_refused_once_and_then_copied(x):
     model = wrapped(block_with(lambda x: nn.functional.leaky_relu(x, 0.5, inplace=in_place)))
     in_place = False
     train(model, x, 3)

@@ -50,12 +50,15 @@ class Interleaves:
     """A forward hook that lets another thread run `action`, for as long as nothing blocks it."""
 
     def __init__(self, action):
-        threads = []  # in closures, which a replay does not roll back
-        self.add = lambda: threads.append(threading.Thread(target=action)) or threads[-1]
-        self.finish = lambda: [thread.join() for thread in threads]
+        self.action, self.threads = action, []
+        self.lock = threading.Lock()  # so that a replay does not roll it back
+
+    def finish(self):
+        for thread in self.threads:
+            thread.join()
 
     def __call__(self, *_):
-        thread = self.add()
+        self.threads.append(thread := threading.Thread(target=self.action))
         thread.start()
         thread.join(0.02)
 

@@ -12,7 +12,18 @@ from torch.nn import functional as F
 
 import ckconf
 from tests.tiles import losses
-from tests.tiles.support import VOCAB, WIDTH, Tiny, Watch, assert_same, chunked, outcome, tokens, with_policy
+from tests.tiles.support import (
+    VOCAB,
+    WIDTH,
+    Tiny,
+    Watch,
+    assert_same,
+    chunked,
+    outcome,
+    tiled,
+    tokens,
+    with_policy,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
 
@@ -181,7 +192,35 @@ def test_the_output_can_be_saved_copied_and_printed():
     assert_same(torch.tensor(0.0).double() + torch.as_tensor(model(tokens())), expected)
     assert repr(model(tokens())[0, 0, :3]) == repr(expected[0, 0, :3])
     with torch.no_grad():
-        assert type(model(tokens())) is torch.Tensor
+        assert_same(model(tokens()).sort()[0], expected.sort()[0])
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_goes_by_rows_and_a_decoding_step_runs_as_it_is(mode):
+    model, _ = with_policy(plain := tiny(), {"rules": chunked()["rules"] | tiled()["rules"]})
+    with mode():
+        expected = losses.plain(plain(tokens()), tokens())
+        with Watch(weights=[model.head.weight]) as logits, Watch(32, [model.mlp[0].weight]) as hidden:
+            assert_same(losses.plain(model(tokens()), tokens()), expected)
+        assert logits.most_rows == hidden.most_rows == 5
+        assert type(step := model(tokens((3, 1)))) is torch.Tensor
+        assert torch.equal(step, plain(tokens((3, 1))))
+
+
+@pytest.mark.parametrize("derive", [lambda x: x, lambda x: x.tanh(), lambda x: x.flatten(0, 1)])
+@pytest.mark.parametrize("way", ["grad", "retain_grad", "inputs"])
+def test_the_gradient_of_logits_that_were_made_whole_after_a_loss(derive, way):
+    def gradient(model):
+        logits = derive(model(tokens()))
+        loss = logits.logsumexp(-1).sum() + logits.norm()
+        if way == "grad":
+            return torch.autograd.grad(loss, logits)[0]
+        if way == "retain_grad":
+            logits.retain_grad()
+        loss.backward(inputs=[logits] if way == "inputs" else None)
+        return logits.grad
+
+    assert_same(gradient(with_policy(plain := tiny(), chunked())[0]), gradient(plain))
 
 
 def test_the_gradient_of_the_logits_can_be_had_after_the_loss():

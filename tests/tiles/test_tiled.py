@@ -1,3 +1,4 @@
+import functools
 import itertools
 import random
 
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 
 import ckconf
 from tests import zoo
+from tests.runtime.support import Hidden
 from tests.tiles import losses
 from tests.tiles.support import WIDTH, Tiny, Watch, assert_same, outcome, tiled, tokens, with_policy
 
@@ -43,6 +45,26 @@ class Clipped(torch.autograd.Function):
         return gradient / gradient.norm()
 
 
+class Reversed(Clipped):
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Opaque(Reversed):
+    """Reads memory past the dispatcher, as a Triton kernel does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        assert x.data_ptr(), "a kernel was launched on a null pointer"
+        return x.clone()
+
+
+@functools.cache
+def cast_weight(layer):
+    return layer.weight * 1
+
+
 def mlp(m, x):
     return m.down(F.silu(m.gate(x)) * m.up(x))
 
@@ -70,6 +92,8 @@ def scaling_the_start(m, x):
 
 COUNTER, KEPT = itertools.count(1), []
 OUTSIDER = nn.Parameter(torch.ones(WIDTH))
+HIDDEN_WEIGHTS = Hidden()
+HIDDEN_WEIGHTS["scale"] = nn.Parameter(torch.ones(WIDTH))
 
 INDEPENDENT = {
     "gated": mlp,
@@ -81,8 +105,9 @@ INDEPENDENT = {
     "in place": lambda m, x: m.down(m.up(x).relu_()).add_(1),
     "saving its result": lambda m, x: m.down(m.up(x)).sigmoid(),
     "einsum": lambda m, x: torch.einsum("bth,hd->btd", m.up(x), m.down.weight.t()),
-    "the identity": lambda m, x: x,
+    "a custom backward": lambda m, x: m.down(Reversed.apply(m.up(x))),
     "dropouts": lambda m, x: F.dropout(m.down(F.dropout(m.up(F.dropout(x, 0.2)), 0.3, inplace=True)), 0.4),
+    "a global weight": lambda m, x: mlp(m, x) * OUTSIDER,
     "setting a flag": initialising,
 }
 MIXING = {
@@ -91,24 +116,29 @@ MIXING = {
     "aten::cumsum works along": lambda m, x: x.cumsum(-2),
     "aten::max works along": lambda m, x: x / x.abs().max(),
     "aten::roll works along": lambda m, x: x.roll(1, 1),
-    "ops depend on the number": scaling_the_start,
     "across the tokens": lambda m, x: x.transpose(0, 1).reshape(x.shape),
     "aten::bmm": lambda m, x: (x @ x.transpose(1, 2)).softmax(-1) @ x,
-    "is not known": lambda m, x: torch.fft.fft(x, dim=1).real,
+    "is not known": lambda m, x: torch.fft.fft(x, dim=1).abs(),
     "according to its position": lambda m, x: x + m.table[: x.shape[1]],
     "aten::native_layer_norm works along": lambda m, x: F.layer_norm(x, x.shape[1:]),
-    "the number of tokens, or": lambda m, x: x / x.shape[1],
-    "depend on the number of tokens": lambda m, x: x.tanh() if x.shape[1] > 12 else x.sigmoid(),
-    "how often it was called": lambda m, x: x * next(COUNTER),
-    "the attribute `calls`": counting,
-    "an attribute or a hook keeps": remembering,
-    "keeps one of its activations": lambda m, x: (KEPT.append(x.detach() * 2), mlp(m, x))[1],
-    "writes to its input": lambda m, x: x.mul_(2),
-    "or to its state": lambda m, x: x + 0 * m.seen.add_(1),
-    "neither its input nor": lambda m, x: x * OUTSIDER,
-    "other gradients": lambda m, x: Clipped.apply(x),
 }
-RANDOM = {
+UNFIT = {
+    "ops depend on the number": scaling_the_start,
+    "on the number of tokens": lambda m, x: x / x.shape[1],
+    "depend on the number of tokens": lambda m, x: x.tanh() if x.shape[1] > 12 else x.sigmoid(),
+    "or on state that has since changed": lambda m, x: x.tanh() if x.shape[1] == 5 else x.sigmoid(),
+    "takes from an iterator": lambda m, x: x * min(next(COUNTER), 1),
+    "the attribute `calls`": counting,
+    "changes its state or keeps an activation": remembering,
+    "keeps an activation": lambda m, x: (KEPT.append(x.detach() * 2), mlp(m, x))[1],
+    "writes to its input": lambda m, x: x.mul_(2),
+    "writes to its state": lambda m, x: x + 0 * m.seen.add_(1),
+    "returns its input": lambda m, x: x,
+    "neither its input nor": lambda m, x: x * HIDDEN_WEIGHTS["scale"],
+    "in the backward of Clipped": lambda m, x: Clipped.apply(x),
+    "Cannot access data pointer": lambda m, x: Opaque.apply(x),
+    "watches a gradient": lambda m, x: (y := mlp(m, x), y.register_hook(lambda g: g / g.norm()))[0],
+    "something outside it keeps": lambda m, x: x * cast_weight(m.norm),
     "aten::rand would draw": lambda m, x: x * torch.rand(len(x), 1, 1),
     "aten::randn_like would draw": lambda m, x: x + torch.randn_like(x),
     "Python's or NumPy's": lambda m, x: x * (random.random() < 2),
@@ -145,21 +175,23 @@ def test_a_module_whose_rows_may_affect_each_other_is_refused(cause):
     assert (model.mlp.calls, model.mlp.seen) == (0, 0)
 
 
-@pytest.mark.parametrize("cause", [*RANDOM, "aten::mean works along", "the attribute `calls`"])
-def test_other_random_ops_and_optional_rules_leave_a_module_untiled(cause):
-    plain = around((RANDOM | MIXING)[cause])
-    model, handle = with_policy(plain, tiled(optional=cause not in RANDOM))
+@pytest.mark.parametrize("cause", [*UNFIT, "aten::mean works along"])
+def test_any_other_obstacle_and_an_optional_rule_leave_a_module_untiled(cause):
+    plain = around((UNFIT | MIXING)[cause])
+    model, handle = with_policy(plain, tiled(optional=cause not in UNFIT))
     assert_same(outcome(model, loss), outcome(plain, loss), 0)
     assert model.mlp.calls == plain.mlp.calls
     assert "runs untiled" in handle.notes[0] and cause in handle.notes[0]
 
 
 def test_a_branch_that_only_a_later_longer_batch_takes_is_seen():
-    model, _ = with_policy(around(lambda m, x: x.tanh() if x.shape[1] > 100 else x.sigmoid()), tiled())
+    plain = around(lambda m, x: x.tanh() if x.shape[1] > 100 else x.sigmoid())
+    model, handle = with_policy(plain, tiled())
     for _ in range(3):
         loss(model).backward()
-    with pytest.raises(ckconf.RecomputeError, match="depend on the number of tokens"):
-        model(tokens((1, 101)))
+    assert not handle.notes
+    with pytest.warns(ckconf.CkconfWarning, match="depend on the number of tokens"):
+        assert torch.equal(model(tokens((1, 101))), plain(tokens((1, 101))))
 
 
 class TwoInputs(nn.Module):

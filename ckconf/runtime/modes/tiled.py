@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.autograd import graph_is_retained
+from ckconf._torch.autograd import graph_is_retained, outside_batched_backward
 from ckconf._torch.compiler import never_compiled
 from ckconf.devices import backend_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.call import Call
 from ckconf.runtime.modes.full import HIDDEN_STATE, Full, refusing_failures
-from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, inputs_of
+from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, width_and_rows
 from ckconf.runtime.modes.tiling.dropout import draw_masks
-from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, placeholder
+from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, needs_whole_graph, placeholder
 from ckconf.runtime.modes.tiling.independence import Findings, Study
-from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import module_tile_rows
 from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.modes.tiling.trace import RowFunction
@@ -47,10 +46,9 @@ class Tiled(Full):
         self._may_refuse = not region.spec.optional  # until it has shown that the rule fits the module
 
     def run(self, call: Call) -> Any:
-        inputs, has_graph = inputs_of(call), torch.is_grad_enabled()
-        width, rows = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
+        width, rows = width_and_rows(call) or (0, 0)
         size = self.region.spec.rows or module_tile_rows(width, rows)
-        if not all(tensor.numel() for tensor in inputs) or (rows <= size and not has_graph):
+        if not rows or (rows <= size and not torch.is_grad_enabled()):
             return call.run()
         if rows > size or self._may_refuse:
             with nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module):
@@ -131,7 +129,9 @@ class _TiledCall:
         fetched = dict(zip(self._function.trained, trained, strict=True))
         inputs = [fetched[at] if at in fetched else g.contents() for at, g in enumerate(snapshot.inputs)]
         weights = [guard.restore() for guard in snapshot.state]
-        with Undo() as undo:
+        if self._function.saves_input:
+            call.check_sources()
+        with Undo() as undo, outside_batched_backward():
             if self._draws is not None:
                 rewind(*self._draws, undo)
             tiler = self._tiler(inputs, weights)
@@ -148,7 +148,7 @@ class _TiledCall:
                 raise check.refusal(place)
 
         with refusing_failures(call.region):
-            if torch.is_grad_enabled():
+            if needs_whole_graph(cotangent):
                 return tiler.differentiable_gradients(trained, cotangent)
             tiler.backward(cotangent, sums, compare if call.has_values else None)
         if snapshot.check is not None:

@@ -23,7 +23,7 @@ _WEIGHT = re.compile("weight|bias|param")
 class Names(NamedTuple):
     variables: frozenset[str] = frozenset()  # globals, and those of enclosing functions
     attributes: frozenset[str] = frozenset()
-    used: frozenset[str] = frozenset()  # those of both that it does more with than `append` or `+=`
+    used: frozenset[str] = frozenset()  # those of both that it does more with than add to them, as to a log
     takes_data: bool = False  # it has `x.data`, of something that may be an activation
 
     def __or__(self, other: "Names") -> "Names":
@@ -37,7 +37,7 @@ def names_in(code: CodeType) -> Names:
     additions = {
         _start(each)
         for each in instructions
-        if each.argrepr == "+=" or (_is_attribute(each) and each.argval in ("append", "extend"))
+        if each.argrepr == "+=" or (_is_attribute(each) and each.argval in ("append", "extend", "update"))
     }
     variables = [each for each in instructions if each.opname.endswith(("_GLOBAL", "_DEREF", "_NAME"))]
     attributes = list(filter(_is_attribute, instructions))

@@ -26,6 +26,9 @@ class Part(NamedTuple):
     write: Callable[[Any, Any], None]
 
 
+Cell = tuple[Any, Part, Items]  # an object, one of its parts, and what that held
+
+
 def _items_part(base: Any, read: Callable[[Any], Items], add: Callable[[Any, Any], object]) -> Part:
     # Through the base class, since subclasses such as ModelOutput forbid or redefine these methods.
     def write(target: Any, items: Items) -> None:
@@ -106,7 +109,7 @@ class Contents:
     """What some containers and objects held at one moment. Tensors' values are not part of it."""
 
     roots: list[Any] = field(default_factory=list)
-    cells: list[tuple[Any, Part, Items]] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
     tuples: list[tuple[Any, ...]] = field(default_factory=list)
     arrays: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     # A module is a dozen dicts, most of them empty. These lists let them be compared with no loop in Python.

@@ -98,11 +98,11 @@ class Objects:
             restored[id(iterator)] = iterator.restore()
         for records in self._records:
             restored[id(records)] = records.restore(self._region, undo)
-        if self._logs:
-            protect_logs(self._logs, undo, wholly=is_probe)
         contents = self._contents.substituted(restored, in_dicts=self._in_modules)
         undo.callback(contents.now().put_back)
         contents.put_back()
+        if self._logs:
+            contents.cells += protect_logs(self._logs, undo, wholly=is_probe)
         for stream, state in self.generators:
             rewind(stream, state, undo)
         values = contents.roots[1:]  # after the module

@@ -164,18 +164,18 @@ class _Waiting:
 
     def __init__(self) -> None:
         self.shipments: list[_Shipment] = []
-        self._pairs: list[_Pair] = []
+        self.pairs: list[_Pair] = []
         self._backward = -1
 
     def add(self, pair: _Pair) -> None:
         if in_backward():
-            self._pairs.append(pair)
+            self.pairs.append(pair)
             if self._backward != (backward := running_backward()):
                 self._backward = backward
                 after_backward(self._ship)
 
     def _ship(self) -> None:
-        pairs, self._pairs, self._backward = self._pairs, [], -1
+        pairs, self.pairs, self._backward = self.pairs, [], -1
         by_device = defaultdict(list)
         for pair in pairs:
             by_device[pair.first.device].append(pair)
@@ -202,5 +202,7 @@ _waiting = _Waiting()
 
 def settle_samples() -> None:
     """Call as a forward begins, to refuse what an accelerator has since shown about the last backward."""
+    if _waiting.pairs and not in_backward():  # their backward has failed
+        _waiting.pairs.clear()
     if _waiting.shipments:
         _waiting.settle(must=False)

@@ -6,7 +6,7 @@ Installed libraries' code is not read. Their globals are machinery, which must g
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ckconf.runtime.replay.code import Names, is_own_function, is_own_module, names_in
-from ckconf.runtime.replay.containers import ATTRIBUTES, CONTAINERS, Part, named_part, parts_of
+from ckconf.runtime.replay.containers import ATTRIBUTES, CONTAINERS, Cell, Part, named_part, parts_of
 from ckconf.runtime.replay.probe import SMALL_BYTES
 from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import Undo
@@ -182,29 +182,31 @@ _CONTEXT_VARIABLE = Part(_read_variable, lambda variable, items: items and varia
 _DEFAULTS = named_part(["__defaults__", "__kwdefaults__"])
 
 
-def protect_logs(logs: Iterable[Store], undo: Undo, *, wholly: bool, depth: int = 2) -> None:
+def protect_logs(logs: Iterable[Store], undo: Undo, *, wholly: bool, depth: int = 2) -> list[Cell]:
     """Until `undo`, keep a replay's tensors out of logs, since a loss may be summed from those.
 
-    Counts and messages come twice, as a logger's lines do, unless `wholly`.
+    Counts and messages come twice, as a logger's lines do, unless `wholly`. Returns what the logs hold.
     """
+    cells: list[Cell] = []
     for owner, part in logs:
-        if type(owner) in CONTAINERS and isinstance(owner, Sized) and len(owner) > _LONGEST_LOG:
+        if not wholly and isinstance(owner, CONTAINERS) and len(owner) > _LONGEST_LOG:  # type: ignore[arg-type]
             continue
         items = part.read(owner)
         undo.callback(_put_back, owner, part, items, wholly)
         values = list(_values(items))
-        if part is _CELL or isinstance(items, dict):  # `+=` would write to the tensor that is there
+        if (part is _CELL or isinstance(items, dict)) and any(map(_is_a_sum, values)):
             spares = [each.detach().clone() if _is_a_sum(each) else each for each in values]
-            if any(map(_is_a_sum, values)):
-                part.write(
-                    owner, dict(zip(items, spares, strict=True)) if isinstance(items, dict) else spares
-                )
-        if depth:
-            kinds = (*CONTAINERS, *(type(v) for v in values if scope_of_class(type(v)) is not None))
-            inner = [v for v in values if isinstance(v, kinds) and not isinstance(v, nn.Module | Tensor)]
-            protect_logs(
-                ((v, p) for v in inner for p in parts_of(type(v))), undo, wholly=wholly, depth=depth - 1
-            )
+            items = dict(zip(items, spares, strict=True)) if isinstance(items, dict) else spares
+            part.write(owner, items)  # `+=` would write to the tensor that was there
+        cells.append((owner, part, items))
+        stores = ((each, part) for each in values if _may_be_a_log(each) for part in parts_of(type(each)))
+        cells += protect_logs(stores, undo, wholly=wholly, depth=depth - 1) if depth else ()
+    return cells
+
+
+def _may_be_a_log(value: object) -> bool:
+    is_own = scope_of_class(type(value)) is not None and not isinstance(value, nn.Module | Tensor)
+    return is_own or isinstance(value, CONTAINERS)
 
 
 def _is_a_sum(value: object) -> bool:

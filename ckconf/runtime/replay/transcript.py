@@ -7,6 +7,7 @@ in tiles the graph is the replay's, and a scale or a branch can change the gradi
 import re
 from collections.abc import Hashable, Mapping
 from functools import cache
+from numbers import Number
 from typing import Any
 
 from torch import Tensor
@@ -21,7 +22,6 @@ _UNRECORDED = re.compile(
     r"|requires_grad_|(new_)?(empty.*|zeros|ones)"
 )
 _is_unrecorded = cache(_UNRECORDED.fullmatch)
-_NUMBERS = frozenset({bool, int, float, str})
 
 
 class Transcript(TorchFunctionMode):
@@ -44,6 +44,9 @@ class Transcript(TorchFunctionMode):
 
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if isinstance(result, Tensor) and not _is_unrecorded(name := getattr(function, "__name__", "")):
-            label = self._weights.get
-            operands = (a if type(a) in _NUMBERS else label(id(a)) for a in (*args, *kwargs.values()))
-            self.entries.append((name, *(each if each == each else "nan" for each in operands)))
+            self.entries.append((name, *map(self.label, (*args, *kwargs.values()))))
+
+    def label(self, operand: Any) -> Hashable:
+        if isinstance(operand, Tensor):
+            return self._weights.get(id(operand))
+        return repr(operand) if isinstance(operand, Number | str) else None  # as text, NaN equals itself

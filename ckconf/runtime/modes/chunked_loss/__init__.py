@@ -22,10 +22,9 @@ from ckconf.runtime.modes.chunked_loss.history import Origin
 from ckconf.runtime.modes.chunked_loss.logits import Logits, Meaning, make_logits
 from ckconf.runtime.modes.chunked_loss.ops import by_rows
 from ckconf.runtime.modes.chunked_loss.reduction import HeadNode
-from ckconf.runtime.modes.tiling.call import RowCall, Untileable, inputs_of
+from ckconf.runtime.modes.tiling.call import RowCall, Untileable, width_and_rows
 from ckconf.runtime.modes.tiling.independence import Study
 from ckconf.runtime.modes.tiling.row_tracker import Product
-from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
@@ -47,15 +46,14 @@ class ChunkedLoss(Mode):
         self._uses: dict[bool, Uses] = {}  # of the latest call, with gradients on and with them off
 
     def run(self, call: Call) -> Any:
-        inputs, has_graph = inputs_of(call), torch.is_grad_enabled()
-        width, rows = (inputs[0].shape[-1], row_count(inputs[0])) if inputs and inputs[0].ndim else (0, 0)
+        (width, rows), has_graph = width_and_rows(call) or (0, 0), torch.is_grad_enabled()
         size = self.region.spec.rows or head_tile_rows(width, list(call.module.parameters()))
-        if not all(tensor.numel() for tensor in inputs) or (rows <= size and not has_graph):
+        if not rows or (rows <= size and not has_graph):
             return call.run()
         try:
             row_call = RowCall(self.region, call)
             linear = _linear_function(row_call)
-            function = linear or self._study.row_function(row_call)
+            function = linear or self._study.row_function(row_call, min(size, rows))
             if function.strides is not None:
                 raise Untileable("its result is transposed")
         except LazyParameters:
@@ -85,7 +83,13 @@ def _linear_function(call: RowCall) -> RowFunction | None:
     trained = tuple(at for at, each in enumerate((rows, *found)) if each.requires_grad and call.has_graph)
     width, dtype, read = sample.shape[-1], sample.dtype, frozenset(range(len(found)))
     return RowFunction(
-        width, dtype, sample.device, trained, read, unread={0: Product(op, operand, width, dtype)}
+        width,
+        dtype,
+        sample.device,
+        trained,
+        read,
+        saves_input=1 in trained and dtype == rows.dtype,
+        unread={0: Product(op, operand, width, dtype)},
     )
 
 

@@ -21,7 +21,7 @@ from ckconf.runtime.modes.chunked_loss.head import Head, refusing_other_ops
 from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
 from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
-from ckconf.runtime.modes.tiling.gradients import GradientSums, placeholder, wide
+from ckconf.runtime.modes.tiling.gradients import GradientSums, needs_whole_graph, placeholder, wide
 from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 
 
@@ -67,7 +67,7 @@ class Reduction:
     def backward(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
         """The gradients of the call's operands, and then of the trained tensors in the expression."""
         head, count = self.source.head, len(needed) - len(self._operands)
-        if torch.is_grad_enabled() or any(each.is_watched for each in self.source.heads):
+        if needs_whole_graph(gradient) or any(each.is_watched for each in self.source.heads):
             note_whole(head, "create_graph=True" if torch.is_grad_enabled() else "a hook on the output")
             return [*self.call.gradients(gradient, needed[:count]), *[None] * len(self._operands)]
         head.uses.has_one_gradient &= self._is_first
@@ -91,8 +91,9 @@ class Reduction:
     def _goes_early(self) -> bool:
         head = self.source.head
         # In half precision an unscaled gradient underflows, and the loss's scale is not known yet.
+        # A custom backward may read state that has yet to be set.
         if not (self._sinks and self._is_first) or any(
-            h.function.dtype == torch.float16 for h in self.source.heads
+            h.function.dtype == torch.float16 or h.function.has_custom_backward for h in self.source.heads
         ):
             return False
         if not (self.likely_next is None if head.expected is None else head.expected.has_one_gradient):
@@ -203,8 +204,10 @@ class HeadNode(torch.autograd.Function):
         if not graph_is_retained():
             ctx.head = None
         arrivals = head.take_arrivals()
+        if head.function.saves_input:
+            head.call.check_sources()
         with refusing_other_ops(head.region):
-            if gradient is not None and torch.is_grad_enabled():
+            if gradient is not None and needs_whole_graph(gradient):
                 return None, *head.tiler().differentiable_gradients(list(head.trained.values()), gradient)
             if arrivals.jobs:
                 run_pass(head, arrivals.jobs, {head: arrivals.sums})

@@ -236,7 +236,7 @@ class TapeCall(Packer):
         if check is not None:
             check.end_first_run(self._saves)
         offers, checking = dropping.offers_outputs(region), check is not None and check.is_on
-        returned = dropping.own_outputs(output) if offers or checking else {}
+        returned = dropping.own_outputs(output) if offers or check is not None else {}
         offered = self._droppable(returned.values()) if offers else []
         if (recorder := self._follower.recorder) is not None:
             region.note_kept(recorder.keep.used())
@@ -311,7 +311,8 @@ class TapeCall(Packer):
         if is_weight:
             value.weight = detached
         is_warm_up = self._check is not None and self._check.is_warm_up
-        is_probed = is_warm_up and (name is not None or detached.untyped_storage() in exposed)
+        is_exposed = self._check is not None and (name is not None or detached.untyped_storage() in exposed)
+        is_probed = is_warm_up and is_exposed
         is_placed = is_activation and not self._keeper.is_idle
         # What one call writes to, such as a cache or a running mean, the next one will.
         will_change = written and (is_state or (name is not None and not tensor.requires_grad))
@@ -322,13 +323,15 @@ class TapeCall(Packer):
             or is_placed
             or (region.habits.written and (name or path_to(tensor)) in region.habits.written)
         ):
-            value.held = Unguarded(region, detached, name)
+            value.held = Unguarded(region, detached, name, is_exposed=is_exposed)
             return
         path = name or path_to(tensor)
         if will_change:
             region.habits.written.add(path)
         guard = Guard(region, whole_storage(detached), path, is_state)
         guard.prepare(WriteCheck.COPY if is_probed else WriteCheck.VERSION, can_watch=False)
+        if is_exposed:
+            guard.share_lazily()
         guard.finish(self._keeper.pack if is_activation else Resident, has_run=False)
         if guard.dropped is None:
             value.held = Guarded(guard)

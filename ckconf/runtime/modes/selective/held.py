@@ -5,20 +5,23 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.modes.selective.recipes import RecipeOwner
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, freed, overwritten
+from ckconf.runtime.replay.probe import LazyCopy
 from ckconf.runtime.saved.values import Value
 from ckconf.runtime.tensors import is_shape_only, was_freed
 
 
 class Unguarded:
-    """A held storage that nothing has been known to write to."""
+    """A held storage that nothing has been known to write to. A CPU's is shared lazily if `is_exposed`."""
 
-    __slots__ = ("_name", "_region", "_tensor", "_version")
+    __slots__ = ("_copy", "_name", "_region", "_tensor", "_version")
 
-    def __init__(self, region: Region, tensor: Tensor, name: str | None) -> None:
+    def __init__(self, region: Region, tensor: Tensor, name: str | None, *, is_exposed: bool) -> None:
+        self._copy = LazyCopy.of(tensor) if is_exposed and type(tensor) is Tensor else None
         self._region = region
         self._tensor = tensor
         self._name = name
@@ -28,8 +31,11 @@ class Unguarded:
         tensor = self._tensor
         if version_of(tensor) != self._version:
             error = overwritten(self._region, self._name or path_to(tensor))
+            if self._copy is not None:
+                return self._copy.contents()
             if not is_shape_only(tensor):
                 raise error
+        self._copy = self._copy if graph_is_retained() else None
         if was_freed(tensor):
             raise freed(self._region, self._name or path_to(tensor))
         return tensor

@@ -106,7 +106,9 @@ class OnBlanks(LeanDispatchMode):
                 raise Untileable(f"{facts.name} writes to its state")
             if not (is_real or isinstance(tensor, Blank)):
                 raise Untileable(f"{facts.name} writes rows into a tensor that did not come from them")
-        if facts.reshapes or (not is_real and torch.Tag.data_dependent_output in op.tags):
+        if facts.reshapes and found:
+            raise Untileable(f"{facts.name} writes to its state")
+        if not is_real and (facts.reshapes or torch.Tag.data_dependent_output in op.tags):
             raise MixesRows(f"{facts.name} is not known to treat each token by itself")
         self.read.update(tensor.untyped_storage() for tensor in found)
         described, kinds = (_described(args), _described(tuple(kwargs.items()))), tuple(map(type, values))

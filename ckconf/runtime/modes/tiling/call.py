@@ -1,18 +1,25 @@
 """One call of a module, made repeatable on other rows and with other tensors for its weights."""
 
-from collections.abc import Sequence
+import sys
+import weakref
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ckconf._torch.modules import global_hooks
+from ckconf._torch.settings import function_mode_of
+from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call
+from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.objects import Entered
 from ckconf.runtime.replay.scope import function_behind
 from ckconf.runtime.replay.snapshot import Purpose, Snapshot
 from ckconf.runtime.replay.transcript import Transcript
+from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.tensors import is_strided
 from ckconf.runtime.undo import Undo
 
@@ -31,6 +38,11 @@ class MixesRows(Untileable):
 class TileTranscript(Transcript):
     """While it is on, the regions inside the tiled module stand aside."""
 
+    def label(self, operand: Any) -> Hashable:
+        is_scalar = type(operand) is Tensor and operand.is_cpu and not (operand.ndim or operand.requires_grad)
+        with hidden_from_modes() if is_scalar else nullcontext():
+            return super().label(operand) or (repr(operand.item()) if is_scalar else None)
+
 
 class RowCall:
     """Its weights are the tensors that it finds besides its inputs, in the order of `snapshot.state`."""
@@ -47,10 +59,22 @@ class RowCall:
             raise MixesRows("its inputs are not all plain tensors with one row for each token")
         if set(map(id, inputs)) != set(map(id, snapshot.input_tensors)) or any(map(vars, inputs)):
             raise Untileable("it takes tensors inside a container, or ones that are more than rows")
+        if function_mode_of(DataWatcher) is not None:
+            raise Untileable(
+                "its code, or that of a region around it, reads or writes an activation's `data`"
+            )
+        self._sources = [
+            (each, weakref.ref(each.untyped_storage())) for each in inputs if call.keeper.is_idle
+        ]
         for hook in (*snapshot.objects.hooks, *(global_hooks() if any(call.module.children()) else ())):
             function = function_behind(hook)
             if not (getattr(function, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
                 raise Untileable("a hook on one of its submodules would be given tiles")
+
+    def check_sources(self) -> None:
+        """Call in backward if the module saves its input, since autograd would read that as it now is."""
+        if any(tensor.untyped_storage() is not storage() for tensor, storage in self._sources):
+            raise self.region.refusal("its input was given other `data` before backward", "Use `mode: full`")
 
     def stand_ins(self, weights: Sequence[Tensor]) -> list[Tensor]:
         """For each weight that needed a gradient, a leaf with its values and attributes but not its hooks."""
@@ -81,6 +105,14 @@ class RowCall:
 
 def inputs_of(call: Call) -> list[Tensor]:
     return [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Tensor)]
+
+
+def width_and_rows(call: Call) -> tuple[int, int] | None:
+    """Of the call's first tensor. None if one is empty. What has no rows counts as too many for a tile."""
+    inputs = inputs_of(call)
+    if not (inputs and inputs[0].ndim and is_strided(inputs[0])):
+        return 1, sys.maxsize
+    return (inputs[0].shape[-1], row_count(inputs[0])) if all(each.numel() for each in inputs) else None
 
 
 def transcript_for(weights: Sequence[Tensor]) -> TileTranscript:

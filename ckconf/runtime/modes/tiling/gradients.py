@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.autograd import saved_tensor_hooks
+from ckconf._torch.autograd import outside_batched_backward, saved_tensor_hooks
+from ckconf._torch.tensors import has_storage
 from ckconf.runtime.modes.tiling.rows import Places, as_index
 from ckconf.runtime.tensors import alias
 
@@ -65,12 +66,17 @@ def private_graph() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(alias, lambda tensor: tensor)
 
 
+def needs_whole_graph(cotangent: Tensor) -> bool:
+    """Whether this backward has `create_graph` or `is_grads_batched`, which sums in place cannot serve."""
+    return torch.is_grad_enabled() or not has_storage(cotangent)
+
+
 def gradients_with_graph(
     function: Callable[[list[Tensor]], Tensor], tensors: Sequence[Tensor], cotangent: Tensor
 ) -> list[Tensor | None]:
     """The gradients of `function(tensors)`, run whole. They can be differentiated if gradients are on."""
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), outside_batched_backward():
         # Aliases, so that the tensors' own hooks do not fire.
         aliases = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in tensors]
         output = function(aliases)

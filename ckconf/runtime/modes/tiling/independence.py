@@ -25,14 +25,20 @@ class Study:
         self._dependent: dict[Hashable, tuple[type, str]] = {}
         self._obstacle: str | None = None
 
-    def row_function(self, call: RowCall) -> RowFunction:
-        """What the call does to a row, if tiles would give the same. Else raises `Untileable`."""
+    def row_function(self, call: RowCall, tile: int = 0) -> RowFunction:
+        """What the call does to a row, if tiles would give the same. Else raises `Untileable`.
+
+        With `tile`, it tries that many rows too, for a caller that cannot run whole once it has begun.
+        """
         if self._obstacle is not None:
             raise Untileable(self._obstacle)
         inputs, weights = call.snapshot.input_tensors, call.snapshot.state_tensors
         try:
             function = trace(call, inputs, weights)
             function.unread = self._unread_products(call, function)
+            leading = (*[1] * (inputs[0].ndim - 2), tile)
+            if tile > 1 and trace(call, inputs, weights, leading).transcript != function.transcript:
+                raise Untileable("its ops depend on the number of tokens")
         except KeepsTensors as error:
             self._obstacle = str(error)
             raise
@@ -62,7 +68,7 @@ def _study(call: RowCall, whole: RowFunction) -> Mapping[int, Product]:
     inputs: Sequence[Tensor] = call.snapshot.input_tensors
     ndim = inputs[0].ndim
     few = [
-        trace(call, inputs, call.snapshot.state_tensors, (*[1] * ndim, *sizes)[1 - ndim :])
+        trace(call, inputs, call.snapshot.state_tensors, (*[1] * ndim, *sizes)[1 - ndim :], follows_rows=True)
         for sizes in _FEW_ROWS
     ]
     for each in few:

@@ -119,7 +119,9 @@ class Tiler:
 
     def differentiable_gradients(self, trained: Sequence[Tensor], cotangent: Tensor) -> list[Tensor | None]:
         """For `create_graph`, which needs the whole call's graph. `trained` are the real tensors."""
-        self.call.region.notify("runs whole in a backward with create_graph=True, which saves nothing there")
+        self.call.region.notify(
+            "runs whole in a backward with create_graph=True or batched gradients, which saves nothing there"
+        )
         count = len(self.inputs)
 
         def whole(aliases: list[Tensor]) -> Tensor:

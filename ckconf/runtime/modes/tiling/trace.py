@@ -45,6 +45,7 @@ class RowFunction:
     read: frozenset[int]  # the places of the weights that it reads
     strides: tuple[int, ...] | None = None  # of the result, unless that is contiguous
     saves_input: bool = False  # so autograd itself would refuse a write to that
+    has_custom_backward: bool = False  # with gradients of its own making
     dropouts: tuple[Dropout, ...] = ()
     unread: Mapping[int, Product] = field(default_factory=dict)  # matmuls whose results backward never reads
     transcript: list[Hashable] | None = None
@@ -83,16 +84,21 @@ class _Watching(TorchFunctionMode):
 
 
 def trace(
-    call: RowCall, inputs: Sequence[Tensor], weights: Sequence[Tensor], leading: Any = None
+    call: RowCall,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    leading: Any = None,
+    *,
+    follows_rows: bool = False,
 ) -> RowFunction:
-    """The call on blanks like `inputs`. With `leading`, they have those axes, and each row is followed."""
+    """The call on blanks like `inputs`. With `leading`, they have those axes before the last."""
     first_moves: list[Any] = []
     for _ in range(_ATTEMPTS):
         draws, misses = (
             SharedDraws(with_torchs=True),
             [f.cache_info().misses for f in call.snapshot.objects.caches],
         )
-        run = _Trace(call, leading)
+        run = _Trace(call, leading, follows_rows)
         outcome: Any = run.outcome(inputs, weights)
         if run.has_survivors() and all((gc.collect(age), run.has_survivors())[1] for age in (1, 2)):
             for function, before in zip(call.snapshot.objects.caches, misses, strict=True):
@@ -115,8 +121,10 @@ def trace(
 
 
 class _Trace:
-    def __init__(self, call: RowCall, leading: tuple[int, ...] | None) -> None:
+    def __init__(self, call: RowCall, leading: tuple[int, ...] | None, follows_rows: bool) -> None:
+        self._follows_rows = follows_rows
         self._call, self._leading, self._mode = call, leading, OnBlanks()
+        self._has_custom_backward = False
         self._stand_ins: list[weakref.ref[Tensor]] = []
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -155,7 +163,7 @@ class _Trace:
             ]  # autograd would refuse a write to a leaf in its own words
         args, kwargs, contents = call.enter(rows, weights, undo, is_probe=True)
         remove_function_modes("ckconf.runtime", undo.callback)
-        tracker = None if self._leading is None else RowTracker(rows)
+        tracker = RowTracker(rows) if self._follows_rows else None
         watching, masks = _Watching(), GivenMasks(row_count(rows[0]), None)
         transcript, generators = transcript_for(weights), self._generator_states()
         with mode, torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor):
@@ -182,6 +190,7 @@ class _Trace:
         function.read = frozenset(p for p, w in enumerate(weights) if storage_of(w) in (None, *mode.read))
         function.saves_input = all(tensor.untyped_storage() in self._saved for tensor in rows)
         function.dropouts, function.transcript = tuple(masks.met), transcript.entries
+        function.has_custom_backward = self._has_custom_backward
         return function
 
     def _blank_like(self, tensor: Tensor) -> Tensor:
@@ -220,6 +229,7 @@ class _Trace:
                 pending += [following for following, _ in node.next_functions]
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
                     self._trace_backward(node, tracker)
+                    self._has_custom_backward = True
                 elif hasattr(node, "variable"):
                     reached.add(numbers.get(id(node.variable), -1))
                 if may_have_hooks and node_has_hooks(node):
