@@ -1,5 +1,8 @@
 """`target="cuda"`: by formulas on any machine, and against the CUDA allocator where there is one."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import ckconf
 from benchmarks import card_models
+from ckconf.devices.cuda.blas import blas_settings
 from tests.memory.cuda_truth import empty_device, train, trains
 from tests.memory.truth import BUILT_IN, case, mean_square, on_blocks, warmed_up
 
@@ -187,9 +191,23 @@ def test_what_fits_trains_and_little_more_does(allocator, stub, with_allocator):
 
 
 @pytest.mark.cuda
-def test_a_step_that_fails_in_more_room_than_it_trains_in_is_not_said_to_fit(stub):
+def test_a_step_that_fails_in_more_room_than_it_trains_in_is_not_said_to_fit(stub, request):
     if torch.cuda.get_device_capability() != (8, 0):
         pytest.skip("the capacities are those at which an A100 does so")
+    if not blas_settings().is_kept:  # it takes cuBLAS's kept workspaces, and torch reads that setting once
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            f"{__file__}::{request.node.name}",
+        ]
+        environment = os.environ | {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert "1 passed" in done.stdout, done.stdout
+        return
     build = partial(card_models.build, "ResNet-50")
     estimate = on_cuda(*build("meta"), "full")
     verdicts = []
