@@ -6,6 +6,8 @@ OLDEST, NEWEST = (2, 11), (2, 16)
 # Without the rest of the version, so that a nightly build counts as the release that it leads to.
 INSTALLED = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
+# cuDNN's attention is passed over unless the dropout rate is a multiple of 1/16.
+CUDNN_DROPOUT_IS_IN_SIXTEENTHS = INSTALLED >= (2, 12)
 # The memory-efficient attention kernel takes keys and values that several query heads share.
 EFFICIENT_ATTENTION_SHARES_HEADS = INSTALLED >= (2, 14)
 # Each matmul allocates cuBLAS's workspace and frees it. Before, each thread and stream kept one for good.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from ckconf._torch.releases import EFFICIENT_ATTENTION_SHARES_HEADS
+from ckconf._torch.releases import CUDNN_DROPOUT_IS_IN_SIXTEENTHS, EFFICIENT_ATTENTION_SHARES_HEADS
 from ckconf.cards import Card
 from ckconf.devices.requests import OpCall, rounded_up
 
@@ -44,7 +44,7 @@ def choose_attention(
         and major >= 8
         and (max(widths) <= 128 or wide)
         and width % 8 == value_width % 8 == 0
-        and (dropout * 16).is_integer()
+        and ((dropout * 16).is_integer() or not CUDNN_DROPOUT_IS_IN_SIXTEENTHS)
         and key.shape[2] > 1
         and not (mask is not None and mask.requires_grad)
         and not torch.are_deterministic_algorithms_enabled()
