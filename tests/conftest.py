@@ -39,6 +39,13 @@ def stub():
 
 
 @pytest.fixture
+def no_blas_workspace(monkeypatch):
+    """For estimates of a model so small that cuBLAS's workspace would be most of its peak on a GPU."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0")
+    monkeypatch.setenv("CUBLASLT_WORKSPACE_SIZE", "0")
+
+
+@pytest.fixture
 def with_allocator():
     """Sets torch's CUDA allocator from a `PYTORCH_CUDA_ALLOC_CONF` string, until the test ends."""
     from tests.memory.cuda_truth import set_allocator

@@ -117,6 +117,7 @@ def test_the_allocator_rounds_up():
     assert on_cuda(nn.Linear(3, 43), step).resident_bytes == (2 + 1 + 1) * GRANULE
 
 
+@pytest.mark.usefixtures("no_blas_workspace")
 def test_adamw_works_on_all_weights_at_once_unless_it_is_fused():
     model, step = case("chain", width=512, rows=1, optimizer=torch.optim.AdamW)
     weights = sum(parameter.nbytes for parameter in model.parameters())

@@ -99,6 +99,7 @@ def test_a_config_that_names_a_format_which_the_layers_lack_is_reported():
     assert any("awq" in line for line in ckconf.estimate(model, step_of(2)).assumptions)
 
 
+@pytest.mark.usefixtures("no_blas_workspace")
 def test_the_8_bit_optimizer_is_estimated_with_its_scratch():
     model = nn.Sequential(nn.Linear(WIDTH, INNER), nn.Linear(INNER, WIDTH))
     step = ckconf.Step(step_of(2).batch, step_of(2).loss, bnb.optim.AdamW8bit)

@@ -168,6 +168,7 @@ def test_planning_leaves_the_model_its_policy_and_the_random_state_alone():
 
 
 @pytest.mark.parametrize("parallel", [None, "ddp", "fsdp"])
+@pytest.mark.usefixtures("no_blas_workspace")
 def test_a_meta_model_is_planned_for_gpus(parallel):
     case = stack([64] * 6, dropout=0.1)
     options = {"target": "cuda", "world_size": 4 if parallel else 1, "parallel": parallel}
