@@ -1,5 +1,8 @@
 """`target="cuda"`: by formulas on any machine, and against the CUDA allocator where there is one."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import ckconf
 from benchmarks import card_models
+from ckconf.devices.cuda.blas import blas_settings
 from tests.memory.cuda_truth import empty_device, train, trains
 from tests.memory.truth import BUILT_IN, case, mean_square, on_blocks, warmed_up
 
@@ -113,6 +117,7 @@ def test_the_allocator_rounds_up():
     assert on_cuda(nn.Linear(3, 43), step).resident_bytes == (2 + 1 + 1) * GRANULE
 
 
+@pytest.mark.usefixtures("no_blas_workspace")
 def test_adamw_works_on_all_weights_at_once_unless_it_is_fused():
     model, step = case("chain", width=512, rows=1, optimizer=torch.optim.AdamW)
     weights = sum(parameter.nbytes for parameter in model.parameters())
@@ -187,9 +192,23 @@ def test_what_fits_trains_and_little_more_does(allocator, stub, with_allocator):
 
 
 @pytest.mark.cuda
-def test_a_step_that_fails_in_more_room_than_it_trains_in_is_not_said_to_fit(stub):
+def test_a_step_that_fails_in_more_room_than_it_trains_in_is_not_said_to_fit(stub, request):
     if torch.cuda.get_device_capability() != (8, 0):
         pytest.skip("the capacities are those at which an A100 does so")
+    if not blas_settings().is_kept:  # it takes cuBLAS's kept workspaces, and torch reads that setting once
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-p",
+            "no:cacheprovider",
+            f"{__file__}::{request.node.name}",
+        ]
+        environment = os.environ | {"TORCH_CUBLAS_WORKSPACE_CACHE": "1"}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert "1 passed" in done.stdout, done.stdout
+        return
     build = partial(card_models.build, "ResNet-50")
     estimate = on_cuda(*build("meta"), "full")
     verdicts = []
