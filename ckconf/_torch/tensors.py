@@ -65,6 +65,9 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
+storage_address_of = private("torch._C._data_address", POLICIES)
+
+
 @needed_for(POLICIES)
 def address_of(tensor: Tensor) -> int:
     """`data_ptr`, without asking to write: that would duplicate a copy-on-write tensor."""

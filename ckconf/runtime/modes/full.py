@@ -1,5 +1,6 @@
 """`mode: full`: hold a call's inputs, and run its forward again when backward wants anything else."""
 
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,7 +24,7 @@ from ckconf.runtime.replay.comparison import (
     changed_places,
     note_unchecked_save,
 )
-from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
+from ckconf.runtime.replay.sample import Sample, SampleCheck, quick_sample, sample
 from ckconf.runtime.replay.snapshot import Snapshot
 from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved import dropping
@@ -39,6 +40,7 @@ HIDDEN_STATE = (
 
 class Full(Mode):
     may_stop_early = True  # a replay ends at the last tensor that backward wants
+    changes_saved_tensors = False  # unseen by autograd, so a replay must sample each as it is saved
 
     def run(self, call: Call) -> Any:
         # An outer replay may run on the device's thread while this region's own forward waits for it.
@@ -78,29 +80,18 @@ class _Enough(Exception):
 
 
 class _Saved(Value):
-    """One tensor that the first run saved and let go."""
+    """One tensor that the first run saved and let go. A replay gives it the `version` to expect."""
 
     version = 0
-    shape: torch.Size | None = None  # a nested tensor has none
     raggedness: Raggedness | None = None
     sample: Sample = None
-    source: tuple[Tensor, Any] | None = None  # if it is an input, which is held anyway, with its storage then
+    source: tuple[Tensor, Any] | None = None  # an input, which is held anyway, and its storage then
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.recipe, self.tensor = frame, None
-        self.dtype = tensor.dtype
-        if not tensor.is_nested:
-            self.shape = tensor.shape
-        elif tensor.layout is torch.jagged:
+        self.kind = None if tensor.is_nested else tensor.shape, tensor.dtype
+        if self.kind[0] is None and tensor.layout is torch.jagged:
             self.raggedness = Raggedness(tensor)
-
-    def receive(self, tensor: Tensor, version: int) -> None:
-        """Take a replay's tensor, which had `version` when it was saved."""
-        if self.raggedness is not None and version_of(tensor) == version:
-            tensor = self.raggedness.over(tensor)  # autograd knows the first run's ragged dimension
-            version = version_of(tensor)
-        self.version = version
-        self.fill(tensor)
 
     def get(self) -> Tensor:
         if self.source is not None and self.source[0].untyped_storage() is not self.source[1]():
@@ -121,6 +112,7 @@ class Frame(Packer):
         self.forward = forward
         self.snapshot = snapshot
         self.saved: dict[int, weakref.ref[_Saved]] = {}
+        self.resident: set[int] = set()  # the places of the module's own tensors
         self.outputs: dict[int, tuple[weakref.ref[Value], int]] = {}  # by place, with the storage's size
         self.inputs: list[Value] = []
         self.on_replay: Callable[[], None] | None = None
@@ -128,8 +120,10 @@ class Frame(Packer):
         self._running = True
         self._check = snapshot.check if snapshot.has_values else None
         self._first: FirstRunRecord | None = None  # of a fully checked call
+        self._is_sampled = self._check is not None and not self._check.is_on
         self._output_samples: list[Sample] = []
         self._held_inputs: Collection[int] = ()
+        self._sampled: Any = None  # the storage of the latest tensor to be sampled, weakly
 
     @property
     def owner(self) -> "Frame":
@@ -174,20 +168,24 @@ class Frame(Packer):
         place = self._count
         self._count += 1
         if type(tensor) is nn.Parameter or (storage := storage_of(tensor)) in self.snapshot.state_storages:
-            return Resident(tensor)
-        dropped = None if self.in_replay else dropping.find_dropped(tensor)
-        if dropped is not None:
+            self.resident.add(place)
+            return Resident(tensor, is_input=True)
+        if dropping.offers and not self.in_replay and (dropped := dropping.find_dropped(tensor)) is not None:
             return dropped
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
-        if (check := self._check) is not None:
-            if id(tensor) in self._held_inputs and storage is not None and not version_of(tensor):
-                saved.source = tensor, weakref.ref(storage)
-            if check.is_on:
-                self._first = self._first or FirstRunRecord()
-                self._first.add(place, tensor)
-            else:
-                saved.sample = sample(tensor)
+        if id(tensor) in self._held_inputs and storage is not None and not version_of(tensor):
+            saved.source = tensor, weakref.ref(storage)
+        if self._is_sampled:
+            # Several ops often save one tensor in a row.
+            if storage is None or (reference := weakref.ref(storage)) is not self._sampled:
+                saved.sample = quick_sample(tensor, storage)
+                self._sampled = (
+                    reference if storage is not None and storage.nbytes() == tensor.nbytes else None
+                )
+        elif self._check is not None:
+            self._first = self._first or FirstRunRecord()
+            self._first.add(place, tensor)
         elif not (self.snapshot.has_values or self.in_replay):
             note_unchecked_save(self, tensor)
         return saved
@@ -215,14 +213,19 @@ class Frame(Packer):
         stop_early = self._running or (self.mode.may_stop_early and not outputs)
         comparison = None if first is None else Comparison(first, outputs_matter=outputs)
         samples = SampleCheck(self.region, partial(_other_values, self.region, self._count))
+        is_careful = self.mode.changes_saved_tensors
         while True:
-            replay = _Replay(self.mode, wanted, stop_early, first, samples)
+            replay = _Replay(self, wanted, stop_early, first, samples if is_careful else None)
             output = self._run_again(replay)
             if replay.went_on and not self._running:
                 self.mode.may_stop_early = False
+            elif not (is_careful or replay.matches(samples)):
+                is_careful = self.mode.changes_saved_tensors = True
             elif comparison is None or replay.record is None or self._accepts(comparison, replay):
                 break
-            stop_early, output = False, None
+            else:
+                stop_early = False
+            stop_early, output = stop_early and (self._running or self.mode.may_stop_early), None
         # A tensor that needs no gradient and changes no output is a kernel's scratch space.
         if outputs or replay.suspect is not None:
             for expected, tensor in zip(self._output_samples, tensors_in(output), strict=False):
@@ -293,32 +296,29 @@ class _Replay(Packer):
     """Collects, by their order, the saved tensors of a second run.
 
     Given the `first` run's record, it stops early only if all is the same so far. Otherwise it runs to the
-    end, and leaves a `record` of its own.
+    end, and leaves a `record` of its own. Given `samples`, it compares each tensor as it is saved.
     """
 
     counts = in_replay = True
 
     def __init__(
         self,
-        mode: Full,
+        frame: Frame,
         wanted: dict[int, _Saved],
         stop_early: bool,
         first: FirstRunRecord | None,
-        samples: SampleCheck,
+        samples: SampleCheck | None,
     ) -> None:
-        self.wanted, self._samples = wanted, samples
-        self.suspect: int | None = None  # the first tensor that needs no gradient and has other values
+        self.wanted, self._first, self._samples = wanted, first, samples
+        self._mode, self._region, self._resident = frame.mode, frame.region, frame.resident
         self.record: RunRecord | None = None
-        self._first = first
-        self._mode, self._region = mode, mode.region
-        self._stop_early = stop_early
-        self._last = max(wanted, default=-1)
-        self._count = 0
-        self._found: dict[int, tuple[Tensor, int]] = {}
+        self.suspect: int | None = None  # the first tensor that needs no gradient and has other values
+        self.went_on = False  # forward caught what should have ended it, and took some other path
+        self._last = max(wanted, default=-1) if stop_early else sys.maxsize
+        self._count = self._stops = 0
+        self._found: dict[int, Resident] = {}
         self._at_stop: RunRecord | None = None
         self._may_be_filling = -1  # an op that has saved what it may yet fill, as RReLU does its noise
-        self._stops = 0
-        self.went_on = False  # forward caught what should have ended it, and took some other path
 
     def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
         with refusing_failures(self._region), self.hooks():
@@ -329,31 +329,49 @@ class _Replay(Packer):
                     raise
                 self.went_on = self._stops > 1
                 return None
+            finally:
+                for held in self._found.values():  # an op's own result would keep its graph alive
+                    held.tensor = alias(held.tensor) if held.tensor.requires_grad else held.tensor
         self.went_on = self._stops > 0
         return output
 
     def pack(self, tensor: Tensor) -> Held:
-        place, held = self._count, Resident(tensor)
+        """All that can wait is left until forward ends, when it takes a third of the time."""
+        place = self._count
         self._count += 1
-        if (saved := self.wanted.get(place)) is not None:
-            shape = None if tensor.is_nested else tensor.shape
-            if shape != saved.shape or tensor.dtype is not saved.dtype:
-                then, now = f"{saved.dtype}{list(saved.shape or ())}", f"{tensor.dtype}{list(shape or ())}"
-                cause = f"it saved {then} for backward, and {now} when run again"
-                raise self._region.refusal(cause, HIDDEN_STATE)
-            if not self._samples.matches(place, saved.sample, tensor):
+        if place not in self.wanted:
+            held = Resident(tensor, is_input=place in self._resident)
+        else:
+            held = self._found[place] = Resident(tensor, is_input=True)
+            if self._samples is not None and not self._matches(self._samples, place, tensor):
                 if tensor.requires_grad:
                     raise self._samples.refusal(place)
-                self.suspect, self._stop_early = place if self.suspect is None else self.suspect, False
-            self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
-            if held.version == 0 and not tensor.requires_grad and tensor.is_floating_point():
+                self.suspect, self._last = place if self.suspect is None else self.suspect, sys.maxsize
+            if (
+                place + 2 > self._last
+                and not (tensor.requires_grad or held.version)
+                and tensor.is_floating_point()
+            ):
                 self._may_be_filling = next_node_number()
-        if place >= self._last and self._stop_early and self._may_be_filling != next_node_number():
+        if place >= self._last and self._may_be_filling != next_node_number():
             if self._stops or self._is_same_so_far():
                 self._stops += 1
                 raise _Enough
-            self._stop_early = False
+            self._last = sys.maxsize
         return held
+
+    def matches(self, samples: SampleCheck) -> bool:
+        """Whether the tensors, as forward has left them, match the first run's as they were saved."""
+        return all(self._matches(samples, place, held.tensor) for place, held in self._found.items())
+
+    def _matches(self, samples: SampleCheck, place: int, tensor: Tensor) -> bool:
+        saved = self.wanted[place]
+        if (kind := (None if tensor.is_nested else tensor.shape, tensor.dtype)) != saved.kind:
+            then, now = (f"{dtype}{list(shape or ())}" for shape, dtype in (saved.kind, kind))
+            raise self._region.refusal(
+                f"it saved {then} for backward, and {now} when run again", HIDDEN_STATE
+            )
+        return saved.sample is None or samples.matches(place, saved.sample, tensor)
 
     def skip(self, tensor: Tensor) -> None:
         self.pack(tensor)
@@ -373,12 +391,17 @@ class _Replay(Packer):
         return not changed_places(self._first, self._at_stop)
 
     def _read(self, first: FirstRunRecord) -> RunRecord:
-        return first.read_again({place: tensor for place, (tensor, _) in self._found.items()})
+        return first.read_again({place: held.tensor for place, held in self._found.items()})
 
     def deliver(self) -> None:
         if len(self._found) < len(self.wanted):
             raise self._region.refusal("it saved fewer tensors for backward when run again", HIDDEN_STATE)
-        for place, (tensor, version) in self._found.items():
-            self.wanted[place].receive(tensor, version)
+        for place, held in self._found.items():
+            saved, tensor, version = self.wanted[place], held.tensor, held.version
+            if saved.raggedness is not None and version_of(tensor) == version:
+                tensor = saved.raggedness.over(tensor)  # autograd knows the first run's ragged dimension
+                version = version_of(tensor)
+            saved.version = version
+            saved.fill(tensor)
         # A hook may have kept the second run's graph, and that refers to this object.
         self.wanted, self._found = {}, {}

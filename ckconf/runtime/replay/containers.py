@@ -117,22 +117,28 @@ class Contents:
     copies: list[dict[Any, Any]] = field(default_factory=list)
     empty: list[Any] = field(default_factory=list)
 
-    def now(self) -> "Contents":
+    def now(self, copies: list[dict[Any, Any]] | None = None) -> "Contents":
         """What the same containers hold at present."""
         filled = [(table, parts_of(type(table))[0], None) for table in filter(None, self.empty)]
         return Contents(
             cells=[(target, part, part.read(target)) for target, part, _ in (*self.cells, *filled)],
             arrays=[(array, array.copy()) for array, _ in self.arrays],
             dicts=self.dicts,
-            copies=list(map(dict.copy, self.dicts)),
+            copies=copies or list(map(dict.copy, self.dicts)),
             empty=[table for table in self.empty if not table] if filled else self.empty,
         )
 
-    def put_back(self) -> None:
+    def put_in_place(self, later: Callable[[Callable[[], None]], None]) -> None:
+        """`put_back`, after handing `later` the call that brings the present back."""
+        is_same = _identical_dicts(self.dicts, self.copies)  # as in most calls, and then they need no copy
+        later(self.now(self.copies if is_same else None).put_back)
+        self.put_back(with_dicts=not is_same)
+
+    def put_back(self, *, with_dicts: bool = True) -> None:
         """Give each container these contents, writing only to those that differ."""
         for table in filter(None, self.empty):
             table.clear()
-        if not _identical_dicts(self.dicts, self.copies):
+        if with_dicts and not _identical_dicts(self.dicts, self.copies):
             for target, items in zip(self.dicts, self.copies, strict=True):
                 if not _identical(target, items):
                     _write_dict(target, items)

@@ -99,8 +99,7 @@ class Objects:
         for records in self._records:
             restored[id(records)] = records.restore(self._region, undo)
         contents = self._contents.substituted(restored, in_dicts=self._in_modules)
-        undo.callback(contents.now().put_back)
-        contents.put_back()
+        contents.put_in_place(undo.callback)
         if self._logs:
             contents.cells += protect_logs(self._logs, undo, wholly=is_probe)
         for stream, state in self.generators:

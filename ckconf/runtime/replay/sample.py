@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,71 +17,86 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, in_backward
-from ckconf._torch.tensors import address_of, has_storage, hidden_from_modes
+from ckconf._torch.tensors import address_of, has_storage, hidden_from_modes, storage_address_of
 from ckconf._torch.tiling import running_backward
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.fingerprint import memory_order
-from ckconf.runtime.tensors import is_shape_only, is_strided, plain_data
+from ckconf.runtime.tensors import is_gapless, is_shape_only, is_strided, plain_data, storage_of, was_freed
 
 Sample = bytes | int | Tensor | None  # None matches anything
 
-_WHOLE = 256  # elements, up to which a CPU's sample has them all
+_WHOLE_BYTES = 1024  # up to which a CPU's sample has every element
+_FEW_WORDS = 1 << 13  # up to which NumPy takes longer to call than it saves
 _DEVICE_BYTES = 512  # the least that CUDA's allocator hands out
-_WORDS = {size: np.dtype(f"u{min(size, 8)}") for size in (1, 2, 4, 8, 16)}
-# All of memory as one buffer, so that reading a tensor takes no op.
-_FIRST_ADDRESS = 8
-_MEMORY: Any = memoryview((ctypes.c_char * 2**60).from_address(_FIRST_ADDRESS))
+# All of memory as one buffer, so that reading a tensor takes no op. A buffer cannot begin at zero.
+_START = 8
+_BYTES: Any = memoryview((ctypes.c_char * 2**60).from_address(_START)).cast("B")
+_WORDS = _BYTES.cast("Q")
 
 
 def sample(tensor: Tensor, *, as_values: bool = False) -> Sample:
     """A CPU's is a hash, unless `as_values`."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
-        tensor = plain_data(tensor)
-        if not is_strided(tensor) or is_shape_only(tensor):
-            return None
-    width, is_cpu = tensor.element_size(), tensor.is_cpu
-    sizes, strides, in_bytes, span = _lattice(tensor.shape, tensor.stride(), width, is_cpu)
-    if not span or not has_storage(tensor) or tensor.untyped_storage().nbytes() < span:
+    if not is_strided(tensor) and not is_strided(tensor := plain_data(tensor)):
         return None
+    if is_shape_only(tensor) or not has_storage(tensor) or not tensor.numel() or was_freed(tensor):
+        return None
+    width, is_cpu = tensor.element_size(), tensor.is_cpu
+    if is_cpu and not as_values and is_gapless(tensor):
+        return _hash_of(address_of(tensor) - _START, tensor.nbytes)
+    sizes, strides = _lattice(tensor.shape, tensor.stride(), width, is_cpu)
     if is_cpu:
-        values = np.ndarray(sizes, _WORDS[width], _MEMORY, address_of(tensor) - _FIRST_ADDRESS, in_bytes)
-        return values.tobytes() if as_values else hash(values.tobytes())
+        steps = [stride * width for stride in strides]
+        values = np.ndarray(sizes, f"V{width}", _BYTES, address_of(tensor) - _START, steps).tobytes()
+        return values if as_values else hash(values)
     # What needs no gradient may be a kernel's scratch space, and only a second replay could tell.
-    if (
-        tensor.is_meta
-        or not tensor.is_floating_point()
-        or not (as_values or tensor.requires_grad or tensor.ndim < 2)
-    ):
+    if not (tensor.is_floating_point() and (as_values or tensor.requires_grad or tensor.ndim < 2)):
         return None
     with hidden_from_modes():
         return tensor.detach().as_strided(sizes, strides).clone(memory_format=torch.contiguous_format)
 
 
-@lru_cache(maxsize=1024)
-def _lattice(shape: Any, strides: Any, width: int, is_cpu: bool) -> tuple[Any, Any, Any, int]:
-    """The sizes of a sample, its strides in elements and in bytes, and the bytes that the tensor spans.
+def quick_sample(tensor: Tensor, storage: torch.UntypedStorage | None) -> Sample:
+    """`sample`, in a fifth of the time for a CPU's tensor that fills its storage."""
+    if storage is None or type(tensor) is not Tensor or not tensor.is_cpu:
+        return sample(tensor)
+    nbytes = storage.nbytes()
+    is_whole = nbytes and nbytes == tensor.nbytes and (address := storage_address_of(tensor))
+    return _hash_of(address - _START, nbytes) if is_whole else sample(tensor)
 
-    A CPU's step is a prime, and meets each row and column of a matrix whose sides are within 16 times.
-    """
-    total = math.prod(shape)
-    sizes, strides = memory_order(shape, strides) if total else ([0], [1])
-    span = (
-        total and (1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))) * width
-    )
+
+def _hash_of(start: int, nbytes: int) -> int:
+    if nbytes <= _WHOLE_BYTES:
+        return hash(_BYTES[start : start + nbytes].tobytes())
+    count, step = nbytes // 8, _step_for(nbytes // 8)
+    if start % 8 or count > _FEW_WORDS:
+        return hash(np.frombuffer(_BYTES, np.uint64, count, start)[::step].tobytes())
+    return hash(_WORDS[start // 8 : start // 8 + count : step].tobytes())
+
+
+@lru_cache(maxsize=1024)
+def _step_for(total: int) -> int:
+    """It meets each row and each column of a matrix whose sides are within 8 times of each other."""
+    return _prime_near(math.isqrt(total) // 4, is_below=True)
+
+
+@lru_cache(maxsize=1024)
+def _lattice(shape: Any, strides: Any, width: int, is_cpu: bool) -> tuple[list[int], list[int]]:
+    """The sizes and strides of a sample."""
+    sizes, strides = memory_order(shape, strides)
     total = math.prod(sizes)
-    thinning = (math.isqrt(total) // 4) * (total > _WHOLE) if is_cpu else -(-total * width // _DEVICE_BYTES)
+    thinning = _step_for(total) if is_cpu else -(-total * width // _DEVICE_BYTES)
     for axis in reversed(range(len(sizes))):
         step = _prime_near(min(thinning, sizes[axis]), is_cpu)
         kept = -(-sizes[axis] // step)
-        thinning = -(-thinning * kept // max(sizes[axis], 1))
+        thinning = -(-thinning * kept // sizes[axis])
         sizes[axis], strides[axis] = kept, strides[axis] * step
-    return tuple(sizes), tuple(strides), tuple(stride * width for stride in strides), span
+    return sizes, strides
 
 
 def _prime_near(number: int, is_below: bool) -> int:
     """Odd, so that it falls on every column of a width that is a power of two."""
-    candidates = count(number, -1 if is_below else 1)
+    candidates = range(number, 0, -1) if is_below else range(number, 2 * number + 1)
     is_prime = lambda n: n % 2 and all(n % each for each in range(3, math.isqrt(n) + 1, 2))  # noqa: E731
     return next(filter(is_prime, candidates)) if number > 1 else 1
 
@@ -101,7 +116,9 @@ class SampleCheck:
 
     def matches(self, place: int, first: Sample, tensor: Tensor) -> bool:
         """On an accelerator this is true for now, and a difference is refused by the next step."""
-        if first is None or (again := sample(tensor, as_values=type(first) is not int)) is None:
+        if type(first) is int:
+            return quick_sample(tensor, storage_of(tensor)) in (first, None)
+        if first is None or (again := sample(tensor, as_values=True)) is None:
             return True
         if isinstance(first, Tensor) and isinstance(again, Tensor):
             _waiting.add(_Pair(self, place, first, again))

@@ -217,7 +217,7 @@ class Snapshot:
 def _prepare(
     found: list[Found], guards: dict[int, Guard], write_check: WriteCheck, *, shares_inputs: bool
 ) -> list[CopyBeforeWrite]:
-    watched, nested_bytes = [], 0
+    watched, nested_bytes, is_first = [], 0, True
     for tensor, _, is_state, depth in found:
         if (guard := guards.get(id(tensor))) is None:
             continue
@@ -227,5 +227,7 @@ def _prepare(
         if probe := guard.prepare(WriteCheck.VERSION if is_spared else write_check):
             watched.append(probe)
         if shares_inputs and not (is_state or depth) and tensor.is_cpu and tensor.is_floating_point():
-            guard.share_lazily()
+            if tensor.requires_grad or is_first:  # masks and tables of positions are not written to
+                guard.share_lazily()
+            is_first = False
     return watched

@@ -41,6 +41,7 @@ class Walk:
 
     most_items: int
     largest_array_bytes: int
+    enters_parameters = True
 
     def __init__(self) -> None:
         self.contents = Contents()
@@ -65,7 +66,8 @@ class Walk:
             seen.add(id(value))
             if issubclass(kind, Tensor):
                 self.found.append(entry)
-                self._tensor(*entry)
+                if kind is not nn.Parameter or self.enters_parameters:
+                    self._tensor(*entry)
             elif issubclass(kind, nn.Module):
                 self._module(*entry)
             elif issubclass(kind, GENERATORS):
@@ -130,6 +132,7 @@ class CallWalk(Walk):
     # Limits that keep a model which refers to its trainer or its data set cheap to walk.
     most_items = 1024
     largest_array_bytes = 1 << 16
+    enters_parameters = False
     _DEEPEST = 8
 
     def __init__(self, *, in_bulk: bool) -> None:

@@ -30,7 +30,7 @@ class _Offer:
         return taker is not None and taker.name == spec.group.name and taker.position > spec.group.position
 
 
-_offers: ByStorage[_Offer] = ByStorage()
+offers: ByStorage[_Offer] = ByStorage()
 
 
 def offers_outputs(region: Region) -> bool:
@@ -52,23 +52,19 @@ def offer(region: Region, tensor: Tensor, value: Value, *, checking: bool) -> No
     """Say that `value` can make `tensor`'s storage again."""
     value.original = Original(tensor)
     contents = fingerprint(whole_storage(tensor)) if checking else None
-    _offers.add(tensor, _Offer(region, value, version_of(tensor), contents))
+    offers.add(tensor, _Offer(region, value, version_of(tensor), contents))
 
 
 def withdraw_offers() -> None:
     """An output that outlives the forward, as logits do, must not keep its region's inputs alive."""
-    _offers.clear()
-
-
-def has_offers() -> bool:
-    return bool(_offers)
+    offers.clear()
 
 
 def find_dropped(tensor: Tensor, taker: GroupPlace | None = None) -> View | None:
     """A stand-in for `tensor` that holds no memory, if some region can make it again."""
-    if not _offers or not is_strided(tensor):
+    if not offers or not is_strided(tensor):
         return None
-    found = _offers.find(tensor)
+    found = offers.find(tensor)
     if found is None or found.version != version_of(tensor) or not found.is_open_to(taker):
         return None
     if found.contents is not None and differing([(found.contents, fingerprint(whole_storage(tensor)))]):

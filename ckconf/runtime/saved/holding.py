@@ -14,7 +14,7 @@ from ckconf._torch.compiler import never_traced
 from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.region import Region
-from ckconf.runtime.saved.dropping import find_dropped, has_offers
+from ckconf.runtime.saved.dropping import find_dropped, offers
 from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.saved.values import Held
 from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
@@ -164,7 +164,7 @@ class Keeper(Packer):
     @property
     def is_idle(self) -> bool:
         """Whether `pack` would leave any tensor where it is."""
-        return self._outer is None and self._shipment is None and not has_offers()
+        return self._outer is None and self._shipment is None and not offers
 
     def pack(self, tensor: Tensor) -> Held:
         dropped = None if self.in_replay else find_dropped(tensor, self._group)

@@ -28,7 +28,7 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.comparison import measured
 from ckconf.runtime.replay.fingerprint import Fingerprint
 from ckconf.runtime.replay.guard import Guard, WriteCheck
-from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
+from ckconf.runtime.replay.sample import Sample, SampleCheck, quick_sample
 from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
@@ -224,7 +224,11 @@ class TapeCall(Packer):
         ):
             return saved
         if not check.is_on:
-            saved.sample = weakref.ref(value), len(self._tape.uses), sample(tensor)
+            saved.sample = (
+                weakref.ref(value),
+                len(self._tape.uses),
+                quick_sample(tensor, tensor.untyped_storage()),
+            )
         else:
             self.value_check = self.value_check or TapeCheck(self._call, check)
             saved.check = weakref.ref(value), measured(tensor)
