@@ -8,6 +8,8 @@ INSTALLED = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 # cuDNN's attention is passed over unless the dropout rate is a multiple of 1/16.
 CUDNN_DROPOUT_IS_IN_SIXTEENTHS = INSTALLED >= (2, 12)
+# A storage can be resized while it is marked as copy-on-write. Before, that broke it for good.
+LAZY_COPIES_CAN_BE_RESIZED = INSTALLED >= (2, 16)
 # The memory-efficient attention kernel takes keys and values that several query heads share.
 EFFICIENT_ATTENTION_SHARES_HEADS = INSTALLED >= (2, 14)
 # Each matmul allocates cuBLAS's workspace and frees it. Before, each thread and stream kept one for good.

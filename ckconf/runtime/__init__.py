@@ -1,7 +1,7 @@
 """What runs in every step. It knows no regex or YAML.
 
-A `wrapper` stands as a module's `forward`, and hands each `call` to one of the `modes`. The mode decides what is
-held for backward, `saved` and `offload` where that waits, and `replay` how the rest is made again exactly.
+A `wrapper` stands as a module's `forward`, and hands each `call` to one of the `modes`. The mode decides what
+is held for backward, `saved` and `offload` where that waits, and `replay` how the rest is made again exactly.
 
 The rules:
 - A call gives the plain module's result and gradients, or raises a `RecomputeError` that names its `region`.

@@ -12,7 +12,7 @@ from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
 from ckconf.runtime.modes.tiling.call import TileTranscript
-from ckconf.runtime.replay.sample import settle_samples
+from ckconf.runtime.replay.sample_check import settle_samples
 from ckconf.runtime.replay.schedule import is_checked_step
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.walk import CallWalk, LazyParameters

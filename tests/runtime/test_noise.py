@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ckconf
-from ckconf.runtime.replay import sample
+from ckconf.runtime.replay import sample_check
 from ckconf.runtime.replay.fingerprint import differing, fingerprint
 from tests.runtime.support import Block, Chain, Hidden, OpCounter, as_on_an_accelerator, policy, train
 
@@ -150,9 +150,11 @@ def test_one_percent_is_refused_with_no_full_check(name, dtype):
 @pytest.mark.parametrize("arrives", [True, False])
 def test_samples_that_are_still_on_their_way_are_judged_in_the_next_step(arrives, monkeypatch):
     model, x = steered_model({}, torch.float32)
-    event, ship = Mock(**{"query.return_value": False}), sample._Shipment.__init__
-    monkeypatch.setattr(sample._Shipment, "__init__", lambda s, *a: ship(s, *a) or setattr(s, "event", event))
-    monkeypatch.setattr(sample, "_waiting", sample._Waiting())
+    event, ship = Mock(**{"query.return_value": False}), sample_check._Shipment.__init__
+    monkeypatch.setattr(
+        sample_check._Shipment, "__init__", lambda s, *a: ship(s, *a) or setattr(s, "event", event)
+    )
+    monkeypatch.setattr(sample_check, "_waiting", sample_check._Waiting())
     steered_loss(model, x).backward()
     event.query.return_value = arrives
     with pytest.raises(ckconf.RecomputeError, match="had other values"):

@@ -24,7 +24,8 @@ from ckconf.runtime.replay.comparison import (
     changed_places,
     note_unchecked_save,
 )
-from ckconf.runtime.replay.sample import Sample, SampleCheck, quick_sample, sample
+from ckconf.runtime.replay.sample import Sample, quick_sample, sample
+from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.snapshot import Snapshot
 from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved import dropping
@@ -133,7 +134,7 @@ class Frame(Packer):
         snapshot, keeper = self.snapshot, call.keeper
         self.in_replay, self.records = keeper.in_replay, keeper.records
         inputs = snapshot.input_tensors
-        self._held_inputs = [id(each) for each in inputs if not each.is_leaf] if keeper.is_idle else ()
+        self._held_inputs = set(map(id, inputs)) if keeper.is_idle else ()
         try:
             if self.in_replay:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
@@ -174,11 +175,12 @@ class Frame(Packer):
             return dropped
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
-        if id(tensor) in self._held_inputs and storage is not None and not version_of(tensor):
+        is_input = id(tensor) in self._held_inputs and storage is not None and not version_of(tensor)
+        if is_input and not tensor.is_leaf:
             saved.source = tensor, weakref.ref(storage)
         if self._is_sampled:
-            # Several ops often save one tensor in a row.
-            if storage is None or (reference := weakref.ref(storage)) is not self._sampled:
+            # An input has a guard, and several ops often save one tensor in a row.
+            if storage is None or not (is_input or (reference := weakref.ref(storage)) is self._sampled):
                 saved.sample = quick_sample(tensor, storage)
                 self._sampled = (
                     reference if storage is not None and storage.nbytes() == tensor.nbytes else None

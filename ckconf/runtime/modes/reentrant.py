@@ -32,7 +32,8 @@ from ckconf.runtime.modes.full import HIDDEN_STATE, Frame, Full, refusing_failur
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
-from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
+from ckconf.runtime.replay.sample import Sample, sample
+from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.snapshot import Purpose, Snapshot
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.weights import hook_keys, remove_new_hooks
@@ -393,11 +394,8 @@ class _Reentry:
         rounding = noise.rounding_of_dtypes(
             [self._autocast or torch.float32, *(each.dtype for each in outputs)]
         )
-        samples = SampleCheck(
-            self._region,
-            lambda _, region=self._region: _other_result(region),
-            noise.between_kernels(rounding),
-        )  # type: ignore[misc]
+        refusal = partial(_other_result, self._region)
+        samples = SampleCheck(self._region, refusal, noise.between_kernels(rounding))
         if not all(map(samples.matches, range(len(outputs)), self._samples, outputs)):
             raise _other_result(self._region)
         # A scale that a zero weight hides from the result still changes that weight's gradient.
@@ -423,7 +421,7 @@ class _Reentry:
         return self._region.refusal(f"{cause}, which `reentrant` cannot follow", "Use `mode: full`")
 
 
-def _other_result(region: Region) -> Exception:
+def _other_result(region: Region, place: int = 0) -> Exception:
     return region.refusal("it computed another result when it was run again, with gradients on", HIDDEN_STATE)
 
 

@@ -25,7 +25,8 @@ from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, WriteCheck
 from ckconf.runtime.replay.randomness import rewind
-from ckconf.runtime.replay.sample import Sample, SampleCheck, sample
+from ckconf.runtime.replay.sample import Sample, sample
+from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.undo import Undo

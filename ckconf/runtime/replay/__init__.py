@@ -1,8 +1,8 @@
 """One snapshot and one check, for every mode that calls `forward` again.
 
-A `Snapshot` notes all that a call can read. A walk (`walk`, `scope`) finds the objects, which `objects` copies
-shallowly. Tensors get a `guard`, which copies one only if it changes, and generators are in `randomness`.
-A replay runs with all of that put back, and then the present returns, even after Ctrl-C.
+A `Snapshot` notes all that a call can read. A walk (`walk`, `scope`) finds the objects, which `objects`
+copies shallowly. Tensors get a `guard`, which copies one only if it changes, and generators are in
+`randomness`. A replay runs with all of that put back, and then the present returns, even after Ctrl-C.
 
 No walk reaches everything, so no replay is trusted. Each is compared with its first run by a `sample`, and
 by a `transcript` where the first run leaves no graph. On a `schedule`, a `comparison` of fingerprints covers

@@ -17,7 +17,7 @@ from ckconf.runtime.replay.settings import Settings
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.undo import Undo
 
-_COPIED_ITERATORS = {type(iter(each)) for each in ([], (), range(0))}
+_COPIED_ITERATORS = {type(iter(each)) for each in ([0], (0,), range(0))}
 
 
 class Entered(NamedTuple):

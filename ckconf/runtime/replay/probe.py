@@ -6,7 +6,6 @@ None takes more than a few kilobytes of the tensor's device before a write happe
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,10 +14,10 @@ from torch import Tensor
 
 from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf._torch.ops import LeanDispatchMode
+from ckconf._torch.releases import LAZY_COPIES_CAN_BE_RESIZED
 from ckconf._torch.tensors import (
     copy_on_write,
     end_copy_on_write,
-    hidden_from_modes,
     is_fake,
     share_memory_still,
 )
@@ -26,7 +25,7 @@ from ckconf.graph.ops import OpFacts, facts_of, written_tensors
 from ckconf.runtime.offload.finalizer import finalizer
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
-from ckconf.runtime.tensors import ByStorage, alias, duplicate, is_parameter_itself
+from ckconf.runtime.tensors import ByStorage, alias, bookkeeping, duplicate, is_parameter_itself
 
 # Up to this size, a tensor costs less to copy than to watch.
 SMALL_BYTES = 4096
@@ -107,18 +106,23 @@ class LazyCopy(Probe):
     def __init__(self, tensor: Tensor, copy: Tensor) -> None:
         super().__init__(None)
         # A tuple frees its last item first. Ending the lease while the copy lives would copy the storage.
-        self._held = _lease_on(tensor), copy
+        self._held = None if LAZY_COPIES_CAN_BE_RESIZED else _lease_on(tensor), copy
 
     @staticmethod
     def of(tensor: Tensor) -> "LazyCopy | None":
         if not _can_share(tensor):
             return None
-        distributed = torch.distributed
-        if is_parameter_itself(tensor) and distributed.is_available() and distributed.is_initialized():
+        if (
+            is_parameter_itself(tensor)
+            and torch.distributed.is_available()
+            and torch.distributed.is_initialized()
+        ):
             return None  # FSDP resizes a weight's storage, which torch cannot do to a shared one
-        with hidden_from_modes(), suppress(RuntimeError):  # mapped and shared memory cannot do it
-            return LazyCopy(tensor, copy_on_write(tensor.detach()))
-        return None
+        try:
+            with bookkeeping(tensor):
+                return LazyCopy(tensor, copy_on_write(tensor.detach()))
+        except RuntimeError:  # mapped and shared memory cannot do it
+            return None
 
     def is_free(self, tensor: Tensor) -> bool:
         return share_memory_still(tensor, self._held[1])

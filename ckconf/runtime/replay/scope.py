@@ -177,7 +177,7 @@ def _read_variable(variable: ContextVar[Any]) -> list[Any]:
         return []
 
 
-_CELL = Part(_read_cell, lambda cell, items: items and setattr(cell, "cell_contents", items[0]))
+_CELL = Part(_read_cell, lambda cell, items: setattr(cell, "cell_contents", *items) if items else None)
 _CONTEXT_VARIABLE = Part(_read_variable, lambda variable, items: items and variable.set(items[0]))
 _DEFAULTS = named_part(["__defaults__", "__kwdefaults__"])
 

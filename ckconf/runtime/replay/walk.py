@@ -33,7 +33,8 @@ from ckconf.runtime.replay.scope import (
 # A value, its `TensorPath`, whether a module holds it, and how deep it lies.
 Found = tuple[Any, Hashable, bool, int]
 
-_hooks_in = itemgetter(*MODULE_HOOKS)
+_hooks_in, _tables_in = itemgetter(*MODULE_HOOKS), itemgetter(*MODULE_TABLES)
+_UNWALKED = MODULE_INTERNALS | {"__reduce_ex__"}
 
 
 class Walk:
@@ -41,7 +42,6 @@ class Walk:
 
     most_items: int
     largest_array_bytes: int
-    enters_parameters = True
 
     def __init__(self) -> None:
         self.contents = Contents()
@@ -66,8 +66,7 @@ class Walk:
             seen.add(id(value))
             if issubclass(kind, Tensor):
                 self.found.append(entry)
-                if kind is not nn.Parameter or self.enters_parameters:
-                    self._tensor(*entry)
+                self._tensor(*entry)
             elif issubclass(kind, nn.Module):
                 self._module(*entry)
             elif issubclass(kind, GENERATORS):
@@ -132,7 +131,6 @@ class CallWalk(Walk):
     # Limits that keep a model which refers to its trainer or its data set cheap to walk.
     most_items = 1024
     largest_array_bytes = 1 << 16
-    enters_parameters = False
     _DEEPEST = 8
 
     def __init__(self, *, in_bulk: bool) -> None:
@@ -172,36 +170,54 @@ class CallWalk(Walk):
                 self._note_table(vars(tensor))
 
     def _module(self, module: nn.Module, path: Hashable, is_state: bool, depth: int) -> None:
-        attributes, pending, empty = self._note_table(vars(module)), self._pending, self.contents.empty
-        self.training.append(module.training)
-        if type(module) not in self._classes:
-            self._class(type(module), path, depth)
-        if "training" not in attributes:  # a TorchScript module keeps it in C++
-            self.generators.append(RandomState(lambda: module.training, partial(setattr, module, "training")))
-        if any(hooks := _hooks_in(attributes)):
-            for table in filter(None, hooks):
-                found = [each for each in self._note_table(table).values() if path and callable(each)]
-                self.hooks += found
-                self._queue(
-                    (("a hook", each) for each in found if is_own_callable(each)), path, True, depth + 1
+        """Most of a walk is submodules and parameters, so this takes those itself."""
+        modules, seen, found, pending = [(module, path)], self.seen, self.found, self._pending
+        dicts: list[dict[str, Any]] = []
+        for module, path in modules:
+            dicts.append(attributes := vars(module))
+            self.training.append(module.training)
+            if type(module) not in self._classes:
+                self._class(type(module), path, depth)
+            if "training" not in attributes:  # a TorchScript module keeps it in C++
+                self.generators.append(
+                    RandomState(partial(getattr, module, "training"), partial(setattr, module, "training"))
                 )
-            empty += filterfalse(None, hooks)
-        else:
-            empty += hooks
-        for name in MODULE_TABLES:
-            if not (table := attributes.get(name)):
-                if isinstance(table, dict):
-                    empty.append(table)
-            elif name == "_modules" or not _has_sharded(table):
-                for key, value in self._note_table(table).items():
-                    pending.append((value, (path, key), True, depth))
-        for name in filterfalse(MODULE_INTERNALS.__contains__, attributes):
-            if (kind := type(value := attributes[name])) not in ATOMS:
-                if name == REPLICATE_METHOD:  # it leads to ckconf's wrapper, and to any `forward` under that
-                    value, name = value.wrapper.shadowed, "forward"
-                pending.append((value, (path, name), True, depth + 1))
-                if issubclass(kind, Tensor):
-                    self.attributes.append((module, name, value))
+            self.contents.empty += (
+                self._note_hooks(hooks, path, depth) if any(hooks := _hooks_in(attributes)) else hooks
+            )
+            for table in _tables_in(attributes):
+                if type(table) is dict and not table:
+                    self.contents.empty.append(table)
+                elif not _has_sharded(table):
+                    dicts.append(table) if type(table) is dict else self._note_table(table)
+                    for key, value in table.items():
+                        if type(value) is nn.Parameter and id(value) not in seen:
+                            found.append((value, (path, key), True, depth))
+                        elif isinstance(value, nn.Module) and id(value) not in seen:
+                            modules.append((value, (path, key)))
+                        else:
+                            pending.append((value, (path, key), True, depth))
+                            continue
+                        seen.add(id(value))
+            for name in filterfalse(_UNWALKED.__contains__, attributes):
+                if (kind := type(value := attributes[name])) not in ATOMS:
+                    if (
+                        name == REPLICATE_METHOD
+                    ):  # it leads to ckconf's wrapper, and to any `forward` under that
+                        value, name = value.wrapper.shadowed, "forward"
+                    pending.append((value, (path, name), True, depth + 1))
+                    if issubclass(kind, Tensor):
+                        self.attributes.append((module, name, value))
+        self.contents.dicts += dicts
+        self.contents.copies += map(dict.copy, dicts)
+
+    def _note_hooks(self, tables: Iterable[Any], path: Hashable, depth: int) -> list[Any]:
+        """Returns the tables that are empty. The region's own hooks do not run again."""
+        for table in filter(None, tables):
+            hooks = [each for each in self._note_table(table).values() if path and callable(each)]
+            self.hooks += hooks
+            self._queue((("a hook", each) for each in filter(is_own_callable, hooks)), path, True, depth + 1)
+        return list(filterfalse(None, tables))
 
     def _object(self, value: Any, path: Hashable, is_state: bool, depth: int) -> None:
         if not issubclass(kind := type(value), tuple):

@@ -30,7 +30,7 @@ from ckconf.runtime.modes.tiling.gradients import GradientSums, private_graph, w
 from ckconf.runtime.modes.tiling.rows import take_rows, tiles
 from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.region import Region, ReplayOf
-from ckconf.runtime.replay.sample import SampleCheck
+from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.undo import Undo
 
 Sums = Mapping[Head | Operand, GradientSums]

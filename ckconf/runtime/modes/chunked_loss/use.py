@@ -169,14 +169,10 @@ class Use:
 
 def values_of(logits: Logits) -> Tensor:
     """A stand-in's values, computed by rows into a tensor of its own layout where that is dense."""
-    meaning, options = logits.meaning, {"dtype": logits.dtype, "device": logits.device}
+    meaning, tensor = logits.meaning, torch.empty(logits.shape, dtype=logits.dtype, device=logits.device)
     assert meaning.node is not None
-    strides = logits.stride() if is_gapless(logits) else None
-    tensor = (
-        torch.empty_strided(logits.shape, strides, **options)
-        if strides
-        else torch.empty(logits.shape, **options)
-    )  # type: ignore[call-overload, arg-type]
+    if not logits.is_contiguous() and is_gapless(logits):
+        tensor.as_strided_(logits.shape, logits.stride())
     by_row = tensor.movedim(meaning.axis, -1)
     if tensor.numel():
         store = lambda ids, tile: put_rows(by_row, meaning.rows.places(ids), tile[0])  # noqa: E731

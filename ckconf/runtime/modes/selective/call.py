@@ -28,7 +28,8 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.comparison import measured
 from ckconf.runtime.replay.fingerprint import Fingerprint
 from ckconf.runtime.replay.guard import Guard, WriteCheck
-from ckconf.runtime.replay.sample import Sample, SampleCheck, quick_sample
+from ckconf.runtime.replay.sample import Sample, quick_sample
+from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident

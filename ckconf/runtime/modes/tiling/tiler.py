@@ -86,15 +86,10 @@ class Tiler:
     def forward(self, on_save: Callable[[Tensor], None] | None = None) -> Tensor:
         """`on_save` is shown what the first tile saves."""
         first, function = self.inputs[0], self.function
-        shape, options = (
-            (*first.shape[:-1], function.width),
-            {"dtype": function.dtype, "device": function.device},
-        )
-        output = (
-            first.new_empty_strided(shape, function.strides, **options)
-            if function.strides
-            else first.new_empty(shape, **options)
-        )  # type: ignore[call-overload, arg-type]
+        shape = (*first.shape[:-1], function.width)
+        output = first.new_empty(shape, dtype=function.dtype, device=function.device)
+        if function.strides is not None:
+            output.as_strided_(shape, function.strides)
         with torch.no_grad():
             for places in tiles(row_count(first), self.size, has_values=self.call.has_values):
                 put_rows(output, places, self.run(self.input_rows(places), places, on_save))

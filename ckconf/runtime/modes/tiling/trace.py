@@ -72,7 +72,7 @@ class _Watching(TorchFunctionMode):
             raise Untileable("its forward has a backward of its own")
         if getattr(function, "__name__", "") == "__set__" and not self._is_cast(*args):
             raise Untileable(f"it assigns to a tensor's `{function.__self__.__name__}`")
-        self.asked_for_nodes |= function == Tensor.grad_fn.__get__  # type: ignore[attr-defined]
+        self.asked_for_nodes |= function == Tensor.grad_fn.__get__  # type: ignore[union-attr]
         result = function(*args, **(kwargs or {}))
         if function is Tensor.to and not isinstance(result, Blank):
             self._cast = storage_of(args[0]), result
