@@ -1,84 +1,102 @@
 """What the self-checks after the warm-up add to the time of a long run.
 
-    python -m benchmarks.checks [--steps 1000] [--tokens 128]
+    python -m benchmarks.checks [--models llama vit] [--policies full selective]
 
-A small Llama takes each step twice, timed in CPU time: once as ckconf runs it, and once with the warm-up but
-with neither the checked steps nor the tests for a call that looks new. One model serves both, since two
-copies differ in speed by as much as the checks cost. Each of the two runs has a schedule of its own.
+Two copies of a model differ in speed by more than the checks cost, so the checks are timed themselves, in CPU
+time, as a share of their own step. That leaves out what they do to the caches. The share of the full checks
+is spread over the first 1,000 steps, which have eight.
 """
 
 import argparse
 import statistics
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import torch
-import transformers
 
 import ckconf
-from ckconf.runtime.replay import schedule
+from benchmarks.models import MODELS, build
+from ckconf.runtime.modes.selective.tape_check import TapeCheck
+from ckconf.runtime.replay import comparison, fingerprint, sample, schedule
+from ckconf.runtime.replay.probe import LazyCopy
+from ckconf.runtime.replay.sample_check import SampleCheck
+
+STEPS, LONG_RUN = 8, 1000
+FUNCTIONS = (sample.sample, sample.quick_sample, fingerprint.fingerprint, fingerprint.differing)
+METHODS = (
+    (SampleCheck, "matches"),
+    (comparison.FirstRunRecord, "add"),
+    (TapeCheck, "_conclude"),
+    (LazyCopy, "of"),
+)
+
+
+class Stopwatch:
+    """Adds up the time inside some functions, which may call each other."""
+
+    def __init__(self) -> None:
+        self.seconds, self._is_running = 0.0, False
+
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self._is_running:
+                return function(*args, **kwargs)
+            self._is_running, start = True, time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.seconds += time.thread_time() - start
+                self._is_running = False
+
+        return run
 
 
 @contextmanager
-def later_checks(are_on: bool) -> Iterator[None]:
-    """Patches either way, since patching a class makes Python forget its cached look-ups."""
+def timing_checks() -> Iterator[Stopwatch]:
+    modules = [module for name, module in sys.modules.items() if name.startswith("ckconf.runtime")]
+    places = [(m, f.__name__) for m in modules for f in FUNCTIONS if vars(m).get(f.__name__) is f]
+    watch = Stopwatch()
     with ExitStack() as stack:
-        for owner, name, nothing in (
-            (schedule, "is_checked_step", lambda step: False),
-            (schedule.CallCheck, "follow", lambda check, event: None),
-            (schedule, "_kinds_of", lambda values, depth: None),
-        ):
-            stack.enter_context(patch.object(owner, name, getattr(owner, name) if are_on else nothing))
-        yield
+        for owner, name in (*places, *METHODS):
+            stack.enter_context(patch.object(owner, name, watch.timed(getattr(owner, name))))
+        yield watch
 
 
-def step_times(policy: str, steps: int, tokens: int) -> tuple[list[float], list[float]]:
-    """With the checks, and without."""
-    config = transformers.LlamaConfig(
-        hidden_size=128, intermediate_size=352, num_hidden_layers=2, num_attention_heads=4, vocab_size=128
-    )
-    model, ids = transformers.LlamaForCausalLM(config), torch.randint(128, (1, tokens))
-    ckconf.apply(model, policy)
-    times: tuple[list[float], list[float]] = [], []
-    for step in range(steps):
-        for which in (step % 2, 1 - step % 2):
-            model.zero_grad()
-            with later_checks(which == 0):
-                start = time.process_time()
-                model(ids, labels=ids, use_cache=False).loss.backward()
-                times[which].append(time.process_time() - start)
-    return times
-
-
-def margin_of_median(values: list[float]) -> float:
-    """Half the width of its 95% confidence interval, from the order statistics."""
-    ordered, middle, reach = sorted(values), len(values) // 2, int(0.98 * len(values) ** 0.5)
-    return (ordered[min(middle + reach, len(values) - 1)] - ordered[middle - reach]) / 2
+def shares(name: str, policy: str) -> tuple[float, float]:
+    """The checks' share of a sampled step, and of a fully checked one."""
+    workload, found = build(name), {True: [], False: []}
+    ckconf.apply(workload.model, policy)
+    with timing_checks() as watch:
+        for step in range(1, STEPS + 1):
+            workload.model.zero_grad()
+            watch.seconds, start = 0.0, time.thread_time()
+            workload.loss(workload.model, workload.batch).backward()
+            if step > schedule.WARMUP_STEPS:
+                others = time.thread_time() - start - watch.seconds
+                found[schedule.is_checked_step(step)].append(watch.seconds / others)
+    return statistics.median(found[False]), statistics.median(found[True])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=list(MODELS))
     parser.add_argument("--policies", nargs="+", default=["full", "selective"])
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    print("| policy | ms a step | a checked step | the checked steps | the tests in every call | in all |")
-    print("| --- " * 6 + "|")
-    for policy in arguments.policies:
-        ours, bare = (
-            times[schedule.WARMUP_STEPS :] for times in step_times(policy, arguments.steps, arguments.tokens)
-        )
-        usual = statistics.median(bare)
-        added: dict[bool, list[float]] = {True: [], False: []}
-        for step, (one, other) in enumerate(zip(ours, bare, strict=True), schedule.WARMUP_STEPS + 1):
-            added[schedule.is_checked_step(step)].append((one - other) / usual)
-        one_check, every_call = statistics.median(added[True]), statistics.median(added[False])
-        checks = one_check * len(added[True]) / arguments.steps
-        shares = " | ".join(f"{share:+.2%}" for share in (one_check, checks, every_call, checks + every_call))
-        print(f"| `{policy}` | {usual * 1e3:.1f} | {shares} ± {margin_of_median(added[False]):.2%} |")
+    checked = sum(map(schedule.is_checked_step, range(schedule.WARMUP_STEPS + 1, LONG_RUN + 1))) / LONG_RUN
+    print("| model | policy | a sampled step | a fully checked step | over 1,000 steps |")
+    print("| --- | --- | ---: | ---: | ---: |")
+    for name in arguments.models:
+        for policy in arguments.policies:
+            sampled, full = shares(name, policy)
+            figures = " | ".join(
+                f"{each:.2%}" for each in (sampled, full, sampled + (full - sampled) * checked)
+            )
+            print(f"| {name} | `{policy}` | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

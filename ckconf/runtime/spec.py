@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ckconf.graph.keep import KeptOps as KeptOps  # saved models name it here
+from ckconf.graph.keep import KeptOps as KeptOps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,5 @@ class RegionSpec:
     offload: Literal["none", "cpu", "disk"] = "none"
     group: GroupPlace | None = None
     drop_output: bool = False
-    # A spec that was pickled without these two finds their defaults on the class.
     rows: int | None = None  # in a tile; None leaves it to the mode
     optional: bool = False  # a module that cannot be tiled runs whole, and is not refused

@@ -22,7 +22,7 @@ from ckconf.runtime.eager import call_dropping, call_region
 from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
 
-_REDUCE_METHOD = "__reduce_ex__"
+REDUCE_METHOD = "__reduce_ex__"
 
 
 class Wrapper:
@@ -102,11 +102,9 @@ class Wrapper:
             "active": self.active,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any]) -> None:
         Wrapper.__init__(self, state["module"], state["region"], state["shadowed"])
         self.active = state["active"]
-        if self.active:
-            vars(self.module)[_REDUCE_METHOD] = _Reducer(self)  # older files lack it
 
     def put_on(self) -> None:
         attributes = vars(self.module)
@@ -126,11 +124,11 @@ class Wrapper:
 
     def intercept_copies(self) -> None:
         """A shallow copy of the module would share this wrapper, and so run the original."""
-        vars(self.module).update({REPLICATE_METHOD: _Replicator(self), _REDUCE_METHOD: _Reducer(self)})
+        vars(self.module).update({REPLICATE_METHOD: _Replicator(self), REDUCE_METHOD: _Reducer(self)})
 
     def take_off(self) -> None:
         attributes = vars(self.module)
-        del attributes[REPLICATE_METHOD], attributes[_REDUCE_METHOD]
+        del attributes[REPLICATE_METHOD], attributes[REDUCE_METHOD]
         if attributes.get("forward") is not self:
             self.active = False  # someone has wrapped it since, and goes on calling it
         elif self.shadowed is None:
@@ -172,7 +170,7 @@ class _Reducer:
         twin = copy.copy(_Reduced(type(module).__reduce_ex__(module, 4)))
         assert isinstance(twin, nn.Module)
         attributes = vars(twin)
-        del attributes[REPLICATE_METHOD], attributes[_REDUCE_METHOD]
+        del attributes[REPLICATE_METHOD], attributes[REDUCE_METHOD]
         if attributes.get("forward") is wrapper:
             region = None if wrapper.region is None else copy.copy(wrapper.region)
             if region is not None:

@@ -15,6 +15,7 @@ HIDDEN_HOLDERS = [
     "long_list",
     "large_numpy_array",
     "bytearray",
+    "iterator",
     "generator",
     "object_with_a_lock",
     "deep_nesting",

@@ -11,7 +11,7 @@ import ckconf
 from benchmarks.harness import assert_same
 from ckconf.runtime.offload import offloaded_bytes
 from tests import zoo
-from tests.transform.released.make_model import PATH, RULES, plain_model
+from tests.transform.released.make_model import FILES, plain_model
 from tests.transform.test_apply import saved_and_loaded
 from tests.transform.training import runs_of, saved_bytes, train
 
@@ -21,9 +21,17 @@ def case_of(model):
     return zoo.Case(model, tuple(torch.randn(2, 256, 8)), zoo.regression_loss)
 
 
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
+
+
+@pytest.fixture(params=FILES)
+def commit(request):
+    return request.param
+
+
 @pytest.fixture
-def released():
-    return case_of(torch.load(PATH, weights_only=False))
+def released(commit):
+    return case_of(torch.load(FILES[commit][0], weights_only=False))
 
 
 @pytest.fixture
@@ -34,13 +42,17 @@ def plain(released):
 
 
 @pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, saved_and_loaded])
-def test_it_trains_exactly(released, plain, duplicate):
-    assert_same(train(case_of(duplicate(released.model)), 3), train(plain, 3))
+def test_it_trains_exactly(released, plain, duplicate, commit):
+    found, expected = train(case_of(duplicate(released.model)), 3), train(plain, 3)
+    if "tiled" in FILES[commit][1]:
+        torch.testing.assert_close(found, expected)
+    else:
+        assert_same(found, expected)
 
 
-def test_it_holds_what_the_same_policy_holds_today(released, plain):
+def test_it_holds_what_the_same_policy_holds_today(released, plain, commit):
     without = saved_bytes(plain)
-    ckconf.apply(plain.model, {"rules": RULES})
+    ckconf.apply(plain.model, {"rules": FILES[commit][1]})
     for case in (released, plain):
         train(case, 2)
     assert saved_bytes(released) == saved_bytes(plain) < without / 2

@@ -1,6 +1,5 @@
 import itertools
 import random
-import threading
 
 import pytest
 import torch
@@ -9,10 +8,11 @@ from torch import nn
 import ckconf
 from benchmarks.harness import assert_same
 from tests import zoo
+from tests.runtime.support import Hidden
 from tests.transform.training import runs_of, train
 
 REENTRANT = {"defaults": ["full"], "rules": {"blocks": {"mode": "reentrant"}}}
-OUT_OF_REACH = threading.local()
+OUT_OF_REACH = Hidden()
 
 
 def step_of(case, **options):
@@ -96,16 +96,18 @@ def test_a_forward_that_differs_is_named():
     assert "loss: off by" in str(result)
 
 
-def test_state_that_changes_after_the_regions_own_checks_is_caught():
+def test_state_that_changes_after_the_warm_up_is_caught():
     case = zoo.build("gpt")
     case.model.register_buffer("steps", torch.tensor(0))
-    case.model.layers[1].norm2.register_forward_hook(lambda module, args, output: output + OUT_OF_REACH.shift)
+    case.model.layers[1].norm2.register_forward_hook(
+        lambda module, args, output: output + OUT_OF_REACH["shift"]
+    )
 
     def loss(model, batch):
         model.steps += 1
-        OUT_OF_REACH.shift = float(model.steps >= 3)
+        OUT_OF_REACH["shift"] = float(model.steps >= 3)
         value = case.loss(model, batch)
-        OUT_OF_REACH.shift = 0.0
+        OUT_OF_REACH["shift"] = 0.0
         return value
 
     result = ckconf.verify(case.model, ckconf.Step(case.batch, loss), "full")
@@ -140,7 +142,7 @@ def test_state_that_differs_is_named(change, named):
 
 def test_a_refusal_is_a_result_that_says_why():
     case = zoo.build("gpt")
-    calls = itertools.count()
+    calls = Hidden()
     case.model.layers[2].norm2.register_forward_hook(lambda module, args, output: output + next(calls))
     result = verify(case)
     assert (result.ok, result.region) == (False, "layers.2")

@@ -1,5 +1,6 @@
-"""Wrote `model.pt`, with commit d6ecb25 first on the path. Later code must not write it again."""
+"""Wrote each of `FILES`, with its commit first on the path. Later code must not write them again."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -7,7 +8,6 @@ from torch import nn
 
 import ckconf
 
-PATH = Path(__file__).with_name("model.pt")
 RULES = {
     "full": {"match": {"name": "0"}},
     "selective": {"match": {"name": "1"}, "mode": "selective", "keep": [{"ops": ["matmul"], "in": "1"}]},
@@ -16,6 +16,14 @@ RULES = {
     "disk": {"match": {"name": "6"}, "offload": "disk"},
     "cpu": {"match": {"name": "7"}, "mode": "none", "offload": "cpu"},
     "reentrant": {"match": {"name": "8"}, "mode": "reentrant"},
+}
+TILES = {
+    "tiled": {"match": {"name": r"5\.1"}, "mode": "tiled", "rows": 64, "optional": True},
+    "head": {"match": {"name": r"5\.3"}, "mode": "chunked_loss", "rows": 64},
+}
+FILES = {
+    "d6ecb25": (Path(__file__).with_name("model.pt"), RULES),
+    "1473936": (Path(__file__).with_name("model-2.pt"), RULES | TILES),
 }
 
 
@@ -27,9 +35,10 @@ def plain_model():
 
 
 if __name__ == "__main__":
+    path, rules = FILES[sys.argv[1]]
     torch.manual_seed(0)
     model = plain_model()
-    ckconf.apply(model, {"rules": RULES})
+    ckconf.apply(model, {"rules": rules})
     model(torch.randn(64, 8)).sum().backward()
     model.zero_grad()
-    torch.save(model, PATH)
+    torch.save(model, path)
