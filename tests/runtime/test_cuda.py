@@ -112,7 +112,7 @@ def test_a_checked_step_seldom_waits_and_copies_no_weights(stub, name):
         with stub.counting() as counts:
             train(model, x)
         steps.append(counts)
-    assert [counts.syncs > 0 for counts in steps] == [True, True, name == "reentrant", True, False]
+    assert [counts.syncs > 0 for counts in steps] == [True, True, False, True, False]
     assert max(counts.syncs for counts in steps) <= 10 * len(model.blocks)
     assert max(counts.to_host for counts in steps) <= 2.1 * len(model.blocks) * x.nbytes
     assert steps[3].to_host < 1024

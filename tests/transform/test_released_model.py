@@ -44,10 +44,7 @@ def plain(released):
 @pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, saved_and_loaded])
 def test_it_trains_exactly(released, plain, duplicate, commit):
     found, expected = train(case_of(duplicate(released.model)), 3), train(plain, 3)
-    if "tiled" in FILES[commit][1]:
-        torch.testing.assert_close(found, expected)
-    else:
-        assert_same(found, expected)
+    assert_same(found, expected, 1e-5 * ("tiled" in FILES[commit][1]))
 
 
 def test_it_holds_what_the_same_policy_holds_today(released, plain, commit):
