@@ -81,6 +81,11 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def function_class_of(node: Any) -> type:
+    """The custom Function that made a node."""
+    return node._forward_cls  # type: ignore[no-any-return]
+
+
 def output_layouts_of(node: Any) -> list[tuple[Any, torch.dtype, torch.device]]:
     """The shape, dtype and device of each gradient that a node takes."""
     return [(each.shape, each.dtype, each.device) for each in node._input_metadata]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.autograd import (
     backward_reaches_all_leaves,
+    function_class_of,
     gradient_hooks_of,
     graph_is_retained,
     next_node_number,
@@ -31,6 +32,7 @@ from ckconf.runtime.call import Call, Forward
 from ckconf.runtime.modes.full import HIDDEN_STATE, Frame, Full, refusing_failures
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
+from ckconf.runtime.replay.code import is_own_module
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.replay.sample import Sample, sample
 from ckconf.runtime.replay.sample_check import SampleCheck
@@ -285,6 +287,10 @@ def _obstacle_in_graph(outputs: list[Tensor], boundary: set[Any], first_node: in
                 return _OUTER_GRAPH
             if not ends.isdisjoint(node.next_functions):
                 return _CHAINED
+            if isinstance(node, torch.autograd.function.BackwardCFunction) and is_own_module(
+                function_class_of(node).__module__
+            ):
+                return "it has a custom backward, and no check could compare what forward leaves for that"
             pending += [parent for parent, _ in node.next_functions if parent is not None]
     if not all(tensor.requires_grad for tensor in outputs):
         return "an output needs no gradient, and it could not tell when one is needed"

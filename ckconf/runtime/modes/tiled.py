@@ -149,6 +149,7 @@ class _TiledCall:
                 raise check.refusal(place)
 
         with refusing_failures(call.region):
+            tiler.check_custom_backward()
             if needs_whole_graph(cotangent):
                 return tiler.differentiable_gradients(trained, cotangent)
             tiler.backward(cotangent, sums, compare if call.has_values else None)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ckconf._torch.autograd import in_backward
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import is_managed_by_fsdp, running_backward
@@ -87,7 +88,10 @@ class Head:
                     weights[place], held.to(weights[place].device, non_blocking=True)
                 )
         inputs = [guard.contents() for guard in snapshot.inputs]
-        return Tiler(self.call, self.function, self.size, inputs, self._masks, self.call.stand_ins(weights))
+        tiler = Tiler(self.call, self.function, self.size, inputs, self._masks, self.call.stand_ins(weights))
+        if in_backward():
+            tiler.check_custom_backward()
+        return tiler
 
     def check_contents(self) -> None:
         """A write through `.data` moves no version counter. Looking for one waits for the device."""

@@ -65,6 +65,15 @@ class Tiler:
     weights: Sequence[Tensor]  # stand-ins
     _alike: list[Hashable] | None = None  # another transcript that has been found to mean the same
 
+    def check_custom_backward(self) -> None:
+        """For a run after the call has returned. No transcript shows what forward leaves on a `ctx`."""
+        function = self.function
+        if (
+            function.has_custom_backward
+            and trace(self.call, self.inputs, self.weights).steps != function.steps
+        ):
+            raise Untileable("a custom backward depends on state that has since changed")
+
     def input_rows(self, places: Places) -> list[Tensor]:
         rows = [self.call.shaped(take_rows(tensor.detach(), places)) for tensor in self.inputs]
         guards = self.call.snapshot.inputs if self.call.has_graph else ()
