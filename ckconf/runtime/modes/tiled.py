@@ -15,7 +15,13 @@ from ckconf.devices import backend_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.call import Call
 from ckconf.runtime.modes.full import HIDDEN_STATE, Full, refusing_failures
-from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, width_and_rows
+from ckconf.runtime.modes.tiling.call import (
+    MixesRows,
+    RowCall,
+    Untileable,
+    refusing_obstacles,
+    width_and_rows,
+)
 from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, needs_whole_graph, placeholder
 from ckconf.runtime.modes.tiling.independence import Findings, Study
@@ -148,7 +154,7 @@ class _TiledCall:
             ):
                 raise check.refusal(place)
 
-        with refusing_failures(call.region):
+        with refusing_failures(call.region), refusing_obstacles(call.region):
             tiler.check_custom_backward()
             if needs_whole_graph(cotangent):
                 return tiler.differentiable_gradients(trained, cotangent)

@@ -6,10 +6,10 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, compress
 from operator import is_
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -84,6 +84,7 @@ _ITEMS: dict[type, Part] = {
 CONTAINERS = tuple(_ITEMS)
 BASES = (*CONTAINERS, defaultdict, SimpleNamespace, threading.local, object)
 ATTRIBUTES = Part(lambda target: vars(target).copy(), lambda target, items: _write_dict(vars(target), items))
+_TABLE = Part(dict.copy, _write_dict)
 # For a TorchScript module's parameters, buffers and submodules, which are in no dict.
 FIXED_ITEMS = Part(lambda table: dict(table.items()), _assign_items)
 
@@ -150,12 +151,15 @@ class Contents:
 
     def assignments(self) -> list[tuple[dict[str, Any], str, Any]] | None:
         """The attributes of modules that have since been set to constants. None if more has changed."""
-        if any(self.empty) or not all(_identical(part.read(target), old) for target, part, old in self.cells):
+        changed = [cell for cell in self.cells if not _identical(cell[1].read(cell[0]), cell[2])]
+        if any(self.empty) or any(part is not _TABLE for _, part, _ in changed):
             return None
         if any(array.tobytes() != values.tobytes() for array, values in self.arrays):
             return None
-        found = []
-        for target, old in zip(self.dicts, self.copies, strict=True):
+        found, tables = [], [(target, old) for target, _, old in changed]
+        if not _identical_dicts(self.dicts, self.copies):
+            tables += zip(self.dicts, self.copies, strict=True)
+        for target, old in cast(list[tuple[dict[str, Any], dict[str, Any]]], tables):
             for name in () if _identical(target, old) else target.keys() | old.keys():
                 if (value := target.get(name, old)) is not (earlier := old.get(name, old)):
                     if type(value) not in ATOMS:
@@ -172,15 +176,21 @@ class Contents:
         others = others | {
             id(old): new for old, new in zip(self.tuples, tuples, strict=True) if new is not old
         }
-        copies: list[Any] = self.copies
-        if in_dicts:
-            copies = [_substituted_items(items, others) for items in copies]
+        cells, dicts, copies = self.cells, self.dicts, self.copies
+        if in_dicts:  # those that hold any become cells, so that the rest can still be compared in bulk
+            is_plain = [others.keys().isdisjoint(map(id, items.values())) for items in copies]
+            cells = cells + [
+                (t, _TABLE, items)
+                for t, items, plain in zip(dicts, copies, is_plain, strict=True)
+                if not plain
+            ]
+            dicts, copies = list(compress(dicts, is_plain)), list(compress(copies, is_plain))
         cells = [
             (others.get(id(target), target), part, _substituted_items(items, others))
-            for target, part, items in self.cells
+            for target, part, items in cells
         ]
         roots = [others.get(id(root), root) for root in self.roots]
-        return Contents(roots, cells, tuples, self.arrays, self.dicts, copies, self.empty)
+        return Contents(roots, cells, tuples, self.arrays, dicts, copies, self.empty)
 
 
 def _values(dicts: list[dict[Any, Any]]) -> Iterable[Any]:

@@ -81,12 +81,12 @@ class Objects:
         self.hooks, self.caches, self.has_iterators = walk.hooks, walk.caches, bool(walk.iterators)
         stand_ins = guards | self._arguments | self._iterators | walk.records
         # Whether a module holds any stand-in.
-        self._in_modules = (
+        in_modules = (
             any(guard.is_state for guard in guards.values())
             or self.has_iterators
             or not walk.seen_twice.isdisjoint([*stand_ins, *map(id, walk.contents.tuples)])
         )
-        self._contents = walk.contents.substituted(stand_ins, in_dicts=self._in_modules)
+        self._contents = walk.contents.substituted(stand_ins, in_dicts=in_modules)
         self.generators = [(stream, stream.get()) for stream in walk.generators]
         self.settings = Settings()
 
@@ -98,7 +98,7 @@ class Objects:
             restored[id(iterator)] = iterator.restore()
         for records in self._records:
             restored[id(records)] = records.restore(self._region, undo)
-        contents = self._contents.substituted(restored, in_dicts=self._in_modules)
+        contents = self._contents.substituted(restored, in_dicts=False)
         contents.put_in_place(undo.callback)
         if self._logs:
             contents.cells += protect_logs(self._logs, undo, wholly=is_probe)

@@ -21,6 +21,7 @@ _UNRECORDED = re.compile(
     r"__get__|(view|reshape|expand|type)(_as)?|(un)?(flatten|squeeze)|repeat|narrow|contiguous|clone|to"
     r"|requires_grad_|(new_)?(empty.*|zeros|ones)"
 )
+_CONSTANTS = (int, float, str, Number)  # the last, which covers NumPy's, is slow to test
 _is_unrecorded = cache(_UNRECORDED.fullmatch)
 
 
@@ -49,4 +50,4 @@ class Transcript(TorchFunctionMode):
     def label(self, operand: Any) -> Hashable:
         if isinstance(operand, Tensor):
             return self._weights.get(id(operand))
-        return repr(operand) if isinstance(operand, Number | str) else None  # as text, NaN equals itself
+        return repr(operand) if isinstance(operand, _CONSTANTS) else None  # as text, NaN equals itself

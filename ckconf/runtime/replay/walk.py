@@ -223,6 +223,10 @@ class CallWalk(Walk):
         if not issubclass(kind := type(value), tuple):
             if depth > self._DEEPEST:
                 return
+            if is_state and kind in (dict, list, set) and (kind is dict or not value):  # these go in bulk
+                self.contents.empty += () if value else [value]
+                self._queue(self._note_table(value).items() if value else (), path, True, depth + 1)
+                return
             if not _is_ordinary(kind):
                 return self._follow(value, path, depth)
             if _is_shared_between_threads(value):

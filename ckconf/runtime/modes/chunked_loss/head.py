@@ -1,8 +1,7 @@
 """One call of a head whose output is not computed, and what it takes to compute any rows of it later."""
 
 import weakref
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -18,8 +17,7 @@ from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import is_managed_by_fsdp, running_backward
 from ckconf.errors import RecomputeError
 from ckconf.runtime.modes.chunked_loss.expression import Node
-from ckconf.runtime.modes.full import HIDDEN_STATE
-from ckconf.runtime.modes.tiling.call import RowCall, Untileable, like_weight
+from ckconf.runtime.modes.tiling.call import RowCall, like_weight, refusing_obstacles
 from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import GradientSums
 from ckconf.runtime.modes.tiling.rows import row_count
@@ -99,7 +97,7 @@ class Head:
 
     def whole(self) -> Tensor:
         self.check_contents()
-        with refusing_other_ops(self.region):
+        with refusing_obstacles(self.region):
             return self.tiler().forward()
 
     def arrivals(self) -> Arrivals:
@@ -151,15 +149,6 @@ def stale(region: Region, what: str) -> RecomputeError:
         f"{region.label}: its output is computed when it is read, and {what} has been changed in place or "
         "freed since the forward. Read the output before that, or give this module `mode: none`."
     )
-
-
-@contextmanager
-def refusing_other_ops(region: Region) -> Iterator[None]:
-    """By the time that rows are wanted, it is too late for the head to run whole."""
-    try:
-        yield
-    except Untileable as error:
-        raise region.refusal(str(error), HIDDEN_STATE) from None
 
 
 @cache

@@ -24,8 +24,8 @@ from ckconf.runtime.modes.chunked_loss.expression import (
     Paired,
     RowIds,
 )
-from ckconf.runtime.modes.chunked_loss.head import Head, refusing_other_ops, stale
-from ckconf.runtime.modes.tiling.call import without_autocast_cache
+from ckconf.runtime.modes.chunked_loss.head import Head, stale
+from ckconf.runtime.modes.tiling.call import refusing_obstacles, without_autocast_cache
 from ckconf.runtime.modes.tiling.gradients import GradientSums, private_graph, wide
 from ckconf.runtime.modes.tiling.rows import take_rows, tiles
 from ckconf.runtime.modes.tiling.tiler import Tiler
@@ -50,7 +50,7 @@ def run_pass(head: Head, jobs: Sequence[Job], sums: Sums) -> None:
     """Adds to `sums` the gradients of what it has an entry for. Jobs with a cotangent must come first."""
     run = _Pass(jobs, sums)
     ids = np.unique(np.concatenate([rows.sorted for rows in {job.rows for job in jobs}]))
-    with private_graph(), refusing_other_ops(head.region):
+    with private_graph(), refusing_obstacles(head.region):
         for places in tiles(len(ids), head.size, has_values=head.call.has_values):
             run.tile(head, ids[places])
 

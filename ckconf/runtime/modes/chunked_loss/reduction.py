@@ -17,10 +17,11 @@ from torch import Tensor
 from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.modes.chunked_loss.expression import Node, Operand
-from ckconf.runtime.modes.chunked_loss.head import Head, refusing_other_ops
+from ckconf.runtime.modes.chunked_loss.head import Head
 from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
 from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
+from ckconf.runtime.modes.tiling.call import refusing_obstacles
 from ckconf.runtime.modes.tiling.gradients import GradientSums, needs_whole_graph, placeholder, wide
 from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 
@@ -206,7 +207,7 @@ class HeadNode(torch.autograd.Function):
         arrivals = head.take_arrivals()
         if head.function.saves_input:
             head.call.check_sources()
-        with refusing_other_ops(head.region):
+        with refusing_obstacles(head.region):
             if gradient is not None and needs_whole_graph(gradient):
                 return None, *head.tiler().differentiable_gradients(list(head.trained.values()), gradient)
             if arrivals.jobs:

@@ -71,19 +71,23 @@ class OnBlanks(LeanDispatchMode):
         self.ops: list[Hashable] = []
         self.steps: list[Hashable] = []
         self.read: set[torch.UntypedStorage] = set()  # of the tensors that were there before
-        self.blanks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._blanks: list[weakref.ref[torch.UntypedStorage]] = []
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # real ones
+        self._numbers: dict[int, Hashable] = {}  # by a storage's id: where it came from
+
+    def has_live_blanks(self) -> bool:
+        return any(reference() is not None for reference in self._blanks)
 
     def blank(self, shape: Sequence[int], strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         tensor: Tensor = make_wrapper_subclass(Blank, shape, strides, dtype=dtype, device=device)
         forbid_data_access(tensor)  # a Triton kernel would be launched on a null pointer
-        self.blanks.add(tensor.untyped_storage())
+        self._blanks.append(weakref.ref(storage := tensor.untyped_storage()))
+        self._numbers[id(storage)] = len(self._blanks)
         return tensor
 
     @never_traced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, Tensor) and kind is not Tensor and not is_fake(kind) for kind in types):
+        if any(kind is not Blank and kind is not Tensor and not is_fake(kind) for kind in types):
             return NotImplemented  # a quantized weight comes back with its plain ops
         if not isinstance(op, OpOverload) or facts_of(op).family == "collective":
             raise MixesRows(f"it runs {op}, which cannot be repeated for each tile")
@@ -96,12 +100,10 @@ class OnBlanks(LeanDispatchMode):
         operands = [each for each in values if isinstance(each, Tensor)]
         if torch.Tag.nondeterministic_seeded in op.tags and facts.family != "attention":
             raise Untileable(f"{facts.name} would draw other random numbers for tiles")
-        storages = [tensor.untyped_storage() for tensor in operands]
-        is_real = not any(storage in self.blanks for storage in storages)
-        found = [
-            t for t, s in zip(operands, storages, strict=True) if s not in self.blanks and s not in self._made
-        ]
-        for tensor in written_tensors(facts, args, kwargs):
+        real = [tensor for tensor in operands if type(tensor) is not Blank]
+        found = [tensor for tensor in real if tensor.untyped_storage() not in self._made]
+        is_real = len(real) == len(operands)
+        for tensor in written_tensors(facts, args, kwargs) if facts.writes else ():
             if any(tensor is each for each in found):
                 raise Untileable(f"{facts.name} writes to its state")
             if not (is_real or isinstance(tensor, Blank)):
@@ -112,13 +114,11 @@ class OnBlanks(LeanDispatchMode):
             raise MixesRows(f"{facts.name} is not known to treat each token by itself")
         self.read.update(tensor.untyped_storage() for tensor in found)
         described, kinds = (_described(args), _described(tuple(kwargs.items()))), tuple(map(type, values))
-        self.ops.append(
-            (
-                op,
-                described,
-                *(self._numbers.setdefault(s, len(self.ops) * 64 + at) for at, s in enumerate(storages)),
-            )
-        )
+        sources = [
+            self._numbers.setdefault(id(t.untyped_storage()), (len(self.ops), at))
+            for at, t in enumerate(operands)
+        ]
+        self.ops.append((id(op), described, *sources))
         if (step := step_of(op, args, kwargs)) is not None:
             self.steps.append(step)
         if is_real and (facts.ignorable or facts.writes):
@@ -128,7 +128,9 @@ class OnBlanks(LeanDispatchMode):
             if operands or any(torch.Size(each.shape).numel() > _MOST_MADE for each in _layouts_in(layouts)):
                 return self._result(facts, args, kwargs, operands, layouts)
         result = op(*args, **kwargs)
-        self._made.update(each.untyped_storage() for each in flat_results(result) if isinstance(each, Tensor))
+        for storage in (each.untyped_storage() for each in flat_results(result) if isinstance(each, Tensor)):
+            self._made.add(storage)
+            self._numbers[id(storage)] = len(self.ops), -1
         return result
 
     def _result(self, facts: Any, args: Any, kwargs: Any, operands: list[Tensor], layouts: Any) -> Any:
@@ -144,7 +146,6 @@ class OnBlanks(LeanDispatchMode):
         tensor = self.blank(*layout, device)
         if base is not None:
             share_storage(tensor, base)
-        self._numbers.setdefault(tensor.untyped_storage(), len(self.ops) * 64 - 1)
         return tensor
 
 

@@ -2,8 +2,8 @@
 
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ckconf._torch.modules import global_hooks
 from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call
+from ckconf.runtime.modes.full import HIDDEN_STATE
 from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.objects import Entered
@@ -35,13 +36,25 @@ class MixesRows(Untileable):
     """The module is no function of rows at all, so a rule that is not `optional` is mistaken."""
 
 
+@contextmanager
+def refusing_obstacles(region: Region) -> Iterator[None]:
+    """For tiles that run after their call has returned, when it is too late to run whole."""
+    try:
+        yield
+    except Untileable as error:
+        raise region.refusal(str(error), HIDDEN_STATE) from None
+
+
 class TileTranscript(Transcript):
     """While it is on, the regions inside the tiled module stand aside."""
 
     def label(self, operand: Any) -> Hashable:
-        is_scalar = type(operand) is Tensor and operand.is_cpu and not (operand.ndim or operand.requires_grad)
-        with hidden_from_modes() if is_scalar else nullcontext():
-            return super().label(operand) or (repr(operand.item()) if is_scalar else None)
+        if (label := super().label(operand)) is not None or type(operand) is not Tensor:
+            return label
+        with hidden_from_modes():
+            return (
+                None if operand.ndim or operand.requires_grad or not operand.is_cpu else repr(operand.item())
+            )
 
 
 class RowCall:

@@ -8,6 +8,7 @@ import math
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ class _Rows:
     products: frozenset[int]  # the matmuls that its values depend on
 
 
+@cache
 def bare_name(op: OpOverload) -> str:
     return schema_of(op).name.partition("::")[2].removesuffix("_")
 
@@ -76,7 +78,7 @@ def step_of(op: OpOverload, args: Any, kwargs: Any) -> Hashable | None:
         return None
     if facts.family == "matmul":
         return "matmul"
-    if torch.Tag.pointwise in op.tags or name in _ELEMENTWISE | {"arange", "scalar_tensor"}:
+    if name in _ELEMENTWISE or name in ("arange", "scalar_tensor") or torch.Tag.pointwise in op.tags:
         return name, *(value for value in (*args, *kwargs.values()) if isinstance(value, int | float))
     return name
 

@@ -129,7 +129,7 @@ class _Trace:
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def has_survivors(self) -> bool:
-        return bool(self._mode.blanks) or any(each() is not None for each in self._stand_ins)
+        return self._mode.has_live_blanks() or any(each() is not None for each in self._stand_ins)
 
     def outcome(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> RowFunction | tuple[type, str]:
         """A failure comes as its kind and text, since an exception would hold its frames' blanks."""
@@ -187,7 +187,9 @@ class _Trace:
             function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
         if generators != self._generator_states():
             raise Untileable("it draws from a generator of its own, and each tile would")
-        function.read = frozenset(p for p, w in enumerate(weights) if storage_of(w) in (None, *mode.read))
+        function.read = frozenset(
+            p for p, w in enumerate(weights) if (storage := storage_of(w)) is None or storage in mode.read
+        )
         function.saves_input = all(tensor.untyped_storage() in self._saved for tensor in rows)
         function.dropouts, function.transcript = tuple(masks.met), transcript.entries
         function.has_custom_backward = self._has_custom_backward
