@@ -7,7 +7,6 @@ REFUSED = {
     "func_grad_inside_forward": {"full", "selective", "reentrant", "none"},
     "backward_inside_forward": RUNS_FORWARD_AGAIN,
     "state_updated_with_gradients_on": {"reentrant"},
-    "logits_read_after_the_weight_is_halved": {"chunked_loss"},
 }
 
 # State that a snapshot need not reach, so long as a check notices it.

@@ -2,6 +2,7 @@ import copy
 import gc
 import io
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ckconf
+from tests.runtime.support import as_on_an_accelerator
 from tests.tiles import losses
 from tests.tiles.support import (
     VOCAB,
@@ -175,12 +177,52 @@ def test_the_output_can_be_read_after_an_optimizer_step(fused):
 
 @pytest.mark.parametrize("write", [lambda w: w.detach().mul_(2), lambda w: w.data.mul_(2)])
 @pytest.mark.parametrize("read", [lambda x: x.argmax(-1), repr, lambda x: x.mean(0)])
-def test_the_output_is_never_silently_stale(write, read):
-    model, _ = with_policy(tiny(), chunked())
-    logits = model(tokens())
-    write(model.head.weight)
-    with pytest.raises(ckconf.RecomputeError, match=r"head \(rule 'head'\).*weights has been changed"):
-        read(logits)
+@pytest.mark.parametrize("device", [nullcontext, as_on_an_accelerator])
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_the_output_is_never_silently_stale(write, read, device, has_graph):
+    model, _ = with_policy(plain := tiny(), chunked())
+    with device(), torch.set_grad_enabled(has_graph):
+        logits = model(tokens())
+        write(model.head.weight)
+        if has_graph and device is as_on_an_accelerator:
+            with pytest.raises(
+                ckconf.RecomputeError, match=r"head \(rule 'head'\).*weights has been changed"
+            ):
+                read(logits)
+        else:
+            assert_same(read(logits.detach()), read(plain(tokens()).detach()))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_a_batch_with_no_label_gives_zeros_though_its_loss_is_divided_by_zero(frozen, reduction):
+    def gradients(model):
+        loss = F.cross_entropy(model(tokens()).flatten(0, 1), torch.full((ROWS,), -100), reduction=reduction)
+        (loss.sum() / torch.tensor(0)).backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_same(gradients(with_policy(plain := tiny(frozen), chunked())[0]), gradients(plain))
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_small_results_that_are_kept_let_go_of_the_head(has_graph):
+    model, _ = with_policy(plain := tiny(), chunked())
+    inputs, kept, expected = [], [], plain(tokens())[[0, 1], [3, 4], :2].detach()
+    model.head.register_forward_pre_hook(
+        lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage()))
+    )
+    with torch.set_grad_enabled(has_graph):
+        for _ in range(3):
+            kept.append(model(tokens())[[0, 1], [3, 4], :2].detach())
+    assert [storage() for storage in inputs[:-1]] == [None, None]
+    assert_same(torch.stack(kept), torch.stack([expected] * 3))
+
+
+def test_the_output_can_become_a_parameter():
+    model, _ = with_policy(plain := tiny(), chunked())
+    parameter = nn.Parameter(model(tokens()).detach())
+    parameter.square().sum().backward()
+    assert_same(parameter.grad, 2 * plain(tokens()).detach())
 
 
 def test_the_output_can_be_saved_copied_and_printed():
@@ -197,12 +239,15 @@ def test_the_output_can_be_saved_copied_and_printed():
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_evaluation_goes_by_rows_and_a_decoding_step_runs_as_it_is(mode):
-    model, _ = with_policy(plain := tiny(), {"rules": chunked()["rules"] | tiled()["rules"]})
+    model, handle = with_policy(plain := tiny(), {"rules": chunked()["rules"] | tiled()["rules"]})
+    for each in (model, plain):
+        each.mlp.append(nn.LayerNorm(WIDTH).double())
     with mode():
         expected = losses.plain(plain(tokens()), tokens())
         with Watch(weights=[model.head.weight]) as logits, Watch(32, [model.mlp[0].weight]) as hidden:
             assert_same(losses.plain(model(tokens()), tokens()), expected)
         assert logits.most_rows == hidden.most_rows == 5
+        assert not handle.notes
         assert type(step := model(tokens((3, 1)))) is torch.Tensor
         assert torch.equal(step, plain(tokens((3, 1))))
 

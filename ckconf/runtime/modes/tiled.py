@@ -117,8 +117,9 @@ class _TiledCall:
 
     def _first_run(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
         on_save = (lambda tensor: self._samples.append(sample(tensor))) if self._call.has_values else None
+        tiler = self._tiler(inputs, weights)
         try:
-            output = self._tiler(inputs, weights).forward(on_save)
+            output = tiler.forward(on_save)
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as error:

@@ -17,6 +17,7 @@ Sample = bytes | int | Tensor | None  # None matches anything
 
 _WHOLE_BYTES = 1024  # up to which a CPU's sample has every element
 _FEW_WORDS = 1 << 13  # up to which NumPy takes longer to call than it saves
+_MOST_WORDS = 1024  # or a little more. Each is a miss of the cache.
 _DEVICE_BYTES = 512  # the least that CUDA's allocator hands out
 # All of memory as one buffer, so that reading a tensor takes no op. A buffer cannot begin at zero.
 _START = 8
@@ -59,14 +60,14 @@ def _hash_of(start: int, nbytes: int) -> int:
         return hash(_BYTES[start : start + nbytes].tobytes())
     count, step = nbytes // 8, _step_for(nbytes // 8)
     if start % 8 or count > _FEW_WORDS:
-        return hash(np.frombuffer(_BYTES, np.uint64, count, start)[::step].tobytes())
+        return int(np.add.reduce(np.ndarray(-(-count // step), np.uint64, _BYTES, start, 8 * step)))
     return hash(_WORDS[start // 8 : start // 8 + count : step].tobytes())
 
 
 @lru_cache(maxsize=1024)
 def _step_for(total: int) -> int:
-    """It meets each row and each column of a matrix whose sides are within 8 times of each other."""
-    return _prime_near(math.isqrt(total) // 4, is_below=True)
+    """A prime, so that the sample moves across the columns as it goes down the rows."""
+    return _prime_near(max(math.isqrt(total) // 4, total // _MOST_WORDS), is_below=True)
 
 
 @lru_cache(maxsize=1024)

@@ -17,11 +17,12 @@ from torch import nn
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, RowIds
-from ckconf.runtime.modes.chunked_loss.head import Head, Uses, heads_to_preserve
+from ckconf.runtime.modes.chunked_loss.head import Head, Uses, live_heads
 from ckconf.runtime.modes.chunked_loss.history import Origin
 from ckconf.runtime.modes.chunked_loss.logits import Logits, Meaning, make_logits
 from ckconf.runtime.modes.chunked_loss.ops import by_rows
 from ckconf.runtime.modes.chunked_loss.reduction import HeadNode
+from ckconf.runtime.modes.chunked_loss.use import values_of
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable, width_and_rows
 from ckconf.runtime.modes.tiling.independence import Study
 from ckconf.runtime.modes.tiling.row_tracker import Product
@@ -31,7 +32,7 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.tensors import is_strided
 
-Logits.by_rows = staticmethod(by_rows)
+Logits.by_rows, Logits.values_of = staticmethod(by_rows), staticmethod(values_of)
 
 
 class ChunkedLoss(Mode):
@@ -41,8 +42,9 @@ class ChunkedLoss(Mode):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        heads_to_preserve()  # now, as the first call may come inside an optimizer's step
+        live_heads()  # now, as the first call may come inside an optimizer's step
         self._study = Study({})
+        self._evaluated: object = None  # the latest copies of its weights, for the next call to share
         self._uses: dict[bool, Uses] = {}  # of the latest call, with gradients on and with them off
 
     def run(self, call: Call) -> Any:
@@ -50,6 +52,9 @@ class ChunkedLoss(Mode):
         size = self.region.spec.rows or head_tile_rows(width, list(call.module.parameters()))
         if not rows or (rows <= size and not has_graph):
             return call.run()
+        for earlier in list(live_heads()):
+            if earlier.region is self.region and earlier.stand_ins:
+                earlier.settle()
         try:
             row_call = RowCall(self.region, call)
             linear = _linear_function(row_call)
@@ -63,6 +68,7 @@ class ChunkedLoss(Mode):
         else:
             head = Head(row_call, function, size, is_linear=linear is not None)
             head.expected, self._uses[has_graph] = self._uses.get(has_graph), head.uses
+            self._evaluated = None if has_graph or head.device.type == "cpu" else head.weights
             return _stand_in_for(head)
         finally:
             self.region.forget_call()

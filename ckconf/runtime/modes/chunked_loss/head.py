@@ -1,7 +1,8 @@
 """One call of a head whose output is not computed, and what it takes to compute any rows of it later."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -24,8 +25,9 @@ from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
-from ckconf.runtime.replay.fingerprint import differing, fingerprint
-from ckconf.runtime.tensors import was_freed
+from ckconf.runtime.replay.fingerprint import fingerprint
+from ckconf.runtime.replay.probe import HostCopy, LazyCopy, Probe
+from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
 
 
 @dataclass
@@ -58,47 +60,59 @@ class Head:
         self.expected: Uses | None = None
         self.uses = Uses()
         self.statistics: dict[Hashable, tuple[list[Tensor], np.ndarray]] = {}  # with the rows that are known
-        self.stand_ins: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.stand_ins: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.reductions = 0
         self.is_watched = False  # something wants the whole output's gradient
         self.has_run_backward = False
         self._arrivals = Arrivals(-1)
         self._masks = draw_masks(function.dropouts, inputs[0])
-        self._weights = self._hold_weights()
-        self._watched = {place: _Watch(weight) for place, weight in self._weights.items()}
+        # FSDP may free a gathered weight as soon as its module returns, before any loss has run.
+        is_sharded = is_managed_by_fsdp(call.module)
+        self.weights = {
+            place: _Weight(
+                weight.detach().clone() if is_sharded else weight,
+                is_copied=not (call.has_graph or is_sharded),
+            )
+            for place, weight in enumerate(self._originals)
+            if place in function.read
+            and (
+                weight.requires_grad
+                or type(weight) is nn.Parameter
+                or (type(weight) is Tensor and is_sharded)
+            )
+        }
+        self._input_bytes = sum(each.nbytes for each in inputs)
         snapshot.release_arguments()
         for guard in snapshot.inputs:
             guard.finish()
         snapshot.finish()
         for attributes, name, value in function.assignments:
             attributes[name] = value
-        if call.has_values and any(self._originals[place].requires_grad for place in self._weights):
-            heads_to_preserve().add(self)
+        if call.has_values:
+            live_heads().add(self)
 
-    def tiler(self) -> Tiler:
-        self._check(contents=False)
+    def tiler(self, *, may_wait: bool = False) -> Tiler:
+        """A write through `.data` moves no version counter. Looking for one waits for the device."""
         snapshot, weights = self.call.snapshot, list(self._originals)
+        may_wait |= not in_backward() and (
+            self.device.type == "cpu" or self.has_run_backward or not self.call.has_graph
+        )
         for place in self.function.read:
-            if (held := self._weights.get(place)) is None:
+            if place not in self.weights:
                 weights[place] = snapshot.state[place].restore()
+            elif (values := self.weights[place].as_it_was(may_wait=may_wait)) is not None:
+                weights[place] = like_weight(weights[place], values)
             else:
-                weights[place] = like_weight(
-                    weights[place], held.to(weights[place].device, non_blocking=True)
-                )
+                raise stale(self.region, "one of its weights")
         inputs = [guard.contents() for guard in snapshot.inputs]
         tiler = Tiler(self.call, self.function, self.size, inputs, self._masks, self.call.stand_ins(weights))
         if in_backward():
             tiler.check_custom_backward()
         return tiler
 
-    def check_contents(self) -> None:
-        """A write through `.data` moves no version counter. Looking for one waits for the device."""
-        self._check(contents=True)
-
     def whole(self) -> Tensor:
-        self.check_contents()
         with refusing_obstacles(self.region):
-            return self.tiler().forward()
+            return self.tiler(may_wait=True).forward()
 
     def arrivals(self) -> Arrivals:
         if self._arrivals.backward != running_backward():  # an earlier one stopped short of the head
@@ -110,38 +124,57 @@ class Head:
         self.has_run_backward = True
         return arrivals
 
-    def preserve(self, changing: set[int]) -> None:
-        """Copy the weights with those ids to host memory, so that the output can still be read."""
-        for place, watch in list(self._watched.items()):
-            if id(self._originals[place]) in changing and not watch.has_changed(
-                contents=self.device.type == "cpu"
-            ):
-                self._weights[place] = self._weights[place].to("cpu", copy=True, non_blocking=True)
-                del self._watched[place]
+    def settle(self, changing: Collection[int] = ()) -> None:
+        """Compute the stand-ins that are left if they are small beside what they hold.
 
-    def _hold_weights(self) -> dict[int, Tensor]:
-        # FSDP may free a gathered weight as soon as its module returns, before any loss has run.
-        is_sharded = is_managed_by_fsdp(self.call.module)
-        weights = {place: self._originals[place] for place in self.function.read}
-        return {
-            place: weight.detach().clone() if is_sharded else weight.detach()
-            for place, weight in weights.items()
-            if weight.requires_grad or type(weight) is nn.Parameter or (type(weight) is Tensor and is_sharded)
-        }
-
-    def _check(self, *, contents: bool) -> None:
-        if any(watch.has_changed(contents=contents) for watch in self._watched.values()):
-            raise stale(self.region, "one of its weights")
+        Otherwise copy the weights with those ids to host memory, so that the output can still be read.
+        """
+        left = list(self.stand_ins.values())
+        weights = [each for place, each in self.weights.items() if id(self._originals[place]) in changing]
+        held = self._input_bytes + sum(
+            each.nbytes // 16 for each in self.weights.values() if each.is_changed or each in weights
+        )
+        if sum(each.nbytes for each in left) <= held and all(each.may_be_settled() for each in left):
+            with suppress(RecomputeError):  # it is raised again if they are read
+                for each in left:
+                    each.settle()
+        for each in weights if self.stand_ins else ():
+            each.copy_to_host()
 
 
-class _Watch:
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version, self._before = tensor, version_of(tensor), fingerprint(tensor)
+class _Weight:
+    """One that a head reads. A CPU's is shared lazily, and `is_copied` copies any other to the host."""
 
-    def has_changed(self, *, contents: bool) -> bool:
-        if version_of(self._tensor) != self._version or was_freed(self._tensor):
-            return True
-        return contents and bool(differing([(self._before, fingerprint(self._tensor))]))
+    def __init__(self, weight: Tensor, *, is_copied: bool) -> None:
+        self._tensor, self._version, self.nbytes = (
+            weight.detach(),
+            version_of(weight),
+            weight.numel() * weight.element_size(),
+        )
+        can_copy = is_strided(weight) and not is_shape_only(weight)
+        lazy = LazyCopy.of(weight) if can_copy else None
+        self._probe = lazy or (
+            HostCopy(self._tensor) if can_copy and is_copied else Probe(fingerprint(weight))
+        )
+        self._copy: Tensor | None = None
+
+    @property
+    def is_changed(self) -> bool:
+        return self._copy is not None or version_of(self._tensor) != self._version or was_freed(self._tensor)
+
+    def as_it_was(self, *, may_wait: bool) -> Tensor | None:
+        """None if that is lost. Backward gets no earlier values, which autograd would not read either."""
+        if self._copy is not None:
+            return self._copy.to(self._tensor.device, non_blocking=True)
+        is_cheap = isinstance(self._probe, LazyCopy)
+        if not (self.is_changed or ((may_wait or is_cheap) and self._probe.differs_from(self._tensor))):
+            return self._tensor
+        return None if in_backward() else self._probe.contents()
+
+    def copy_to_host(self) -> None:
+        if self._copy is None and (values := self.as_it_was(may_wait=self._tensor.is_cpu)) is not None:
+            self._copy = values.to("cpu", copy=True, non_blocking=True)
+            self._probe = Probe(None)
 
 
 def stale(region: Region, what: str) -> RecomputeError:
@@ -152,14 +185,14 @@ def stale(region: Region, what: str) -> RecomputeError:
 
 
 @cache
-def heads_to_preserve() -> "weakref.WeakSet[Head]":
+def live_heads() -> "weakref.WeakSet[Head]":
     """The heads whose output may yet be read, which every optimizer looks at before its step."""
     heads: weakref.WeakSet[Head] = weakref.WeakSet()
 
     def preserve(optimizer: torch.optim.Optimizer) -> None:
         for head in list(heads):
             if head.stand_ins:
-                head.preserve({id(each) for group in optimizer.param_groups for each in group["params"]})
+                head.settle({id(each) for group in optimizer.param_groups for each in group["params"]})
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         preserve(optimizer)

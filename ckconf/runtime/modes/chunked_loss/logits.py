@@ -63,11 +63,21 @@ class Logits(Tensor):
 
     # Set by the package, whose ops import this module. It raises `NotByRows` for what it cannot do.
     by_rows: ClassVar[Callable[[str, Any, Any, Any], Any]]
+    values_of: ClassVar[Callable[["Logits"], Tensor]]
 
     meaning: Meaning
     link: Any  # the gradient function that ckconf gave it
     whole: Tensor | None
     whole_version: int
+
+    def may_be_settled(self) -> bool:
+        return not self.requires_grad and self.meaning.node is not None and len(self.meaning.heads) == 1
+
+    def settle(self) -> None:
+        """Compute the values, and let go of the head."""
+        with torch.inference_mode(False):
+            self.whole, self.whole_version = Logits.values_of(self), -1
+        del vars(self).pop("meaning").head.stand_ins[id(self)]
 
     @classmethod
     @never_compiled
@@ -82,11 +92,11 @@ class Logits(Tensor):
             with without_subclass_functions():
                 if name == "grad" and operands[0].retains_grad and _is_split(operands[0]):
                     return _sum_of(operands[0].grad, operands[0].whole.grad)  # type: ignore[union-attr]
-                if operands[0].whole is not None and name != "__hash__" and _is_settled(operands[0]):
+                if operands[0].whole is not None and name != "__hash__" and _is_linked(operands[0]):
                     args = (operands[0].whole, *args[1:])
                 return func(*args, **kwargs)
         for each in operands:
-            _settle(each)
+            _relink(each)
         if func in _WATCHING and (
             split := [each for each in _watched(func, args, kwargs) if _is_split(each)]
         ):
@@ -107,7 +117,8 @@ class Logits(Tensor):
             except NotByRows:
                 pass
         args, kwargs = history.replace((args, kwargs), Logits, lambda each: _whole(each, name))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return operands[0] if name == "requires_grad_" else result  # `nn.Parameter` wants the same class
 
     @classmethod
     @never_compiled
@@ -170,7 +181,7 @@ def _whole(logits: Logits, user: str) -> Tensor:
         known: dict[History, Any] = {}
         with torch.inference_mode(False), torch.enable_grad():
             for each in family.values():
-                _settle(each)
+                _relink(each)
             values = [each.meaning.history.replay(known) for each in family.values()]
         for each, value in zip(family.values(), values, strict=True):
             each.whole, each.whole_version = value, version_of(value)
@@ -190,8 +201,8 @@ def _watched(func: Any, args: Any, kwargs: Any) -> Iterator[Logits]:
 
 def _is_split(logits: Logits) -> bool:
     """Whether a reduction took the stand-in before it was made whole, so each gets part of the gradient."""
-    is_reduced = any(head.reductions for head in logits.meaning.heads)
-    return is_reduced and logits.whole is not None and version_of(logits.whole) == logits.whole_version
+    is_as_made = logits.whole is not None and version_of(logits.whole) == logits.whole_version
+    return is_as_made and any(head.reductions for head in logits.meaning.heads)
 
 
 def _watch_both(split: list[Logits], func: Any, args: Any, kwargs: Any) -> Any:
@@ -219,19 +230,20 @@ def _sum_of(one: Tensor | None, other: Tensor | None) -> Tensor | None:
     return other if one is None else one if other is None else one + other
 
 
-def _is_settled(logits: Logits) -> bool:
+def _is_linked(logits: Logits) -> bool:
     with without_subclass_functions():
         return logits.grad_fn is logits.link
 
 
-def _settle(logits: Logits) -> None:
+def _relink(logits: Logits) -> None:
     """If a custom Function has returned the stand-in, gradients must from now on go through that."""
-    if _is_settled(logits):
+    if _is_linked(logits):
         return
     with without_subclass_functions(), torch.enable_grad():
         logits.link, place = logits.grad_fn, _Relay.apply(logits)
         if (whole := logits.whole) is not None:
             logits.whole = Fill.apply(place, whole.detach)
+            return
     node, earlier = logits.meaning.node, logits.meaning.history
     # DDP returns a detached clone, and lets the absence of a gradient pass.
     is_transparent = (

@@ -103,7 +103,7 @@ def _read(use: Use, *args: Any, **kwargs: Any) -> Any:
         head = logits.meaning.head
         if len(logits.meaning.rows) > head.size:
             note_whole(head, f"`{use.name}`")
-        head.check_contents()
+        head.tiler(may_wait=True)  # which refuses a changed weight
         return values_of(logits)
 
     args, kwargs = history.replace((use.args, use.kwargs), Logits, values)

@@ -65,8 +65,6 @@ class _Pass:
 
     def projection(self, head: Head) -> "_Projection":
         if head not in self._projections:
-            if not in_backward() and (head.device.type == "cpu" or head.has_run_backward):
-                head.check_contents()
             self._projections[head] = (_Linear if head.is_linear else _Projection)(head, self.sums.get(head))
         return self._projections[head]
 

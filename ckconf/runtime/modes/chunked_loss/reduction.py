@@ -148,7 +148,9 @@ class Reduction:
         if graph_is_retained():
             early = GradientSums({place: each.clone() for place, each in early.items()})
         for each in early.values():
-            each.mul_(gradient.to(each.device))
+            # Ignored labels give exact zeros, even where a loss is divided by a count of none.
+            is_zero = torch.linalg.vector_norm(each, torch.inf, -1, keepdim=bool(each.ndim)) == 0
+            each.mul_(torch.where(is_zero, 0, gradient.to(each.device)))
         return early
 
 

@@ -134,7 +134,8 @@ class _Trace:
     def outcome(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> RowFunction | tuple[type, str]:
         """A failure comes as its kind and text, since an exception would hold its frames' blanks."""
         try:
-            with without_dispatch_modes(), counted(0), Undo() as undo:
+            # In inference mode, ops such as `matmul` would not be taken apart.
+            with without_dispatch_modes(), torch.inference_mode(False), counted(0), Undo() as undo:
                 remove_function_modes("ckconf.runtime", undo.callback)
                 return self._run(inputs, weights, undo)
         except Untileable as error:
