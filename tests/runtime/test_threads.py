@@ -225,7 +225,8 @@ def test_a_region_inside_a_replay_draws_as_it_first_did_while_another_thread_liv
 
     def build():
         seed()
-        return nn.Sequential(nn.Linear(WIDTH, WIDTH), Draws(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+        draws = Draws(WIDTH, WIDTH)
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), draws, draws, nn.Linear(WIDTH, WIDTH))
 
     def step(model):
         loss = model(torch.randn(ROWS, WIDTH)).square().mean()
@@ -234,7 +235,7 @@ def test_a_region_inside_a_replay_draws_as_it_first_did_while_another_thread_liv
 
     rules = {
         "whole": {"match": {"name": "()"}, "nested": True},
-        "part": {"match": {"name": "1"}, "mode": inner},
+        "part": {"match": {"type": "Draws"}, "mode": inner},
     }
     expected, model = observe(build(), step, steps=3), build()
     ckconf.apply(model, {"rules": rules})

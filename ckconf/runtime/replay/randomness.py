@@ -142,10 +142,12 @@ class MovedDraws:
         ):
             rewind(_PYTHON, self._starts[_PYTHON], undo)
         else:  # Python's generator has no lock, so wait and see whether this thread draws at all
+            present: list[Any] = []  # noted at the draw, when an inner region's `Undo` may be open
+            undo.callback(lambda: present and _PYTHON.set(*present))
             undo.callback(sys.setprofile, None)
-            sys.setprofile(partial(self._rewind_at_first_draw, undo))
+            sys.setprofile(partial(self._rewind_at_first_draw, present))
 
-    def _rewind_at_first_draw(self, undo: Undo, frame: FrameType, event: str, function: Any) -> None:
+    def _rewind_at_first_draw(self, present: list[Any], frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             owner = getattr(function, "__self__", None)
         elif event == "call" and frame.f_globals is vars(random):
@@ -155,7 +157,8 @@ class MovedDraws:
         if owner is _PYTHONS:
             sys.setprofile(None)
             self._region.habits.draws_from_python = True
-            rewind(_PYTHON, self._starts[_PYTHON], undo)
+            present.append(_PYTHON.get())
+            _PYTHON.set(self._starts[_PYTHON])
 
 
 class CpuDraws:
