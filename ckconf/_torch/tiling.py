@@ -1,8 +1,8 @@
 """What running a module on tiles needs."""
 
-from torch import nn
+from torch import Tensor, nn
 
-from ckconf._torch.missing import POLICIES, TILES, private
+from ckconf._torch.missing import POLICIES, TILES, private, private_or
 
 # Unlike `hidden_from_modes`, it lets a new mode be entered.
 without_dispatch_modes = private("torch.utils._python_dispatch._disable_current_modes", TILES)
@@ -12,6 +12,16 @@ without_subclass_functions = private("torch._C.DisableTorchFunctionSubclass", TI
 running_backward = private("torch._C._current_graph_task_id", POLICIES)
 
 DDP_OUTPUT_NODE = "_DDPSinkBackward"  # passes gradients on as they are, absent ones too
+
+
+_set_access_error = private_or(
+    "torch._C._set_storage_data_ptr_access_error_msg", lambda storage, message: None
+)
+
+
+def forbid_reading(tensor: Tensor, message: str) -> None:
+    """For a tensor with no data. `other.data = tensor` takes its storage, and no subclass sees that."""
+    _set_access_error(tensor.untyped_storage()._cdata, message)
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:

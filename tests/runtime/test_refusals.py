@@ -141,9 +141,9 @@ def test_reentrant_says_why_it_gives_way(x, block, prepare, reason):
 
 
 def test_reentrant_refuses_a_side_output_that_appears_late(x):
-    model, collected = wrapped(mode="reentrant"), []
+    model, collected = wrapped(mode="reentrant"), Hidden()
     train(model, x, 3)
-    model.blocks[0].up.register_forward_hook(lambda module, args, output: collected.append(output))
+    model.blocks[0].up.register_forward_hook(lambda module, args, output: collected.__setitem__(0, output))
     with pytest.raises(ckconf.RecomputeError, match=r"hands out tensors.*`mode: full`"):
         model(x)
 

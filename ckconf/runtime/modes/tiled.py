@@ -90,6 +90,7 @@ class _TiledCall:
     def __init__(self, call: RowCall, function: RowFunction, size: int) -> None:
         self._call, self._function, self._size = call, function, size
         self._samples: list[Sample] = []  # of what the first tile saves
+        self._is_sampled = False
         self._draws: tuple[Any, Any] | None = None
 
     def run(self, keeper: Keeper) -> Tensor:
@@ -128,6 +129,7 @@ class _TiledCall:
             if "can't allocate memory" in str(error) or isinstance(error, Untileable):
                 raise
             raise Untileable(f"on a tile it raised {type(error).__name__}: {error}") from error
+        self._is_sampled = self._call.has_values and tiler.alike is None  # compiled code saves other tensors
         for attributes, name, value in self._function.assignments:
             attributes[name] = value
         return output
@@ -159,7 +161,7 @@ class _TiledCall:
             tiler.check_custom_backward()
             if needs_whole_graph(cotangent):
                 return tiler.differentiable_gradients(trained, cotangent)
-            tiler.backward(cotangent, sums, compare if call.has_values else None)
+            tiler.backward(cotangent, sums, compare if self._is_sampled else None)
         if snapshot.check is not None:
             snapshot.check.note_backward()
         return sums.hand_over(fetched)

@@ -5,11 +5,12 @@ import os
 import re
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _INSTALLED = (
     sysconfig.get_path("stdlib") + os.sep,
@@ -20,10 +21,16 @@ _INSTALLED = (
 _WEIGHT = re.compile("weight|bias|param")
 
 
+WHOLLY = ("wholly", None)
+Use = tuple[str, Any]  # ("attribute", its name), ("item", a constant key), or `WHOLLY`
+
+
 class Names(NamedTuple):
     variables: frozenset[str] = frozenset()  # globals, and those of enclosing functions
     attributes: frozenset[str] = frozenset()
-    used: frozenset[str] = frozenset()  # those of both that it does more with than add to them, as to a log
+    read: frozenset[str] = frozenset()  # those of both that it does more with than add to them
+    summed: frozenset[str] = frozenset()  # those that it adds to by `+=` or `update`, not by `append`
+    uses: frozenset[tuple[Any, Use]] = frozenset()  # what it takes of each name or constant key
     takes_data: bool = False  # it has `x.data`, of something that may be an activation
 
     def __or__(self, other: "Names") -> "Names":
@@ -32,19 +39,19 @@ class Names(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    instructions = list(dis.get_instructions(code))
-    # In `a.b.append(x)` and in `a.b += x`, each name on the left begins where the whole does.
-    additions = {
-        _start(each)
-        for each in instructions
-        if each.argrepr == "+=" or (_is_attribute(each) and each.argval in ("append", "extend", "update"))
-    }
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     variables = [each for each in instructions if each.opname.endswith(("_GLOBAL", "_DEREF", "_NAME"))]
     attributes = list(filter(_is_attribute, instructions))
+    # In `a.b.append(x)` and in `a.b += x`, each name on the left begins where the whole does.
+    appends = {_start(each) for each in attributes if each.argval in ("append", "extend")}
+    sums = {_start(each) for each in instructions if each.argrepr == "+=" or each.argval == "update"}
+    additions = appends | sums
     names = Names(
         frozenset(each.argval for each in variables),
         frozenset(each.argval for each in attributes),
         frozenset(each.argval for each in variables + attributes if _start(each) not in additions),
+        frozenset(each.argval for each in variables + attributes if _start(each) in sums),
+        frozenset(_uses_in(instructions, set(map(id, variables + attributes)))),
         any(
             _is_attribute(each) and each.argval == "data" and not _WEIGHT.search(str(owner.argval))
             for owner, each in pairwise(instructions)
@@ -54,6 +61,21 @@ def names_in(code: CodeType) -> Names:
         if isinstance(constant, CodeType):
             names |= names_in(constant)
     return names
+
+
+def _uses_in(instructions: list[dis.Instruction], named: set[int]) -> Iterator[tuple[Any, Use]]:
+    def is_key(at: int) -> bool:
+        following = instructions[at + 1 : at + 2]
+        is_subscript = any(each.opname.endswith("_SUBSCR") or each.argrepr == "[]" for each in following)
+        return (
+            is_subscript and instructions[at].opname == "LOAD_CONST" and type(instructions[at].argval) is str
+        )
+
+    for at, each in enumerate(instructions):
+        if id(each) in named or is_key(at):
+            after = min(at + 1 + is_key(at), len(instructions) - 1)
+            kind = "attribute" if _is_attribute(instructions[after]) else "item" if is_key(after) else None
+            yield each.argval, WHOLLY if kind is None else (kind, instructions[after].argval)
 
 
 def _is_attribute(instruction: dis.Instruction) -> bool:

@@ -26,6 +26,7 @@ class Part(NamedTuple):
     write: Callable[[Any, Any], None]
 
 
+Store = tuple[Any, Part]  # an object, and one of its parts
 Cell = tuple[Any, Part, Items]  # an object, one of its parts, and what that held
 
 
@@ -56,6 +57,21 @@ def _write_dict(target: dict[Any, Any], items: dict[Any, Any]) -> None:
 def _assign_items(table: Any, items: dict[str, Any]) -> None:
     for key, value in items.items():
         table[key] = value
+
+
+def values_in(items: Any) -> Iterable[Any]:
+    return items.values() if isinstance(items, dict) else items  # type: ignore[no-any-return]
+
+
+def keyed_part(keys: list[Any]) -> Part:
+    """Some of a dict's items. The others may be another thread's."""
+
+    def write(target: dict[Any, Any], items: dict[Any, Any]) -> None:
+        for key in target.keys() & set(keys) - items.keys():
+            del target[key]
+        target.update(items)
+
+    return Part(lambda target: {key: target[key] for key in keys if key in target}, write)
 
 
 def named_part(names: list[str]) -> Part:

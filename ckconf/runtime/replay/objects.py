@@ -11,8 +11,8 @@ from ckconf.runtime.call import Call
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.containers import BASES, Contents
 from ckconf.runtime.replay.guard import Guard
+from ckconf.runtime.replay.logs import protect_logs
 from ckconf.runtime.replay.randomness import rewind
-from ckconf.runtime.replay.scope import protect_logs
 from ckconf.runtime.replay.settings import Settings
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.undo import Undo
@@ -79,6 +79,7 @@ class Objects:
         self._iterators = {id(each): _Iterator(region, each) for each in walk.iterators}
         self._records, self._logs = list(walk.records.values()), walk.logs
         self.hooks, self.caches, self.has_iterators = walk.hooks, walk.caches, bool(walk.iterators)
+        self.calls_unreached = walk.calls_unreached
         stand_ins = guards | self._arguments | self._iterators | walk.records
         # Whether a module holds any stand-in.
         in_modules = (

@@ -6,7 +6,7 @@ Installed libraries' code is not read. Their globals are machinery, which must g
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
@@ -14,13 +14,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ckconf.runtime.replay.code import Names, is_own_function, is_own_module, names_in
-from ckconf.runtime.replay.containers import ATTRIBUTES, CONTAINERS, Cell, Part, named_part, parts_of
-from ckconf.runtime.replay.probe import SMALL_BYTES
-from ckconf.runtime.tensors import tensors_in
-from ckconf.runtime.undo import Undo
-
-Store = tuple[Any, Part]
+from ckconf._torch.modules import MODULE_TABLES
+from ckconf.runtime.replay.code import Names, Use, is_own_function, is_own_module, names_in
+from ckconf.runtime.replay.containers import ATTRIBUTES, CONTAINERS, Part, keyed_part, named_part
 
 CACHED_FUNCTION = type(lru_cache(len))
 FOLLOWED = (
@@ -34,14 +30,20 @@ FOLLOWED = (
     ContextVar,
     weakref.ref,
 )
-# Methods that no forward calls, and that name much.
-_SETTING_UP = ("__init__", "__post_init__", "__new__", "__repr__", "__init_subclass__")
-_LONGEST_LOG = 4096  # nothing empties a longer one in each step
+_CALLED_BY_PYTHON = ("forward", "__call__", "__getattr__", "__getitem__", "__enter__", "__exit__", "__next__")
+
+
+class Variable(NamedTuple):
+    owner: Any
+    part: Part
+    name: str
+    is_read: bool = True  # else the code only adds to it
+    is_summed: bool = False
 
 
 class Scope(NamedTuple):
-    state: list[Store]
-    logs: list[Store]  # which the code only adds to
+    variables: list[Variable]
+    uses: dict[Any, set[Use]]  # by name or key: what the code takes of such a value
     takes_data: bool = False
 
 
@@ -51,8 +53,8 @@ def scope_of(value: Any) -> Scope | None:
         return _scope_of_functions([value])
     if isinstance(value, ModuleType) and is_own_module(value.__name__):
         names = [name for name, each in vars(value).items() if not (callable(each) or name[:2] == "__")]
-        return Scope([(value, named_part(names))], [])
-    return Scope([(value, _CONTEXT_VARIABLE)], []) if type(value) is ContextVar else None
+        return Scope([Variable(value, named_part(names), "")], {})
+    return Scope([Variable(value, _CONTEXT_VARIABLE, "")], {}) if type(value) is ContextVar else None
 
 
 def function_behind(value: Any) -> Any:
@@ -82,25 +84,40 @@ def referents_of(value: Any) -> Iterable[tuple[str, Any]]:
     return [("__wrapped__", value.__wrapped__)] if is_wrapper else ()
 
 
+def narrowed(value: Any, uses: Collection[Use]) -> list[Variable] | None:
+    """The attributes or items of `value` that code takes, as `scale` of `args.scale`. None if it needs all.
+
+    The rest may be large, or may belong to the training loop or another thread.
+    """
+    tables = [getattr(value, "__dict__", None)]
+    tables += map(vars(value).get, MODULE_TABLES) if isinstance(value, nn.Module) else ()
+    found = []
+    for kind, key in uses:
+        holders = {"attribute": tables, "item": [value]}.get(kind, [])
+        table = next((each for each in holders if type(each) is dict and key in each), None)
+        if table is None or isinstance(value, (*FOLLOWED, Tensor)):
+            return None
+        found.append(Variable(table, keyed_part([key]), key))
+    return found or None
+
+
 def _scope_of_class(cls: type) -> Scope | None:
     owners = [base for base in cls.__mro__ if is_own_module(base.__module__)]
-    functions = [
-        function
-        for base in owners
-        for name, member in vars(base).items()
-        if name not in _SETTING_UP
-        for function in _functions_in(member)
-    ]
     if not owners:
         return None
-    scope, names = _scope_of_functions(functions), _names_in(functions)
+    members = [(name, member) for base in owners for name, member in vars(base).items()]
+    # A module's forward says which of its methods run. Any of another object's may.
+    others = () if issubclass(cls, nn.Module) else (name for name, _ in members if name[:2] != "__")
+    wanted, called = {*_CALLED_BY_PYTHON, *others}, set()
+    while wanted != called:
+        called = set(wanted)
+        functions = [each for name, member in members if name in called for each in _functions_in(member)]
+        wanted |= (names := _names_in(functions)).attributes
+    scope = _scope_of_functions(functions)
     for base in owners:
-        plain = [
-            n
-            for n, v in vars(base).items()
-            if not (n.startswith(("__", "_abc")) or hasattr(type(v), "__get__"))
-        ]
-        _add(scope, base, plain, names.attributes - names.used)
+        for name, member in vars(base).items():
+            if not (name.startswith(("__", "_abc")) or hasattr(type(member), "__get__")):
+                scope.variables.append(_variable(base, named_part([name]), name, names))
     return scope
 
 
@@ -123,44 +140,33 @@ def _names_in(functions: Iterable[Any]) -> Names:
 
 def _scope_of_functions(functions: list[Any]) -> Scope:
     names = _names_in(functions)
-    scope, logs = Scope([], [], names.takes_data), (names.variables | names.attributes) - names.used
+    scope = Scope([], {}, names.takes_data)
+    for name, use in names.uses:
+        scope.uses.setdefault(name, set()).add(use)
     for namespace in {id(each.__globals__): each.__globals__ for each in functions}.values():
-        found = [name for name in sorted(names.variables) if name in namespace]
-        modules = {name: namespace[name] for name in found if isinstance(namespace[name], ModuleType)}
-        _add(scope, _Globals(namespace), [name for name in found if name not in modules], logs)
-        _add_modules(scope, modules.values(), names.attributes, logs, set())
+        _add_globals(scope, namespace, names.variables, names, set())
     for function in functions:
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            (scope.logs if name in logs else scope.state).append((cell, _CELL))
-        scope.state.append((function, _DEFAULTS))
-        scope.state.extend([(function, ATTRIBUTES)] * bool(vars(function)))
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        scope.variables.extend(_variable(cell, _CELL, name, names) for name, cell in cells)
+        parts = [_DEFAULTS, ATTRIBUTES] if vars(function) else [_DEFAULTS]
+        scope.variables.extend(Variable(function, part, "") for part in parts)
     return scope
 
 
-def _add_modules(scope: Scope, modules: Iterable[Any], names: Any, logs: Any, seen: set[str]) -> None:
-    """For `settings.scale`: of a module that is named, only the attributes that the code has."""
-    for module in modules:
-        if module is os and not names.isdisjoint(("environ", "getenv")):
-            scope.state.append((os.environ, named_part(["_data"])))
-        if is_own_module(module.__name__) and module.__name__ not in seen:
-            seen.add(module.__name__)
-            found = {name: vars(module)[name] for name in sorted(names & vars(module).keys())}
-            _add(scope, module, [n for n, each in found.items() if not isinstance(each, ModuleType)], logs)
-            inner = [each for each in found.values() if isinstance(each, ModuleType)]
-            _add_modules(scope, inner, names, logs, seen)
+def _add_globals(scope: Scope, namespace: dict[str, Any], wanted: Any, names: Names, seen: set[str]) -> None:
+    """Of a Python module that is named, as in `settings.scale`, it adds the attributes that the code has."""
+    for name in sorted(wanted & namespace.keys()):
+        if not isinstance(value := namespace[name], ModuleType):
+            scope.variables.append(_variable(namespace, keyed_part([name]), name, names))
+        elif value is os and not names.attributes.isdisjoint(("environ", "getenv")):
+            scope.variables.append(Variable(os.environ, named_part(["_data"]), ""))
+        elif is_own_module(value.__name__) and value.__name__ not in seen:
+            _add_globals(scope, vars(value), names.attributes, names, seen | {value.__name__})
 
 
-def _add(scope: Scope, owner: Any, names: list[str], logs: frozenset[str]) -> None:
-    for stores, is_log in ((scope.state, False), (scope.logs, True)):
-        if chosen := [name for name in names if (name in logs) is is_log]:
-            stores.append((owner, named_part(chosen)))
-
-
-class _Globals:
-    """A function's globals, as attributes."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.__dict__ = namespace
+def _variable(owner: Any, part: Part, name: str, names: Names) -> Variable:
+    is_read = name in names.read or name not in names.variables | names.attributes
+    return Variable(owner, part, name, is_read, name in names.summed)
 
 
 def _read_cell(cell: CellType) -> list[Any]:
@@ -180,46 +186,3 @@ def _read_variable(variable: ContextVar[Any]) -> list[Any]:
 _CELL = Part(_read_cell, lambda cell, items: setattr(cell, "cell_contents", *items) if items else None)
 _CONTEXT_VARIABLE = Part(_read_variable, lambda variable, items: items and variable.set(items[0]))
 _DEFAULTS = named_part(["__defaults__", "__kwdefaults__"])
-
-
-def protect_logs(logs: Iterable[Store], undo: Undo, *, wholly: bool, depth: int = 2) -> list[Cell]:
-    """Until `undo`, keep a replay's tensors out of logs, since a loss may be summed from those.
-
-    Counts and messages come twice, as a logger's lines do, unless `wholly`. Returns what the logs hold.
-    """
-    cells: list[Cell] = []
-    for owner, part in logs:
-        if not wholly and isinstance(owner, CONTAINERS) and len(owner) > _LONGEST_LOG:  # type: ignore[arg-type]
-            continue
-        items = part.read(owner)
-        undo.callback(_put_back, owner, part, items, wholly)
-        values = list(_values(items))
-        if (part is _CELL or isinstance(items, dict)) and any(map(_is_a_sum, values)):
-            spares = [each.detach().clone() if _is_a_sum(each) else each for each in values]
-            items = dict(zip(items, spares, strict=True)) if isinstance(items, dict) else spares
-            part.write(owner, items)  # `+=` would write to the tensor that was there
-        cells.append((owner, part, items))
-        stores = ((each, part) for each in values if _may_be_a_log(each) for part in parts_of(type(each)))
-        cells += protect_logs(stores, undo, wholly=wholly, depth=depth - 1) if depth else ()
-    return cells
-
-
-def _may_be_a_log(value: object) -> bool:
-    is_own = scope_of_class(type(value)) is not None and not isinstance(value, nn.Module | Tensor)
-    return is_own or isinstance(value, CONTAINERS)
-
-
-def _is_a_sum(value: object) -> bool:
-    return type(value) is Tensor and value.nbytes <= SMALL_BYTES
-
-
-def _values(items: Any) -> Iterable[Any]:
-    return items.values() if isinstance(items, dict) else items
-
-
-def _put_back(owner: Any, part: Part, items: Any, wholly: bool) -> None:
-    known = set(map(id, _values(items)))
-    present = part.read(owner)
-    added = [each for each in _values(present) if id(each) not in known]
-    if (wholly and (added or len(present) != len(items))) or any(True for _ in tensors_in(added)):
-        part.write(owner, items)

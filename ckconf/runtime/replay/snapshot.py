@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from ckconf._torch.tensors import version_of
 from ckconf.runtime.call import Call
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.replay.guard import Guard, TensorPath, WriteCheck, compare_probes
+from ckconf.runtime.replay.logs import cells_of
 from ckconf.runtime.replay.objects import Entered, Objects
 from ckconf.runtime.replay.probe import CopyBeforeWrite, WriteWatcher
 from ckconf.runtime.replay.randomness import CpuDraws, MovedDraws, SharedDraws, device_streams, rewind
@@ -79,7 +81,10 @@ class Snapshot:
         self.objects = Objects(region, call, walk, guards)
         self._start = None  # for `roll_back`
         if purpose is Purpose.ROLL_BACK and not keeper.in_replay:
-            self._start = walk.contents, [(guards[id(each)], each, alias(each)) for each in tensors]
+            self._start = (
+                replace(walk.contents, cells=[*walk.contents.cells, *cells_of(walk.logs)]),
+                [(guards[id(each)], each, alias(each)) for each in tensors],
+            )
 
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu} if self.has_values else ()
         self._streams = [] if is_for_tiles else [(each, each.get()) for each in device_streams(devices)]

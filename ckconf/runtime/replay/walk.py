@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from enum import Enum
 from functools import lru_cache, partial
 from itertools import filterfalse, islice
 from operator import itemgetter
@@ -16,15 +17,17 @@ from ckconf._torch.settings import parametrization_cache
 from ckconf.devices import RandomState
 from ckconf.runtime.call import Call
 from ckconf.runtime.replay import containers
-from ckconf.runtime.replay.containers import ATOMS, Contents, Part, parts_of
+from ckconf.runtime.replay.containers import ATOMS, Contents, Store, parts_of, values_in
+from ckconf.runtime.replay.logs import is_log
 from ckconf.runtime.replay.randomness import GENERATORS, stream_of
 from ckconf.runtime.replay.records import FEWEST_RECORDS, Records
 from ckconf.runtime.replay.scope import (
     CACHED_FUNCTION,
     FOLLOWED,
     Scope,
-    Store,
+    Variable,
     is_own_callable,
+    narrowed,
     referents_of,
     scope_of,
     scope_of_class,
@@ -93,12 +96,9 @@ class Walk:
                 self.contents.tuples.append(value)
             return
         for part in parts_of(type(value)):
-            self._note_part(value, part, path, is_state, depth)
-
-    def _note_part(self, owner: Any, part: Part, path: Hashable, is_state: bool, depth: int) -> None:
-        items = part.read(owner)
-        self.contents.cells.append((owner, part, items))
-        self._queue(items.items() if isinstance(items, dict) else enumerate(items), path, is_state, depth)
+            items = part.read(value)
+            self.contents.cells.append((value, part, items))
+            self._queue(items.items() if isinstance(items, dict) else enumerate(items), path, is_state, depth)
 
     def _queue(self, items: Iterable[tuple[Any, Any]], path: Hashable, is_state: bool, depth: int) -> bool:
         entries = [
@@ -131,7 +131,7 @@ class CallWalk(Walk):
     # Limits that keep a model which refers to its trainer or its data set cheap to walk.
     most_items = 1024
     largest_array_bytes = 1 << 16
-    _DEEPEST = 8
+    _DEEPEST, _LONGEST_GLOBAL = 8, 256
 
     def __init__(self, *, in_bulk: bool) -> None:
         super().__init__()
@@ -144,6 +144,7 @@ class CallWalk(Walk):
         self.caches: list[Any] = []  # functions under `lru_cache`
         self.hooks: list[Any] = []  # those that run again with forward
         self.takes_data = False
+        self.calls_unreached = False  # its code has a method of a queue, a logger or the like
         self._in_bulk = in_bulk
         self._classes: set[type] = set()
         self.parametrizations: tuple[int, list[Any]] = 0, []  # the depth of `cached()`, and the keys in use
@@ -262,10 +263,26 @@ class CallWalk(Walk):
 
     def _note_scope(self, scope: Scope | None, path: Hashable, depth: int) -> None:
         if scope is not None:
-            self.logs += scope.logs
             self.takes_data |= scope.takes_data
-            for owner, part in scope.state:
-                self._note_part(owner, part, path, True, depth + 1)
+            for variable in scope.variables:
+                self._variable(variable, scope, path, depth + 1)
+
+    def _variable(self, variable: Variable, scope: Scope, path: Hashable, depth: int) -> None:
+        owner, part, name, is_read, is_summed = variable
+        items, uses = part.read(owner), scope.uses.get(name, ())
+        if not is_read and all(is_log(each, is_summed=is_summed) for each in values_in(items)):
+            self.logs.append((owner, part))
+            return
+        self.contents.cells.append((owner, part, items))
+        for value in (each for each in values_in(items) if type(each) not in ATOMS):
+            if depth < self._DEEPEST and (inner := narrowed(value, uses)) is not None:
+                for each in inner:
+                    self._variable(each, scope, (path, name), depth + 1)
+            elif type(value) in containers.CONTAINERS and len(value) > self._LONGEST_GLOBAL:
+                self.logs += [(owner, part)] * (type(value) is list)  # or a data set
+            else:
+                self.calls_unreached |= _is_unreached(value) and any(kind == "attribute" for kind, _ in uses)
+                self._pending.append((value, (path, name) if name else path, True, depth))
 
 
 # Machinery, which keeps running through a recomputation: rolling back FSDP's or a logger's state breaks it.
@@ -291,6 +308,12 @@ def _has_ordinary_state(cls: type) -> bool:
 
 
 _is_ordinary: Callable[[type], bool] = lru_cache(maxsize=1024)(_has_ordinary_state)
+
+
+def _is_unreached(value: Any) -> bool:
+    if isinstance(value, (*FOLLOWED, *GENERATORS, Tensor, nn.Module, np.ndarray, tuple, Enum)):
+        return False
+    return not _is_ordinary(type(value)) or _is_shared_between_threads(value)
 
 
 def _is_record(cls: type) -> bool:

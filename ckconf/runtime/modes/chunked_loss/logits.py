@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
-from ckconf._torch.estimating import forbid_data_access, make_wrapper_subclass
+from ckconf._torch.estimating import make_wrapper_subclass
 from ckconf._torch.tensors import version_of
-from ckconf._torch.tiling import DDP_OUTPUT_NODE, without_subclass_functions
+from ckconf._torch.tiling import DDP_OUTPUT_NODE, forbid_reading, without_subclass_functions
 from ckconf.runtime.modes.chunked_loss import history
 from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, Apply, Node, RowIds
 from ckconf.runtime.modes.chunked_loss.head import Head
@@ -144,7 +144,11 @@ def make_logits(
 
     def blank() -> Logits:
         logits = make_wrapper_subclass(Logits, like.shape, like.stride(), dtype=like.dtype, device=device)
-        forbid_data_access(logits)
+        with without_subclass_functions():
+            forbid_reading(
+                logits,
+                f"{meaning.head.region.label}: its output has no memory for `data` to share. Use `copy_`.",
+            )
         logits.whole = None
         return logits
 

@@ -71,7 +71,9 @@ def classification(
         else:
             node = Apply(_by_class, tile, classes, use.function, weight=weights, **options)
         counted = target != ignored
-        count = (counted if weight is None else weight[target * counted] * counted).sum(dtype=count.dtype)
+        count = (counted if weight is None else weight[target.long() * counted] * counted).sum(
+            dtype=count.dtype
+        )
     scale = {"none": None, "sum": torch.ones_like(count), "mean": count.reciprocal()}[reduction]
     return use.reduced(node, scale=scale)[0]
 

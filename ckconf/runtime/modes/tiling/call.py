@@ -76,6 +76,10 @@ class RowCall:
             raise Untileable(
                 "its code, or that of a region around it, reads or writes an activation's `data`"
             )
+        if snapshot.objects.calls_unreached:
+            raise Untileable(
+                "it calls an object that no snapshot reaches, such as a queue, and each tile would"
+            )
         self._sources = [
             (each, weakref.ref(each.untyped_storage())) for each in inputs if call.keeper.is_idle
         ]

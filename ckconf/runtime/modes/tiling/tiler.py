@@ -63,7 +63,7 @@ class Tiler:
     inputs: Sequence[Tensor]
     masks: Sequence[Tensor]  # for each dropout
     weights: Sequence[Tensor]  # stand-ins
-    _alike: list[Hashable] | None = None  # another transcript that has been found to mean the same
+    alike: list[Hashable] | None = None  # another transcript that has been found to mean the same
 
     def check_custom_backward(self) -> None:
         """For a run after the call has returned. No transcript shows what forward leaves on a `ctx`."""
@@ -144,11 +144,11 @@ class Tiler:
             for mode in (*modes, *[GivenMasks(row_count(rows[0]), masks)] * bool(masks), transcript):
                 stack.enter_context(mode)
             output: Tensor = call.forward(*args, **kwargs)
-        if function.transcript is not None and transcript.entries not in (function.transcript, self._alike):
+        if function.transcript is not None and transcript.entries not in (function.transcript, self.alike):
             # Compiled code shows no functions, so ask again on blanks.
             if trace(call, rows, self.weights).transcript != function.transcript:
                 raise Untileable("its ops depend on the number of tokens, or on state that has since changed")
-            self._alike = transcript.entries
+            self.alike = transcript.entries
         return output
 
     def _backward_tile(self, places: slice, cotangent: Tensor, sums: GradientSums, on_save: Any) -> None:

@@ -1,0 +1,75 @@
+"""Logs: plain containers and counts outside the model, which its code adds to and never reads.
+
+A replay's counts and messages come twice, as a logger's lines do. Its tensors are taken out again, since a
+loss may be summed from those.
+"""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from ckconf.runtime.replay.containers import ATOMS, Cell, Part, Store, parts_of, values_in
+from ckconf.runtime.tensors import tensors_in
+from ckconf.runtime.undo import Undo
+
+_DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, deque, set)
+_DEEPEST, _MOST_ITEMS = 8, 1024
+
+
+def is_log(value: Any, *, is_summed: bool, depth: int = _DEEPEST) -> bool:
+    """An object's `update`, like `+=` on a tensor, changes state. A list's entries do not count."""
+    if type(value) in _SEQUENCES and not (is_summed or _holds_containers(value)):
+        return True
+    if type(value) not in _DICTS + _SEQUENCES:
+        return type(value) in ATOMS
+    inner = islice(values_in(value), _MOST_ITEMS if type(value) in _DICTS else 8)
+    return depth > 0 and all(is_log(each, is_summed=is_summed, depth=depth - 1) for each in inner)
+
+
+def cells_of(logs: Iterable[Store], depth: int = _DEEPEST) -> Iterator[Cell]:
+    """What the logs hold now. Of a list that is only what follows its present end, which is nothing."""
+    for owner, part in logs:
+        yield owner, part, (items := part.read(owner))
+        values = owner if type(owner) is list else values_in(items)
+        for each in (
+            islice(values, _MOST_ITEMS) if depth and (values is not owner or _holds_containers(owner)) else ()
+        ):
+            if type(each) in _DICTS + _SEQUENCES:
+                part = _tail(len(each)) if type(each) is list else parts_of(type(each))[0]
+                yield from cells_of([(each, part)], depth - 1)
+
+
+def protect_logs(logs: Iterable[Store], undo: Undo, *, wholly: bool) -> list[Cell]:
+    """At `undo`, take the tensors out that have been added, or everything if `wholly`. Gives the cells."""
+    cells = []
+    for owner, part, items in list(cells_of(logs)):
+        undo.callback(_put_back, owner, part, items, wholly)
+        if type(owner) not in _SEQUENCES and any(type(each) is Tensor for each in values_in(items)):
+            spares = [each.detach().clone() if type(each) is Tensor else each for each in values_in(items)]
+            items = dict(zip(items, spares, strict=True)) if isinstance(items, dict) else spares
+            part.write(owner, items)  # `+=` would write to the tensor that was there
+        cells.append((owner, part, items))
+    return cells
+
+
+def _holds_containers(sequence: Any) -> bool:
+    return type(next(iter(sequence), None)) in _DICTS + _SEQUENCES
+
+
+def _tail(start: int) -> Part:
+    return Part(lambda log: log[start:], partial(_write_tail, start))
+
+
+def _write_tail(start: int, log: list[Any], items: list[Any]) -> None:
+    log[start:] = items
+
+
+def _put_back(owner: Any, part: Part, items: Any, wholly: bool) -> None:
+    known, present = set(map(id, values_in(items))), part.read(owner)
+    added = [each for each in values_in(present) if id(each) not in known]
+    if (wholly and (added or len(present) != len(items))) or any(True for _ in tensors_in(added)):
+        part.write(owner, items)

@@ -1,0 +1,118 @@
+"""What a script's own code names outside the model: banks, sums and logs, and what other threads own."""
+
+import queue
+import threading
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+from benchmarks.harness import RULES, Places, assert_same, observe, seed
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
+
+WIDTH = 40
+every_replay = pytest.mark.parametrize("key", ["full", "reentrant", "tiled-optional"])
+
+
+def model_with(inside, key):
+    """`inside` takes the block's hidden activation, and returns it."""
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return self[1](inside(self[0](x)).tanh())
+
+    model = nn.Sequential(nn.Linear(4, 4), Block(nn.Linear(4, WIDTH), nn.Linear(WIDTH, 4)))
+    if key is not None:
+        ckconf.apply(model, RULES[key].policy(Places(block="1", part="1", head=""), rows=4))
+    return model
+
+
+class Bank:
+    def __init__(self):
+        self.mean = torch.zeros(WIDTH)
+
+    def update(self, rows):
+        self.mean.lerp_(rows.detach().mean(0), 0.5)
+        return rows - self.mean
+
+
+def a_bank():
+    bank = Bank()
+    return lambda h: bank.update(h), lambda: bank.mean.clone()
+
+
+def a_large_sum():
+    sums = {"hessian": torch.zeros(WIDTH, WIDTH)}
+
+    def inside(h):
+        sums["hessian"] += h.detach().T @ h.detach()
+        return h
+
+    return inside, lambda: sums["hessian"].clone()
+
+
+def a_nested_log():
+    log = {"train": {"early": {"sizes": [torch.zeros(())] * 5000}}}
+    return (
+        lambda h: log["train"]["early"]["sizes"].append(h.detach().norm()) or h,
+        lambda: torch.stack(log["train"]["early"]["sizes"]),
+    )
+
+
+@every_replay
+@pytest.mark.parametrize("make", [a_bank, a_large_sum, a_nested_log])
+def test_what_forward_adds_to_is_added_to_once(make, key):
+    def run(key):
+        seed()
+        inside, read = make()
+        return observe(model_with(inside, key), lambda m: (m(torch.randn(9, 4)).sum().backward(), read()), 6)
+
+    assert_same(run(key), run(None), 1e-5)
+
+
+@every_replay
+@pytest.mark.parametrize("holder", ["object", "dict"])
+def test_what_another_thread_writes_beside_a_setting_is_kept(key, holder):
+    args = SimpleNamespace(scale=0.5, loaded=deque())
+    table, writes = vars(args), SimpleNamespace(count=0, lock=threading.Lock())
+
+    def load():
+        args.loaded.append(writes.count)
+        args.latest = writes.count = writes.count + 1
+
+    readers = {"object": lambda h: h * args.scale, "dict": lambda h: h * table["scale"]}
+    model = model_with(readers[holder], key)
+    other = SimpleNamespace(load=load, lock=threading.Lock())  # as out of reach as a thread is
+    model[1][0].forward = lambda x, usual=model[1][0].forward: vars(other)["load"]() or usual(x)
+    for _ in range(5):
+        model(torch.randn(9, 4)).sum().backward()
+    assert list(args.loaded) == list(range(writes.count)) and args.latest == writes.count
+
+
+@every_replay
+def test_a_model_that_forward_only_asks_about_may_be_stepped_before_backward(key):
+    other = nn.Linear(2, 2)
+    model = model_with(lambda h: h * other.training, key)
+    for _ in range(5):
+        loss = model(torch.randn(9, 4)).sum()
+        other.weight.detach().add_(1)
+        loss.backward()
+    assert model[0].weight.grad.any()
+
+
+def test_a_module_that_feeds_a_queue_runs_whole():
+    sent = queue.Queue()
+    model_with(lambda h: sent.put(h.detach()) or h, "tiled")(torch.randn(9, 4)).sum().backward()
+    assert [each.shape for each in sent.queue] == [(9, WIDTH)]
+
+
+def test_a_chunked_output_cannot_be_another_tensors_data():
+    model, other = nn.Sequential(nn.Linear(4, 4)), torch.zeros(9, 4)
+    ckconf.apply(model, RULES["chunked_loss"].policy(Places(block="", part="", head="0"), rows=4))
+    other.data = model(torch.randn(9, 4))
+    with pytest.raises(RuntimeError, match="no memory for `data` to share"):
+        other.sum()
