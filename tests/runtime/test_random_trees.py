@@ -116,6 +116,20 @@ def model_of(forest):
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), *map(build, forest))
 
 
+def test_a_dropped_output_is_counted_through_two_selective_regions():
+    def model(rules):
+        built = model_of([("residual", [("twice", ["frozen"])])])
+        ckconf.apply(built, {"rules": rules} if rules else "none")
+        return observe(built, lambda m: m(torch.randn(ROWS, WIDTH)).square().mean().backward(), steps=2)
+
+    rules = {
+        "outer": {"match": {"name": "()"}, "nested": True},
+        "tapes": {"match": {"type": "Residual|Twice"}, "mode": "selective", "nested": True},
+        "inner": {"match": {"name": r"1\.body\.body"}, "drop_output": True},
+    }
+    assert differences(model(None), model(rules)) == []
+
+
 @pytest.mark.slow
 @settings(max_examples=100)
 @given(st.lists(trees, min_size=1, max_size=3), st.lists(rules, min_size=1, max_size=3), st.data())

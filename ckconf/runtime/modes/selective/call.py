@@ -182,7 +182,8 @@ class TapeCall(Packer):
             tape.paused = paused
 
     def skip(self, tensor: Tensor) -> None:
-        if self._keeper.counts:  # the outer region's replay will hand it over, so this run must too
+        # An outer region's replay will hand it over, so this run must too, even past another tape.
+        if self._keeper.counts or self._keeper.records:
             self._skipped.append(self.pack(tensor))
 
     def note_backward(self) -> None:
