@@ -107,7 +107,9 @@ class TapeCall(Packer):
         self._call = RecipeOwner(region, module)
         self._tape = tape = Tape(self._call, module)
         self._running: list[str] = []  # of the submodules that `keep` names
-        self._skipped: list[Held] = []
+        # Then every run must hold the same, whichever saved tensors die before it ends.
+        self._is_counted = keeper.counts or keeper.records
+        self._counted: list[Held] = []
         self._saves = 0  # of tensors that are dropped or placed
         self.samples = SampleCheck(region, lambda _: unseen_write(region))
         self._awaits_backward = not self.in_replay
@@ -115,7 +117,7 @@ class TapeCall(Packer):
             situation = module.training, is_autocast_on(), argument_structure(args, kwargs)
             self._check = check = region.begin_call(situation)
             # An outer region must be handed the same tensors in every run, and may follow functions itself.
-            if not (keeper.counts or keeper.records or function_modes_may_change_ops()):
+            if not (self._is_counted or function_modes_may_change_ops()):
                 self._routes = mode.routes.get(check.schedule) or mode.routes.setdefault(
                     check.schedule, Routes()
                 )
@@ -146,7 +148,7 @@ class TapeCall(Packer):
             for reference, _ in tape.leaves:
                 if (value := reference()) is not None:
                     value.origin = None
-            tape.leaves, self._skipped, follower.recorder, follower.lingering = [], [], None, []
+            tape.leaves, self._counted, follower.recorder, follower.lingering = [], [], None, []
             tape.tracks.clear()
             tape.uses.clear()
         return output
@@ -182,9 +184,8 @@ class TapeCall(Packer):
             tape.paused = paused
 
     def skip(self, tensor: Tensor) -> None:
-        # An outer region's replay will hand it over, so this run must too, even past another tape.
-        if self._keeper.counts or self._keeper.records:
-            self._skipped.append(self.pack(tensor))
+        if self._is_counted:  # the outer region's replay will hand it over, so this run must too
+            self.pack(tensor)
 
     def note_backward(self) -> None:
         if self._awaits_backward:
@@ -214,6 +215,8 @@ class TapeCall(Packer):
         value = self._tape.value_of(tensor, track)
         saved, check = _Saved(tensor, track, self), self._check
         self._saves += 1
+        if self._is_counted:
+            self._counted.append(saved)
         self._tape.uses.append(weakref.ref(track))
         if check is not None and check.is_on:
             saved.watch()
