@@ -33,7 +33,7 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
     if isinstance(transcript, TileTranscript) or (transcript is not None and not torch.is_grad_enabled()):
         region.calls += 1
         return forward(*args, **kwargs)
-    if transcript is not None and mode.acts_without_gradients:
+    if transcript is not None:
         transcript.is_whole = False
     keeper = Keeper(region)
     if not keeper.in_replay:

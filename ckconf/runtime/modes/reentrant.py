@@ -409,7 +409,7 @@ class _Reentry:
             if self._mode.runs_alike:
                 raise _other_result(self._region)
             self._mode.give_way("it calls other functions with gradients on than with them off")
-        self._mode.runs_alike = self._mode.may_reenter
+        self._mode.runs_alike |= transcript.is_whole and self._mode.may_reenter
         return outputs, inputs
 
     def _run(self, outcomes: list[_Outcome], transcript: Transcript, args: Any, kwargs: Any) -> list[Tensor]:

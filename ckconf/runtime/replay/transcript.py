@@ -31,9 +31,7 @@ class Transcript(TorchFunctionMode):
     def __init__(self, weights: Mapping[int, Hashable]) -> None:
         super().__init__()
         self.entries: list[Hashable] = []
-        self.is_whole = (
-            True  # false if the run calls other functions by design, as a tiled region inside it does
-        )
+        self.is_whole = True  # false if a region inside has acted, which calls functions of its own
         self._weights = weights
 
     @never_traced
