@@ -8,9 +8,9 @@ from torch import nn
 from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.memory import Step, Validation, validate
 from ckconf.memory.step import check_arguments
+from ckconf.notes import NoteKind
 from ckconf.policy import Policy, PolicyLike, load_policy
 from ckconf.transform import Assignment, Handle, assign, install
-from ckconf.transform.handle import NEVER_RAN
 
 
 def apply(
@@ -34,9 +34,9 @@ def apply(
     if step is not None:
         with assignment.own_checkpointing.off():
             validation = enforce_limits(model, step, assignment.policy)
-        for line in validation.estimate.advice if validation else ():
-            if NEVER_RAN in line:
-                warnings.warn(f"{assignment.policy.source}: {line}", CkconfWarning, stacklevel=2)
+        for note in validation.estimate.advice if validation else ():
+            if note.kind is NoteKind.IDLE:
+                warnings.warn(f"{assignment.policy.source}: {note}", CkconfWarning, stacklevel=2)
     elif limits := stated_limits(assignment.policy):
         warnings.warn(
             f"{assignment.policy.source}: unchecked: {limits}. Checking needs a batch: "

@@ -10,6 +10,7 @@ import torch
 PACKAGE = Path(__file__).parents[1] / "ckconf"
 LAYERS = [
     "errors",
+    "notes",
     "cards",
     "policy",
     "_torch",

@@ -1,7 +1,8 @@
 """A step's memory: estimated, measured, and held to a policy's `validate` keys."""
 
+from ckconf.memory.advice import Advice, advise
 from ckconf.memory.batch_size import LargestBatch, largest_batch
-from ckconf.memory.estimation import estimate
+from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.measurement import measure
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.results import Estimate, Measurement, Sample
@@ -11,14 +12,17 @@ from ckconf.memory.step import Step, build_optimizer, run_step
 from ckconf.memory.validation import Validation, check_estimate, check_measurement, validate
 
 __all__ = [
+    "Advice",
     "Estimate",
     "LargestBatch",
     "LongestSequence",
     "Measurement",
     "PeakMeter",
+    "Progress",
     "Sample",
     "Step",
     "Validation",
+    "advise",
     "build_optimizer",
     "check_estimate",
     "check_measurement",

@@ -1,104 +1,57 @@
-"""Puts into words what an estimate assumed, and what can be done about its peak."""
+"""`advise`: what to change so that a step fits, confirmed by estimate."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from ckconf import runtime
-from ckconf.cards import CONTEXT_BYTES
-from ckconf.memory.tiling_advice import tiling_advice
-from ckconf.memory.tracing.fake_model import FakeModel
-from ckconf.memory.tracing.ledger import Allocation
-from ckconf.memory.tracing.quantized import ignored_quantization
-from ckconf.memory.tracing.trace import Trace
-from ckconf.policy import format_size
-from ckconf.transform import idle_notes, summarize_names
+from torch import nn
 
-_STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "communication")
-
-# Shares of the peak from which a holder is worth a word.
-_MOSTLY_STATIC = 0.8
-_LARGE_PART = 0.1
-_WORTH_A_WORD = 0.01
-_LARGE_OUTSIDERS = 0.01
+from ckconf.memory.estimation import Progress, estimate
+from ckconf.memory.results import Estimate
+from ckconf.memory.room import Room, target_of_budget
+from ckconf.memory.step import Step
+from ckconf.notes import Note, NoteKind
+from ckconf.policy import Policy, format_size, load_policy
 
 
-def assumptions_of(fake: FakeModel) -> tuple[str, ...]:
-    tracer = fake.tracer
-    lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
-    target = tracer.target
-    if method := ignored_quantization(fake.model):
-        lines.append(
-            f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
-            "layers. `ckconf estimate model=hf` puts in the quantized ones."
-        )
-    if target.is_any_gpu:
-        lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
-    if target.kind == "cuda":
-        lines.append(
-            "the CUDA context, NCCL's buffers and other processes lie outside these figures. A card's "
-            f"capacity leaves {format_size(CONTEXT_BYTES)} for them: add `reserve` if they need more."
-        )
-    if target.allocator.not_modelled:
-        lines.append(f"the allocator behaves as it does without {', '.join(target.allocator.not_modelled)}.")
-    outside = sum(each.nbytes for each, _ in tracer.external_tensors.values() if each.device == tracer.device)
-    if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in fake.model.parameters()):
-        lines.append(
-            f"{format_size(outside)} of tensors that the loss uses, but that belong to neither the model nor "
-            "the batch, lie outside this figure."
-        )
-    return tuple(lines)
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """`str()` says what to change and the peak that it gives, or what cannot be made smaller."""
+
+    note: Note
+    estimate: Estimate  # with the change; if nothing fits, the least that was reached
+    policy: Policy | None = None  # the policy to use, if it is not the one that was given
+    overrides: tuple[str, ...] = ()  # the whole change, as arguments for the command line
+
+    @property
+    def fits(self) -> bool:
+        return self.note.kind is NoteKind.CHANGE
+
+    def __str__(self) -> str:
+        return self.note.text
 
 
-def advise(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
-    lines = [_about_the_peak(fake, trace, regions), *idle_notes(regions)]
-    lines += dict.fromkeys(notice for region in regions for notice in region.notices)
-    if fake.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
-        lines.append("On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves.")
-    return tuple(line for line in lines if line)
+def advise(
+    model: nn.Module,
+    step: Step,
+    policy: Any = None,
+    *,
+    budget: int | str,
+    reserve: int | str = 0,
+    known: Estimate | None = None,
+    progress: Progress | None = None,
+    target: str | None = None,
+    **placement: Any,
+) -> Advice:
+    """The mildest change with which a step that does not fit `budget`, a size or a card, is estimated to fit.
 
-
-def _about_the_peak(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> str | None:
-    """A remedy is named only if the step has not got it yet, and no other phase is about as high."""
-    peak, tops = _total(trace.at_peak), trace.peaks_by_phase
-    in_optimizer = tops.pop("optimizer", 0)
-    if trace.peak_phase == "optimizer":
-        static = _total(each for each in trace.at_peak if each.kind in _STATIC)
-        gain = peak - max(static, *tops.values())
-        remedies = _either(_static_remedies(fake, trace)) + " does"
-        if trace.could_be_fused and gain > _WORTH_A_WORD * peak:
-            remedies += f"; so does a fused optimizer (fused=True), by {format_size(gain)}"
-        return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
-    if in_optimizer < (1 - _WORTH_A_WORD) * peak and (rule := tiling_advice(fake, trace, regions)):
-        return rule
-    static = _total(each for each in trace.at_peak if each.kind in _STATIC and each.kind != "batch")
-    if static >= _MOSTLY_STATIC * peak:
-        return (
-            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy "
-            f"lowers those. {_either(_static_remedies(fake, trace))} does."
-        )
-    return None
-
-
-def _static_remedies(fake: FakeModel, trace: Trace) -> list[str]:
-    def holds_much(*kinds: str) -> bool:
-        return _total(each for each in trace.at_peak if each.kind in kinds) > _LARGE_PART * trace.levels.max()
-
-    weights = list(fake.model.parameters())
-    wide = sum(each.nbytes for each in weights if each.is_floating_point() and each.itemsize > 2)
-    frozen = sum(each.nbytes for each in weights if each.is_floating_point() and not each.requires_grad)
-    half = sum(each.nbytes for each in weights) / 2
-    remedies = {
-        "Sharding over more ranks" if "fsdp" in (fake.parallelism.kind or "") else "Sharding (fsdp)": True,
-        "freezing weights": holds_much("gradients", "optimizer state"),
-        "an optimizer with less state": holds_much("optimizer state"),
-        "a lower precision": wide > half,
-        "quantizing the frozen weights": frozen > half,
-    }
-    return [remedy for remedy, applies in remedies.items() if applies]
-
-
-def _either(choices: list[str]) -> str:
-    return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
-
-
-def _total(allocations: Iterable[Allocation]) -> int:
-    return sum(allocation.nbytes for allocation in allocations)
+    `known`, the estimate of the step as it is, spares a trace. The other keywords are those of `estimate`.
+    """
+    room = Room.of(budget, reserve, placement.get("capacity"))
+    placement |= {"target": target_of_budget(budget, target), "progress": progress}
+    found = estimate(model, step, "builtin:full", **placement)
+    peak = format_size(found.peak_bytes)
+    if room.holds(found):
+        note = Note(NoteKind.CHANGE, f"With ckpt=full it fits, at an estimated peak of {peak}.")
+        return Advice(note=note, estimate=found, policy=load_policy("builtin:full"), overrides=("ckpt=full",))
+    note = Note(NoteKind.OUT_OF_REACH, f"With ckpt=full the peak is {peak}, held by {found.holders()}.")
+    return Advice(note=note, estimate=found)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ckconf.errors import CkconfError
-from ckconf.memory.estimation import estimate_fake
+from ckconf.memory.estimation import Progress, estimate_fake
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
@@ -46,6 +46,7 @@ def largest_batch(
     capacity: int | str | None = None,
     allocator: str | None = None,
     known: Estimate | None = None,
+    progress: Progress | None = None,
 ) -> LargestBatch:
     """The most examples for which the estimated peak plus `reserve` is within `budget`, a size or a card.
 
@@ -66,6 +67,8 @@ def largest_batch(
     given = _batch_size(step.batch)
 
     def estimate_at(size: int) -> Estimate:
+        if progress:
+            progress(f"tracing a batch of {size:,}")
         with fake_model(model, step, target=target, **where) as fake:
             return estimate_fake(_rebatched(fake, given, size), trial)
 

@@ -1,19 +1,22 @@
 """`estimate`: the memory of a step, with nothing allocated."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
-from ckconf.memory.advice import advise, assumptions_of
 from ckconf.memory.breakdown import by_module
+from ckconf.memory.remarks import assumptions_of, remarks_on
 from ckconf.memory.results import Estimate, thin_timeline
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.fake_model import FakeModel, fake_model
 from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.tracing.trace import trace_step
 from ckconf.memory.trial import Trial
+
+Progress = Callable[[str], None]  # is given a line as each piece of slow work begins
 
 
 def estimate(
@@ -26,6 +29,7 @@ def estimate(
     parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
+    progress: Progress | None = None,
 ) -> Estimate:
     """What one rank's device would hold during a steady-state step. The model may be on the meta device.
 
@@ -38,6 +42,8 @@ def estimate(
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
+    if progress:
+        progress("tracing the step")
     with fake_model(
         model,
         step,
@@ -82,5 +88,5 @@ def estimate_fake(fake: FakeModel, trial: Trial) -> Estimate:
         world_size=fake.parallelism.world_size,
         parallel=fake.parallelism.kind,
         assumptions=assumptions_of(fake),
-        advice=advise(fake, trace, regions),
+        advice=remarks_on(fake, trace, regions),
     )

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckconf.devices.cuda.reservation import Reservation
+from ckconf.notes import Note
 from ckconf.policy import format_size
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -68,8 +69,8 @@ class Estimate(Usage):
     recomputed_flops: int
     world_size: int
     parallel: str | None
-    assumptions: tuple[str, ...]  # what the figure takes for granted or leaves out
-    advice: tuple[str, ...]  # what a policy cannot help with, and parts of this one that do nothing
+    assumptions: tuple[Note, ...]  # what the figure takes for granted or leaves out
+    advice: tuple[Note, ...]  # what a policy cannot help with, and parts of this one that do nothing
     target: str | None = None  # "cpu", "cuda" or a card
     capacity_bytes: int | None = None  # what torch's allocator may take
     reservation: Reservation | None = field(default=None, repr=False, compare=False)

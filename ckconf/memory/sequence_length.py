@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ckconf.errors import CkconfError
-from ckconf.memory.estimation import estimate
+from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
@@ -47,6 +47,7 @@ def longest_sequence(
     start: int = 1024,
     most: int | None = None,
     known: Estimate | None = None,
+    progress: Progress | None = None,
     target: str | None = None,
     **placement: Any,
 ) -> LongestSequence:
@@ -69,6 +70,8 @@ def longest_sequence(
     most = most or _positions(model) or _LONGEST
 
     def estimate_at(length: int) -> Estimate:
+        if progress:
+            progress(f"tracing {length:,} tokens")
         try:
             return estimate(model, make_step(length), policy, target=target, **placement)
         except CkconfError as error:

@@ -19,6 +19,7 @@ from ckconf.memory.tiling_advice import ADD_THE_RULE
 from ckconf.memory.tracing.fake_model import fake_model
 from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.trial import Trial
+from ckconf.notes import Note, NoteKind
 from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
 from ckconf.planner.costs import costs_for
@@ -257,7 +258,8 @@ class Planner:
         policy = Policy(rules=rules, source="plan")
         found = self._estimate(policy)
         if not self._tiling and any(ADD_THE_RULE in line for line in found.advice):
-            found = replace(found, advice=(*found.advice, "With tiling=True the planner may add such rules."))
+            hint = Note(NoteKind.PEAK, "With tiling=True the planner may add such rules.")
+            found = replace(found, advice=(*found.advice, hint))
         with_margin = found.peak_bytes + int(self._margin * (found.peak_bytes - found.resident_bytes))
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
 

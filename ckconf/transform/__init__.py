@@ -3,7 +3,7 @@
 from ckconf.transform.assignment import Assignment, Placement, RuleSummary
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import fold_names, summarize_names
-from ckconf.transform.handle import Handle, applied, idle_notes, install, run_notes
+from ckconf.transform.handle import Handle, applied, fallback_notes, idle_notes, install, run_notes
 from ckconf.transform.roles import find_blocks, find_roles
 from ckconf.transform.tree import canonical_names, is_compiled
 
@@ -15,6 +15,7 @@ __all__ = [
     "applied",
     "assign",
     "canonical_names",
+    "fallback_notes",
     "find_blocks",
     "find_roles",
     "fold_names",

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ckconf.notes import Note
 from ckconf.policy import Policy, Rule
 from ckconf.runtime.spec import RegionSpec
 from ckconf.transform.folding import fold_names
@@ -37,8 +38,8 @@ class RuleSummary:
 class Assignment:
     policy: Policy
     placements: tuple[Placement, ...]  # in the order of `named_modules()`
-    warnings: tuple[str, ...] = ()  # where the policy does less than it says
-    remarks: tuple[str, ...] = ()  # optional rules that came to nothing
+    warnings: tuple[Note, ...] = ()  # where the policy does less than it says
+    remarks: tuple[Note, ...] = ()  # optional rules that came to nothing
     own_checkpointing: OwnCheckpointing = field(default_factory=OwnCheckpointing)  # gives way to the policy
 
     @property
@@ -46,7 +47,7 @@ class Assignment:
         return {placement.module: placement.spec for placement in self.placements if placement.spec}
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         return self.warnings + self.remarks
 
     def summaries(self) -> list[RuleSummary]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from torch import nn
 
 from ckconf.errors import CkconfError, PolicyError
+from ckconf.notes import Note, NoteKind
 from ckconf.policy import Policy, Rule
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
 from ckconf.transform.assignment import Assignment, Placement, counted
@@ -68,8 +69,8 @@ class _Decision:
         return Assignment(
             policy=self.policy,
             placements=tuple(placements[node] for node in self.matcher.nodes if node in placements),
-            warnings=tuple(self.warnings),
-            remarks=tuple(self.remarks),
+            warnings=tuple(Note(NoteKind.POLICY, text) for text in self.warnings),
+            remarks=tuple(Note(NoteKind.OPTIONAL, text) for text in self.remarks),
             own_checkpointing=own,
         )
 

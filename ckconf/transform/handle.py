@@ -11,14 +11,13 @@ from torch import nn
 
 from ckconf import runtime
 from ckconf._torch.modules import remove_forward_pre_hook
+from ckconf.notes import Note, NoteKind
 from ckconf.policy import Policy
 from ckconf.transform.assignment import Assignment
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.own_checkpointing import OwnCheckpointing, find_own_checkpointing, resume
 from ckconf.transform.tree import build_tree, is_compiled
-
-NEVER_RAN = "never ran with gradients on"
 
 
 class Handle:
@@ -34,7 +33,7 @@ class Handle:
         return self._assignment.policy
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         """Every way in which the policy has been found to do less than it says."""
         return (*self._assignment.notes, *self._later_notes())
 
@@ -49,10 +48,10 @@ class Handle:
     def _is_live(self) -> bool:
         return not set(self._regions).isdisjoint(runtime.regions(self._model))
 
-    def _later_notes(self) -> list[str]:
+    def _later_notes(self) -> list[Note]:
         own = _own_checkpointing(self._model)
-        twice = [f"{own}, so regions are recomputed twice. Turn it off."] if own.switches else []
-        return run_notes(self._regions, compiled=is_compiled(self._model)) + twice
+        twice = Note(NoteKind.POLICY, f"{own}, so regions are recomputed twice. Turn it off.")
+        return run_notes(self._regions, compiled=is_compiled(self._model)) + [twice] * bool(own.switches)
 
     def __str__(self) -> str:
         lines = [str(self._assignment), *(f"  note: {note}" for note in self._later_notes())]
@@ -65,23 +64,42 @@ class Handle:
     __repr__ = __str__
 
 
-def run_notes(regions: list[runtime.Region], *, compiled: bool) -> list[str]:
+def run_notes(regions: list[runtime.Region], *, compiled: bool) -> list[Note]:
     """What the regions met, and which never ran although others did. Compiled calls go uncounted."""
-    notices = dict.fromkeys(notice for region in regions for notice in region.notices)
     knows_idle = not compiled and any(region.calls for region in regions)
-    return [*notices, *(idle_notes(regions) if knows_idle else ())]
+    return [*fallback_notes(regions), *(idle_notes(regions) if knows_idle else ())]
 
 
-def idle_notes(regions: list[runtime.Region]) -> list[str]:
+def fallback_notes(regions: list[runtime.Region]) -> list[Note]:
+    """One note for each thing that a rule's regions have met, naming all that met it."""
+    met = defaultdict(list)
+    for region in regions:
+        for notice in region.notices:
+            met[region.spec.rule, notice.removeprefix(f"{region.label}: ")].append(region.spec)
+    return [
+        Note(
+            NoteKind.OPTIONAL if specs[0].optional else NoteKind.FALLBACK,
+            f"{summarize_names(spec.path or 'the model' for spec in specs)} (rule '{rule}'): {message}",
+        )
+        for (rule, message), specs in met.items()
+    ]
+
+
+def idle_notes(regions: list[runtime.Region]) -> list[Note]:
+    """One note for each rule that has regions which never ran."""
     idle = defaultdict(list)
     for region in regions:
         if not region.calls:
-            idle[region.spec.rule].append(region.spec.path)
-    heads = {region.spec.rule for region in regions if region.spec.mode == "chunked_loss"}
+            idle[region.spec.rule].append(region.spec)
     return [
-        f"rule '{rule}': {summarize_names(paths)} {NEVER_RAN}, so nothing is saved there."
-        + " A trainer that chunks the loss itself, as TRL does, needs no such rule." * (rule in heads)
-        for rule, paths in idle.items()
+        Note(
+            NoteKind.OPTIONAL if specs[0].optional else NoteKind.IDLE,
+            f"rule '{rule}': {summarize_names(spec.path for spec in specs)} never ran with gradients on, so "
+            "nothing is saved there."
+            + " A trainer that chunks the loss itself, as TRL does, needs no such rule."
+            * (specs[0].mode == "chunked_loss"),
+        )
+        for rule, specs in idle.items()
     ]
 
 

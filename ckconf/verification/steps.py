@@ -14,6 +14,7 @@ from ckconf import runtime
 from ckconf.errors import CkconfError, RecomputeError
 from ckconf.memory.state import preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
+from ckconf.notes import Note, NoteKind
 from ckconf.policy import PolicyLike, load_policy
 from ckconf.policy.schema import TILING_MODES
 from ckconf.transform import applied, is_compiled, run_notes
@@ -45,7 +46,7 @@ class Verification:
     region: str | None = None  # the path of the first region that diverges, if that can be told
     failure: str | None = None  # why the two could not be compared
     allowed: tuple[str, ...] = ()  # why values that are not bitwise equal were let pass
-    notes: tuple[str, ...] = ()  # what the regions met while running
+    notes: tuple[Note, ...] = ()  # what the regions met while running
 
     @property
     def ok(self) -> bool:
@@ -136,7 +137,7 @@ class _Trials:
         notes = (
             run_notes(self.regions, compiled=self.compiled)
             if self.regions
-            else ["the policy has no regions, so nothing differs."]
+            else [Note(NoteKind.POLICY, "the policy has no regions, so nothing differs.")]
         )
         return Verification(steps=_STEPS, allowed=tuple(self.allowed), notes=tuple(notes))
 
