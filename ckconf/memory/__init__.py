@@ -5,6 +5,7 @@ from ckconf.memory.batch_size import LargestBatch, largest_batch
 from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.measurement import measure
 from ckconf.memory.meter import PeakMeter
+from ckconf.memory.placement import Placement
 from ckconf.memory.results import Estimate, Measurement, Sample
 from ckconf.memory.sequence_length import LongestSequence, longest_sequence
 from ckconf.memory.state import preserved
@@ -18,6 +19,7 @@ __all__ = [
     "LongestSequence",
     "Measurement",
     "PeakMeter",
+    "Placement",
     "Progress",
     "Sample",
     "Step",

@@ -34,7 +34,7 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     empty_cache(device)
     with (
         torch.inference_mode(False),
-        preserved(model, step.batch),
+        preserved(model, (step.batch, step.others)),
         _outsiders_spared(step) as step,
         trial.on(model) as regions,
     ):
@@ -62,7 +62,7 @@ def _outsiders_spared(step: Step) -> Iterator[Step]:
     def loss(model: nn.Module, batch: Any) -> Any:
         nonlocal searched
         result = step.loss(model, batch)
-        if not searched:
+        if step.gradients and not searched:
             searched = True
             for leaf in _leaves_behind(loss_in(result)):
                 gradients[leaf], leaf.grad = leaf.grad, None
@@ -99,11 +99,11 @@ def _measure_once(
         if phase == "backward":
             learning.extend(region for region in regions if region.learning)
 
-    meter = PeakMeter(model, step.batch, optimizer)
+    meter = PeakMeter(nn.ModuleList([model, *step.others]), step.batch, optimizer)
     before = meter.held_storages()
     with meter:
         run_step(model, step, optimizer, mark)
-        clear_gradients(model, step.batch)
+        clear_gradients(model, (step.batch, step.others))
     after = meter.held_storages()
     # A tensor that the first step replaces is not freed, since we hold it to put it back.
     unchanged = after == before if is_first else sum(after.values()) == sum(before.values())

@@ -1,18 +1,22 @@
 """A training step as the user describes it, and the one way in which ckconf runs it."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from ckconf.errors import CkconfError
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients
+
+_is_trial = ContextVar("is_trial", default=False)
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,13 @@ class Step:
 
     `loss(model, batch)` runs the model and returns a scalar. Or it returns the model's whole output, which
     has a `.loss` or starts with the loss, and is then held as a variable in a training loop holds it.
-    `optimizer` is called on the trainable parameters, as `torch.optim.AdamW` can be, and before it steps the
-    gradients are clipped to `max_grad_norm`. `autocast` is the dtype of a mixed-precision forward.
+    `optimizer` is called on the trainable parameters, as `torch.optim.AdamW` can be, and may return a list
+    of optimizers. Before they step, the gradients are clipped to `max_grad_norm`. `autocast` is the dtype of
+    a mixed-precision forward.
+
+    `others` are the models beside it that the loss uses or that only wait on the device, such as a teacher.
+    They count as they are, and `optimizer` gets their trainable parameters after the model's. With
+    `gradients=False` the step is one forward under `torch.no_grad`, and `loss` may return anything.
 
     With `no_sync`, DDP and FSDP2 reduce the gradients only after the last batch. `in_flight` is for a stage
     of a pipeline: that many forwards come before the first backward, and then they take turns.
@@ -30,13 +39,15 @@ class Step:
 
     batch: Any = field(repr=False)
     loss: Callable[[Any, Any], Any]
-    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    optimizer: Callable[..., Optimizer | Sequence[Optimizer]] | None = None
     autocast: torch.dtype | None = None
     accumulate: int = 1
     _: KW_ONLY
     max_grad_norm: float | None = None
     no_sync: bool = False
     in_flight: int = 1
+    others: Sequence[nn.Module] = field(default=(), repr=False)
+    gradients: bool = True
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -56,6 +67,53 @@ class Step:
         norm = self.max_grad_norm
         if norm is not None and (isinstance(norm, bool) or not isinstance(norm, int | float) or not norm > 0):
             raise CkconfError(f"Step: max_grad_norm must be a number above 0, or None, not {norm!r}.")
+        if not isinstance(self.others, list | tuple) or not all(
+            isinstance(m, nn.Module) for m in self.others
+        ):
+            raise CkconfError(f"Step: others must be a list of modules, not {_kind(self.others)}.")
+        if not self.gradients and self.optimizer is not None:
+            raise CkconfError("Step: with gradients=False there is nothing to optimize. Leave optimizer out.")
+
+    def parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        """The model's parameters and then the others', each once."""
+        return list(nn.ModuleList([model, *self.others]).parameters())
+
+
+class Optimizers:
+    """Several optimizers as one, as far as estimating and measuring look at it."""
+
+    def __init__(self, members: Sequence[Optimizer]) -> None:
+        self.members = members
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.members for group in each.param_groups]
+
+    @property
+    def state(self) -> dict[torch.Tensor, Any]:
+        return {key: value for each in self.members for key, value in each.state.items()}
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return {key: value for each in self.members for key, value in each.defaults.items()}
+
+    def step(self) -> None:
+        for each in self.members:
+            each.step()
+
+
+@contextmanager
+def as_trial() -> Iterator[None]:
+    """Marks the calls and optimizers within the block as ckconf's own, and no part of the user's training."""
+    token = _is_trial.set(True)
+    try:
+        yield
+    finally:
+        _is_trial.reset(token)
+
+
+def in_trial() -> bool:
+    return _is_trial.get()
 
 
 def check_arguments(model: object, step: object) -> None:
@@ -74,11 +132,22 @@ def device_of(model: nn.Module, batch: Any = None) -> torch.device:
     return min(devices, key=lambda d: (d.type == "meta", d.type == "cpu"), default=torch.device("cpu"))
 
 
-def build_optimizer(model: nn.Module, step: Step) -> torch.optim.Optimizer | None:
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return step.optimizer(trainable) if step.optimizer and trainable else None
+@as_trial()
+def build_optimizer(
+    model: nn.Module, step: Step, prepare: Callable[[Optimizer], None] = lambda optimizer: None
+) -> Optimizer | None:
+    """The step's optimizer, or its several as one. `prepare` is called on each."""
+    trainable = [parameter for parameter in step.parameters(model) if parameter.requires_grad]
+    if not (step.optimizer and trainable):
+        return None
+    made = step.optimizer(trainable)
+    members = list(made) if isinstance(made, Sequence) else [made]
+    for member in members:
+        prepare(member)
+    return members[0] if len(members) == 1 else cast(Optimizer, Optimizers(members))
 
 
+@as_trial()
 def run_step(
     model: nn.Module,
     step: Step,
@@ -87,23 +156,31 @@ def run_step(
 ) -> torch.Tensor:
     """Runs the step from `None` gradients, leaves the new ones in place, and returns the last loss.
 
-    `mark` is told of each phase as it begins.
+    `mark` is told of each phase as it begins. With gradients off, the result is an empty tensor.
     """
     batch = Holdings(step.batch)
-    clear_gradients(model, step.batch)
+    clear_gradients(model, (step.batch, step.others))
     device = device_of(model, step.batch)
+
+    def forward() -> Any:
+        mark("forward")
+        try:
+            with torch.autocast(device.type, step.autocast) if step.autocast else nullcontext():
+                return step.loss(model, step.batch)
+        finally:
+            batch.put_back()  # a loss function may pop its labels
+
+    if not step.gradients:
+        with torch.no_grad():
+            forward()
+        return torch.empty(0)
     count = max(step.accumulate, step.in_flight)
     losses: deque[torch.Tensor] = deque()
     output = None  # lives until the next forward has returned, or the step ends
     for index in range(count):
         with torch.enable_grad(), gradients_kept_local(model, step.no_sync and index < count - 1):
             while len(losses) < min(step.in_flight, count - index):
-                mark("forward")
-                try:
-                    with torch.autocast(device.type, step.autocast) if step.autocast else nullcontext():
-                        output = step.loss(model, step.batch)
-                finally:
-                    batch.put_back()  # a loss function may pop its labels
+                output = forward()
                 losses.append(loss_in(output))
             mark("backward")
             loss = losses.popleft()
@@ -113,7 +190,7 @@ def run_step(
     if optimizer is not None:
         mark("optimizer")
         if step.max_grad_norm is not None:
-            clip_gradients(model, step.max_grad_norm)
+            clip_gradients(nn.ModuleList([model, *step.others]), step.max_grad_norm)
         optimizer.step()
     return loss
 

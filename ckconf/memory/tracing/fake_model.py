@@ -29,10 +29,12 @@ from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.triton_kernels import launches_skipped
 from ckconf.memory.tracing.values import UnknownValueError
+from ckconf.memory.trial import Trial
 from ckconf.runtime.offload import standing_in_for_cuda
 from ckconf.transform import canonical_names
 
 BATCH = "(batch)"
+OTHERS = "(other models)"
 
 _AS_EAGER = (
     "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
@@ -51,8 +53,10 @@ class FakeModel:
     root: nn.Module  # what the step runs on: the model, or a parallel wrapper around it
 
     def build_optimizer(self) -> torch.optim.Optimizer | None:
-        optimizer = build_optimizer(self.model, self.step)
-        groups = optimizer.param_groups if optimizer else []
+        return build_optimizer(self.model, self.step, self._prepare)
+
+    def _prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        groups = optimizer.param_groups
         if not all(
             isinstance(part, ShapeTensor) for group in groups for part in dense_parts(group["params"])
         ):
@@ -71,11 +75,9 @@ class FakeModel:
             ):
                 group["foreach"] = True  # torch's default there
         if getattr(optimizer, "is_paged", False):  # bitsandbytes would allocate past torch
-            optimizer.is_paged = False  # type: ignore[union-attr]
+            optimizer.is_paged = False  # type: ignore[attr-defined]
             self.tracer.assume("a paged optimizer's state is all on the device")
-        if optimizer is not None:
-            step_on_local_shards(optimizer, self.tracer)
-        return optimizer
+        step_on_local_shards(optimizer, self.tracer)
 
 
 @contextmanager
@@ -105,14 +107,17 @@ def fake_model(
     with ExitStack() as stack:
         stack.enter_context(distribution.unsharded())
         stack.enter_context(as_loaded(model, stands_in_for_cuda=tracer.stands_in))
-        holdings = Holdings(model, batch)
+        holdings = Holdings(model, batch, step.others)
         tracer.meta_is_device = any(each.is_meta for each in holdings.tensors)
         stack.enter_context(random_state_kept(holdings))
         stack.callback(holdings.put_back)
         stack.callback(_deactivate, tracer)
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
-        _swap_tensors(tracer, model, holdings, paths, batch)
+        beside = {each: OTHERS for other in step.others for each in other.modules() if each not in paths}
+        _swap_tensors(tracer, nn.ModuleList([model, *step.others]), holdings, paths | beside, batch)
+        for other in step.others:
+            stack.enter_context(Trial.of(other, None).on(other))
         tracer.forget_adopted()
         stack.enter_context(storages_resizable())
         step = replace(step, batch=batch[0])

@@ -139,7 +139,7 @@ class _Recording:
         trace.steady &= not any(region.learning for region in self._regions)
         self._label_gradients()
         stop = ledger.clock
-        clear_gradients(fake.model, fake.step.batch)
+        clear_gradients(fake.model, (fake.step.batch, fake.step.others))
         self._label_survivors(optimizer)
         levels = ledger.levels(trace.start, stop)
         trace.peaks = {device: int(each.max()) for device, each in levels.items()}
@@ -181,7 +181,7 @@ class _Recording:
         self._trace.phases.append((self._ledger.clock if self._trace.phases else self._trace.start, phase))
 
     def _label_gradients(self) -> None:
-        for parameter in self._fake.model.parameters():
+        for parameter in self._fake.step.parameters(self._fake.model):
             if parameter.grad is not None:
                 _label([parameter.grad], "gradients", parameter)
 
