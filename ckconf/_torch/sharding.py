@@ -115,17 +115,16 @@ class FsdpCall:
     def undo(self) -> dict[tuple[nn.Module, str], Any]:
         """Gives the modules whole weights on the meta device, and returns how each had been split.
 
-        Tensor parallelism stays. The caller puts the modules back as they were.
+        Tensor parallelism stays. This is for a copy of the model and of its state.
         """
         from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
-        from torch.distributed._composable_state import _module_state_mapping
         from torch.distributed.tensor import DTensor
 
         self.state._pre_forward_hook_handle.remove()
         self.state._post_forward_hook_handle.remove()
         for module in self.state._modules:
             module.__class__ = type(module).__bases__[-1]
-            del vars(module)[STATE_KEY], vars(module)[REGISTRY_KEY], _module_state_mapping[module]
+            del vars(module)[STATE_KEY], vars(module)[REGISTRY_KEY]
         placements = {}
         for each in (each for group in _groups_of(self.state) for each in group.fsdp_params):
             sharded = each.sharded_param

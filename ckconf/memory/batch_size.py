@@ -69,8 +69,8 @@ def largest_batch(
     def estimate_at(size: int) -> Estimate:
         if progress:
             progress(f"tracing a batch of {size:,}")
-        with fake_model(model, step, target=target, **where) as fake:
-            return estimate_fake(_rebatched(fake, given, size), trial)
+        with fake_model(model, step, trial, target=target, **where) as fake:
+            return estimate_fake(_rebatched(fake, given, size))
 
     size, found = largest_fitting(
         estimate_at, room, given, known, most=_LARGEST_BATCH, smallest="a batch of 1"

@@ -37,8 +37,8 @@ def estimate(
     card, by default the model's device, and needs no GPU. `parallel` is "ddp", "fsdp", or a function that
     spreads a model with `torch.distributed`, over `world_size` ranks that each have the step's batch.
     `capacity` is what torch's allocator may take, by default the card's.
-    `allocator` is a `PYTORCH_CUDA_ALLOC_CONF` string, by default this process's. The model and the random
-    state are left as they were.
+    `allocator` is a `PYTORCH_CUDA_ALLOC_CONF` string, by default this process's. `progress` is given a line
+    as the trace begins. The step runs on a copy of the model and of all that it reaches.
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
@@ -47,19 +47,19 @@ def estimate(
     with fake_model(
         model,
         step,
+        trial,
         target=target,
         world_size=world_size,
         parallel=parallel,
         capacity=capacity,
         allocator=allocator,
     ) as fake:
-        return estimate_fake(fake, trial)
+        return estimate_fake(fake)
 
 
-def estimate_fake(fake: FakeModel, trial: Trial) -> Estimate:
+def estimate_fake(fake: FakeModel) -> Estimate:
     """A fake model serves for one estimate."""
-    with trial.on(fake.model) as regions:
-        trace = trace_step(fake, regions)
+    trace = trace_step(fake)
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:
         kinds[allocation.kind] += allocation.nbytes
@@ -88,5 +88,5 @@ def estimate_fake(fake: FakeModel, trial: Trial) -> Estimate:
         world_size=fake.parallelism.world_size,
         parallel=fake.parallelism.kind,
         assumptions=assumptions_of(fake),
-        advice=remarks_on(fake, trace, regions),
+        advice=remarks_on(fake, trace, fake.regions),
     )

@@ -40,7 +40,7 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
         )
     if target.allocator.not_modelled:
         lines.append(f"the allocator behaves as it does without {', '.join(target.allocator.not_modelled)}.")
-    outside = sum(each.nbytes for each, _ in tracer.external_tensors.values() if each.device == tracer.device)
+    outside = sum(tracer.outsiders.values())
     if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in fake.model.parameters()):
         lines.append(
             f"{format_size(outside)} of tensors that the loss uses, but that belong to neither the model nor "

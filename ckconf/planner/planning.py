@@ -92,7 +92,7 @@ class Planner:
         root = build_tree(model)
         nodes, self._blocks = list(root.walk()), find_blocks(model)
         bare = Trial(Trial.of(model, Policy(rules=given)).specs, find_own_checkpointing(root, set(nodes)))
-        with fake_model(model, step, **self._placement) as fake, bare.on(model):
+        with fake_model(model, step, bare, **self._placement) as fake:
             self._target = fake.tracer.target
             costs = costs_for(self._target.card)
             if offload is not None and offload not in costs.offload_bytes:

@@ -85,7 +85,7 @@ def record(fake: FakeModel, costs: Costs) -> Recording:
     recorder = _Recorder(fake, costs)
     step = replace(fake.step, loss=recorder.loss, accumulate=min(fake.step.accumulate, 2), in_flight=1)
     with recorder.listening():
-        trace = trace_step(replace(fake, step=step), [])
+        trace = trace_step(replace(fake, step=step, regions=[]))
     recording = recorder.recording
     recording.levels = trace.levels[recording.start - trace.start :]
     recording.allocations = fake.tracer.ledger.allocations
@@ -126,13 +126,18 @@ class _Recorder:
             starts = len(self.recording.events), self._ledger.clock, next_node_number()
             events, ticks, nodes = (range(start, start) for start in starts)
             call = ModuleCall(
-                module, self._fake.paths[module], _allocations((args, kwargs)), events, ticks, nodes
+                self._fake.originals[module],
+                self._fake.paths[module],
+                _allocations((args, kwargs)),
+                events,
+                ticks,
+                nodes,
             )
             (self._open[-1].children if self._open else self.recording.calls).append(call)
             self._open.append(call)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._open and self._open[-1].module is module:
+        if self._open and self._open[-1].module is self._fake.originals[module]:
             call = self._open.pop()
             call.events = range(call.events.start, len(self.recording.events))
             call.ticks = range(call.ticks.start, self._ledger.clock)

@@ -1,9 +1,6 @@
 """Collectives and FSDP2's own ops in a trace. None of them reaches another rank."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -58,23 +55,3 @@ def _mark(tensors: Any, kind: Kind | None) -> None:
     for info in map(info_of, leaves(tensors, ShapeTensor)):
         info.recipe = None
         info.allocation.kind = kind or info.allocation.kind
-
-
-@contextmanager
-def storages_resizable() -> Iterator[None]:
-    """FSDP frees a gathered weight by resizing its storage, which no dispatch mode sees."""
-    resize = torch.UntypedStorage.resize_
-
-    def resize_(storage: Any, nbytes: int) -> Any:
-        info = getattr(storage, "info", None)
-        if info is None:
-            return resize(storage, nbytes)
-        old, ledger = info.allocation, info.tracer.ledger
-        ledger.release(old)
-        info.allocation = ledger.allocate(nbytes, old.kind, old.module, old.device, old.stream)
-        info.recipe = None
-        storage.size = storage.nbytes = lambda: nbytes
-        return storage
-
-    with patch.object(torch.UntypedStorage, "resize_", resize_):
-        yield

@@ -1,4 +1,4 @@
-"""A fake model: the user's own modules, for a while with shape tensors in place of their tensors."""
+"""A fake model: a copy of the user's model and step, with shape tensors in place of their tensors."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,38 +8,29 @@ from functools import cache, partial
 import torch
 from torch import nn
 
-from ckconf._torch.compiler import compiled_code_run_eagerly
+from ckconf import runtime
 from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
-from ckconf._torch.stand_ins import prepare_jagged_tensors
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
 from ckconf.memory.sharding import through_objective
 from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
-from ckconf.memory.tracing.collectives import storages_resizable
-from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
-from ckconf.memory.tracing.flex import flex_attention_traced
+from ckconf.memory.tracing.copier import Copier
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.module_tracker import OUTSIDE, ROOT, raised_in
-from ckconf.memory.tracing.packed import packed_sequences_traced
 from ckconf.memory.tracing.parallel import Distribution, Parallel, Parallelism, step_on_local_shards
-from ckconf.memory.tracing.quantized import as_loaded
+from ckconf.memory.tracing.patches import adapt_bitsandbytes, guard_the_program, run_without_kernels
+from ckconf.memory.tracing.quantized import load_quantized
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
-from ckconf.memory.tracing.triton_kernels import launches_skipped
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
-from ckconf.runtime.offload import standing_in_for_cuda
 from ckconf.transform import canonical_names
 
 BATCH = "(batch)"
 OTHERS = "(other models)"
 
-_AS_EAGER = (
-    "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
-    "peak may be far from this one: check it with ckconf.measure"
-)
 _LARGEST_KNOWN_PARAMETER = 16  # elements: a temperature or a gate may steer the forward
 
 
@@ -51,39 +42,58 @@ class FakeModel:
     paths: dict[nn.Module, str]
     parallelism: Parallelism
     root: nn.Module  # what the step runs on: the model, or a parallel wrapper around it
+    regions: list[runtime.Region]
+    originals: dict[nn.Module, nn.Module]  # the user's module for each of the copy's
+    held_optimizers: list[torch.optim.Optimizer]  # copies of those that the step can reach, as from a hook
 
     def build_optimizer(self) -> torch.optim.Optimizer | None:
-        return build_optimizer(self.model, self.step, self._prepare)
+        return build_optimizer(self.model, self.step, self._check_and_prepare)
 
-    def _prepare(self, optimizer: torch.optim.Optimizer) -> None:
-        groups = optimizer.param_groups
-        if not all(
-            isinstance(part, ShapeTensor) for group in groups for part in dense_parts(group["params"])
-        ):
+    def _check_and_prepare(self, optimizer: torch.optim.Optimizer) -> None:
+        weights = dense_parts(weight for group in optimizer.param_groups for weight in group["params"])
+        if not all(isinstance(part, ShapeTensor) for part in weights):
             raise CkconfError(
                 "Step: optimizer must build a new optimizer from the parameters that it is given, "
                 "or from the model's as they are when it is called."
             )
-        for group in groups:
-            if group.get("capturable") and self.tracer.stands_in:
-                group["capturable"] = False  # it checks the device, and moves only the step counts there
-            if (
-                self.tracer.target.kind == "cuda"
-                and group.get("foreach", False) is None
-                and not group.get("fused")
-                and not isinstance(optimizer, torch.optim.Adafactor)
-            ):
-                group["foreach"] = True  # torch's default there
-        if getattr(optimizer, "is_paged", False):  # bitsandbytes would allocate past torch
-            optimizer.is_paged = False  # type: ignore[attr-defined]
-            self.tracer.assume("a paged optimizer's state is all on the device")
-        step_on_local_shards(optimizer, self.tracer)
+        _prepare(self.tracer, optimizer)
+
+
+def _prepare(tracer: Tracer, optimizer: torch.optim.Optimizer) -> None:
+    """Has an optimizer take the paths that it would on the target."""
+    for group in optimizer.param_groups:
+        if group.get("capturable") and tracer.stands_in:
+            group["capturable"] = False  # it checks the device, and moves only the step counts there
+        if (
+            tracer.target.kind == "cuda"
+            and group.get("foreach", False) is None
+            and not group.get("fused")
+            and not isinstance(optimizer, torch.optim.Adafactor)
+        ):
+            group["foreach"] = True  # torch's default there
+    if getattr(optimizer, "is_paged", False):  # bitsandbytes would allocate past torch
+        optimizer.is_paged = False  # type: ignore[attr-defined]
+        tracer.assume("a paged optimizer's state is all on the device")
+    step_on_local_shards(optimizer, tracer)
+
+
+def _count_from_first_step(tracer: Tracer, optimizer: torch.optim.Optimizer) -> None:
+    """An optimizer that the step only refers to holds nothing that the step's own would not."""
+
+    def book_state(*_: object) -> None:
+        for tensor in dense_parts(Holdings(optimizer.state).tensors):
+            tracer.book(tensor, "optimizer state", ROOT)
+
+    if "param_groups" in vars(optimizer):  # else it wraps another, as accelerate's and Lightning's do
+        _prepare(tracer, optimizer)
+        optimizer.register_step_pre_hook(book_state)
 
 
 @contextmanager
 def fake_model(
     model: nn.Module,
     step: Step,
+    trial: Trial,
     *,
     target: str | None = None,
     world_size: int = 1,
@@ -91,52 +101,56 @@ def fake_model(
     capacity: int | str | None = None,
     allocator: str | None = None,
 ) -> Iterator[FakeModel]:
-    """Inside the block, ops allocate nothing and are booked with `fake.tracer`.
+    """A copy of the model with `trial` on it. Inside the block, ops allocate nothing and are booked.
 
-    On exit the model, the batch and the random state are as they were. Wrappers put on inside the block
-    must come off inside it. A failure becomes a `CkconfError` that names the module.
+    Nothing is done to the model, the step or what they reach. A failure becomes a `CkconfError` that names
+    the module.
     """
     distribution = Distribution(model, parallel, world_size)
     real_device = device_of(model, step.batch)
     # Only a real GPU runs backward on CUDA shape tensors.
     device = real_device if real_device.type == "cuda" else torch.device("cpu")
     tracer = Tracer(device, target_for(target, real_device, capacity, allocator), handler_for)
-    card = tracer.target.card
-    batch = [step.batch]
-    paths = canonical_names(model)
+    modules, paths = list(nn.ModuleList([model, *step.others]).modules())[1:], canonical_names(model)
+    given = [*step.parameters(model), *model.buffers(), *Holdings(step.batch).tensors]
+    tracer.meta_is_device = any(each.is_meta for each in given) and not _offloads_to_meta(modules)
     with ExitStack() as stack:
-        stack.enter_context(distribution.unsharded())
-        stack.enter_context(as_loaded(model, stands_in_for_cuda=tracer.stands_in))
-        holdings = Holdings(model, batch, step.others)
-        tracer.meta_is_device = any(each.is_meta for each in holdings.tensors)
-        stack.enter_context(random_state_kept(holdings))
-        stack.callback(holdings.put_back)
-        stack.callback(_deactivate, tracer)
+        stack.enter_context(random_state_kept(Holdings(given)))
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
-        beside = {each: OTHERS for other in step.others for each in other.modules() if each not in paths}
-        _swap_tensors(tracer, nn.ModuleList([model, *step.others]), holdings, paths | beside, batch)
-        for other in step.others:
-            stack.enter_context(Trial.of(other, None).on(other))
+        adapt_bitsandbytes(stack, tracer)
+        copier = Copier(partial(_stand_in, tracer))
+        model, step, trial, distribution, paths, copies = copier(
+            (model, step, trial, distribution, paths, modules), whole=step.batch
+        )
+        meta_is_device, tracer.meta_is_device = tracer.meta_is_device, True  # for the weights made here
+        distribution.unshard(copier, stack)
+        load_quantized(copies, copier, stands_in_for_cuda=tracer.stands_in)
+        tracer.meta_is_device = meta_is_device
+        copier.hand_over(stack)
         tracer.forget_adopted()
-        stack.enter_context(storages_resizable())
-        step = replace(step, batch=batch[0])
+        _book_tensors(tracer, model, step, dict.fromkeys(copies, OTHERS) | paths, copier.optimizers)
+        for optimizer in copier.optimizers:
+            _count_from_first_step(tracer, optimizer)
+
+        stack.callback(_deactivate, tracer)
+        guard_the_program(stack, tracer, modules, copies)
         root, parallelism = distribution.apply(tracer, step, stack)
         if parallelism.kind:
             label_weights(paths)
-        if card is not None and tracer.stands_in:
-            stack.enter_context(cuda_dispatch(card))
-            stack.enter_context(standing_in_for_cuda())
-        elif card is not None and card.capability != torch.cuda.get_device_capability(device):
-            stack.enter_context(attention_of(card))
-        stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
-        for context in (flex_attention_traced(tracer), launches_skipped(), packed_sequences_traced()):
-            stack.enter_context(context)
-        prepare_jagged_tensors()
+        run_without_kernels(stack, tracer)
         tracer.modules.follow(paths)
         stack.enter_context(tracer)
+        regions = stack.enter_context(trial.on(model))
         step = replace(step, loss=partial(through_objective, step.loss))
-        yield FakeModel(model, step, tracer, paths, parallelism, root)
+        originals = dict(zip(copies, modules, strict=True))
+        yield FakeModel(model, step, tracer, paths, parallelism, root, regions, originals, copier.optimizers)
+
+
+def _offloads_to_meta(modules: list[nn.Module]) -> bool:
+    """accelerate leaves a weight on the meta device while it is offloaded, and there it takes no room."""
+    hooks = (vars(module).get("_hf_hook") for module in modules)
+    return any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook]))
 
 
 def label_weights(paths: dict[nn.Module, str]) -> None:
@@ -171,31 +185,50 @@ def _failures_explained(tracer: Tracer) -> Iterator[None]:
         ) from error
 
 
-def _swap_tensors(
-    tracer: Tracer, model: nn.Module, holdings: Holdings, paths: dict[nn.Module, str], batch: list[object]
+def _stand_in(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
+    """A shape tensor with the tensor's role and methods, which a quantized weight may need."""
+    parts = list(dense_parts([tensor]))
+    if parts and all(isinstance(part, ShapeTensor) and info_of(part).tracer is tracer for part in parts):
+        return tensor
+
+    def adopt(part: torch.Tensor) -> torch.Tensor:
+        if inner_tensors(part):
+            return with_inner_tensors(part, adopt)
+        if isinstance(part, ShapeTensor):
+            return tracer.own(part)
+        is_weight = isinstance(tensor, nn.Parameter)
+        return tracer.adopt(part, known=not is_weight or part.numel() <= _LARGEST_KNOWN_PARAMETER)
+
+    fake = adopt(tensor)
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, ShapeTensor)
+    if not is_plain and not inner_tensors(tensor):
+        fake.__class__ = _shape_tensor_class(type(tensor))
+    if isinstance(tensor, nn.Parameter):
+        mark_as_parameter(fake)
+    return fake.requires_grad_(tensor.requires_grad)
+
+
+def _book_tensors(
+    tracer: Tracer,
+    model: nn.Module,
+    step: Step,
+    paths: dict[nn.Module, str],
+    optimizers: list[torch.optim.Optimizer],
 ) -> None:
-    owners: dict[int, tuple[Kind, str]] = {id(each): ("batch", BATCH) for each in Holdings(batch).tensors}
+    """Counts what the models and the batch hold. The copy's other tensors can be used, but take no room."""
+    in_batch = Holdings(step.batch).tensors
+    owners: dict[int, tuple[Kind, str]] = {id(each): ("batch", BATCH) for each in in_batch}
     for module, path in reversed(paths.items()):  # a tied weight goes to its first owner
         owners.update((id(each), ("buffers", path or ROOT)) for each in module.buffers(recurse=False))
         owners.update((id(each), ("parameters", path or ROOT)) for each in module.parameters(recurse=False))
-    batch_bytes = storage_bytes_in_use(Holdings(batch).tensors)
-
-    def stand_in(tensor: torch.Tensor, kind: Kind, path: str) -> torch.Tensor:
-        if inner_tensors(tensor):
-            return with_inner_tensors(tensor, lambda part: stand_in(part, kind, path))
-        storage = tensor.untyped_storage()
-        nbytes = batch_bytes[storage] if kind == "batch" else storage.nbytes()
-        known = kind != "parameters" or tensor.numel() <= _LARGEST_KNOWN_PARAMETER
-        return tracer.adopt(tensor, kind, path, nbytes, known)
-
-    fakes: dict[int, torch.Tensor] = {}
-    turns = _loading_order(model)
-    for tensor in sorted(holdings.tensors, key=lambda each: turns.get(id(each), len(turns))):
-        fake = stand_in(tensor, *owners.get(id(tensor), ("buffers", ROOT)))
-        fakes[id(tensor)] = _like(tensor, fake)
-    for fake in fakes.values():  # an 8-bit weight has its scales as an attribute
-        vars(fake).update({key: fakes.get(id(value), value) for key, value in vars(fake).items()})
-    holdings.replace(lambda tensor: fakes[id(tensor)])
+    states = [state for each in optimizers for state in vars(each).get("state", {}).values()]
+    of_optimizers = set(map(id, Holdings(states).tensors))
+    batch_bytes, turns = storage_bytes_in_use(in_batch), _loading_order(nn.ModuleList([model, *step.others]))
+    held = Holdings(model, step.batch, step.others).tensors
+    for tensor in sorted(held, key=lambda each: turns.get(id(each), len(turns))):
+        kind, path = owners.get(id(tensor), ("buffers", ROOT))
+        for part in dense_parts([tensor] if id(tensor) not in of_optimizers else []):
+            tracer.book(part, kind, path, batch_bytes[part.untyped_storage()] if kind == "batch" else None)
 
 
 def _loading_order(model: nn.Module) -> dict[int, int]:
@@ -210,17 +243,6 @@ def _loading_order(model: nn.Module) -> dict[int, int]:
 
     visit(model)
     return turns
-
-
-def _like(tensor: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
-    """Gives `fake` the tensor's role, attributes and methods, which a quantized weight may need."""
-    if not inner_tensors(tensor):
-        vars(fake).update(vars(tensor))
-        if type(tensor) not in (torch.Tensor, nn.Parameter) and not isinstance(tensor, ShapeTensor):
-            fake.__class__ = _shape_tensor_class(type(tensor))
-    if isinstance(tensor, nn.Parameter):
-        mark_as_parameter(fake)
-    return fake.requires_grad_(tensor.requires_grad)
 
 
 @cache

@@ -1,13 +1,11 @@
 """`flex_attention` as its compiled kernel runs it: no scores are held, only one number for each query."""
 
-from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckconf._torch.stand_ins import flex_attention_replaced, inside_compiled_function
+from ckconf._torch.stand_ins import inside_compiled_function
 from ckconf.memory.tracing.tracer import Tracer
 
 COMPILED = "`flex_attention` will be compiled. As it is, it holds every score, and takes far more than this"
@@ -48,7 +46,7 @@ class _FlexAttention(torch.autograd.Function):
         return *gradients, row_products.new_empty(())
 
 
-def _attend(tracer: Tracer, query: Tensor, key: Tensor, value: Tensor, score_mod: Any, *_: Any) -> Any:
+def attend(tracer: Tracer, query: Tensor, key: Tensor, value: Tensor, score_mod: Any, *_: Any) -> Any:
     if not inside_compiled_function():
         tracer.assume(COMPILED)
     if torch.is_autocast_enabled(query.device.type):
@@ -60,7 +58,3 @@ def _attend(tracer: Tracer, query: Tensor, key: Tensor, value: Tensor, score_mod
     score = score_mod(query.new_zeros((), dtype=torch.float32), *[position] * 4)
     output, row_sums = _FlexAttention.apply(query, key, value, score)
     return output, row_sums, row_sums
-
-
-def flex_attention_traced(tracer: Tracer) -> AbstractContextManager[None]:
-    return flex_attention_replaced(partial(_attend, tracer), as_cuda=tracer.stands_in)

@@ -32,7 +32,7 @@ class ModuleTracker:
         self._makers = [OUTSIDE]
 
     def follow(self, paths: Mapping[nn.Module, str]) -> None:
-        """Hooks the modules. The caller takes the hooks off, with every other change to them."""
+        """Hooks the modules of a copy, for good."""
         for module, path in paths.items():
             if not isinstance(module, torch.jit.ScriptModule):  # takes no hooks
                 module.register_forward_pre_hook(partial(self._enter, path or ROOT), prepend=True)

@@ -1,14 +1,11 @@
 """Packed sequences, whose kernels read and write their lengths on the host without asking the dispatcher."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from ckconf._torch.estimating import kernel_of, temporary_kernels, without_dispatch
+from ckconf._torch.estimating import kernel_of, without_dispatch
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
@@ -16,7 +13,7 @@ from ckconf.memory.tracing.tracer import Tracer
 aten = torch.ops.aten
 
 # Ops made of other ops, each with the position of `batch_sizes`.
-_READ_BATCH_SIZES = {
+READ_BATCH_SIZES = {
     **dict.fromkeys([aten.gru.data, aten.lstm.data, aten.rnn_relu.data, aten.rnn_tanh.data], 1),
     aten._pack_padded_sequence_backward.default: 2,
     aten._pad_packed_sequence.default: 1,
@@ -43,20 +40,10 @@ class _RealLengths(LeanDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _with_real_batch_sizes(op: OpOverload, *args: Any) -> Any:
-    position, run = _READ_BATCH_SIZES[op], partial(kernel_of, op, "CompositeImplicitAutograd")
+def with_real_batch_sizes(op: OpOverload, *args: Any) -> Any:
+    position, run = READ_BATCH_SIZES[op], partial(kernel_of, op, "CompositeImplicitAutograd")
     sizes = args[position]
     if isinstance(sizes, ShapeTensor):
         args = (*args[:position], info_of(sizes).tracer.read(sizes), *args[position + 1 :])
     with _RealLengths():
         return run(*args)
-
-
-@contextmanager
-def packed_sequences_traced() -> Iterator[None]:
-    with temporary_kernels() as library:
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
-            for op in _READ_BATCH_SIZES:
-                for key in ("AutogradCPU", "AutogradCUDA"):
-                    library.impl(op, partial(_with_real_batch_sizes, op), key)
-        yield

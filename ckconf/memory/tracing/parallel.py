@@ -1,11 +1,10 @@
 """Distributes a fake model with torch's own code. This process is rank 0, and no collective runs."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +15,7 @@ from ckconf.errors import CkconfError
 from ckconf.memory.sharding import Objective, shard_blocks
 from ckconf.memory.state import Holdings, dense_parts
 from ckconf.memory.step import Step
+from ckconf.memory.tracing.patches import moves_ignored
 from ckconf.memory.tracing.shape_tensor import info_of
 from ckconf.memory.tracing.tracer import Tracer
 
@@ -57,19 +57,17 @@ class Distribution:
                 f"world_size is {world_size}, so say how the ranks share the work: parallel=ddp or fsdp."
             )
 
-    @contextmanager
-    def unsharded(self) -> Iterator[None]:
-        """The real FSDP state must not see a trace, so the model is sharded afresh for it."""
-        with ExitStack() as stack:
-            if self._calls or self._function or self._asked == "fsdp":
-                stack.enter_context(fsdp_marks_undone(self._model))
-            if self._calls:
-                stack.callback(Holdings(self._model).put_back)
-                self._placements = [call.undo() for call in self._calls]
-            yield
+    def unshard(self, copy_of: Callable[[Any], Any], stack: ExitStack) -> None:
+        """FSDP's state is tied to real ranks, so a sharded model's copy is made whole, to shard afresh."""
+        if self._calls or self._function or self._asked == "fsdp":
+            stack.enter_context(fsdp_marks_undone(self._model))
+        self._placements = [call.undo() for call in self._calls]
+        for module in self._model.modules() if self._calls else ():
+            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, copy_of(weight))
 
     def apply(self, tracer: Tracer, step: Step, stack: ExitStack) -> tuple[nn.Module, Parallelism]:
-        """Spreads the model, which by now holds shape tensors. Returns what the step is to run on."""
+        """Spreads the model, once this and the model are copies. Returns what the step is to run on."""
         root = self._model
         if self._calls:
             self._shard_as_before(tracer.device, stack)
@@ -91,7 +89,7 @@ class Distribution:
 
     def _called(self, function: Callable[[Any], Any], stack: ExitStack) -> nn.Module:
         try:
-            with _moves_ignored():
+            with moves_ignored():
                 result = function(self._model)
                 if isinstance(result, AbstractContextManager):  # context parallelism lasts for the step
                     result = stack.enter_context(result)
@@ -124,17 +122,6 @@ class Distribution:
             call.repeat(mesh if is_other or call.mesh is None else call.mesh, placements, managed)
         for call in self._calls:
             call.repeat_prefetching()
-
-
-def _moves_ignored() -> Any:
-    """The stand-in is on its device already, which may be a GPU that this machine has not."""
-    convert = nn.Module.to
-
-    def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
-        return convert(module, dtypes[0]) if dtypes else module
-
-    return patch.multiple(nn.Module, to=to, to_empty=to, cuda=to)
 
 
 def _fully_sharded(step: Step, world_size: int, model: nn.Module) -> nn.Module:

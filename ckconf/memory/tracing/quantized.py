@@ -1,12 +1,10 @@
 """What a trace needs to know of bitsandbytes. Nothing here imports it before the model has."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -75,49 +73,25 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 }
 
 
-@contextmanager
-def as_loaded(model: nn.Module, *, stands_in_for_cuda: bool) -> Iterator[None]:
-    """Gives quantized layers the weights that they will have on their device, and a GPU's code paths.
+def load_quantized(
+    modules: list[nn.Module], copy_of: Callable[[Any], Any], *, stands_in_for_cuda: bool
+) -> None:
+    """Gives a copied model's quantized layers the weights that they will have on their device.
 
     bitsandbytes quantizes a weight as it moves there. Until then it has the shape and dtype of a plain one.
     """
-    bnb = sys.modules.get("bitsandbytes")
-    with ExitStack() as stack:
-        if bnb is not None:
-            # It caches its tables on the device that first asks, which must not be the meta device.
-            stack.enter_context(patch.dict(bnb.functional.name2qmap))
-            _quantize_weights(bnb, model, stack)
-            stack.enter_context(
-                patch.object(bnb.nn.modules, "fix_4bit_weight_quant_state_from_module", _restate)
-            )
-        if bnb is not None and stands_in_for_cuda:
-            functions = sys.modules["bitsandbytes.autograd._functions"]
-            stack.enter_context(patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
-            for module in model.modules():
-                if getattr(module, "support_avx512bf16_for_cpu", False):
-                    stack.enter_context(patch.object(module, "support_avx512bf16_for_cpu", False))
-        yield
-
-
-def _restate(layer: Any) -> None:
-    """A weight that FSDP has gathered lacks its scales. The library would wrap it in a class of its own."""
-    if getattr(layer.weight, "quant_state", None) is None:
-        layer.weight.quant_state = layer.quant_state
-
-
-def _quantize_weights(bnb: Any, model: nn.Module, undo: ExitStack) -> None:
+    if (bnb := sys.modules.get("bitsandbytes")) is None:
+        return
     known: dict[Any, Any] = {}  # identical layers are worked out once
-    for module in model.modules():
+    for module in modules:
+        if stands_in_for_cuda and vars(module).get("support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
         for name, weight in list(module.named_parameters(recurse=False)):
             if isinstance(weight, bnb.nn.Params4bit) and weight.quant_state is None:
-                loaded = _in_4_bits(bnb, weight, known)
-                undo.enter_context(patch.object(module, "quant_state", loaded.quant_state, create=True))
+                setattr(module, name, loaded := copy_of(_in_4_bits(bnb, weight, known)))
+                module.quant_state = loaded.quant_state
             elif isinstance(weight, bnb.nn.Int8Params) and _awaits_8_bits(module, weight):
-                loaded = _in_8_bits(weight)
-            else:
-                continue
-            undo.callback(setattr, module, name, weight)
-            setattr(module, name, loaded)
+                setattr(module, name, copy_of(_in_8_bits(bnb, weight)))
 
 
 def _in_4_bits(bnb: Any, weight: Any, known: dict[Any, Any]) -> Any:
@@ -130,7 +104,7 @@ def _in_4_bits(bnb: Any, weight: Any, known: dict[Any, Any]) -> Any:
         whole = torch.empty(weight.shape, dtype=dtype, device="meta")
         known[key] = bnb.functional.quantize_4bit(whole, **settings)
     packed, state = known[key]
-    return type(weight)(_fresh(packed), quant_state=_fresh(state), bnb_quantized=True, **settings)
+    return bnb.nn.Params4bit(_fresh(packed), quant_state=_fresh(state), bnb_quantized=True, **settings)
 
 
 def _fresh(value: Any) -> Any:
@@ -149,9 +123,9 @@ def _awaits_8_bits(module: nn.Module, weight: Any) -> bool:
     return not weight.has_fp16_weights and all(each is None for each in scales)
 
 
-def _in_8_bits(weight: Any) -> nn.Parameter:
+def _in_8_bits(bnb: Any, weight: Any) -> nn.Parameter:
     rows = torch.empty(weight.shape, dtype=torch.int8, device="meta")
-    return type(weight)(rows, False, CB=rows, SCB=rows.new_empty(len(rows), dtype=torch.float32))
+    return bnb.nn.Int8Params(rows, False, CB=rows, SCB=rows.new_empty(len(rows), dtype=torch.float32))
 
 
 def ignored_quantization(model: nn.Module) -> str | None:

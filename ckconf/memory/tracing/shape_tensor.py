@@ -42,10 +42,11 @@ class Owner(Protocol):
 class StorageInfo:
     """What is known of a shape tensor's storage. As its attribute, this dies with the last view."""
 
-    __slots__ = ("allocation", "recipe", "tracer")
+    __slots__ = ("allocation", "recipe", "tracer", "unbooked")
 
     def __init__(self, tracer: Owner, allocation: Allocation, recipe: Recipe | None) -> None:
         self.tracer, self.allocation, self.recipe = tracer, allocation, recipe
+        self.unbooked = 0  # the bytes of a tensor from outside the model and the batch
 
     def __del__(self) -> None:
         self.tracer.ledger.release(self.allocation)
@@ -63,6 +64,12 @@ def value_of(tensor: torch.Tensor) -> Value | None:
 class ShapeTensor(torch.Tensor):
     is_shape_tensor = True
     __torch_function__ = no_torch_function
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code that offloads a weight makes the next one with `type(weight)(data)`."""
+        if cls is ShapeTensor:
+            return torch.nn.Parameter(*args, **kwargs)
+        return super().__new__(cls, *args, **kwargs)
 
     @staticmethod
     def owning(layout: Layout, storage_bytes: int, info: StorageInfo) -> "ShapeTensor":
@@ -155,7 +162,7 @@ def _after_trace(tensor: ShapeTensor) -> torch.Tensor:
     if found is None or found[1]:
         raise CkconfError(
             f"A tensor without data, made in '{info_of(tensor).allocation.module}' during ckconf.estimate, "
-            "was kept outside the model (in a global cache or list) and is now being used. "
+            "was kept outside the model (in a cached function or a library's global) and is now being used. "
             "Clear that cache after estimating."
         )
     return found[0].to(tensor.device)

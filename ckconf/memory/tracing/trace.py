@@ -18,6 +18,7 @@ from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
 from ckconf.memory.tracing.fake_model import FakeModel, label_weights
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
+from ckconf.memory.tracing.module_tracker import ROOT
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Call
 from ckconf.runtime.checks.comparison import unchecked_save_listeners
@@ -76,7 +77,7 @@ class Trace:
         return next(phase for tick, phase in reversed(self.phases) if tick <= self.peak_tick)
 
 
-def trace_step(fake: FakeModel, regions: list[runtime.Region]) -> Trace:
+def trace_step(fake: FakeModel) -> Trace:
     """Runs the fake model's step until one is like all later ones, which is usually the first."""
     optimizer = fake.build_optimizer()
     ledger = fake.tracer.ledger
@@ -86,7 +87,7 @@ def trace_step(fake: FakeModel, regions: list[runtime.Region]) -> Trace:
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
         for index in range(_MOST_STEPS):
             last_step = len(ledger.order)
-            trace = _Recording(fake, regions, is_first=index == 0).run(optimizer)
+            trace = _Recording(fake, is_first=index == 0).run(optimizer)
             end = len(ledger.order)
             if trace.steady:
                 break
@@ -123,9 +124,9 @@ def _cycle_collector_off() -> Iterator[None]:
 
 
 class _Recording:
-    def __init__(self, fake: FakeModel, regions: list[runtime.Region], is_first: bool) -> None:
+    def __init__(self, fake: FakeModel, is_first: bool) -> None:
         self._is_first = is_first
-        self._fake, self._regions = fake, regions
+        self._fake, self._regions = fake, fake.regions
         self._ledger = fake.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
         self._trace = Trace(self._ledger.clock)
@@ -187,7 +188,8 @@ class _Recording:
 
     def _label_survivors(self, optimizer: torch.optim.Optimizer | None) -> None:
         """What outlives the first step is there from the start of every other."""
-        for parameter, state in optimizer.state.items() if optimizer else ():
+        optimizers = [*filter(None, [optimizer]), *self._fake.held_optimizers]
+        for parameter, state in (item for each in optimizers for item in getattr(each, "state", {}).items()):
             for allocation in _label(Holdings(state).tensors, "optimizer state", parameter):
                 if self._is_first:
                     allocation.born = 0  # which spares most estimates a second step
@@ -199,7 +201,8 @@ class _Recording:
 
 def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor) -> list[Allocation]:
     """Says what some storages turned out to be, and counts them with the parameter's module."""
-    module = info_of(next(dense_parts([parameter]))).allocation.module
+    weight = next(dense_parts([parameter])) if isinstance(parameter, torch.Tensor) else None
+    module = info_of(weight).allocation.module if isinstance(weight, ShapeTensor) else ROOT
     allocations = [info_of(part).allocation for part in dense_parts(tensors) if isinstance(part, ShapeTensor)]
     allocations = [each for each in allocations if each.kind != "parameters"]
     for allocation in allocations:

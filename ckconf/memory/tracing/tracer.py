@@ -114,7 +114,8 @@ class Tracer(LeanDispatchMode):
         self.active = True
         self.meta_is_device = False
         self.assumptions: dict[str, dict[str, None]] = {}  # each with the modules that needed it
-        # Real tensors from outside the model and the batch, each with its gradient.
+        self.outsiders: dict[Allocation, int] = {}  # the bytes that ops have read, but that are not booked
+        # Real tensors that were reached past the copy, each with its gradient.
         self.external_tensors: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._kernels = kernels_for(target.card)
         self._adopted: dict[torch.UntypedStorage, ShapeTensor] = {}
@@ -130,16 +131,23 @@ class Tracer(LeanDispatchMode):
 
     # Making shape tensors
 
-    def adopt(
-        self, tensor: torch.Tensor, kind: Kind, module: str, nbytes: int, known: bool = True
-    ) -> ShapeTensor:
-        """A shape tensor for a real or meta tensor. Tensors that shared a storage still share one."""
+    def adopt(self, tensor: torch.Tensor, *, known: bool) -> ShapeTensor:
+        """A shape tensor for a real or meta one, not yet booked. Tensors that shared a storage still do."""
         layout = Layout.of(tensor)._replace(device=self.place(tensor.device))
         storage = tensor.untyped_storage()
         if storage not in self._adopted:
-            info = self.new_storage(nbytes, layout, kind, module, values.given(tensor) if known else None)
+            info = self.new_storage(0, layout, "buffers", "", values.given(tensor) if known else None)
+            info.unbooked = storage.nbytes()
             self._adopted[storage] = ShapeTensor.owning(layout, storage.nbytes(), info)
         return ShapeTensor.viewing(layout, self._adopted[storage])
+
+    def book(self, tensor: torch.Tensor, kind: Kind, module: str, nbytes: int | None = None) -> None:
+        """Counts an adopted tensor's storage from now on, if it is not counted yet."""
+        info = info_of(tensor := self.own(tensor))
+        if info.unbooked:
+            self.outsiders.pop(info.allocation, None)
+            info.allocation = self._allocate(nbytes or info.unbooked, tensor.device, kind, module)
+            info.unbooked = 0
 
     def forget_adopted(self) -> None:
         """Lets the adopted storages die with their shape tensors."""
@@ -151,11 +159,14 @@ class Tracer(LeanDispatchMode):
     def new_storage(
         self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
     ) -> StorageInfo:
-        booked = nbytes if layout.device == self.device or layout.device.type == self.device.type else 0
-        return StorageInfo(self, self.ledger.allocate(booked, kind, module, *_place(layout.device)), recipe)
+        return StorageInfo(self, self._allocate(nbytes, layout.device, kind, module), recipe)
+
+    def _allocate(self, nbytes: int, device: torch.device, kind: Kind, module: str) -> Allocation:
+        booked = nbytes if device == self.device or device.type == self.device.type else 0
+        return self.ledger.allocate(booked, kind, module, *_place(device))
 
     def own(self, tensor: torch.Tensor) -> ShapeTensor:
-        """Real tensors from outside the model and the batch can be read, but never changed."""
+        """A real tensor that the step reaches past the copy can be read, but never changed."""
         if isinstance(tensor, ShapeTensor):
             if info_of(tensor).tracer is self:
                 return tensor
@@ -165,7 +176,7 @@ class Tracer(LeanDispatchMode):
             )
         if tensor.is_leaf:
             self.external_tensors.setdefault(id(tensor), (tensor, tensor.grad))
-        return self.adopt(tensor, "buffers", "", 0, known=not tensor.requires_grad)
+        return self.adopt(tensor, known=not tensor.requires_grad)
 
     # Running ops
 
@@ -184,9 +195,11 @@ class Tracer(LeanDispatchMode):
         inputs: list[ShapeTensor] = []
         key = key_of((args, kwargs) if kwargs else args, inputs)
         for each in inputs:
-            if not isinstance(each, ShapeTensor) or info_of(each).tracer is not self:
+            if not isinstance(each, ShapeTensor) or (info := info_of(each)).tracer is not self:
                 args, kwargs = mapped((args, kwargs), torch.Tensor, self.own)
                 return self.run_kernel(op, args, kwargs, work_out)
+            if info.unbooked and each.device == self.device:
+                self.outsiders[info.allocation] = info.unbooked
         try:
             kernel = self._kernels.find(key, op, args, kwargs, work_out)
         except NEEDS_VALUES:

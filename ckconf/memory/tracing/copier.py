@@ -1,0 +1,319 @@
+"""Copies a model and all that its step can reach, with a stand-in for each tensor.
+
+Unlike `copy.deepcopy`, it follows closures, bound methods, weak references and gradient hooks, runs none of
+the objects' own code, and never fails: what cannot be copied, such as a file or a process group, is shared.
+"""
+
+import copy
+import itertools
+import random
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
+from io import IOBase
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch.copying import gradient_hooks, scripted_copy
+from ckconf._torch.estimating import inner_tensors
+from ckconf.memory.tracing import namespaces
+from ckconf.memory.tracing.namespaces import Variable, is_users
+from ckconf.memory.tracing.values import UnknownValueError
+from ckconf.runtime.state.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
+
+# A model may point at its trainer, and that at a data set. Past these bounds, data is shared.
+_MOST_RECORDS = 1_000  # in a list
+_MOST_OBJECTS = 1_000_000
+_LARGEST_ARRAY_BYTES = 2**24
+
+_HEAP_TYPE = 1 << 9
+_PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, SimpleNamespace)
+_PLAIN_HOMES = {"__main__", "abc", "argparse", "builtins", "collections", "types", "typing"}
+_MACHINERY = (
+    *("numpy", "torch._", "torch.utils.data", "torch.utils.weak", "triton"),
+    *("torch.distributed.device_mesh", "torch.distributed.distributed_c10d", "torch.distributed.tensor"),
+)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_PLAIN_ITERATORS = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
+
+
+class Copier:
+    """Each object is copied once, so the copies refer to each other as the originals do."""
+
+    def __init__(self, stand_in: Callable[[Tensor], Tensor]) -> None:
+        """`stand_in` gives a tensor's replacement. Its attributes and hooks are copied here."""
+        self.optimizers: list[torch.optim.Optimizer] = []  # the copies
+        self._stand_in = stand_in
+        self._copies: dict[int, Any] = {}  # by the original's id
+        self._met: dict[int, Any] = {}  # the originals, held so that their ids stay theirs
+        self._pending: list[Any] = []
+        self._attributes: list[Callable[[], object]] = []  # each fills a copy
+        self._items: list[Callable[[], object]] = []  # after those, since a key's hash may need them
+        self._states: list[Callable[[], object]] = []  # last, and inner objects first
+        self._variables: dict[tuple[int, str], Variable] = {}
+        self._kept: list[Any] = []  # copies that only a weak reference may reach
+        self._shares_records = True
+
+    def __call__(self, value: Any, *, whole: Any = None) -> Any:
+        """The copy of `value`. `whole` is a part of it, such as the batch, of which no data may be shared."""
+        for root, self._shares_records in ((whole, False), (value, True)):
+            self._pending = [root]
+            for each in self._pending:  # breadth first, so that the bound cuts off what is farthest
+                if id(each) not in self._met and len(self._met) < _MOST_OBJECTS:
+                    self._met[id(each)] = each
+                    self._visit(each)
+        for fill in (*self._attributes, *self._items, *reversed(self._states)):
+            fill()
+        self._attributes, self._items, self._states = [], [], []
+        return self._copy_of(value)
+
+    def hand_over(self, stack: ExitStack) -> None:
+        """Binds the program's variables to the copies until `stack` closes, and lets go of the copies."""
+        for variable in self._variables.values():
+            stack.callback(variable.bind, variable.value)
+            variable.bind(self._copy_of(variable.value))
+        stack.callback(self._kept.clear)
+        self._copies, self._met, self._pending = {}, {}, []
+
+    # First each mutable object gets an empty copy, and what it holds is queued.
+
+    def _queue(self, values: Iterable[Any]) -> None:
+        self._pending += [each for each in values if type(each) not in ATOMS]
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if kind in (dict, OrderedDict, set) and not value:  # a module has a dozen
+            self._copies[id(value)] = kind()
+        elif issubclass(kind, Tensor):
+            self._tensor(value)
+        elif kind is FunctionType:
+            self._function(value)
+        elif issubclass(kind, type):
+            self._class(value)
+        elif issubclass(kind, tuple):
+            self._queue(value)
+        elif kind is MethodType:
+            self._queue((value.__func__, value.__self__))
+        elif kind is BuiltinMethodType:
+            self._queue([value.__self__])
+        elif kind is weakref.ref or kind in weakref.ProxyTypes:
+            self._queue([_referent(value)])
+        elif kind is CellType:
+            self._cell(value)
+        elif kind is partial:
+            self._through_state(
+                value, partial(value.func), (value.func, value.args, value.keywords, vars(value))
+            )
+        elif (simple := _simple_copy(value)) is not None:
+            self._copies[id(value)] = simple
+        else:
+            self._object(value)
+
+    def _tensor(self, tensor: Tensor) -> None:
+        if nn.parameter.is_lazy(tensor) or (tensor.layout != torch.strided and not inner_tensors(tensor)):
+            return
+        new = self._copies[id(tensor)] = self._stand_in(tensor)
+        if new is tensor:
+            return
+        if vars(tensor) and not inner_tensors(tensor):  # an 8-bit weight has its scales there
+            self._part(new, ATTRIBUTES, dict(vars(tensor)), lambda _, items: vars(new).update(items))
+        for register, hook in gradient_hooks(tensor) if tensor.requires_grad else ():
+            self._queue([hook])
+            self._items.append(partial(lambda add, hook: add(new, self._copy_of(hook)), register, hook))
+
+    def _function(self, function: FunctionType) -> None:
+        self._note(namespaces.globals_of(function))
+        module = sys.modules.get(function.__module__)
+        if isinstance(module, ModuleType) and vars(module).get(function.__name__) is function:
+            # Code may ask whether it is this very function.
+            self._note(namespaces.cells_of(function) if is_users(function.__module__) else ())
+            return
+        state = function.__defaults__, function.__kwdefaults__, vars(function)
+        if not function.__closure__ and not any(state):
+            return
+        for cell in function.__closure__ or ():
+            if self._met.setdefault(id(cell), cell) is cell and id(cell) not in self._copies:
+                self._cell(cell)
+        cells = tuple(self._copies[id(cell)] for cell in function.__closure__ or ())
+        new = FunctionType(function.__code__, function.__globals__, function.__name__, None, cells)
+        new.__qualname__, new.__module__ = function.__qualname__, function.__module__
+        self._copies[id(function)] = new
+        self._queue(state)
+
+        def fill() -> None:
+            new.__defaults__, new.__kwdefaults__, new.__dict__ = map(self._copy_of, state)
+
+        self._attributes.append(fill)
+
+    def _cell(self, cell: CellType) -> None:
+        new = self._copies[id(cell)] = CellType()
+        self._queue([contents := namespaces.contents_of(cell)])
+        self._attributes.append(lambda: namespaces.bind_cell(new, self._copy_of(contents)))
+
+    def _class(self, cls: type) -> None:
+        self._queue(cls.__bases__)
+        if is_users(cls.__module__) and _plain_base(cls):
+            self._note(namespaces.attributes_of(cls))
+            for method in namespaces.methods_of(cls):
+                self._note(namespaces.cells_of(method))
+                self._note(namespaces.globals_of(method))
+
+    def _note(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            self._variables.setdefault(variable.key, variable)
+            self._queue([variable.value])
+
+    def _object(self, value: Any) -> None:
+        kind: Any = type(value)
+        self._pending.append(kind)
+        if issubclass(kind, nn.Module) and (scripted := scripted_copy(value)):
+            new, parts, assign = scripted
+            self._copies[id(value)] = new
+            self._part(new, ATTRIBUTES, parts, lambda _, items: [assign(*item) for item in items.items()])
+            return
+        if (new := _empty_like(value)) is None:
+            if issubclass(kind, Iterator) and not issubclass(kind, IOBase):
+                self._copies[id(value)] = _Unreadable()
+            return
+        if kind.__module__.startswith("ckconf.runtime") and hasattr(kind, "__setstate__"):
+            self._through_state(value, new, value.__getstate__())  # a region learns afresh, as in any copy
+            return
+        contents = [(part, part.read(value)) for part in parts_of(kind)]
+        is_bare = _plain_base(kind) is object and not any(items for _, items in contents)
+        if is_bare and not is_users(kind.__module__):  # a marker, which a library knows by identity
+            return
+        self._copies[id(value)] = new
+        if issubclass(kind, torch.optim.Optimizer):
+            self.optimizers.append(new)
+        for part, items in contents:
+            if part is not ATTRIBUTES:
+                self._part(new, part, items)
+            elif vars(value) is value:
+                object.__setattr__(new, "__dict__", new)
+            else:
+                self._part(new, part, items, lambda target, items: vars(target).update(items))
+
+    def _part(
+        self, new: Any, part: Part, items: Any, write: Callable[[Any, Any], object] | None = None
+    ) -> None:
+        if not items:
+            return
+        copy_of, write = self._copy_of, write or part.write
+        if isinstance(items, list):
+            is_data = len(items) > _MOST_RECORDS and issubclass(type(items[0]), (*CONTAINERS, tuple))
+            if is_data and self._shares_records:
+                write(new, items)
+            else:
+                self._queue(items)
+                self._items.append(lambda: write(new, [*map(copy_of, items)]))
+            return
+        self._queue(itertools.chain(items, items.values()))
+        is_named = part is ATTRIBUTES or not isinstance(new, CONTAINERS)
+        (self._attributes if is_named else self._items).append(
+            lambda: write(new, {copy_of(key): copy_of(value) for key, value in items.items()})
+        )
+
+    def _through_state(self, value: Any, new: Any, state: Any) -> None:
+        self._copies[id(value)] = new
+        self._queue([state])
+        self._states.append(lambda: new.__setstate__(self._copy_of(state)))
+
+    # Then the copies are filled, and what is immutable is built around them.
+
+    def _copy_of(self, value: Any) -> Any:
+        kind, copies = type(value), self._copies
+        if kind in ATOMS:
+            return id(copies[value]) if kind is int and value in copies else value  # tables are keyed by id
+        if id(value) not in copies and id(value) in self._met:
+            copies[id(value)] = self._rebuilt(value)
+        return copies.get(id(value), value)
+
+    def _rebuilt(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, tuple):
+            items = [*map(self._copy_of, value)]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return kind(items) if hasattr(kind, "n_sequence_fields") else tuple.__new__(kind, items)
+        if kind is MethodType:
+            return MethodType(self._copy_of(value.__func__), self._copy_of(value.__self__))
+        if kind is BuiltinMethodType and (owner := self._copy_of(value.__self__)) is not value.__self__:
+            return getattr(owner, value.__name__)
+        if kind is weakref.ref or kind in weakref.ProxyTypes:
+            old = _referent(value)
+            if (new := self._copy_of(old)) is not old:
+                self._kept += [] if isinstance(new, Tensor) else [new]
+                return weakref.ref(new) if kind is weakref.ref else weakref.proxy(new)
+        return value
+
+
+class _Unreadable:
+    """In place of an iterator that cannot be copied, such as a data loader's."""
+
+    def __iter__(self) -> "_Unreadable":
+        return self
+
+    def __next__(self) -> NoReturn:
+        raise UnknownValueError("it reads from an iterator, whose items the real steps would then miss")
+
+
+def _referent(reference: Any) -> Any:
+    with suppress(ReferenceError, AttributeError):
+        return reference() if type(reference) is weakref.ref else reference.__repr__.__self__
+    return None
+
+
+def _simple_copy(value: Any) -> Any:
+    """Of what holds no other object. The default generators are shared, and the trace rewinds them."""
+    kind = type(value)
+    if issubclass(kind, np.ndarray):
+        if value.nbytes <= _LARGEST_ARRAY_BYTES:
+            return value.copy()
+        view = value.view()
+        view.flags.writeable = False
+        return view
+    if issubclass(kind, torch.Generator):
+        return value.clone_state()
+    with suppress(TypeError, NotImplementedError):  # the system's generator has no state
+        if issubclass(kind, _GENERATORS) or kind is bytearray:
+            return copy.deepcopy(value)
+        if kind in _PLAIN_ITERATORS:
+            return copy.copy(value)
+    return None
+
+
+def _empty_like(value: Any) -> Any:
+    """None if the object is machinery, or has state that Python cannot see."""
+    kind: Any = type(value)
+    if (base := _plain_base(kind)) is None or kind is object:
+        return None
+    if base is deque:
+        deque.__init__(new := deque.__new__(kind), (), value.maxlen)
+        return new
+    with suppress(TypeError):
+        return base.__new__(_without_finalizer(kind) if hasattr(kind, "__del__") else kind)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _plain_base(cls: type) -> Any:
+    """The built-in class whose instances this one's are, with attributes added. None for machinery."""
+    base = next(each for each in cls.__mro__ if each in _PLAIN_BASES or not each.__flags__ & _HEAP_TYPE)
+    homes = [str(each.__module__) for each in cls.__mro__]
+    is_machinery = hasattr(cls, "__del__") or any(  # a copy's `__del__` would close the original's files
+        home.startswith(_MACHINERY) or home.partition(".")[0] in sys.stdlib_module_names - _PLAIN_HOMES
+        for home in homes
+    )
+    return base if base in _PLAIN_BASES and (issubclass(cls, nn.Module) or not is_machinery) else None
+
+
+@lru_cache(maxsize=64)
+def _without_finalizer(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__del__": lambda self: None, "__module__": cls.__module__})

@@ -1,0 +1,171 @@
+"""All that a trace changes in torch and in other libraries, for as long as it lasts."""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch.compiler import compiled_code_run_eagerly
+from ckconf._torch.copying import active_dispatch_modes
+from ckconf._torch.estimating import temporary_kernels
+from ckconf._torch.stand_ins import flex_attention_replaced, prepare_jagged_tensors
+from ckconf.memory.state import Holdings, dense_parts
+from ckconf.memory.tracing import flex, packed
+from ckconf.memory.tracing.arguments import leaves
+from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
+from ckconf.memory.tracing.tracer import Tracer
+from ckconf.memory.tracing.values import UnknownValueError
+from ckconf.runtime.offload import standing_in_for_cuda
+
+_AS_EAGER = (
+    "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
+    "peak may be far from this one: check it with ckconf.measure"
+)
+_TRITON_NOT_RUN = "a Triton kernel only works on the tensors that it is given, and its FLOPs are few"
+_NOT_COPIED = "through something that cannot be copied, such as a library's global or a cached function"
+
+
+def guard_the_program(
+    stack: ExitStack, tracer: Tracer, originals: Collection[nn.Module], copies: Collection[nn.Module]
+) -> None:
+    """For what a step reaches past the copy. No op writes to a real tensor, and these are the other ways."""
+    swap, resize, call = torch.utils.swap_tensors, torch.UntypedStorage.resize_, nn.Module.__call__
+    known = set(map(id, copies))
+    real = set(map(id, originals)) - known
+
+    def is_traced() -> bool:  # other threads go on with real tensors
+        return tracer in active_dispatch_modes()
+
+    def require_no_data(tensor: Tensor, source: Any) -> None:
+        if _has_data(tensor) and (isinstance(source, ShapeTensor) or is_traced()):
+            raise UnknownValueError(f"it overwrites a real tensor, which it reaches {_NOT_COPIED}")
+
+    def guarded(attribute: Any) -> property:
+        def write(tensor: Tensor, value: Any) -> None:
+            require_no_data(tensor, value)
+            attribute.__set__(tensor, value)
+
+        return property(attribute.__get__, write, attribute.__delete__)
+
+    def swap_tensors(first: Tensor, second: Tensor) -> None:
+        require_no_data(first, second)
+        require_no_data(second, first)
+        swap(first, second)
+
+    def resize_(storage: Any, nbytes: int) -> Any:
+        if hasattr(storage, "info"):
+            return _resized(storage, nbytes)
+        if storage.nbytes() and is_traced():
+            raise UnknownValueError(f"it resizes a real tensor, which it reaches {_NOT_COPIED}")
+        return resize(storage, nbytes)
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if id(module) not in known and is_traced():
+            if id(module) in real:
+                raise UnknownValueError(f"it calls the real model, which it reaches {_NOT_COPIED}")
+            if any(map(_has_data, itertools.chain(module.parameters(), module.buffers()))):
+                known.update(map(id, module.modules()))
+                stack.callback(Holdings(module).put_back)
+        return call(module, *args, **kwargs)
+
+    stack.enter_context(patch.multiple(Tensor, data=guarded(Tensor.data), grad=guarded(Tensor.grad)))
+    stack.enter_context(patch.object(torch.utils, "swap_tensors", swap_tensors))
+    stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resize_))
+    stack.enter_context(patch.object(nn.Module, "__call__", call_module))
+
+
+def _has_data(tensor: Tensor) -> bool:
+    return not all(isinstance(part, ShapeTensor) for part in dense_parts([tensor]))
+
+
+def _resized(storage: Any, nbytes: int) -> Any:
+    """FSDP frees a gathered weight by resizing its storage, which no dispatch mode sees."""
+    info = storage.info
+    old, ledger = info.allocation, info.tracer.ledger
+    ledger.release(old)
+    info.allocation = ledger.allocate(nbytes, old.kind, old.module, old.device, old.stream)
+    info.recipe = None
+    storage.size = storage.nbytes = lambda: nbytes
+    return storage
+
+
+def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
+    """Sends shape tensors down the target's paths, and around the kernels that no dispatch mode sees."""
+    card = tracer.target.card
+    if card is not None and tracer.stands_in:
+        stack.enter_context(cuda_dispatch(card))
+        stack.enter_context(standing_in_for_cuda())
+    elif card is not None and card.capability != torch.cuda.get_device_capability(tracer.device):
+        stack.enter_context(attention_of(card))
+    stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
+    stack.enter_context(flex_attention_replaced(partial(flex.attend, tracer), as_cuda=tracer.stands_in))
+    library = stack.enter_context(temporary_kernels())
+    with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
+        for op, key in itertools.product(packed.READ_BATCH_SIZES, ("AutogradCPU", "AutogradCUDA")):
+            library.impl(op, partial(packed.with_real_batch_sizes, op), key)
+    if find_spec("triton") is not None:
+        stack.enter_context(_triton_launches_skipped())
+    prepare_jagged_tensors()
+
+
+def adapt_bitsandbytes(stack: ExitStack, tracer: Tracer) -> None:
+    if (bnb := sys.modules.get("bitsandbytes")) is None:
+        return
+
+    def restate(layer: Any) -> None:
+        """A weight that FSDP has gathered lacks its scales. The library would give it another class."""
+        if getattr(layer.weight, "quant_state", None) is None:
+            layer.weight.quant_state = layer.quant_state
+
+    # It caches its tables on the device that first asks, which must not be the meta device.
+    stack.enter_context(patch.dict(bnb.functional.name2qmap))
+    stack.enter_context(patch.object(bnb.nn.modules, "fix_4bit_weight_quant_state_from_module", restate))
+    if tracer.stands_in:
+        functions = sys.modules["bitsandbytes.autograd._functions"]
+        stack.enter_context(patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
+
+
+def moves_ignored() -> Any:
+    """For a `parallel` function. The copy is on its device already, which this machine may not have."""
+    convert = nn.Module.to
+
+    def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        dtypes = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)]
+        return convert(module, dtypes[0]) if dtypes else module
+
+    return patch.multiple(nn.Module, to=to, to_empty=to, cuda=to)
+
+
+@contextmanager
+def _triton_launches_skipped() -> Iterator[None]:
+    """A Triton kernel goes past the dispatcher, but its tensors come from torch."""
+    from triton.runtime.jit import KernelInterface  # also the base of autotuned kernels
+
+    usual = KernelInterface.__getitem__
+
+    def on_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            # A tensor descriptor has its tensor as `base`.
+            given = [getattr(each, "base", each) for each in (*args, *kwargs.values())]
+            infos = [info_of(tensor) for tensor in leaves(given, ShapeTensor)]
+            if not infos:
+                return usual(kernel, grid)(*args, **kwargs)
+            infos[0].tracer.assume(_TRITON_NOT_RUN)
+            for info in infos:  # the kernel may well have written to these
+                if info.recipe is not None and info.recipe.is_blank:
+                    info.recipe = None
+            return None
+
+        return launch
+
+    with patch.object(KernelInterface, "__getitem__", on_grid):
+        yield

@@ -1,0 +1,201 @@
+"""An estimate runs on a copy, so nothing that the step reaches is changed."""
+
+import itertools
+import random
+import threading
+import weakref
+from functools import cache, partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+from tests.memory.truth import allocator_peak, levels
+
+GENERATOR, HISTORY, CALLS, MODEL = np.random.default_rng(0), [], 0, None
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)) for _ in range(3))
+    )
+
+
+def step_of(loss=lambda model, x: model(x).square().mean(), rows=32, **options):
+    return ckconf.Step(torch.randn(rows, 64), loss, **options)
+
+
+def weights_of(model):
+    return [(id(each), each.data_ptr(), each.tolist()) for each in model.parameters()]
+
+
+class Noisy(nn.Linear):
+    made = 0
+
+    def forward(self, x):
+        global CALLS
+        CALLS += 1
+        Noisy.made += 1
+        HISTORY.append(x)
+        return super().forward(x) * GENERATOR.random()
+
+
+def test_globals_and_class_attributes_stay_as_they_were():
+    state = GENERATOR.bit_generator.state
+    ckconf.estimate(Noisy(64, 64), step_of())
+    assert (CALLS, HISTORY, Noisy.made, GENERATOR.bit_generator.state) == (0, [], 0, state)
+
+
+def test_closures_and_distant_objects_stay_as_they_were():
+    calls, counter, seen, table = 0, itertools.count(), [], np.zeros(2)
+    note, draw = seen.append, random.Random(0).random
+    far = SimpleNamespace(
+        a=SimpleNamespace(b=SimpleNamespace(c={"sum": torch.zeros(())})), lock=threading.Lock()
+    )
+
+    def loss(model, x, defaults=[]):  # noqa: B006
+        nonlocal calls
+        calls += 1
+        note(next(counter))
+        defaults.append(1)
+        table[0] = draw()
+        with far.lock:
+            far.a.b.c["sum"] += 1
+            far.a.b.c["last"] = x
+        return model(x).sum()
+
+    ckconf.estimate(network(), step_of(loss))
+    assert (calls, next(counter), seen, table[0], loss.__defaults__) == (0, 0, [], 0, ([],))
+    assert draw() == random.Random(0).random()
+    assert far.a.b.c == {"sum": 0} and far.a.b.c["sum"]._version == 0
+
+
+class Trainer:
+    def __init__(self, model):
+        self.model = model
+
+    def loss(self, _, x):
+        return self.model(x).square().mean()
+
+
+ROUTES = {
+    "closure": lambda model: lambda _, x: model(x).square().mean(),
+    "global": lambda model: lambda _, x: MODEL(x).square().mean(),
+    "method": lambda model: Trainer(model).loss,
+    "partial": lambda model: partial(lambda own, _, x: own(x).square().mean(), model),
+    "weak reference": lambda model: partial(lambda own, _, x: own()(x).square().mean(), weakref.ref(model)),
+    "weak proxy": lambda model: Trainer(weakref.proxy(model)).loss,
+    "table by id": lambda model: partial(lambda by, m, x: by[id(m)](x).square().mean(), {id(model): model}),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_a_loss_may_reach_the_model_by_any_route(route, monkeypatch):
+    model = network()
+    monkeypatch.setitem(globals(), "MODEL", model)
+    step = step_of(route(model), optimizer=torch.optim.AdamW)
+    truth = allocator_peak(model, step_of(optimizer=torch.optim.AdamW))
+    assert ckconf.estimate(model, step).peak_bytes == pytest.approx(truth, rel=0.01)
+    assert MODEL is model
+
+
+def test_a_hook_that_moves_weights_moves_the_copies():
+    model = network()
+    for block in model:
+        weights = list(block.parameters())
+
+        def move(*_, weights=weights):
+            for weight in weights:
+                weight.data = weight.data.clone()
+
+        block.register_forward_pre_hook(move)
+    before = weights_of(model)
+    ckconf.estimate(model, step_of(), "full")
+    assert weights_of(model) == before
+
+
+WRITES = {
+    "data": lambda weight, x: setattr(weight, "data", x.new_empty(weight.shape)),
+    "grad": lambda weight, x: setattr(weight, "grad", None),
+    "set_": lambda weight, x: weight.set_(x),
+    "storage": lambda weight, x: weight.untyped_storage().resize_(0),
+    "swap": lambda weight, x: torch.utils.swap_tensors(weight, x.new_empty(weight.shape)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_weight_that_is_reached_past_the_copy_cannot_be_overwritten(write):
+    model = network()
+    hidden = cache(lambda: model[0][0].weight)
+    hidden()
+
+    def loss(model, x):
+        with torch.no_grad():
+            write(hidden(), x)
+
+    before = weights_of(model)
+    with pytest.raises(ckconf.CkconfError, match="real tensor"):
+        ckconf.estimate(model, step_of(loss))
+    assert weights_of(model) == before
+
+
+def test_the_real_model_is_never_called_and_another_real_one_is_put_back():
+    model, other = network(), nn.utils.spectral_norm(nn.Linear(64, 64))
+    hidden, weight = cache([model, other].__getitem__), other.weight
+    ckconf.estimate(model, step_of(lambda model, x: hidden(1)(model(x)).sum()))
+    assert other.weight is weight and other.weight_orig.grad is None
+    with pytest.raises(ckconf.CkconfError, match="calls the real model"):
+        ckconf.estimate(model, step_of(lambda _, x: hidden(0)(x).sum()))
+
+
+def test_an_iterator_loses_no_item():
+    extra = (torch.full((64,), float(number)) for number in range(3))
+    with pytest.raises(ckconf.CkconfError, match="iterator"):
+        ckconf.estimate(network(), step_of(lambda model, x: model(x + next(extra)).sum()))
+    assert next(extra)[0] == 0
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_optimizers_that_step_in_gradient_hooks_are_counted_and_left_alone(has_stepped):
+    model, step = network(), step_of(rows=2)
+    optimizers = {each: torch.optim.AdamW([each]) for each in model.parameters()}
+
+    def step_at_once(weight):
+        optimizers[weight].step()
+        optimizers[weight].zero_grad()
+
+    def train():
+        step.loss(model, step.batch).backward()
+
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(step_at_once)
+    if has_stepped:
+        train()
+    found = ckconf.estimate(model, step)
+    steps = {float(state["step"]) for each in optimizers.values() for state in each.state.values()}
+    assert steps == ({1} if has_stepped else set())
+    train()
+    held = 3 * sum(each.nbytes for each in model.parameters())
+    assert found.peak_bytes == pytest.approx(held + max(levels(train)), rel=0.01)
+
+
+def test_an_optimizer_that_the_model_refers_to_is_counted_once():
+    model, step = network(), step_of(optimizer=torch.optim.AdamW)
+    expected = ckconf.estimate(model, step).peak_bytes
+    model.optimizer = torch.optim.AdamW(model.parameters())
+    step.loss(model, step.batch).backward()
+    model.optimizer.step()
+    assert ckconf.estimate(model, step).peak_bytes == expected
+
+
+def test_weights_that_accelerate_offloads_count_only_while_they_are_in():
+    accelerate = pytest.importorskip("accelerate")
+    frozen = accelerate.cpu_offload(network().requires_grad_(False), torch.device("cpu"))
+    model, step = nn.Sequential(nn.Linear(64, 64), frozen), step_of(rows=2048)
+    truth = ckconf.measure(model, step).peak_bytes
+    assert ckconf.estimate(model, step).peak_bytes == pytest.approx(truth, rel=0.02)
+    assert all(each.is_meta for each in frozen.parameters())
