@@ -41,7 +41,7 @@ _MACHINERY = (
     *("torch.distributed.device_mesh", "torch.distributed.distributed_c10d", "torch.distributed.tensor"),
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_PLAIN_ITERATORS = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
+_PLAIN_ITERATORS: tuple[type, ...] = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 class Copier:

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from ckconf._torch.estimating import kernel_of, without_dispatch
-from ckconf._torch.ops import LeanDispatchMode, OpOverload
+from ckconf._torch.ops import LeanDispatchMode, OpOverload, aten
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
-
-aten = torch.ops.aten
 
 # Ops made of other ops, each with the position of `batch_sizes`.
 READ_BATCH_SIZES = {

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ckconf._torch.compiler import compiled_code_run_eagerly
 from ckconf._torch.copying import active_dispatch_modes
 from ckconf._torch.estimating import temporary_kernels
+from ckconf._torch.ops import OpOverload
 from ckconf._torch.stand_ins import flex_attention_replaced, prepare_jagged_tensors
 from ckconf.memory.state import Holdings, dense_parts
 from ckconf.memory.tracing import flex, packed
@@ -111,7 +112,8 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
     library = stack.enter_context(temporary_kernels())
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         for op, key in itertools.product(packed.READ_BATCH_SIZES, ("AutogradCPU", "AutogradCUDA")):
-            library.impl(op, partial(packed.with_real_batch_sizes, op), key)
+            if isinstance(op, OpOverload):  # it may have gone from this release
+                library.impl(op, partial(packed.with_real_batch_sizes, op), key)
     if find_spec("triton") is not None:
         stack.enter_context(_triton_launches_skipped())
     prepare_jagged_tensors()
