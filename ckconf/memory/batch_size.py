@@ -1,7 +1,10 @@
 """Finds the largest batch that fits a budget."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,11 +69,15 @@ def largest_batch(
     trial = Trial.of(model, policy)
     given = _batch_size(step.batch)
 
+    @contextmanager
+    def fake_at(size: int) -> Iterator[FakeModel]:
+        with fake_model(model, step, trial, target=target, **where) as fake:
+            yield _rebatched(fake, given, size)
+
     def estimate_at(size: int) -> Estimate:
         if progress:
             progress(f"tracing a batch of {size:,}")
-        with fake_model(model, step, trial, target=target, **where) as fake:
-            return estimate_fake(_rebatched(fake, given, size))
+        return estimate_fake(partial(fake_at, size))
 
     size, found = largest_fitting(
         estimate_at, room, given, known, most=_LARGEST_BATCH, smallest="a batch of 1"

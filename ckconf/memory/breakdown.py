@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 from torch import nn
 
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.transform import find_blocks, fold_names
+from ckconf.transform import fold_names
 
 
-def by_module(allocations: Iterable[Allocation], paths: Mapping[nn.Module, str]) -> dict[str, int]:
+def by_module(
+    allocations: Iterable[Allocation], paths: Mapping[nn.Module, str], blocks: Mapping[str, nn.Module]
+) -> dict[str, int]:
     """A block counts with all that is in it, and layers that are built alike share a line."""
     modules = {path: module for module, path in paths.items()}
-    blocks = find_blocks(modules[""])
     sizes: Counter[str] = Counter()
     for allocation in allocations:
         sizes[allocation.module] += allocation.nbytes

@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
+from ckconf.errors import CkconfError
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.remarks import assumptions_of, remarks_on
 from ckconf.memory.results import Estimate, thin_timeline
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.fake_model import FakeModel, fake_model
+from ckconf.memory.tracing.likeness import Unlike
 from ckconf.memory.tracing.parallel import Parallel
-from ckconf.memory.tracing.trace import trace_step
+from ckconf.memory.tracing.repetition import Repetition
+from ckconf.memory.tracing.trace import Trace, cycle_collector_off, trace_step
 from ckconf.memory.trial import Trial
 
 Progress = Callable[[str], None]  # is given a line as each piece of slow work begins
@@ -44,22 +49,31 @@ def estimate(
     trial = Trial.of(model, policy)
     if progress:
         progress("tracing the step")
-    with fake_model(
-        model,
-        step,
-        trial,
-        target=target,
-        world_size=world_size,
-        parallel=parallel,
-        capacity=capacity,
-        allocator=allocator,
-    ) as fake:
-        return estimate_fake(fake)
+    placement: dict[str, Any] = {
+        "world_size": world_size,
+        "parallel": parallel,
+        "capacity": capacity,
+        "allocator": allocator,
+    }
+    return estimate_fake(partial(fake_model, model, step, trial, target=target, **placement))
 
 
-def estimate_fake(fake: FakeModel) -> Estimate:
-    """A fake model serves for one estimate."""
-    trace = trace_step(fake)
+def estimate_fake(make_fake: Callable[[], AbstractContextManager[FakeModel]]) -> Estimate:
+    """Like blocks are traced only once, if that proves sound. A fake model serves for one trace."""
+    repetition = None
+    with cycle_collector_off():
+        try:
+            with make_fake() as fake:
+                repetition = Repetition(fake)
+                return _summarized(fake, trace_step(fake, repetition.confirm))
+        except (Unlike, CkconfError):
+            if not repetition:
+                raise
+        with make_fake() as fake:
+            return _summarized(fake, trace_step(fake))
+
+
+def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:
         kinds[allocation.kind] += allocation.nbytes
@@ -82,7 +96,7 @@ def estimate_fake(fake: FakeModel) -> Estimate:
         disk_bytes=trace.offloaded.peak["disk"],
         timeline=thin_timeline(trace.levels, [(tick - trace.start, phase) for tick, phase in trace.phases]),
         by_kind=dict((+kinds).most_common()),
-        by_module=by_module(trace.at_peak, fake.paths),
+        by_module=by_module(trace.at_peak, fake.paths, fake.blocks),
         flops=trace.flops,
         recomputed_flops=trace.recomputed_flops,
         world_size=fake.parallelism.world_size,

@@ -77,11 +77,16 @@ def _by_interpolation(
     assert room.capacity is not None
     capacity, last = room.capacity - room.reserve, start
     line, is_guess = _line(traced, last, last)
+    fits = 0  # the largest size that a trace has confirmed
     for _ in range(_MOST_ROUNDS):
-        size = _largest_on(line, capacity, last, most, tolerance)
+        size = _largest_requested(line, capacity, last, most, tolerance)
+        if not is_guess or _FAR * last > abs(size - last):  # else the replays would be of a wild guess
+            size = _largest_replayed(line, capacity, size, fits, tolerance)
+        if tolerance and not is_guess and 0 < fits == last and size <= fits * (1 + tolerance):
+            return fits
         tried, above = max(size, 1), size + max(1, int(tolerance * size))
-        if size == last and above <= most:  # the line's own point would confirm nothing
-            if not room.holds(traced(above)):
+        if size == last and above <= most:  # tracing the same size again would confirm nothing
+            if not room.holds(traced(above)) and room.holds(traced(size)):
                 return size
             tried = above
         foreseen, found, holds = line(tried), _requests(traced(tried)), room.holds(traced(tried))
@@ -89,12 +94,15 @@ def _by_interpolation(
         if is_guess:  # the weights alone may set the peak, which then says nothing of the other requests
             agrees &= isclose(foreseen.total_bytes, found.total_bytes, rel_tol=_AGREEMENT)
         (line, is_guess), last = _line(traced, tried, last), tried
+        fits = max(fits, tried * holds)
         if holds and (tried == most or (tried == size and agrees and not line(above).fits(capacity))):
             return tried
         if not holds and tried == 1:
             return 0
         if not holds and agrees:  # the line is right, and a few bytes cut the cache up otherwise
             most = tried - _grain(tried, tolerance)
+            if fits and most <= fits * (1 + tolerance):
+                return fits
     return None
 
 
@@ -113,14 +121,21 @@ def _line(
     return lambda size: one.towards(other, (size - first) / (second - first), size / first) or one, False
 
 
-def _largest_on(
+def _largest_requested(
     line: Callable[[int], Reservation], capacity: int, near: int, most: int, tolerance: float
 ) -> int:
-    """Steps down from where the requests alone fill the capacity, since a size may fit and a smaller not."""
+    """The size at which the requests alone, with no allocator between, fill the capacity."""
     size = search(lambda size: line(size).requested_bytes, capacity, [near], most=most)
-    size, exceeds = size if size == most else _rounded(size, tolerance / 3), size + 1
-    while size and not line(size).fits(capacity):
-        size, exceeds = min(_rounded(size * (1 - _STRIDE), tolerance / 3), size - 1), size
+    return size if size == most else _rounded(size, tolerance / 3)
+
+
+def _largest_replayed(
+    line: Callable[[int], Reservation], capacity: int, size: int, fits: int, tolerance: float
+) -> int:
+    """Steps down from `size` as far as `fits`, since a size may fit and a smaller one not."""
+    exceeds = size + 1
+    while size > fits and not line(size).fits(capacity):
+        size, exceeds = max(min(_rounded(size * (1 - _STRIDE), tolerance / 3), size - 1), fits), size
     while exceeds - size > max(1, tolerance * size):
         middle = max(_rounded((size + exceeds) / 2, tolerance / 3), size + 1)
         size, exceeds = (middle, exceeds) if line(middle).fits(capacity) else (size, middle)

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
 from ckconf.errors import CkconfError
-from ckconf.memory.estimation import Progress, estimate
+from ckconf.memory.estimation import Progress, estimate_fake
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
-from ckconf.memory.step import Step
-from ckconf.policy import format_size, load_policy
+from ckconf.memory.step import Step, check_arguments
+from ckconf.memory.tracing.fake_model import fake_model
+from ckconf.memory.trial import Trial
+from ckconf.policy import format_size
 
 _LONGEST = 2**24
 _TOLERANCE = 0.01
@@ -66,14 +69,15 @@ def longest_sequence(
             raise CkconfError(f"{name} must be a whole number of tokens from 1 up, not {length!r}.")
     room = Room.of(budget, reserve, placement.get("capacity"))
     target = target_of_budget(budget, target)
-    policy = None if policy is None else load_policy(policy)
+    trial = cache(partial(Trial.of, model, policy))
     most = most or _positions(model) or _LONGEST
 
     def estimate_at(length: int) -> Estimate:
         if progress:
             progress(f"tracing {length:,} tokens")
         try:
-            return estimate(model, make_step(length), policy, target=target, **placement)
+            check_arguments(model, step := make_step(length))
+            return estimate_fake(partial(fake_model, model, step, trial(), target=target, **placement))
         except CkconfError as error:
             if type(error) is not CkconfError or length <= start:
                 raise

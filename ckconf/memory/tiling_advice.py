@@ -11,7 +11,6 @@ from ckconf.memory.tracing.ledger import NEVER
 from ckconf.memory.tracing.trace import Product, Trace
 from ckconf.policy import format_size
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows, module_tile_rows
-from ckconf.transform import find_roles
 
 ADD_THE_RULE = "Add the rule"
 
@@ -26,12 +25,14 @@ def tiling_advice(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) 
         < _LARGE_SHARE * trace.levels.max()
     ):
         return None  # which spares the search for roles
-    roles = find_roles(fake.model)
+    named = fake.roles.named
     done = [region.spec.path for region in regions if region.spec.mode in ("tiled", "chunked_loss")]
-    heads = {path: head for path, head in roles["head"].items() if path not in done}
-    routed = roles["experts"]
-    mlps = [path for path in roles["mlp"] if path not in done and not any(_is_in(e, path) for e in routed)]
-    return _about_logits(trace, heads, regions) or _about_mlps(trace, mlps, regions)
+    heads = {path: head for path, head in named("head").items() if path not in done}
+    if advice := _about_logits(trace, heads, regions):
+        return advice
+    mlps = [path for path in named("mlp") if path not in done]
+    routed = named("experts") if mlps else {}
+    return _about_mlps(trace, [path for path in mlps if not any(_is_in(e, path) for e in routed)], regions)
 
 
 def _about_logits(trace: Trace, heads: Mapping[str, nn.Module], regions: list[runtime.Region]) -> str | None:

@@ -91,7 +91,8 @@ class Planner:
         self._progress("tracing the step")
         root = build_tree(model)
         nodes, self._blocks = list(root.walk()), find_blocks(model)
-        bare = Trial(Trial.of(model, Policy(rules=given)).specs, find_own_checkpointing(root, set(nodes)))
+        own = find_own_checkpointing(root, set(nodes))
+        bare = replace(Trial.of(model, Policy(rules=given)), own_checkpointing=own)
         with fake_model(model, step, bare, **self._placement) as fake:
             self._target = fake.tracer.target
             costs = costs_for(self._target.card)

@@ -10,6 +10,7 @@ from ckconf.runtime.spec import RegionSpec
 from ckconf.transform.folding import fold_names
 from ckconf.transform.keep import keep_label
 from ckconf.transform.own_checkpointing import OwnCheckpointing
+from ckconf.transform.roles import Roles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,7 @@ class Assignment:
     warnings: tuple[Note, ...] = ()  # where the policy does less than it says
     remarks: tuple[Note, ...] = ()  # optional rules that came to nothing
     own_checkpointing: OwnCheckpointing = field(default_factory=OwnCheckpointing)  # gives way to the policy
+    roles: Roles = field(repr=False, compare=False)  # of the model, as far as matching has found them
 
     @property
     def specs(self) -> dict[nn.Module, RegionSpec]:

@@ -72,6 +72,7 @@ class _Decision:
             warnings=tuple(Note(NoteKind.POLICY, text) for text in self.warnings),
             remarks=tuple(Note(NoteKind.OPTIONAL, text) for text in self.remarks),
             own_checkpointing=own,
+            roles=self.matcher.roles,
         )
 
     def _select(self, rule: Rule) -> list[Node]:

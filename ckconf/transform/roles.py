@@ -32,6 +32,11 @@ class Roles:
             self._players[role] = self._find(role)
         return self._players[role]
 
+    def named(self, role: str) -> dict[str, nn.Module]:
+        """A role's modules by canonical name, in the order of `named_modules()`."""
+        players = self.players(role)
+        return {node.name: node.module for node in self._root.walk() if node in players}
+
     def _find(self, role: str) -> set[Node]:
         if role == "head":
             return set(find_heads(self._root, self.blocks))
@@ -74,9 +79,8 @@ def _outermost_callable(block: Node, wanted: Callable[[Node], bool]) -> list[Nod
 
 def find_roles(model: nn.Module) -> dict[str, dict[str, nn.Module]]:
     """For each role, its modules by canonical name, in the order of `named_modules()`."""
-    root = build_tree(model)
-    roles = Roles(root)
-    return {role: {n.name: n.module for n in root.walk() if n in roles.players(role)} for role in ROLES}
+    roles = Roles(build_tree(model))
+    return {role: roles.named(role) for role in ROLES}
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:

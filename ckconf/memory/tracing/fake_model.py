@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
 from ckconf.transform import canonical_names
+from ckconf.transform.roles import Roles
 
 BATCH = "(batch)"
 OTHERS = "(other models)"
@@ -43,8 +44,14 @@ class FakeModel:
     parallelism: Parallelism
     root: nn.Module  # what the step runs on: the model, or a parallel wrapper around it
     regions: list[runtime.Region]
+    roles: Roles  # of the user's model, whose paths are the copy's
     originals: dict[nn.Module, nn.Module]  # the user's module for each of the copy's
     held_optimizers: list[torch.optim.Optimizer]  # copies of those that the step can reach, as from a hook
+
+    @cached_property
+    def blocks(self) -> dict[str, nn.Module]:
+        copies = {original: copy for copy, original in self.originals.items()}
+        return {node.name: copies[node.module] for node in self.roles.blocks}
 
     def build_optimizer(self) -> torch.optim.Optimizer | None:
         return build_optimizer(self.model, self.step, self._check_and_prepare)
@@ -120,9 +127,8 @@ def fake_model(
         stack.enter_context(torch.inference_mode(False))
         adapt_bitsandbytes(stack, tracer)
         copier = Copier(partial(_stand_in, tracer))
-        model, step, trial, distribution, paths, copies = copier(
-            (model, step, trial, distribution, paths, modules), whole=step.batch
-        )
+        parts = model, step, trial.specs, trial.own_checkpointing, distribution, paths, modules
+        model, step, specs, own, distribution, paths, copies = copier(parts, whole=step.batch)
         meta_is_device, tracer.meta_is_device = tracer.meta_is_device, True  # for the weights made here
         distribution.unshard(copier, stack)
         load_quantized(copies, copier, stands_in_for_cuda=tracer.stands_in)
@@ -141,10 +147,12 @@ def fake_model(
         run_without_kernels(stack, tracer)
         tracer.modules.follow(paths)
         stack.enter_context(tracer)
-        regions = stack.enter_context(trial.on(model))
+        regions = stack.enter_context(Trial(specs, own, trial.roles).on(model))
         step = replace(step, loss=partial(through_objective, step.loss))
         originals = dict(zip(copies, modules, strict=True))
-        yield FakeModel(model, step, tracer, paths, parallelism, root, regions, originals, copier.optimizers)
+        yield FakeModel(
+            model, step, tracer, paths, parallelism, root, regions, trial.roles, originals, copier.optimizers
+        )
 
 
 def _offloads_to_meta(modules: list[nn.Module]) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import itemgetter
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -41,6 +41,26 @@ class Allocation:
     died: int = NEVER
     device: int = 0  # the index
     stream: int = 0
+    is_fetched: bool = False  # it holds what an offload store has given back
+
+
+class Mark(NamedTuple):
+    """How far a ledger has got."""
+
+    clock: int
+    allocations: int
+    order: int
+    flops: int
+    recomputed_flops: int
+
+
+class Span(NamedTuple):
+    """What happened between two marks. `made` leaves out what was fetched from a store."""
+
+    start: Mark
+    stop: Mark
+    made: list[Allocation]
+    order: list[Allocation]
 
 
 class Ledger:
@@ -49,12 +69,14 @@ class Ledger:
     def __init__(self, granule: int = 1) -> None:
         self.granule = granule  # the allocator rounds each request up to a multiple of this
         self.clock = 0  # the number of the running op, or of the next one
+        self.flops = self.recomputed_flops = 0
         self.allocations: list[Allocation] = []
         self.order: list[Allocation] = []  # each appears when it is allocated, and again when it is freed
         self._reused: dict[Allocation, Allocation] = {}  # results, with the operand that each overwrote
         self._checked: dict[int, set[Allocation]] = {}  # what each call would hold for its fingerprints
         self._freed_late: dict[Allocation, int] = {}  # each with its free's place in `order` in such a step
         self._libraries: dict[tuple[int, int, str], Allocation] = {}  # the workspace that each thread keeps
+        self._followers: dict[Allocation, list[Allocation]] = {}
 
     def allocate(self, nbytes: int, kind: Kind, module: str, device: int = 0, stream: int = 0) -> Allocation:
         allocation = self._new(nbytes, kind, module, device, stream)
@@ -70,6 +92,57 @@ class Ledger:
         if allocation.died == NEVER:
             allocation.died = self.clock
             self.order.append(allocation)
+            for follower in self._followers.pop(allocation, ()):
+                self.release(follower)
+
+    def release_with(self, leader: Allocation, follower: Allocation) -> None:
+        self._followers.setdefault(leader, []).append(follower)
+
+    def mark(self) -> Mark:
+        return Mark(self.clock, len(self.allocations), len(self.order), self.flops, self.recomputed_flops)
+
+    def span(self, start: Mark, stop: Mark) -> Span:
+        new = self.allocations[start.allocations : stop.allocations]
+        made = [each for each in new if each.nbytes and not each.is_fetched]
+        return Span(start, stop, made, self.order[start.order : stop.order])
+
+    def repeat(
+        self, span: Span, copies: dict[Allocation, Allocation], path: str, new_path: str
+    ) -> dict[Allocation, Allocation]:
+        """Books a span again, for the module at `new_path`. Returns `copies` with those of what it made.
+
+        Of what the span freed but did not make, only what has an entry in `copies` is freed.
+        """
+        shift, requested = self.clock - span.start.clock, set(span.order)
+
+        def copy(each: Allocation) -> Allocation:
+            module = new_path + each.module[len(path) :] if each.module.startswith(path) else each.module
+            died = NEVER if each in requested else each.died + shift
+            return Allocation(
+                each.nbytes, each.kind, module, each.born + shift, died, each.device, each.stream
+            )
+
+        unseen = {each: copy(each) for each in span.made}
+        self.allocations += unseen.values()
+        copies, places = copies | unseen, []
+        for each in span.order:
+            places.append(len(self.order))
+            if each.kind == "workspace":  # an op's own request, which only `order` has
+                self.order.append(copies.get(each) or copies.setdefault(each, copy(each)))
+            elif each in copies:
+                self.order.append(copies[each])
+                if unseen.pop(each, None) is None:
+                    copies[each].died = each.died + shift
+        places.append(len(self.order))
+        for each in span.made:
+            if each in self._reused and self._reused[each] in copies:
+                self._reused[copies[each]] = copies[self._reused[each]]
+            if span.start.order <= self._freed_late.get(each, -1) <= span.stop.order:
+                self._freed_late[copies[each]] = places[self._freed_late[each] - span.start.order]
+        self.clock += span.stop.clock - span.start.clock
+        self.flops += span.stop.flops - span.start.flops
+        self.recomputed_flops += span.stop.recomputed_flops - span.start.recomputed_flops
+        return copies
 
     def note_checked_save(self, call: int, allocation: Allocation | None) -> None:
         """A checked call frees a saved tensor only at its next save after the last use, or at its end."""

@@ -42,7 +42,7 @@ class Owner(Protocol):
 class StorageInfo:
     """What is known of a shape tensor's storage. As its attribute, this dies with the last view."""
 
-    __slots__ = ("allocation", "recipe", "tracer", "unbooked")
+    __slots__ = ("__weakref__", "allocation", "recipe", "tracer", "unbooked")
 
     def __init__(self, tracer: Owner, allocation: Allocation, recipe: Recipe | None) -> None:
         self.tracer, self.allocation, self.recipe = tracer, allocation, recipe
@@ -104,6 +104,7 @@ class ShapeTensor(torch.Tensor):
 
         def write(other: ShapeTensor) -> None:
             info_of(other).recipe = None if value is None else copied(value, Layout.of(other))
+            info_of(other).allocation.is_fetched = True
 
         return write
 

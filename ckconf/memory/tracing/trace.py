@@ -77,12 +77,15 @@ class Trace:
         return next(phase for tick, phase in reversed(self.phases) if tick <= self.peak_tick)
 
 
-def trace_step(fake: FakeModel) -> Trace:
-    """Runs the fake model's step until one is like all later ones, which is usually the first."""
+def trace_step(fake: FakeModel, confirm: Callable[[], None] = lambda: None) -> Trace:
+    """Runs the fake model's step until one is like all later ones, which is usually the first.
+
+    `confirm` is called after the last, and may refuse the trace.
+    """
     optimizer = fake.build_optimizer()
     ledger = fake.tracer.ledger
     first_step = len(ledger.order)
-    with warnings.catch_warnings(), _cycle_collector_off(), _checks_followed(ledger):
+    with warnings.catch_warnings(), cycle_collector_off(), _checks_followed(ledger):
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
         for index in range(_MOST_STEPS):
@@ -92,6 +95,7 @@ def trace_step(fake: FakeModel) -> Trace:
             if trace.steady:
                 break
             gc.collect(0)
+        confirm()
     trace.could_be_fused = optimizer is not None and not optimizer.defaults.get("fused", True)
     if fake.tracer.target.kind == "cuda":
         trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
@@ -112,7 +116,7 @@ def _checks_followed(ledger: Ledger) -> Iterator[None]:
 
 
 @contextmanager
-def _cycle_collector_off() -> Iterator[None]:
+def cycle_collector_off() -> Iterator[None]:
     """When it would run is chance, so a tensor that is held by a cycle counts until the step ends."""
     enabled = gc.isenabled()
     gc.disable()
@@ -135,11 +139,12 @@ class _Recording:
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
         fake, trace, ledger = self._fake, self._trace, self._ledger
+        ledger.flops = ledger.recomputed_flops = 0
         with observed(fake, self._count), offloaded_bytes() as trace.offloaded:
             run_step(fake.root, fake.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)
         self._label_gradients()
-        stop = ledger.clock
+        stop, trace.flops, trace.recomputed_flops = ledger.clock, ledger.flops, ledger.recomputed_flops
         clear_gradients(fake.model, (fake.step.batch, fake.step.others))
         self._label_survivors(optimizer)
         levels = ledger.levels(trace.start, stop)
@@ -153,13 +158,13 @@ class _Recording:
 
     def _count(self, call: Call) -> None:
         if flops := call.kernel.flops and call.kernel.flops * runtime.repeats():
-            self._trace.flops += flops
+            self._ledger.flops += flops
             if call.replaying is None:
                 shape = call.outputs[0].shape if call.outputs and call.outputs[0].ndim else torch.Size([1])
                 sizes = shape[:-1].numel(), call.kernel.flops // max(2 * shape.numel(), 1), shape[-1]
                 self._trace.products.append(Product(call.tick, call.phase, call.module, *sizes))
             else:
-                self._trace.recomputed_flops += flops
+                self._ledger.recomputed_flops += flops
 
     def _mark(self, phase: Phase) -> None:
         if phase != "backward":

@@ -115,6 +115,7 @@ class Tracer(LeanDispatchMode):
         self.stands_in = target.kind != device.type  # CPU shape tensors for CUDA ones
         self.ledger = Ledger(target.granule)
         self.convolved = False
+        self.reads = 0  # of values
         self.modules = ModuleTracker()
         self.observers: list[Callable[[Call], None]] = []
         self.phase: Phase = "forward"
@@ -216,8 +217,7 @@ class Tracer(LeanDispatchMode):
         return self._book(op, args, kwargs, inputs, kernel)
 
     def _book(self, op: OpOverload, args: Any, kwargs: Any, inputs: list[ShapeTensor], kernel: Kernel) -> Any:
-        if self._maybe_in_place:
-            self._settle_in_place(*self._maybe_in_place)
+        self.settle()
         module, region = self.modules.current(), replaying()
         if self.phase == "optimizer" and inputs:
             module = info_of(inputs[0]).allocation.module
@@ -290,9 +290,11 @@ class Tracer(LeanDispatchMode):
         self._note_writes(op, args, kwargs, inputs, known)
         return returned
 
-    def _settle_in_place(self, operand: Allocation, result: Allocation) -> None:
-        """An operand that died straight after such an op would have been its result."""
-        self._maybe_in_place = None
+    def settle(self) -> None:
+        """An operand that died straight after an op that is really in place would have been its result."""
+        if self._maybe_in_place is None:
+            return
+        (operand, result), self._maybe_in_place = self._maybe_in_place, None
         if operand.died == self.ledger.clock and operand.nbytes == result.nbytes:
             self.ledger.overwrite(operand, result)
 
@@ -322,6 +324,7 @@ class Tracer(LeanDispatchMode):
 
     def read(self, tensor: ShapeTensor) -> torch.Tensor:
         """The real values of a shape tensor, or stand-ins for them under an assumption."""
+        self.reads += 1
         value = value_of(tensor)
         with without_dispatch():
             found = None if value is None else values.evaluate(value)
