@@ -5,9 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-active_dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack  # of this thread
+from ckconf._torch.missing import needed_for
+
+
+@needed_for("estimates")
+def active_dispatch_modes() -> list[Any]:
+    """Those of this thread."""
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
 
 
 def gradient_hooks(tensor: torch.Tensor) -> Iterator[tuple[Callable[..., Any], Any]]:
