@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.missing import needed_for
+from ckconf._torch.missing import ESTIMATES, needed_for
 
 
-@needed_for("estimates")
+@needed_for(ESTIMATES)
 def active_dispatch_modes() -> list[Any]:
     """Those of this thread."""
     return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
