@@ -51,8 +51,8 @@ allocator: null           # a PYTORCH_CUDA_ALLOC_CONF string to estimate for; nu
 budget: null              # 12GiB, a card, or 50% of the peak with no policy
 reserve: null             # the part of the budget left for what is not a tensor
 solver: null              # plan: `chen` is the baseline of Chen et al.
-offload: null             # plan: cpu or disk lets it offload
-tiling: false             # plan: lets it tile modules and chunk the loss, which sums in another order
+offload: null             # plan: cpu or disk lets it offload, and none forbids it; null is only if it must
+tiling: null              # plan: likewise true or false, for tiles and a chunked loss, which round otherwise
 
 policies: []              # compare: names or paths; empty is every one that `ckconf list` shows
 measure: false            # compare: also run a real step under each

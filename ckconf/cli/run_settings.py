@@ -36,8 +36,8 @@ Runs a training script, and puts a policy on the model that it trains.
   ckpt=NAME|FILE     the policy; change a key of it with ckpt.KEY=VALUE
   budget=SIZE|CARD   plan a policy on the first batch, and save it
   reserve=SIZE       the part of the budget left for what is not a tensor
-  offload=cpu|disk   let the plan offload
-  tiling=true        let the plan tile modules and chunk the loss
+  offload=cpu|disk   let the plan offload, or none to forbid it; by default, only if it must
+  tiling=true        likewise true or false, for tiled modules and a chunked loss
   model=NAME         if several models train: one's variable, or its class
   out=DIR            write summary.json and policy.yaml there
   offload_dir=DIR    for `offload: disk`
@@ -60,7 +60,7 @@ class RunSettings:
     reserve: str | None = None
     offload: str | None = None
     solver: str | None = None
-    tiling: bool = False
+    tiling: bool | None = None
     model: str | None = None
     out: str | None = None
     offload_dir: str | None = None
@@ -99,7 +99,7 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
         if getattr(settings, key) and not settings.budget:
             raise SettingsError(f"{key}= is for a plan, and there is no budget=.")
     size_setting("reserve", settings.reserve)
-    options = {"offload": ("cpu", "disk"), "solver": ("optimal", "chen")}
+    options = {"offload": ("cpu", "disk", "none"), "solver": ("optimal", "chen")}
     request = RunRequest(
         policy=_policy(policy_overrides, typed.config_dirs),
         model=settings.model,

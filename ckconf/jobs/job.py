@@ -2,7 +2,7 @@
 
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from ckconf.jobs.parallel import Mesh
 from ckconf.jobs.quantization import config_for, format_of, quantize
 from ckconf.jobs.ranks import Ranks
 from ckconf.jobs.resnet import ResNetWorkload
-from ckconf.jobs.settings import Settings, SettingsError, choice, first_line
+from ckconf.jobs.settings import Settings, SettingsError, choice, first_line, overridden
 from ckconf.jobs.vision import TimmWorkload, TorchvisionWorkload
 from ckconf.jobs.workload import Batch, Workload
 from ckconf.memory import Estimate, Step, estimate
@@ -35,7 +35,7 @@ from ckconf.report.results import Subject
 
 class Job:
     def __init__(self, settings: Settings, ranks: Ranks, launched_from: Path) -> None:
-        self.settings, self.ranks = settings, ranks
+        self.settings, self.ranks, self._launched_from = settings, ranks, launched_from
         with _blaming_the_device():
             self.device = named_device(
                 settings.train.device, ranks.local_rank, has_peers=ranks.world_size > 1
@@ -104,6 +104,16 @@ class Job:
         """For the job's target, or for `card`."""
         where: dict[str, Any] = self.placement | ({"target": card} if card else {})
         return estimate(self.outline, step or self.sample_step(), policy, **where)
+
+    def rebuilt(self, changes: Mapping[str, Any]) -> tuple[nn.Module, Step]:
+        """The outline and the step that these overrides would give, for `advise`."""
+        if "train.optimizer" in changes and not str(self.settings.train.optimizer).startswith("adam"):
+            raise SettingsError("train.optimizer: another optimizer would be another method.")
+        with warnings.catch_warnings(action="ignore"):
+            other = Job(
+                overridden(self.settings, changes, self._launched_from), self.ranks, self._launched_from
+            )
+        return other.outline, other.sample_step()
 
     @property
     def placement(self) -> dict[str, Any]:

@@ -6,7 +6,9 @@ import math
 import os
 import tempfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar, cast
@@ -108,7 +110,7 @@ class Settings:
     reserve: Any
     solver: str | None
     offload: str | None
-    tiling: bool
+    tiling: bool | None
     policies: list[str]
     measure: bool
     format: str
@@ -158,7 +160,7 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
     if isinstance(settings.capacity, float):
         raise SettingsError("capacity: a percentage is for budget=. Write a size, such as 20GiB.")
     size_setting("reserve", settings.reserve)
-    settings.offload = _optional_choice("offload", settings.offload, ("cpu", "disk"))
+    settings.offload = settings.offload and choice("offload", settings.offload, ("cpu", "disk", "none"))
     settings.format = choice("format", settings.format, ("text", "json"))
 
     if settings.report is not None:
@@ -174,6 +176,15 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
         elif model.name.startswith((".", "/", "~")) or model.name.count("/") > 1:  # no ID looks like that
             raise SettingsError(f"model.name: {folder} does not exist.")
     return settings
+
+
+def overridden(settings: Settings, changes: Mapping[str, Any], launched_from: Path) -> Settings:
+    """As if each change had been added to the command line."""
+    config = asdict(settings)
+    for key, value in changes.items():
+        *sections, name = key.split(".")
+        reduce(getitem, sections, config)[name] = value
+    return read_settings(config, launched_from)
 
 
 def _read_parallel(settings: Settings) -> None:

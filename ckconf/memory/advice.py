@@ -1,10 +1,16 @@
 """`advise`: what to change so that a step fits, confirmed by estimate."""
 
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from ckconf.errors import CkconfError
+from ckconf.memory.changes import Change, Rebuild, changed_step, changes_for
 from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
@@ -39,19 +45,102 @@ def advise(
     reserve: int | str = 0,
     known: Estimate | None = None,
     progress: Progress | None = None,
+    rebuild: Rebuild | None = None,
     target: str | None = None,
     **placement: Any,
 ) -> Advice:
     """The mildest change with which a step that does not fit `budget`, a size or a card, is estimated to fit.
 
-    `known`, the estimate of the step as it is, spares a trace. The other keywords are those of `estimate`.
+    `known`, the estimate of the step as it is, spares a trace. `rebuild` makes the model and the step
+    for other settings of the command line, so that LoRA and fewer bits for the weights can be tried too.
+    The other keywords are those of `estimate`.
     """
     room = Room.of(budget, reserve, placement.get("capacity"))
-    placement |= {"target": target_of_budget(budget, target), "progress": progress}
-    found = estimate(model, step, "builtin:full", **placement)
-    peak = format_size(found.peak_bytes)
-    if room.holds(found):
-        note = Note(NoteKind.CHANGE, f"With ckpt=full it fits, at an estimated peak of {peak}.")
-        return Advice(note=note, estimate=found, policy=load_policy("builtin:full"), overrides=("ckpt=full",))
-    note = Note(NoteKind.OUT_OF_REACH, f"With ckpt=full the peak is {peak}, held by {found.holders()}.")
-    return Advice(note=note, estimate=found)
+    placement["target"] = target_of_budget(budget, target)
+    build = rebuild or partial(changed_step, model, step)
+
+    def estimate_with(changes: Iterable[Change]) -> Estimate:
+        changes = list(changes)
+        if progress:
+            progress(f"trying {_listed([each.words for each in changes]) or 'the step as it is'}")
+        settings = {key: value for each in changes for key, value in each.settings.items()}
+        name, allocator = settings.pop("ckpt", None), settings.pop("allocator", placement.get("allocator"))
+        changed, its_step = build(settings) if settings else (model, step)
+        its_step = replace(its_step, accumulate=min(its_step.accumulate, 2))  # the rest repeat the second
+        with warnings.catch_warnings(action="ignore"):
+            rules = f"builtin:{name}" if name else policy
+            return estimate(changed, its_step, rules, **placement | {"allocator": allocator})
+
+    def attempt(changes: Iterable[Change]) -> Estimate | None:
+        with suppress(CkconfError):  # the model has no head, or its library no such kernel
+            return estimate_with(changes)
+        return None
+
+    chosen: dict[str, Change] = {}
+    now, tried = known or estimate_with(()), []
+    while not room.holds(now):
+        change = next(
+            (each for each in changes_for(model, step, now, room.nbytes) if each not in tried), None
+        )
+        if change is None:
+            return Advice(note=_out_of_reach(room, now, list(chosen.values()), bool(rebuild)), estimate=now)
+        tried.append(change)
+        found = attempt((chosen | {change.key: change}).values())
+        if found and (room.holds(found) or found.peak_bytes < now.peak_bytes or change.key == "allocator"):
+            chosen[change.key], now = change, found
+            if change.key != "ckpt":  # a policy that did not help may help now
+                tried = [each for each in tried if each.key != "ckpt" or each in chosen.values()]
+    for key in list(chosen)[-2::-1]:  # a later change may have made an earlier one needless
+        found = attempt(change for other, change in chosen.items() if other != key)
+        if found and room.holds(found):
+            now = found
+            del chosen[key]
+    return _fitting(list(chosen.values()), now, bool(rebuild))
+
+
+def _fitting(changes: list[Change], found: Estimate, has_settings: bool) -> Advice:
+    settings = {key: value for each in changes for key, value in each.settings.items()}
+    offloaded = f", with {format_size(found.host_bytes)} in host memory" if found.host_bytes else ""
+    how = _said(changes, has_settings) or "no change"
+    text = f"With {how} it fits, at an estimated peak of {format_size(found.peak_bytes)}{offloaded}."
+    return Advice(
+        note=Note(NoteKind.CHANGE, text),
+        estimate=found,
+        policy=load_policy(f"builtin:{settings['ckpt']}") if "ckpt" in settings else None,
+        overrides=_overrides(changes),
+    )
+
+
+def _out_of_reach(room: Room, least: Estimate, changes: list[Change], has_settings: bool) -> Note:
+    weights, fixed = least.by_kind.get("parameters", 0), least.fixed_bytes
+    if weights > room.nbytes:
+        cause = f"the weights alone take {format_size(weights)}"
+    elif fixed > room.nbytes:
+        cause = f"weights, gradients and optimizer state alone take {format_size(fixed)}"
+    else:
+        cause = f"the peak is {format_size(least.peak_bytes)}, held by {least.holders()}"
+    remedy = (
+        "a larger device or more ranks with sharded weights" if fixed > room.nbytes / 2 else "a larger device"
+    )
+    remedy = f"shorter examples, or {remedy}" if fixed < room.nbytes else remedy
+    remedy += "" if has_settings else ", unless fewer weights are trained or they take fewer bits"
+    even = f"Even with {_said(changes, has_settings)}, " if changes else "Whatever the policy is, "
+    return Note(NoteKind.OUT_OF_REACH, f"No change that was tried fits. {even}{cause}. It needs {remedy}.")
+
+
+def _overrides(changes: list[Change]) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for each in changes for key, value in each.settings.items())
+
+
+def _said(changes: list[Change], has_settings: bool) -> str:
+    """The allocator's setting is for estimates alone, so a real run is told of the variable."""
+    if not has_settings:
+        return _listed([each.words for each in changes])
+    typed = " ".join(_overrides([each for each in changes if each.key != "allocator"]))
+    return _listed(
+        [*filter(None, [typed and f"`{typed}`"]), *(c.words for c in changes if c.key == "allocator")]
+    )
+
+
+def _listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

@@ -67,7 +67,8 @@ def largest_batch(
     }
     target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
-    given = _batch_size(step.batch)
+    if (given := batch_size_of(step.batch)) is None:
+        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
 
     @contextmanager
     def fake_at(size: int) -> Iterator[FakeModel]:
@@ -85,11 +86,9 @@ def largest_batch(
     return LargestBatch(size=size, estimate=found)
 
 
-def _batch_size(batch: Any) -> int:
+def batch_size_of(batch: Any) -> int | None:
     lengths = Counter(len(tensor) for tensor in Holdings(batch).tensors if tensor.dim())
-    if not lengths:
-        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
-    return lengths.most_common(1)[0][0]
+    return lengths.most_common(1)[0][0] if lengths else None
 
 
 def _rebatched(fake: FakeModel, given: int, size: int) -> FakeModel:

@@ -7,7 +7,7 @@ from ckconf.cards import CONTEXT_BYTES
 from ckconf.memory.tiling_advice import tiling_advice
 from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.memory.tracing.quantized import ignored_quantization
+from ckconf.memory.tracing.quantized import ignored_quantization, is_quantized
 from ckconf.memory.tracing.trace import Trace
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import format_size
@@ -31,6 +31,7 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
             f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
             "layers. `ckconf estimate model=hf` puts in the quantized ones."
         )
+    lines += _left_unquantized(fake)
     if target.is_any_gpu:
         lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
     if target.kind == "cuda":
@@ -49,6 +50,21 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
     return tuple(Note(NoteKind.ASSUMED, line) for line in lines)
 
 
+def _left_unquantized(fake: FakeModel) -> list[str]:
+    """Quantizers swap linear layers, so they pass over experts that are one parameter of three dimensions."""
+    weights = {
+        f"{path}.{name}": weight
+        for module, path in fake.paths.items()
+        for name, weight in module.named_parameters(recurse=False)
+    }
+    left = {name: each for name, each in weights.items() if each.dim() > 2 and not is_quantized(each)}
+    size = sum(each.nbytes for each in left.values())
+    if size < _LARGE_PART * sum(each.nbytes for each in weights.values()):
+        return []
+    said = f"{summarize_names(left)} are no linear layers, so their {format_size(size)} stay unquantized."
+    return [said] * any(map(is_quantized, weights.values()))
+
+
 def remarks_on(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> tuple[Note, ...]:
     peak = _about_the_peak(fake, trace, regions)
     notes = [*([Note(NoteKind.PEAK, peak)] if peak else []), *idle_notes(regions), *fallback_notes(regions)]
@@ -62,6 +78,12 @@ def _about_the_peak(fake: FakeModel, trace: Trace, regions: list[runtime.Region]
     """A remedy is named only if the step has not got it yet, and no other phase is about as high."""
     peak, tops = _total(trace.at_peak), trace.peaks_by_phase
     in_optimizer = tops.pop("optimizer", 0)
+    weights = _total(each for each in trace.at_peak if each.kind == "parameters")
+    if (capacity := fake.tracer.target.capacity) is not None and weights > capacity:
+        return (
+            f"The weights alone take {format_size(weights)}, more than the capacity, and no recomputation "
+            f"helps. {_either(_static_remedies(fake, trace, weights_only=True))} lowers them."
+        )
     if trace.peak_phase == "optimizer":
         static = _total(each for each in trace.at_peak if each.kind in _STATIC)
         gain = peak - max(static, *tops.values())
@@ -80,20 +102,22 @@ def _about_the_peak(fake: FakeModel, trace: Trace, regions: list[runtime.Region]
     return None
 
 
-def _static_remedies(fake: FakeModel, trace: Trace) -> list[str]:
+def _static_remedies(fake: FakeModel, trace: Trace, *, weights_only: bool = False) -> list[str]:
     def holds_much(*kinds: str) -> bool:
-        return _total(each for each in trace.at_peak if each.kind in kinds) > _LARGE_PART * trace.levels.max()
+        held = _total(each for each in trace.at_peak if each.kind in kinds)
+        return not weights_only and held > _LARGE_PART * trace.levels.max()
 
     weights = list(fake.model.parameters())
     wide = sum(each.nbytes for each in weights if each.is_floating_point() and each.itemsize > 2)
     frozen = sum(each.nbytes for each in weights if each.is_floating_point() and not each.requires_grad)
+    trained = sum(each.nbytes for each in weights if each.requires_grad)
     half = sum(each.nbytes for each in weights) / 2
     remedies = {
         "Sharding over more ranks" if "fsdp" in (fake.parallelism.kind or "") else "Sharding (fsdp)": True,
-        "freezing weights": holds_much("gradients", "optimizer state"),
+        "freezing weights": trained > half and holds_much("gradients", "optimizer state"),
         "an optimizer with less state": holds_much("optimizer state"),
         "a lower precision": wide > half,
-        "quantizing the frozen weights": frozen > half,
+        "quantizing the frozen weights": frozen > half and not any(map(is_quantized, weights)),
     }
     return [remedy for remedy, applies in remedies.items() if applies]
 

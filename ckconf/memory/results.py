@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckconf.devices.cuda.reservation import Reservation
+from ckconf.memory.tracing.ledger import INDEPENDENT_OF_BATCH
 from ckconf.notes import Note
 from ckconf.policy import format_size
 
@@ -105,6 +106,11 @@ class Estimate(Usage):
         return (
             f"Its peak of {peak} is less, but through fragmentation the allocator needs {needed}. {remedy}."
         )
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What is held at the peak whatever the batch is."""
+        return sum(self.by_kind.get(kind, 0) for kind in INDEPENDENT_OF_BATCH)
 
     @property
     def recomputed_fraction(self) -> float:

@@ -7,7 +7,6 @@ from ckconf.devices.cuda.reservation import Reservation
 from ckconf.errors import BudgetError
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
-from ckconf.memory.tracing.ledger import INDEPENDENT_OF_BATCH
 
 _MOST_ROUNDS = 8  # of a trace each
 _AGREEMENT = 0.002  # between the bytes foreseen and those traced
@@ -59,9 +58,8 @@ def largest_fitting(
 
 def _first_guess(known: Estimate, size: int, room: int, most: int, tolerance: float) -> int:
     """Where the peak or the forward would fill the room. At a small size the peak may hardly grow at all."""
-    fixed = sum(known.by_kind.get(kind, 0) for kind in INDEPENDENT_OF_BATCH)
     forward = max(sample.bytes for sample in known.timeline if sample.phase == "forward")
-    lines = [(fixed, known.peak_bytes), (known.resident_bytes, forward)]
+    lines = [(known.fixed_bytes, known.peak_bytes), (known.resident_bytes, forward)]
     limit = min(size * (room - base) / max(top - base, 1) for base, top in lines)
     return min(max(_rounded(limit * (1 - tolerance / 3), tolerance / 3), 1), most)
 

@@ -1,4 +1,4 @@
-"""Names the rule to add when the logits or an MLP hold the peak."""
+"""Says what to do when the logits, attention's scores or an MLP hold the peak."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -11,8 +11,6 @@ from ckconf.memory.tracing.ledger import NEVER
 from ckconf.memory.tracing.trace import Product, Trace
 from ckconf.policy import format_size
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows, module_tile_rows
-
-ADD_THE_RULE = "Add the rule"
 
 _LARGE_SHARE = 0.2  # of the peak
 _FEWEST_TILES = 2  # with fewer, the sums of the weights' gradients may take more than tiles save
@@ -28,7 +26,7 @@ def tiling_advice(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) 
     named = fake.roles.named
     done = [region.spec.path for region in regions if region.spec.mode in ("tiled", "chunked_loss")]
     heads = {path: head for path, head in named("head").items() if path not in done}
-    if advice := _about_logits(trace, heads, regions):
+    if advice := _about_logits(trace, heads, regions) or _about_scores(fake, trace):
         return advice
     mlps = [path for path in named("mlp") if path not in done]
     routed = named("experts") if mlps else {}
@@ -57,6 +55,30 @@ def _logits_bytes(trace: Trace, head: str, first: Product) -> int:
     return sum(each.nbytes for each in made if elements <= each.nbytes <= 8 * elements)
 
 
+def _about_scores(fake: FakeModel, trace: Trace) -> str | None:
+    """Scores are the result of a product that is far wider than its operands, in attention's own forward."""
+    wide = [each for each in trace.products if each.columns >= 4 * each.width]
+    attention = fake.roles.named("attention") if wide else {}
+    least = min((each.rows * each.columns for each in wide if each.module in attention), default=NEVER)
+    held = (each for each in trace.at_peak if each.module in attention and each.kind in _GROWING)
+    total = sum(each.nbytes for each in held if each.nbytes >= least)
+    if total < _LARGE_SHARE * trace.levels.max():
+        return None
+    kernel = leaner_attention(fake.model)
+    remedy = f'attn_implementation="{kernel}"' if kernel else "scaled_dot_product_attention"
+    return f"The scores of eager attention hold {_share(total, trace)}. With {remedy} none are held."
+
+
+def leaner_attention(model: nn.Module) -> str | None:
+    """For a model from transformers with eager attention, a kernel that it has which holds no scores."""
+    for module in model.modules():
+        if getattr(vars(module).get("config"), "_attn_implementation", None) == "eager":
+            for kernel, flag in (("sdpa", "_supports_sdpa"), ("flex_attention", "_supports_flex_attn")):
+                if getattr(type(module), flag, False):
+                    return kernel
+    return None
+
+
 def _first_product(trace: Trace, path: str) -> Product | None:
     return next((each for each in trace.products if _is_in(each.module, path)), None)
 
@@ -80,7 +102,7 @@ def _about_mlps(trace: Trace, mlps: list[str], regions: list[runtime.Region]) ->
 def _adding(role: str, mode: str, path: str, regions: list[runtime.Region]) -> str:
     around = [each.spec for each in regions if each.spec.path != path and _is_in(path, each.spec.path)]
     nesting = f", with `nested: true` on rule '{around[0].rule}'," if around else ""
-    return f"{ADD_THE_RULE} `{role}: {{match: {{role: {role}}}, mode: {mode}}}`{nesting}"
+    return f"Add the rule `{role}: {{match: {{role: {role}}}, mode: {mode}}}`{nesting}"
 
 
 def _share(held: int, trace: Trace) -> str:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
-from typing import Literal
 
 from torch import nn
 
@@ -14,7 +13,7 @@ from ckconf.errors import PolicyError
 from ckconf.memory import Step
 from ckconf.memory.room import refuse_unknown_card, target_of_budget
 from ckconf.memory.tracing.parallel import Parallel
-from ckconf.planner.planning import Planner
+from ckconf.planner.planning import Offload, Planner
 from ckconf.policy import Policy, parse_size
 from ckconf.policy.units import parse_size_or_share
 
@@ -30,22 +29,23 @@ def plan(
     target: str | None = None,
     world_size: int = 1,
     parallel: Parallel = None,
-    offload: Literal["cpu", "disk"] | None = None,
+    offload: Offload = None,
     solver: str = "optimal",
     capacity: int | str | None = None,
     allocator: str | None = None,
-    tiling: bool = False,
+    tiling: bool | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
 
     `budget` and `reserve` are bytes, a size such as "12GiB", or a percentage of the peak with no policy.
     `budget` may also be a card, which the plan must fit. `target`, `world_size`, `parallel`, `capacity` and
-    `allocator` are as for `estimate`. `offload` names a store that the plan may use. With `tiling` it may use
-    the modes `chunked_loss` and `tiled`, which round otherwise. `solver="chen"` is the baseline of Chen et
-    al. 2016. `progress` is called with a line for each phase; by default those that begin after two seconds
-    are printed to standard error. The model is left as it was. Raises `BudgetError`, with the least peak that
-    can be reached, if nothing fits.
+    `allocator` are as for `estimate`. With `tiling=True` the plan may use the modes `chunked_loss` and
+    `tiled`, which round otherwise, and `offload` names a store that it may use. `False` forbids either. Left
+    out, each is used only if nothing fits without it, in that order. `solver="chen"` is the baseline of Chen
+    et al. 2016. `progress` is called with a line for each phase; by default those that begin after two
+    seconds are printed to standard error. Raises `BudgetError`, with the least peak that can be reached, if
+    nothing fits.
     """
     card = find_card(str(budget))
     if card is None:

@@ -8,6 +8,7 @@ from ckconf.memory import Estimate, Step
 from ckconf.memory.room import Room
 from ckconf.memory.state import Holdings
 from ckconf.policy import Rule, format_size
+from ckconf.policy.schema import TILING_MODES
 from ckconf.transform.tree import build_tree
 
 _SHAPES_SHOWN = 3
@@ -36,3 +37,13 @@ def describe(
         extra_time and f"Forward and backward should take {extra_time:.1%} longer.",
     ]
     return " ".join(sentence for sentence in sentences if sentence)
+
+
+def needed(rules: Sequence[Rule], left_out: Sequence[str]) -> str:
+    """A sentence for each option that the rules use though nobody asked for it."""
+    sentences = {
+        "tiling": any(rule.mode in TILING_MODES for rule in rules)
+        and " Nothing fits without tiling, which rounds otherwise.",
+        "offload": any(rule.offload != "none" for rule in rules) and " Nothing fits without offloading.",
+    }
+    return "".join(sentences[option] or "" for option in left_out)

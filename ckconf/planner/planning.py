@@ -15,15 +15,13 @@ from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.memory import Estimate, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
-from ckconf.memory.tiling_advice import ADD_THE_RULE
 from ckconf.memory.tracing.fake_model import fake_model
 from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.trial import Trial
-from ckconf.notes import Note, NoteKind
 from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
 from ckconf.planner.costs import costs_for
-from ckconf.planner.description import describe
+from ckconf.planner.description import describe, needed
 from ckconf.planner.options import Options
 from ckconf.planner.problem import Plan
 from ckconf.planner.recording import RecordedOp, record
@@ -36,6 +34,8 @@ from ckconf.transform.own_checkpointing import all_own_checkpointing, find_own_c
 from ckconf.transform.tree import build_tree
 
 SOLVERS = ("optimal", "chen")
+
+Offload = Literal["cpu", "disk", "none", False] | None
 
 # For the estimate's error, as shares of what the step allocates: what is resident is counted exactly.
 _MARGIN = 0.01
@@ -67,20 +67,22 @@ class Planner:
         target: str | None = None,
         world_size: int = 1,
         parallel: Parallel = None,
-        offload: Literal["cpu", "disk"] | None = None,
+        offload: Offload = None,
         solver: str = "optimal",
         capacity: int | str | None = None,
         allocator: str | None = None,
-        tiling: bool = False,
+        tiling: bool | None = None,
         progress: Callable[[str], None] = lambda stage: None,
     ) -> None:
         check_arguments(model, step)
         _check_options(offload, solver, tiling)
-        self._model, self._step, self._offload, self._solver_name = model, step, offload, solver
+        self._model, self._step, self._solver_name = model, step, solver
+        self._offload = offload if offload == "cpu" or offload == "disk" else None
+        self._left_out = [key for key, value in (("tiling", tiling), ("offload", offload)) if value is None]
         self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
         self._placement |= {"capacity": capacity, "allocator": allocator}
         self._capacity = capacity
-        self._tiling, self._progress = tiling, progress
+        self._tiling, self._progress = bool(tiling), progress
         self._estimate = cache(self._new_estimate)
         self._record(given=())
         self._plain_seconds, self._given_time = self.chain.seconds, 0.0
@@ -119,13 +121,29 @@ class Planner:
         rules = rules_that_match(self._model, "head") if self._tiling and not self._given else ()
         if not rules:
             return None
-        other = copy.copy(self)
-        for cached in ("solver", "_smallest_plan"):
-            vars(other).pop(cached, None)
+        other = self._without("solver", "_smallest_plan")
         other._record(given=rules)
         # A loss with several reductions runs the head again.
         flops, plain_flops = (self._estimate(Policy(rules=each, source="plan")).flops for each in (rules, ()))
         other._given_time = max(flops / max(plain_flops, 1) - 1, 0.0)
+        return other
+
+    def _widening(self) -> Iterator["Planner"]:
+        """This planner, and then one for each more that it may use if nothing else fits."""
+        yield (planner := self)
+        for option in self._left_out if self._solver_name != "chen" else ():
+            if option == "tiling":
+                planner = planner._without("_chunked")
+                planner._tiling = True
+            else:
+                planner = planner._without("_chunked", "solver", "_smallest_plan")
+                planner._offload = "cpu" if self._target.kind == "cuda" else "disk"
+            yield planner
+
+    def _without(self, *cached: str) -> "Planner":
+        other = copy.copy(self)
+        for name in cached:
+            vars(other).pop(name, None)
         return other
 
     @cached_property
@@ -140,10 +158,16 @@ class Planner:
         room = Room.of(budget, reserve, self._capacity)
         if room.card not in (None, self._target.name):
             raise CkconfError(f"budget is the card {room.card}, but the target is {self._target.name}.")
-        outcome = self._fastest_of_all(room) or self.smallest()
+        for planner in self._widening():
+            outcome = planner._fastest_of_all(room) or planner.smallest()
+            if room.holds(outcome.estimate):
+                break
+        else:
+            forbidden = {"tiling": not planner._tiling, "offload": planner._offload is None}
+            raise BudgetError(
+                _out_of_reach(outcome, room, [key for key, is_so in forbidden.items() if is_so])
+            )
         rules = outcome.policy.rules
-        if not room.holds(outcome.estimate):
-            raise BudgetError(_out_of_reach(outcome, room, self._offload))
         if rules and room.budget is not None and outcome.peak_with_margin > room.budget - reserve:
             spare = format_size(room.budget - reserve - outcome.estimate.peak_bytes)
             warnings.warn(
@@ -153,6 +177,7 @@ class Planner:
                 stacklevel=3,
             )
         description = describe(self._model, self._step, outcome.estimate, room, outcome.extra_time, rules)
+        description += needed(rules, self._left_out)
         policy = Policy(rules=rules, description=description, validate=room.limits, source="plan")
         return replace(outcome, policy=policy)
 
@@ -258,9 +283,6 @@ class Planner:
     def _confirmed(self, rules: tuple[Rule, ...], extra_time: float | None) -> Outcome:
         policy = Policy(rules=rules, source="plan")
         found = self._estimate(policy)
-        if not self._tiling and any(ADD_THE_RULE in line for line in found.advice):
-            hint = Note(NoteKind.PEAK, "With tiling=True the planner may add such rules.")
-            found = replace(found, advice=(*found.advice, hint))
         with_margin = found.peak_bytes + int(self._margin * (found.peak_bytes - found.resident_bytes))
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
 
@@ -281,27 +303,26 @@ class Planner:
 
 
 def _check_options(offload: object, solver: object, tiling: object) -> None:
-    if not isinstance(tiling, bool):
-        raise CkconfError(f"tiling: {tiling!r} is not True or False.")
-    if offload not in (None, "cpu", "disk"):
-        raise CkconfError(f"offload: {offload!r} is not one of 'cpu', 'disk', None.")
+    if not isinstance(tiling, bool | None):
+        raise CkconfError(f"tiling: {tiling!r} is not True, False or None.")
+    if offload not in (None, False, "cpu", "disk", "none"):
+        raise CkconfError(f"offload: {offload!r} is not one of 'cpu', 'disk', 'none', None.")
     if solver not in SOLVERS:
         raise CkconfError(f"solver: {solver!r} is not one of {', '.join(map(repr, SOLVERS))}.")
-    if solver == "chen" and (offload is not None or tiling):
+    if solver == "chen" and (offload in ("cpu", "disk") or tiling):
         option = "tiling" if tiling else "offload"
         raise CkconfError(f"solver: 'chen' only recomputes. Leave out {option}, or use the default solver.")
 
 
-def _out_of_reach(least: Outcome, room: Room, offload: str | None) -> str:
+def _out_of_reach(least: Outcome, room: Room, forbidden: list[str]) -> str:
     found = least.estimate
-    store = "cpu" if found.device == "cuda" else "disk"
-    offloading = [] if offload else [f"With offload={store} the planner may offload too."]
     return " ".join(
         [
             f"No policy fits {room}. The least peak that can be reached "
             f"is {format_size(found.peak_bytes)} ({found.peak_bytes} bytes), in {found.peak_phase}, held by "
             f"{found.holders()}.",
             *([room.refusal(found)] if found.peak_bytes <= room.nbytes else []),
-            *(found.advice or offloading),
+            *found.advice,
+            *([f"The plan was not allowed {' or '.join(forbidden)}."] if forbidden else []),
         ]
     )

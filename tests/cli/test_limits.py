@@ -107,8 +107,8 @@ def test_the_longest_sequence_fits_and_a_longer_one_does_not(ckconf, library):
 @pytest.mark.slow
 def test_with_tiling_a_plan_reaches_a_budget_that_the_logits_are_over(ckconf):
     options = ("plan", *SMALL, "model.args.width=8", "data.seq_len=4096", "budget=40%")
-    assert "tiling" in ckconf(*options, status=1).err
-    assert "chunked_loss" in ckconf(*options, "tiling=true").out
+    assert "tiling" in ckconf(*options, "tiling=false", "offload=none", status=1).err
+    assert "chunked_loss" in ckconf(*options).out
 
 
 @pytest.mark.parametrize(

@@ -179,13 +179,14 @@ def test_a_meta_model_is_planned_for_gpus(parallel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("offload", "target"), [("disk", "cpu"), ("cpu", "cuda")])
-def test_offload_is_used_only_where_allowed_and_then_reaches_lower(offload, target):
+def test_offload_is_used_only_where_needed_and_then_reaches_lower(offload, target):
     case = stack([16] * 24)._replace(batch=tuple(torch.randn(2, 8192, WIDTH)))
     without = Planner(case.model, step_of(case), target=target).smallest()
     assert all(rule.offload == "none" for rule in without.policy.rules)
     budget = without.estimate.peak_bytes - 1
     with warnings.catch_warnings(action="ignore"):
-        policy = ckconf.plan(case.model, step_of(case), budget, target=target, offload=offload)
+        policy = ckconf.plan(case.model, step_of(case), budget, target=target, tiling=False)
+    assert "Nothing fits without offloading" in policy.description
     assert any(rule.offload == offload for rule in policy.rules)
     assert ckconf.estimate(case.model, step_of(case), policy, target=target).peak_bytes <= budget
 

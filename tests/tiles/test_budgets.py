@@ -9,6 +9,7 @@ from torch import nn
 
 import ckconf
 from ckconf.memory import longest_sequence
+from ckconf.planner import Planner
 from tests import zoo
 from tests.tiles.losses import plain as cross_entropy
 
@@ -138,6 +139,15 @@ def test_a_plan_has_tiles_only_as_far_as_it_needs_them(vocab, hidden, budget, mo
     assert ckconf.measure(model, step, yaml.safe_load(policy.to_yaml())).peak_bytes <= budget
 
 
-def test_a_plan_without_tiling_says_that_it_would_help():
-    with pytest.raises(ckconf.BudgetError, match=r"mode: chunked_loss.*With tiling=True"):
-        ckconf.plan(Language(), step_of(2048), 8 * MIB)
+def test_a_plan_that_may_not_tile_says_that_it_would_help():
+    with pytest.raises(ckconf.BudgetError, match=r"mode: chunked_loss.*not allowed tiling or offload"):
+        ckconf.plan(Language(), step_of(2048), 8 * MIB, tiling=False, offload="none")
+
+
+def test_left_to_itself_a_plan_tiles_only_if_it_must_and_says_so():
+    model, step = Language(), step_of(2048)
+    least = Planner(model, step).smallest().estimate.peak_bytes
+    exact, tiled = (ckconf.plan(model, step, budget) for budget in (int(1.02 * least), 8 * MIB))
+    assert "chunked_loss" not in {rule.mode for rule in exact.rules} and "tiling" not in exact.description
+    assert "Nothing fits without tiling" in tiled.description and "offload" not in tiled.description
+    assert ckconf.measure(model, step, tiled).peak_bytes <= 8 * MIB

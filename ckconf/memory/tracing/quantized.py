@@ -128,14 +128,15 @@ def _in_8_bits(bnb: Any, weight: Any) -> nn.Parameter:
     return bnb.nn.Int8Params(rows, False, CB=rows, SCB=rows.new_empty(len(rows), dtype=torch.float32))
 
 
+def is_quantized(weight: Tensor) -> bool:
+    is_plain = type(weight).__name__ in ("Parameter", "ShapeTensor", "DTensor")
+    return not (is_plain and weight.is_floating_point() and weight.itemsize > 1)
+
+
 def ignored_quantization(model: nn.Module) -> str | None:
     """The method that the model's config names, if none of its weights is in fact quantized."""
     settings = getattr(getattr(model, "config", None), "quantization_config", None)
-    plain = (
-        type(each).__name__ in ("Parameter", "ShapeTensor") and each.is_floating_point() and each.itemsize > 1
-        for each in model.parameters()
-    )
-    if not settings or getattr(model, "is_quantized", False) or not all(plain):
+    if not settings or getattr(model, "is_quantized", False) or any(map(is_quantized, model.parameters())):
         return None
     return method_of(settings)
 

@@ -67,7 +67,14 @@ class _Run:
         """The span's requests, in terms that are the same for a like block."""
         made = [*self.forward.made, *(self.backward.made if self.backward else ()), self.output_gradient]
         names = {each: number for number, each in enumerate([*made, *[self.input] * (not offloads)])}
-        return [(names[each], each.nbytes) for each in (span.order if span else ()) if each in names]
+        unmade, taken, freed = set(span.made if span else ()), [], []
+        for each in filter(names.__contains__, span.order if span else ()):
+            if each in unmade:
+                unmade.remove(each)
+                taken.append(each.nbytes)
+            else:  # autocast frees its cache in the order of addresses
+                freed.append((len(taken), names[each]))
+        return [*taken, *sorted(freed)]
 
 
 class Repetition:

@@ -1,0 +1,111 @@
+"""The changes that may make a step fit, from the mildest on, named as the command line names them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckconf.errors import CkconfError
+from ckconf.memory.batch_size import batch_size_of
+from ckconf.memory.results import Estimate
+from ckconf.memory.step import Step
+from ckconf.memory.tiling_advice import leaner_attention
+from ckconf.memory.tracing.copier import Copier
+from ckconf.memory.tracing.quantized import is_quantized
+
+Settings = Mapping[str, Any]
+Rebuild = Callable[[Settings], tuple[nn.Module, Step]]  # raises `CkconfError` for a setting that it has not
+
+EXPANDABLE = "expandable_segments:True"
+ATTENTION = "model.args.attn_implementation"
+
+
+@dataclass(frozen=True)
+class Change:
+    """A later change of the same first setting takes the place of an earlier one."""
+
+    words: str
+    settings: Settings
+
+    @property
+    def key(self) -> str:
+        return next(iter(self.settings))
+
+
+def changes_for(model: nn.Module, step: Step, now: Estimate, room: int) -> Iterator[Change]:
+    """Those that could help a step whose estimate, with the changes so far, is `now`."""
+    fixed = now.fixed_bytes
+    weights = list(model.parameters())
+    trained = sum(each.nbytes for each in weights if each.requires_grad)
+    is_wide = 2 * sum(each.nbytes for each in weights if each.dtype == torch.float32) > sum(
+        each.nbytes for each in weights
+    )
+    is_adam = now.by_kind.get("optimizer state", 0) >= 2 * trained
+    if now.reservation and not now.reservation.settings.expandable and now.peak_bytes < room:
+        yield Change(f"PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}", {"allocator": EXPANDABLE})
+    if is_adam and now.peak_phase == "optimizer":
+        yield Change("a fused optimizer (fused=True)", {"train.optimizer": "adamw_fused"})
+    if fixed < room and now.peak_phase != "optimizer":
+        if kernel := leaner_attention(model):
+            yield Change(f'attn_implementation="{kernel}"', {ATTENTION: kernel})
+        yield from (Change(f"the policy `{name}`", {"ckpt": name}) for name in ("full", "chunked_loss"))
+        if change := _smaller_batch(step, (room - fixed) / max(now.peak_bytes - fixed, 1)):
+            yield change
+        yield Change("the policy `long_context`", {"ckpt": "long_context"})
+        if is_wide and step.autocast is None:
+            yield Change("bfloat16 autocast", {"train.precision": "bf16"})
+    # From here on, the model learns otherwise.
+    if is_adam and find_spec("bitsandbytes"):
+        yield Change("bitsandbytes' AdamW8bit", {"train.optimizer": "adamw_8bit"})
+    if is_wide:
+        yield Change("weights in bfloat16", {"model.dtype": "bf16"})
+    if trained > 0.2 * sum(each.nbytes for each in weights):
+        yield Change("LoRA of rank 16", {"model.lora.r": 16})
+    if not any(map(is_quantized, weights)):
+        yield Change("frozen weights in nf4", {"model.quantize": "nf4"})
+
+
+def _smaller_batch(step: Step, share: float) -> Change | None:
+    """The same examples a step, in the fewest equal batches of at most that share."""
+    given = batch_size_of(step.batch) or 1
+    size = max(each for each in range(1, max(min(int(given * share), given // 2), 1) + 1) if not given % each)
+    count = step.accumulate * given // size
+    settings = {"data.batch_size": size, "train.accumulate": count}
+    return Change(f"{count} batches of {size} a step", settings) if given > 1 else None
+
+
+def changed_step(model: nn.Module, step: Step, settings: Settings) -> tuple[nn.Module, Step]:
+    """A `Rebuild` for a model that cannot be built again, so that only its step can change."""
+    for key, value in settings.items():
+        if key == "data.batch_size":
+            cut = partial(_first_rows, batch_size_of(step.batch), value)
+            step = replace(step, batch=Copier(cut)(step.batch, whole=step.batch))
+        elif key == "train.accumulate":
+            step = replace(step, accumulate=value)
+        elif key == "train.precision":
+            step = replace(step, autocast=torch.bfloat16)
+        elif key == "train.optimizer" and value == "adamw_fused":
+            step = replace(step, optimizer=partial(torch.optim.AdamW, fused=True))
+        elif key == "train.optimizer":
+            step = replace(step, optimizer=import_module("bitsandbytes").optim.AdamW8bit)
+        elif key == ATTENTION:
+            step = replace(step, loss=partial(_with_attention, model, value, step.loss))
+        else:
+            raise CkconfError(f"{key} needs another model.")
+    return model, step
+
+
+def _first_rows(given: int | None, size: int, tensor: Tensor) -> Tensor:
+    return tensor.detach()[:size] if tensor.dim() and len(tensor) == given else tensor
+
+
+def _with_attention(root: nn.Module, kernel: str, loss: Callable[..., Any], model: Any, batch: Any) -> Any:
+    """In a trace, `root` is the copy."""
+    outermost: Any = next(each for each in root.modules() if hasattr(type(each), "set_attn_implementation"))
+    outermost.set_attn_implementation(kernel)
+    return loss(model, batch)
