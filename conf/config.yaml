@@ -20,6 +20,7 @@ data:
   batch_size: 8           # per rank
   seq_len: 128
   image_size: null        # null is the model's own
+  images: null            # in each example, to estimate a vision-language model with its vision tower
 
 train:
   steps: 50

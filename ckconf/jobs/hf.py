@@ -1,5 +1,6 @@
 """Language models and image classifiers from transformers."""
 
+import inspect
 import os
 import warnings
 from copy import deepcopy
@@ -13,10 +14,12 @@ from torch import Tensor, nn
 from ckconf.errors import CkconfWarning
 from ckconf.jobs import text
 from ckconf.jobs.images import IMAGENET_MEAN, IMAGENET_STD, ImageData
+from ckconf.jobs.multimodal import as_model_takes, with_images
 from ckconf.jobs.quantization import KNOWN_METHODS, quantize
 from ckconf.jobs.settings import Settings, SettingsError, choice, did_you_mean, import_extra, required_name
 from ckconf.jobs.workload import Batch, Workload, without_weights
 from ckconf.memory.tracing.quantized import method_of
+from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 
 # Each task's auto classes, with their tables of architectures. Where a config names no architecture the first
 # task that fits is taken: BART also has a masked and a causal form, and BERT a causal one.
@@ -32,6 +35,20 @@ _TASKS = {
     },
 }
 _CHUNK_CHARACTERS = 1 << 20
+_MASKLESS = "ckconf_maskless"
+
+
+def _maskless_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> Any:
+    """Holds what flash-attn does, which needs no mask for a window or for padding. It is for shapes alone."""
+    if isinstance(query, ShapeTensor):
+        info_of(query).tracer.assume("flash-attn holds what torch's own fused attention does with no mask")
+    is_causal, dropout = getattr(module, "is_causal", False), options.get("dropout", 0.0)
+    output = nn.functional.scaled_dot_product_attention(
+        query, key, value, dropout_p=dropout, is_causal=is_causal, enable_gqa=key.shape[1] != query.shape[1]
+    )
+    return output.transpose(1, 2).contiguous(), None
 
 
 class TransformersWorkload(Workload):
@@ -45,6 +62,9 @@ class TransformersWorkload(Workload):
         self.name = os.path.basename(self._source) if os.path.isabs(self._source) else self._source
         self._config = self._read_config()
         self._quantization = getattr(self._config, "quantization_config", None)
+        if self._quantization and method_of(self._quantization) == "mxfp4":  # it trains only dequantized
+            self._config.quantization_config = {**self._quantization, "dequantize": True}
+            self._quantization = None
         if self._quantization and settings.model.quantize:
             raise SettingsError(
                 f"model.quantize: {self.name} is already quantized, by {method_of(self._quantization)}. "
@@ -87,9 +107,12 @@ class TransformersWorkload(Workload):
             if not getattr(model, "is_quantized", False):
                 raise self._unknown_format("transformers does not keep it quantized on this machine")
             return model
-        return self._quantized(without_weights(lambda: self._from_config(dtype)))
+        return self._quantized(without_weights(lambda: self._from_config(dtype, **self._attention_here())))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        if self._settings.data.images:
+            forward = getattr(model, "get_base_model", lambda: model)().forward
+            batch = as_model_takes(batch, frozenset(inspect.signature(forward).parameters))
         return model(**batch, **self._call_options).loss
 
     def save(self, model: Any, folder: Path) -> None:
@@ -126,8 +149,16 @@ class TransformersWorkload(Workload):
                 continue
         return False
 
-    def _from_config(self, dtype: torch.dtype) -> nn.Module:
-        return self._auto_class.from_config(deepcopy(self._config), dtype=dtype, trust_remote_code=False)
+    def _from_config(self, dtype: torch.dtype, **options: Any) -> nn.Module:
+        config = deepcopy(self._config)
+        return self._auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+
+    def _attention_here(self) -> dict[str, str]:
+        """An outline is only traced, so it needs neither flash-attn nor a GPU to be built."""
+        if "flash" not in str(self._settings.model.args.get("attn_implementation")):
+            return {}
+        self._transformers.AttentionInterface.register(_MASKLESS, _maskless_attention)
+        return {"attn_implementation": _MASKLESS}
 
     def _quantized(self, model: nn.Module) -> nn.Module:
         if self._quantization:
@@ -169,6 +200,8 @@ class TransformersWorkload(Workload):
             if (architectures := getattr(modeling_auto, table).get(self._config.model_type))
         ]
         # Whisper's decoder is listed as a language model, but is not the model that was asked for.
+        if self._settings.data.images:  # the causal form of some has no vision tower
+            fitting = [entry for entry in fitting if "Image" in entry[1]] or fitting
         if self._config.is_encoder_decoder and not asked:
             fitting = [entry for entry in fitting if entry[0] == "seq2seq-lm"]
         if not fitting:
@@ -198,7 +231,7 @@ class TransformersWorkload(Workload):
             seed=self._settings.train.seed,
             vocabulary=self,
             window=data.seq_len * (2 if task == "seq2seq-lm" else 1),
-            objective=objectives[task],
+            objective=partial(with_images, self._config, data) if data.images else objectives[task],
         )
 
     @cached_property

@@ -141,6 +141,8 @@ class Job:
             raise SettingsError(
                 "parallel: quantized weights can be estimated under fsdp, but train only under ddp."
             )
+        if self.settings.data.images:
+            raise SettingsError("data.images is for estimates. To train on images, use model=custom.")
         if self.settings.allocator is not None:
             raise SettingsError(
                 "allocator= is for estimates. For a real step, set PYTORCH_CUDA_ALLOC_CONF before it starts."

@@ -68,6 +68,7 @@ class DataSettings:
     seq_len: int
     image_size: int | None
     field: str = "text"
+    images: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -132,6 +133,7 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
             "data.batch_size": data.batch_size,
             "data.seq_len": data.seq_len,
             "data.image_size": data.image_size,
+            "data.images": data.images,
             "train.steps": train.steps,
             "train.lr": train.lr,
             "train.accumulate": train.accumulate,
@@ -144,6 +146,8 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
     for key, kinds in _MODEL_KEYS.items():
         if getattr(model, key.removeprefix("model.")) and model.kind not in kinds:
             raise unknown_setting(key)
+    if data.images and model.kind != "hf":
+        raise SettingsError("data.images goes with model=hf.")
     if not 0 <= train.seed < 2**32:
         raise SettingsError(f"train.seed: {train.seed} must be from 0 to {2**32 - 1}.")
     if model.lora.r is None and (model.lora.targets or model.lora.alpha):

@@ -16,7 +16,7 @@ from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.step import Step
 from ckconf.notes import Note, NoteKind
-from ckconf.policy import Policy, format_size, load_policy
+from ckconf.policy import Policy, format_size, load_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,12 +63,12 @@ def advise(
         changes = list(changes)
         if progress:
             progress(f"trying {_listed([each.words for each in changes]) or 'the step as it is'}")
-        settings = {key: value for each in changes for key, value in each.settings.items()}
-        name, allocator = settings.pop("ckpt", None), settings.pop("allocator", placement.get("allocator"))
+        settings = {k: v for each in changes if each.key != "ckpt" for k, v in each.settings.items()}
+        allocator = settings.pop("allocator", placement.get("allocator"))
         changed, its_step = build(settings) if settings else (model, step)
         its_step = replace(its_step, accumulate=min(its_step.accumulate, 2))  # the rest repeat the second
         with warnings.catch_warnings(action="ignore"):
-            rules = f"builtin:{name}" if name else policy
+            rules = _policy_in(changes) or policy
             return estimate(changed, its_step, rules, **placement | {"allocator": allocator})
 
     def attempt(changes: Iterable[Change]) -> Estimate | None:
@@ -99,14 +99,13 @@ def advise(
 
 
 def _fitting(changes: list[Change], found: Estimate, has_settings: bool) -> Advice:
-    settings = {key: value for each in changes for key, value in each.settings.items()}
     offloaded = f", with {format_size(found.host_bytes)} in host memory" if found.host_bytes else ""
     how = _said(changes, has_settings) or "no change"
     text = f"With {how} it fits, at an estimated peak of {format_size(found.peak_bytes)}{offloaded}."
     return Advice(
         note=Note(NoteKind.CHANGE, text),
         estimate=found,
-        policy=load_policy(f"builtin:{settings['ckpt']}") if "ckpt" in settings else None,
+        policy=_policy_in(changes),
         overrides=_overrides(changes),
     )
 
@@ -126,6 +125,13 @@ def _out_of_reach(room: Room, least: Estimate, changes: list[Change], has_settin
     remedy += "" if has_settings else ", unless fewer weights are trained or they take fewer bits"
     even = f"Even with {_said(changes, has_settings)}, " if changes else "Whatever the policy is, "
     return Note(NoteKind.OUT_OF_REACH, f"No change that was tried fits. {even}{cause}. It needs {remedy}.")
+
+
+def _policy_in(changes: list[Change]) -> Policy | None:
+    for settings in (each.settings for each in changes if each.key == "ckpt"):
+        modes = {key.split(".")[2]: {"mode": mode} for key, mode in settings.items() if key != "ckpt"}
+        return load_layers([("ckpt", f"builtin:{settings['ckpt']}"), ("advice", {"rules": modes})])
+    return None
 
 
 def _overrides(changes: list[Change]) -> tuple[str, ...]:

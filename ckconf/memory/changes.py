@@ -57,6 +57,8 @@ def changes_for(model: nn.Module, step: Step, now: Estimate, room: int) -> Itera
         if change := _smaller_batch(step, (room - fixed) / max(now.peak_bytes - fixed, 1)):
             yield change
         yield Change("the policy `long_context`", {"ckpt": "long_context"})
+        words = "the policy `long_context`, with `mode: full` on its rule `attention`"
+        yield Change(words, {"ckpt": "long_context", "ckpt.rules.attention.mode": "full"})
         if is_wide and step.autocast is None:
             yield Change("bfloat16 autocast", {"train.precision": "bf16"})
     # From here on, the model learns otherwise.

@@ -26,7 +26,9 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
     tracer = fake.tracer
     lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
     target = tracer.target
-    if method := ignored_quantization(fake.model):
+    if (method := ignored_quantization(fake.model)) == "mxfp4":
+        lines.append("the mxfp4 weights are dequantized, since transformers trains them in no other form.")
+    elif method:
         lines.append(
             f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
             "layers. `ckconf estimate model=hf` puts in the quantized ones."

@@ -15,7 +15,7 @@ def rules_that_match(model: nn.Module, *names: str) -> tuple[Rule, ...]:
     rules = [rule for rule in load_policy("builtin:long_context").rules if rule.name in names]
     assignment = assign(model, Policy(rules=tuple(replace(rule, optional=True) for rule in rules)))
     placed = {placement.rule.name for placement in assignment.placements}
-    return tuple(rule for rule in rules if rule.name in placed)
+    return tuple(replace(rule, optional=rule.name != "head") for rule in rules if rule.name in placed)
 
 
 def tiled_blocks(model: nn.Module, offload: Literal["cpu", "disk"] | None) -> Iterator[tuple[Rule, ...]]:
@@ -28,4 +28,6 @@ def tiled_blocks(model: nn.Module, offload: Literal["cpu", "disk"] | None) -> It
         yield plain, *every
         if offload is not None:
             yield replace(blocks, offload=offload), *every
+        attention = (replace(rule, mode="full") for rule in rules_that_match(model, "attention"))
+        yield replace(blocks, offload=offload or "none"), *attention, *every
         yield replace(plain, group="sqrt"), *every

@@ -86,14 +86,24 @@ def fallback_notes(regions: list[runtime.Region]) -> list[Note]:
 
 
 def idle_notes(regions: list[runtime.Region]) -> list[Note]:
-    """One note for each rule that has regions which never ran."""
+    """One note for each rule that has regions which never ran.
+
+    A rule that acts elsewhere is not at fault for a stack that the step leaves out, as a vision tower.
+    """
+    ran = [region.spec for region in regions if region.calls]
+    active, stacks = {spec.rule for spec in ran}, {spec.path.rpartition(".")[0] for spec in ran}
+
+    def is_excused(spec: runtime.RegionSpec) -> bool:
+        stack, _, name = spec.path.rpartition(".")
+        return spec.optional or (spec.rule in active and name.isdigit() and stack not in stacks)
+
     idle = defaultdict(list)
     for region in regions:
         if not region.calls:
             idle[region.spec.rule].append(region.spec)
     return [
         Note(
-            NoteKind.OPTIONAL if specs[0].optional else NoteKind.IDLE,
+            NoteKind.OPTIONAL if all(map(is_excused, specs)) else NoteKind.IDLE,
             f"rule '{rule}': {summarize_names(spec.path for spec in specs)} never ran with gradients on, so "
             "nothing is saved there."
             + " A trainer that chunks the loss itself, as TRL does, needs no such rule."

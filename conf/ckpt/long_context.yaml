@@ -6,6 +6,11 @@ rules:
     match: {role: block}
     nested: true
     offload: cpu
+  attention:                    # `full` costs attention a third run, and pays where a block has two
+    match: {role: attention}
+    mode: none
+    nested: true
+    optional: true
   adapters:                     # a bare projection holds only its input as it is
     match: {type: '(?i).*(peft|lora).*linear\w*'}
     mode: tiled
@@ -21,3 +26,4 @@ rules:
   head:
     match: {role: head}
     mode: chunked_loss
+    optional: true              # a diffusion model has none

@@ -109,6 +109,8 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
         stack.enter_context(attention_of(card))
     stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
     stack.enter_context(flex_attention_replaced(partial(flex.attend, tracer), as_cuda=tracer.stands_in))
+    if tracer.stands_in and "transformers.modeling_utils" in sys.modules:
+        _flex_taken_for_cuda(stack)
     library = stack.enter_context(temporary_kernels())
     with warnings.catch_warnings(action="ignore"):  # that a kernel is overridden
         for op, key in itertools.product(packed.READ_BATCH_SIZES, ("AutogradCPU", "AutogradCUDA")):
@@ -117,6 +119,33 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
     if find_spec("triton") is not None:
         stack.enter_context(_triton_launches_skipped())
     prepare_jagged_tensors()
+
+
+class _OnCuda(ShapeTensor):
+    device = torch.device("cuda")
+
+
+def _flex_taken_for_cuda(stack: ExitStack) -> None:
+    """transformers asks a query's device before it calls `flex_attention`, and refuses sinks on a CPU."""
+    from transformers import AttentionInterface
+    from transformers.integrations import flex_attention
+
+    functions, compiled = AttentionInterface._global_mapping, flex_attention.compile_friendly_flex_attention
+    usual = functions["flex_attention"]
+
+    def cast(query: Tensor, old: type, new: type) -> Tensor:
+        query.__class__ = new if type(query) is old else type(query)
+        return query
+
+    def before(module: nn.Module, query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return usual(module, cast(query, ShapeTensor, _OnCuda), *args, **kwargs)
+
+    def after(query: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return compiled(cast(query, _OnCuda, ShapeTensor), *args, **kwargs)
+
+    functions["flex_attention"] = before
+    stack.callback(functions.update, flex_attention=usual)
+    stack.enter_context(patch.object(flex_attention, "compile_friendly_flex_attention", after))
 
 
 def adapt_bitsandbytes(stack: ExitStack, tracer: Tracer) -> None:
