@@ -1,4 +1,4 @@
-"""Compare estimates for a card with torch's CUDA allocator, and update the tables in docs/cards.md.
+"""Compare estimates for a card with torch's CUDA allocator, and update the tables in docs/accuracy.md.
 
 Run it on a GPU, or under `tests/cuda_stub/run`. Each figure is saved as it comes, and a run works out only
 those that are missing, so it can be interrupted.
@@ -176,7 +176,7 @@ def main() -> None:
     sections |= {"gpu accuracy": tables(on_gpus)["accuracy"]} if on_gpus else {}
     print(*sections.values(), sep="\n\n")
     if arguments.output is None:
-        rewrite(ROOT / "docs" / "cards.md", sections)
+        rewrite(ROOT / "docs" / "accuracy.md", sections)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Compare the estimate with the allocator's peak, and bring the tables in docs/memory.md up to date.
+"""Compare the estimate with the allocator's peak, and bring the tables in docs/accuracy.md up to date.
 
 Each figure is saved as it comes, and a run works out only those that are missing, so it can be interrupted.
 """
@@ -114,7 +114,7 @@ def main() -> None:
     text = tables(directory)
     print(text)
     if arguments.output is None:
-        rewrite(ROOT / "docs" / "memory.md", {"cpu": text})
+        rewrite(ROOT / "docs" / "accuracy.md", {"cpu": text})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time `ckconf estimate` on a 70B Llama that has only a config.json, and update docs/memory.md."""
+"""Time `ckconf estimate` on a 70B Llama that has only a config.json, and update docs/accuracy.md."""
 
 import argparse
 import json
@@ -78,7 +78,7 @@ def main() -> None:
     )
     table = markdown(["layers", "the command", "its RAM", "one `estimate` call"], rows)
     print(table)
-    rewrite(ROOT / "docs" / "memory.md", {"scale": table})
+    rewrite(ROOT / "docs" / "accuracy.md", {"scale": table})
 
 
 if __name__ == "__main__":

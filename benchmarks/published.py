@@ -1,4 +1,4 @@
-"""Set the estimate beside peaks that public repositories report from real GPUs, in docs/cards.md.
+"""Set the estimate beside peaks that public repositories report from real GPUs, in docs/accuracy.md.
 
 It needs no GPU. Only the figures come from the sources. Each builder follows the code of the run's day.
 """
@@ -183,7 +183,7 @@ def row(point: Point) -> list[str]:
 def main() -> None:
     table = markdown(["run", "target", "allocated, MiB", "error", "reserved, MiB", "error"], map(row, POINTS))
     print(table)
-    rewrite(ROOT / "docs" / "cards.md", {"published": table})
+    rewrite(ROOT / "docs" / "accuracy.md", {"published": table})
 
 
 if __name__ == "__main__":

@@ -159,7 +159,7 @@ def shortfalls(estimate: Estimate) -> list[str]:
     """The advice that is about a rule which does less than it says. Training gives these as warnings."""
     alike: dict[str, str] = {}
     for line in estimate.advice:
-        if found := _NAMES_A_RULE.search(line):
+        if line.is_shortfall and (found := _NAMES_A_RULE.search(line)):
             alike.setdefault(line[found.start() :], line)  # one module stands for the rule's others
     return list(alike.values())
 

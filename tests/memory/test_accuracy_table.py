@@ -1,4 +1,4 @@
-"""The command behind the tables in docs/memory.md."""
+"""The command behind the tables in docs/accuracy.md."""
 
 import json
 import sys
