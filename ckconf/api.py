@@ -6,7 +6,7 @@ from os import PathLike
 from torch import nn
 
 from ckconf.errors import CkconfError, CkconfWarning
-from ckconf.memory import Step, Validation, validate
+from ckconf.memory import Limits, Step, Validation, validate
 from ckconf.memory.step import check_arguments
 from ckconf.notes import NoteKind
 from ckconf.policy import Policy, PolicyLike, load_policy
@@ -37,7 +37,7 @@ def apply(
         for note in validation.estimate.advice if validation else ():
             if note.kind is NoteKind.IDLE:
                 warnings.warn(f"{assignment.policy.source}: {note}", CkconfWarning, stacklevel=2)
-    elif limits := stated_limits(assignment.policy):
+    elif limits := Limits(assignment.policy).stated:
         warnings.warn(
             f"{assignment.policy.source}: unchecked: {limits}. Checking needs a batch: "
             "pass step=ckconf.Step(batch, loss).",
@@ -52,19 +52,13 @@ def announce(assignment: Assignment) -> None:
         warnings.warn(f"{assignment.policy.source}: {warning}", CkconfWarning, stacklevel=3)
 
 
-def stated_limits(policy: Policy) -> str:
-    """The `validate` keys that an estimate must meet, as a phrase; empty if there are none."""
-    keys = [key for key in ("budget", "fits", "min_saving") if getattr(policy.validate, key) is not None]
-    return " and ".join(f"validate.{key}" for key in keys)
-
-
 def enforce_limits(model: nn.Module, step: Step, policy: Policy, *, ddp_ranks: int = 1) -> Validation | None:
     """Validates by estimate. A model that cannot be estimated may still train, if no limit depends on it."""
     check_arguments(model, step)
     try:
         return validate(model, step, policy, world_size=ddp_ranks, parallel="ddp" if ddp_ranks > 1 else None)
     except CkconfError as error:
-        if type(error) is not CkconfError or stated_limits(policy):
+        if type(error) is not CkconfError or Limits(policy).stated:
             raise
         warnings.warn(f"{policy.source}: its saving is unchecked. {error}", CkconfWarning, stacklevel=3)
         return None

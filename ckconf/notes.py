@@ -8,9 +8,10 @@ from typing import Self
 class NoteKind(Enum):
     ASSUMED = auto()  # what an estimate takes for granted or leaves out
     POLICY = auto()  # the policy does less on this model than it says, as is known before any step
+    REPLACED = auto()  # the policy takes the place of the model's own checkpointing
     IDLE = auto()  # a rule's modules never ran with gradients on
     FALLBACK = auto()  # a rule's modules ran otherwise than it says
-    OPTIONAL = auto()  # any of those three, of a rule that may come to nothing
+    OPTIONAL = auto()  # POLICY, IDLE or FALLBACK, of a rule that may come to nothing
     PEAK = auto()  # what holds the peak, and what lowers that
     CHANGE = auto()  # a change with which the step has been estimated to fit
     OUT_OF_REACH = auto()  # why no change fits

@@ -23,8 +23,9 @@ LAYERS = [
     "planner",
     "api",
     "report",
-    "jobs",
+    "supervision",
     "integrations",
+    "jobs",
     "cli",
 ]
 ENTRY_POINTS = {"__init__", "__main__", "train"}
@@ -71,10 +72,7 @@ def test_a_layer_imports_only_from_those_before_it():
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports inside functions and for type checking count too.
-
-    `scripts/attach.py` is left out: it loads before the user's script, and imports the rest only after torch.
-    """
+    """Imports inside functions and for type checking count too."""
 
     def module_of(name):
         path = PACKAGE.parent.joinpath(*name)
@@ -84,8 +82,7 @@ def test_no_modules_import_each_other_in_a_circle():
     graph = TopologicalSorter()
     for _, place, node in nodes():
         file = place.rpartition(":")[0]
-        if not file.endswith("attach.py"):
-            graph.add(file, *(module_of(name) for name in imported(node) if name[0] == "ckconf"))
+        graph.add(file, *(module_of(name) for name in imported(node) if name[0] == "ckconf"))
     graph.prepare()  # raises CycleError, with the circle
 
 

@@ -2,15 +2,17 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
 from ckconf._torch.missing import CPU_MEASUREMENTS, needed_for
 
 _ERRORS_ONLY = 2
+_giving_way: list[Callable[[], None]] = []
 
 
 class AllocatorEvent(NamedTuple):
@@ -23,6 +25,35 @@ class AllocatorEvent(NamedTuple):
 @needed_for(CPU_MEASUREMENTS)
 def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def wanting_way(stop: Callable[[], None]) -> Iterator[None]:
+    """For a profile that may be cut short: within the block, `make_way` calls `stop`."""
+    _giving_way.append(stop)
+    try:
+        yield
+    finally:
+        _giving_way.remove(stop)
+
+
+def make_way() -> None:
+    for stop in list(_giving_way):
+        stop()
+
+
+@contextmanager
+@needed_for(CPU_MEASUREMENTS)
+def before_other_profilers(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls `callback` before any of torch's public profilers starts, since a thread can have only one."""
+    prepare = torch.autograd.profiler._prepare_profiler
+
+    def prepared(*args: Any, **kwargs: Any) -> None:
+        callback()
+        prepare(*args, **kwargs)
+
+    with patch.object(torch.autograd.profiler, "_prepare_profiler", prepared):
+        yield
 
 
 @contextmanager

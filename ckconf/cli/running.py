@@ -17,7 +17,7 @@ from ckconf.integrations.scripts.exchange import Exchange, RunRequest
 from ckconf.jobs.files import write_text
 from ckconf.report.json_text import Document, to_json
 from ckconf.report.messages import say
-from ckconf.report.script_runs import closing_lines, summary_of
+from ckconf.report.summary import closing_lines, summary_of
 
 
 def run(argv: Sequence[str]) -> int:
@@ -89,8 +89,8 @@ def _verdict(
     if not reports and not status:
         which = f"no model={request.model}" if request.model else "no model"
         return Status.FAILED, (
-            f"{which} was found, so the policy was never applied. A model counts once it is called with "
-            "gradients on and an optimizer has its parameters."
+            f"{which} was found, so the policy was never applied. A model counts once the script has an "
+            "optimizer, and calls the model with gradients passing through it."
         )
     return status, None
 
@@ -103,7 +103,9 @@ def _write_results(folder: Path, reports: Sequence[Document], ending: Document, 
     ]
     try:
         name = f"summary-rank{rank}.json" if rank else "summary.json"
-        write_text(folder / name, to_json(ending | summary_of(reports)))
+        write_text(
+            folder / name, to_json(ending | summary_of(reports, has_failed=ending["status"] == "failed"))
+        )
         if policies and (not is_planned or reports[-1].get("policy_source") == "plan"):
             write_text(folder / "policy.yaml", policies[-1])
             if is_planned:

@@ -10,11 +10,11 @@ from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.jobs.gpt import GPTWorkload
 from ckconf.jobs.job import Job
 from ckconf.jobs.text import TextData
-from ckconf.memory import Estimate, LongestSequence, largest_batch, longest_sequence
+from ckconf.memory import Estimate, Limits, LongestSequence, largest_batch, longest_sequence
 from ckconf.memory.room import Room
 from ckconf.memory.search import largest_fitting
-from ckconf.policy import Policy, Validate
-from ckconf.report.results import Largest, Trial, room_to_fit
+from ckconf.policy import Policy
+from ckconf.report.results import Largest, Trial
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 def with_largest(session: Session, trial: Trial) -> Trial:
     """If the policy or `budget=` states a limit."""
     assert trial.estimate is not None
-    if (options := _search_options(session.job, trial.policy.validate)) is None:
+    if (options := _search_options(session, Limits(trial.policy))) is None:
         return trial
     with warnings.catch_warnings(action="ignore", category=CkconfWarning):
         plain = _largest(session, Policy(), session.baseline, options)
@@ -31,12 +31,11 @@ def with_largest(session: Session, trial: Trial) -> Trial:
     return replace(trial, largest=own, baseline_largest=plain)
 
 
-def _search_options(job: Job, limits: Validate) -> dict[str, Any] | None:
-    options, room = job.placement | {"reserve": limits.reserve}, room_to_fit(limits)
-    if room is None:
-        return None if limits.budget is None else options | {"budget": limits.budget}
-    budget = room.capacity if limits.budget is None else limits.budget
-    return options | {"budget": budget, "capacity": room.capacity, "target": room.card or job.target}
+def _search_options(session: Session, limits: Limits) -> dict[str, Any] | None:
+    if not (room := limits.capacity() or limits.budget):
+        return None
+    both = replace(room, budget=limits.policy.validate.budget)
+    return session.placement.keywords | both.keywords | {"progress": session.progress}
 
 
 def _largest(session: Session, policy: Policy, estimate: Estimate, options: dict[str, Any]) -> Largest:

@@ -16,12 +16,15 @@ from ckconf.jobs.files import write_text
 from ckconf.jobs.job import Job
 from ckconf.jobs.ranks import Ranks
 from ckconf.jobs.settings import Settings, import_extra, require_writable, size_setting
-from ckconf.memory import Estimate, check_estimate
-from ckconf.memory.room import target_of_budget
+from ckconf.memory import Estimate, Limits, Placement, check_estimate
+from ckconf.memory.limits import Fit
+from ckconf.memory.room import Room, target_of_budget
+from ckconf.memory.validation import adviser
 from ckconf.policy import Policy, load_layers
 from ckconf.report.documents import subject_document
 from ckconf.report.json_text import Document, to_json
-from ckconf.report.results import Budget, CurvePoint, Fit, Trial, room_to_fit, shortfalls
+from ckconf.report.messages import say, when_slow
+from ckconf.report.results import CurvePoint, Trial
 from ckconf.report.terminal import Terminal
 from ckconf.transform import assign
 from ckconf.transform.own_checkpointing import all_own_checkpointing
@@ -47,6 +50,9 @@ class Session:
         self._objections: list[str] = []  # what `strict` fails for
         self._estimates: dict[object, Estimate] = {}
         self._stdout = sys.stdout
+        self.progress = when_slow(
+            lambda line: say(f"ckconf: {line}", sys.stderr) if self.ranks.is_first else None
+        )
         is_json = self.settings.format == "json"
         # Standard output is then for one document alone.
         self._is_for_programs = is_json or request.verb == "plan"
@@ -71,8 +77,13 @@ class Session:
         self.terminal.subject(job.subject)
         return job
 
+    @property
+    def placement(self) -> Placement:
+        return Placement(**self.job.placement)
+
     @cached_property
     def baseline(self) -> Estimate:
+        self.progress("estimating the step with no policy")
         with all_own_checkpointing(self.job.outline).off():
             return self.job.estimate(Policy())
 
@@ -86,15 +97,24 @@ class Session:
         assert trial.assignment is not None
         recomputes = trial.assignment.specs or all_own_checkpointing(self.job.outline).switches
         estimate = self.estimate(trial.policy) if recomputes else self.baseline
-        self._note_if_strict(trial.policy, shortfalls(estimate))
-        room = room_to_fit(self.held_to_budget(limited_by or trial.policy).validate, estimate)
+        self._note_if_strict(trial.policy, (note for note in estimate.advice if note.is_shortfall))
+        room = Limits(self.held_to_budget(limited_by or trial.policy)).capacity(estimate)
         if room is None:
             return replace(trial, estimate=estimate)
-        on_card = estimate if room.card in (None, estimate.target) else self.estimate(trial.policy, room.card)
-        return replace(trial, estimate=estimate, fit=Fit.of(room, on_card))
+        return replace(
+            trial, estimate=estimate, fit=Fit.of(room, self.on_card(trial.policy, estimate, room.card))
+        )
+
+    def on_card(self, policy: Policy, estimate: Estimate, card: str | None = None) -> Estimate:
+        """The policy's `estimate` again for `card`, by default the one that the policy must fit."""
+        card = card or Limits(policy).card
+        return estimate if card in (None, estimate.target) else self.estimate(policy, card)
 
     def estimate(self, policy: Policy, card: str | None = None) -> Estimate:
         if (key := (policy.source, policy.rules, card)) not in self._estimates:
+            self.progress(
+                f"estimating the step under {short_name(policy)}" + (f" for the {card}" if card else "")
+            )
             with warnings.catch_warnings(action="ignore", category=CkconfWarning):  # its advice repeats them
                 self._estimates[key] = self.job.estimate(policy, card=card)
         return self._estimates[key]
@@ -102,8 +122,10 @@ class Session:
     def check(self, trial: Trial) -> None:
         """Raises unless the estimated trial meets its policy's limits, and `strict`."""
         assert trial.estimate is not None
+        policy, job = trial.policy, self.job
+        advise = adviser(job.outline, job.sample_step(), policy, self.placement, self.progress)
         check_estimate(
-            trial.policy, trial.estimate, self.baseline, on_card=partial(self.estimate, trial.policy)
+            policy, trial.estimate, self.baseline, on_card=partial(self.estimate, policy), advise=advise
         )
         self.require_no_warnings()
 
@@ -111,9 +133,9 @@ class Session:
         if self.settings.strict and self._objections:
             raise CkconfWarning("\n".join(dict.fromkeys(self._objections)))
 
-    def budget(self, policy: Policy) -> Budget | None:
+    def budget(self, policy: Policy) -> Room | None:
         """What `budget=` and `reserve=` say, and where they are silent, what the policy does."""
-        return Budget.of(self.held_to_budget(policy).validate)
+        return Limits(self.held_to_budget(policy)).budget
 
     def held_to_budget(self, policy: Policy) -> Policy:
         given = {key: f"{size}B" for key in ("budget", "reserve") if (size := self._size(key)) is not None}

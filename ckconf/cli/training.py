@@ -6,43 +6,38 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
-from dataclasses import asdict, replace
-from functools import partial
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from ckconf.api import stated_limits
 from ckconf.cli.failures import DivergedError, describe
 from ckconf.cli.planning import Choice, chosen_policy
 from ckconf.cli.session import Session
 from ckconf.cli.termination import Terminated, Termination
 from ckconf.cli.verifying import require_same, verification
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning, RecomputeError
-from ckconf.integrations.limits import has_memory_limit
-from ckconf.jobs.batches import bytes_of
 from ckconf.jobs.files import write_text
 from ckconf.jobs.saving import save_weights, weights_path
 from ckconf.jobs.settings import SettingsError
 from ckconf.jobs.trainer import Trainer
 from ckconf.jobs.workload import Batch
-from ckconf.memory import Measurement, Step, check_estimate, check_measurement
+from ckconf.memory import Limits
 from ckconf.policy import Policy
-from ckconf.report.documents import (
-    assignment_document,
-    estimate_document,
-    peaks_document,
-    subject_document,
-)
+from ckconf.report.documents import assignment_document, subject_document
 from ckconf.report.json_text import Document, to_json
-from ckconf.report.results import RankFigures, Trial
-from ckconf.transform import assign, install
+from ckconf.report.results import Trial
+from ckconf.report.summary import summary_of
+from ckconf.supervision.batches import Extents
+from ckconf.supervision.record import Forecast, Record
+from ckconf.supervision.supervisor import Supervisor
+from ckconf.supervision.training import Training
 
 log = logging.getLogger(__name__)
 
 
 def train(session: Session) -> float:
     run = _Run(session)
-    with run.termination.handled():
+    with run.termination.handled(), run.stack:
         try:
             run.execute()
         except BaseException as error:
@@ -61,27 +56,27 @@ class _Run:
         self.session, self.terminal, self.ranks = session, session.terminal, session.ranks
         self.losses: list[float] = []
         self.termination = Termination()
-        self.ranks_measured: list[RankFigures] = []
+        self.stack = ExitStack()
         # Every key is there from the start, so that a run which stops early leaves the same form.
-        self.summary: Document = {
-            "status": "completed",
-            "error": None,
-            "losses": self.losses,
-            **peaks_document(None, None, None),
-            "measured_peak_bytes": None,
-            "measured_reserved_bytes": None,
-            "ranks": [],
-            "step_seconds": [],
-            "verification": None,
-            "weights": None,
-            "warnings": session.warnings,
-            "subject": None,
-            "estimate": None,
+        self.record = Record(Policy())
+        self.record.facts = {
+            "model": None,
             "policy": None,
             "policy_source": None,
             "origins": {},
             "rules": [],
             "notes": [],
+        }
+        self.other_ranks: list[Document] = []
+        self.summary: Document = {
+            "status": "completed",
+            "error": None,
+            "losses": self.losses,
+            "step_seconds": [],
+            "verification": None,
+            "weights": None,
+            "warnings": session.warnings,
+            "subject": None,
         }
 
     def execute(self) -> None:
@@ -98,31 +93,46 @@ class _Run:
         with self.ranks.together():
             trial = self._validated(choice)
         with self.ranks.together():
-            assignment = assign(job.model, trial.policy)
+            training = Training(job.model, placement=session.placement, outline=job.outline)
             batches = self._verified(trial, job.batches())
-            handle = install(job.model, assignment, offload_dir=session.settings.train.offload_dir)
+            supervisor = Supervisor(trial.policy, offload_dir=session.settings.train.offload_dir)
+            self.stack.callback(supervisor.stop)
+            supervisor.start(training, self.record)
 
-        trainer = Trainer(job, self._held_to_budget(trial, batches))
-        self._loop(trainer, trial, saves=destination is not None)
+        trainer = Trainer(job, batches, supervisor)
+        self._loop(trainer, saves=destination is not None)
         if destination:
             self._save(destination)
-        if not self.ranks_measured:
-            self._check(trial, trainer.finish_measuring())
+        trainer.finish_measuring()
+        with self.ranks.together():
+            supervisor.finish()
+        self.other_ranks = self.ranks.gather(self.record.report())[1:]
 
-        self.terminal.measured(self.ranks_measured, self.summary["baseline_peak_bytes"])
-        self.summary["notes"] = list(handle.notes)
-        told = {*assignment.notes, *session.warnings, *(trial.estimate.advice if trial.estimate else ())}
-        self.terminal.notes(note for note in handle.notes if note not in told)
+        figures = self._document()
+        self.terminal.measured(figures["ranks"], figures["baseline_peak_bytes"])
+        assert trial.assignment is not None
+        told = {
+            *trial.assignment.notes,
+            *session.warnings,
+            *(trial.estimate.advice if trial.estimate else ()),
+        }
+        self.terminal.notes(note for note in figures["notes"] if note not in told)
         if destination:
             self.terminal.line("Weights", destination)
-        self._write_page(replace(trial, measured_peak_bytes=self.summary["measured_peak_bytes"]), choice)
+        self._write_page(replace(trial, measured_peak_bytes=figures["measured_peak_bytes"]), choice)
         session.require_no_warnings()
 
     def write_summary(self) -> None:
         if self.ranks.is_first:
-            write_text(self.session.request.run_dir / "summary.json", to_json(self.summary))
+            write_text(self.session.request.run_dir / "summary.json", to_json(self._document()))
             if self.session.settings.format == "json":
-                self.session.write(to_json(self.summary, one_line=self.session.request.in_sweep))
+                self.session.write(to_json(self._document(), one_line=self.session.request.in_sweep))
+
+    def _document(self) -> Document:
+        reports = [self.record.report(), *self.other_ranks]
+        return (
+            self.summary | summary_of(reports, has_failed=self.summary["status"] == "failed") | self.summary
+        )
 
     def _require_ranks(self) -> None:
         settings, running = self.session.settings, self.ranks.world_size
@@ -138,21 +148,23 @@ class _Run:
             write_text(session.request.run_dir / "policy.yaml", policy.to_yaml())
         trial = session.trial(policy)
         assert trial.assignment is not None
-        self.summary |= assignment_document(trial.assignment)
+        self.record.policy = policy
+        self.record.facts |= assignment_document(trial.assignment)
         self.terminal.assignment(trial.assignment)
         try:
             trial, baseline = session.estimated(trial), session.baseline
         except CkconfError as error:
-            has_limits = stated_limits(policy) or policy.validate.tolerance is not None
+            has_limits = Limits(policy).stated or policy.validate.tolerance is not None
             if isinstance(error, RecomputeError) or has_limits or session.settings.strict:
                 raise
             warnings.warn(f"training without an estimate: {error}", CkconfWarning, stacklevel=1)
             return trial
 
         assert trial.estimate is not None
-        budget = session.budget(policy)
-        self.summary |= peaks_document(trial.estimate, baseline, budget, trial.fit)
-        self.summary["estimate"] = estimate_document(trial.estimate)
+        extents, on_card = Extents.of(session.job.sample_step()), session.on_card(policy, trial.estimate)
+        self.record.forecasts.append(
+            Forecast(extents=extents, estimate=trial.estimate, on_card=on_card, baseline=baseline)
+        )
         self.terminal.estimates(trial.estimate, baseline)
         try:
             session.check(trial)
@@ -163,39 +175,25 @@ class _Run:
         self.terminal.notes(trial.estimate.assumptions, "Assumed")
         warned = " ".join(session.warnings)
         self.terminal.notes((line for line in trial.estimate.advice if line not in warned), "Advice")
-        self.terminal.limits(trial, budget)
+        self.terminal.limits(trial, session.budget(policy))
         return trial
 
     def _verified(self, trial: Trial, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The same batches. Drawing one here finds unreadable data before the ranks wait on each other."""
-        first = next(batches)
+        first, job = next(batches), self.session.job
+        extents = Extents.of(job.step(job.placed(first, device=None)))
+        for forecast in self.record.forecasts:
+            if (
+                forecast.extents.sizes == extents.sizes
+            ):  # the sample stands for such batches, whatever it holds
+                forecast.extents = extents
         if self.session.settings.train.verify:
             self.session.job.model.to(self.session.job.device)
             self.summary["verification"] = verification(self.session, trial.policy, first)
             require_same(self.summary["verification"])
         return itertools.chain([first], batches)
 
-    def _held_to_budget(self, trial: Trial, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A factory's batches may grow, and the budget holds for each one."""
-        job = self.session.job
-        largest = bytes_of(job.workload.data.sample())
-        for batch in batches:
-            if has_memory_limit(trial.policy) and bytes_of(batch) > largest:
-                largest = bytes_of(batch)
-                try:
-                    self._check_larger(trial.policy, job.step(job.placed(batch, device=None)))
-                except BudgetError as error:
-                    raise BudgetError(f"step {len(self.losses) + 1} has a larger batch. {error}") from error
-            yield batch
-
-    def _check_larger(self, policy: Policy, step: Step) -> None:
-        estimate = partial(self.session.job.estimate, policy, step)
-        memory_alone = replace(policy, validate=replace(policy.validate, min_saving=-math.inf))
-        check_estimate(
-            memory_alone, estimate(), self.session.baseline, on_card=lambda card: estimate(card=card)
-        )
-
-    def _loop(self, trainer: Trainer, trial: Trial, *, saves: bool) -> None:
+    def _loop(self, trainer: Trainer, *, saves: bool) -> None:
         """With weights to save, SIGTERM waits for the step to end: halfway, only some are updated."""
         steps = self.session.settings.train.steps
         waiting = self.termination.deferred(self._record_termination) if saves else nullcontext()
@@ -212,8 +210,6 @@ class _Run:
                 if is_terminated:
                     self._save(self._spare_path())
                     raise Terminated(f"SIGTERM. The weights are in {self._spare_path()}.")
-                if trainer.measurement and not self.ranks_measured:
-                    self._check(trial, trainer.measurement)
 
     def _require_learning(self, trainer: Trainer, *, is_last: bool) -> None:
         """One bad batch, or a step that loss scaling skips, may give a loss of NaN and do no harm."""
@@ -250,29 +246,9 @@ class _Run:
     def _record_termination(self) -> None:
         """At once, since SIGKILL may come before the step ends."""
         if self.ranks.is_first:
-            summary = self.summary | {"status": "interrupted", "error": str(Terminated())}
+            summary = self._document() | {"status": "interrupted", "error": str(Terminated())}
             with suppress(OSError):
                 write_text(self.session.request.run_dir / "summary.json", to_json(summary))
-
-    def _check(self, trial: Trial, measurement: Measurement) -> None:
-        mine = RankFigures(
-            estimated_peak_bytes=trial.estimate.peak_bytes if trial.estimate else None,
-            measured_peak_bytes=measurement.peak_bytes,
-            host_bytes=measurement.host_bytes,
-            disk_bytes=measurement.disk_bytes,
-            estimated_reserved_bytes=trial.estimate.reserved_bytes if trial.estimate else None,
-            measured_reserved_bytes=measurement.reserved_bytes,
-            measured_by_device=dict(measurement.by_device),
-        )
-        self.ranks_measured = self.ranks.gather(mine)
-        self.summary["ranks"] = [
-            {"rank": rank, **asdict(each)} for rank, each in enumerate(self.ranks_measured)
-        ]
-        for key in ("measured_peak_bytes", "measured_reserved_bytes"):
-            self.summary[key] = max(filter(None, (each[key] for each in self.summary["ranks"])), default=None)
-        with self.ranks.together():
-            if trial.estimate:
-                check_measurement(trial.policy, trial.estimate.peak_bytes, measurement.peak_bytes)
 
     def _write_page(self, trial: Trial, choice: Choice) -> None:
         if trial.estimate:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from ckconf._torch.profiler import AllocatorEvent, cpu_allocator_events, profiler_is_running
+from ckconf._torch.profiler import AllocatorEvent, cpu_allocator_events, make_way, profiler_is_running
 from ckconf.errors import CkconfError
 
 _PREFIX = "ckconf::"
@@ -49,6 +49,7 @@ class _CpuGauge(Gauge):
 
     @contextmanager
     def reading(self, held: Storages) -> Iterator[None]:
+        make_way()
         if profiler_is_running():
             raise CkconfError(
                 "Memory on the CPU is measured with torch's profiler, which is already running."

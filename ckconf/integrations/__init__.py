@@ -1,1 +1,5 @@
-"""A policy in other people's trainers. Each module imports its own library, so this one imports none."""
+"""A policy in other people's trainers: adapters that tell `supervision` of their batches and steps.
+
+Where a trainer's own loss can be called, that is what is estimated. Where it cannot, `steps` takes the
+models' calls for it. Each module imports its own library, so this one imports none.
+"""

@@ -1,75 +1,90 @@
 """The hooks of the Lightning callback. They import neither of the two packages that Lightning comes as."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ckconf.integrations.isolation import reads_iterator
-from ckconf.integrations.steps import SkippedBatch
-from ckconf.integrations.supervisor import Supervisor
-from ckconf.memory import Step
+from ckconf.integrations.adapter import Adapter
+from ckconf.memory import Placement, Step
+from ckconf.supervision.batches import SkippedBatch
+from ckconf.supervision.training import Training
 
 
-class SupervisingHooks:
+class SupervisingHooks(Adapter):
     """Tells a supervisor of a `Trainer`'s batches and steps."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_train_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not before: the model may be built, sharded and moved to its device as late as `configure_model`.
+        if self.supervisor.is_active:
+            return
         is_ddp = isinstance(trainer.strategy.model, DistributedDataParallel)
-        self._supervisor.start(
+        training = Training(
             pl_module,
             trainer.optimizers,
-            loss_code=[pl_module.training_step],
-            ddp_ranks=trainer.world_size if is_ddp else 1,
-            obstacle=self._obstacle(trainer, pl_module),
+            placement=Placement.replicated(trainer.world_size if is_ddp else 1),
         )
+        self._start(training, self._obstacle(trainer, pl_module))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         loss = partial(_training_loss, pl_module, batch_idx)
-        self._supervisor.before_forward(Step(batch, loss, accumulate=trainer.accumulate_grad_batches))
+        self._before_batch(Step(batch, loss, accumulate=trainer.accumulate_grad_batches))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if (batch_idx + 1) % trainer.accumulate_grad_batches == 0 or trainer.is_last_batch:
-            self._supervisor.end_step()
+            self.supervisor.end_step()
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if not _drives_the_loop(pl_module.validation_step):
+            indices = (batch_idx, dataloader_idx)
+            loss = partial(_output, pl_module, "validation_step", "val_step_context", indices)
+            self._before_batch(Step(batch, loss, gradients=False))
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._supervisor.finish()
+        self.supervisor.finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._supervisor.stop()
+        self.supervisor.stop()
 
     def _obstacle(self, trainer: Any, pl_module: Any) -> str | None:
         if any(kind.__name__ == "DeepSpeedStrategy" for kind in type(trainer.strategy).__mro__):
             return "no estimate follows DeepSpeed"
-        step = pl_module.training_step
-        takes_iterator = "dataloader_iter" in inspect.signature(step).parameters or reads_iterator(step)
-        if self._supervisor.worst_case is None and (takes_iterator or not pl_module.automatic_optimization):
+        is_manual = _drives_the_loop(pl_module.training_step) or not pl_module.automatic_optimization
+        if self.supervisor.worst_case is None and is_manual:
             return "training_step drives the loop itself; give the callback step=ckconf.Step(batch, loss)"
         return None
 
 
-def _training_loss(module: Any, batch_idx: int, _: Any, batch: Any) -> torch.Tensor:
-    """`training_step` in the trainer's precision, with nothing logged."""
-    step = module.training_step
-    with (
-        patch.object(module, "log", _ignore),
-        patch.object(module, "log_dict", _ignore),
-        module.trainer.precision_plugin.train_step_context(),
-    ):
-        output = step(batch, batch_idx) if len(inspect.signature(step).parameters) > 1 else step(batch)
+def _drives_the_loop(step: Callable[..., Any]) -> bool:
+    return "dataloader_iter" in inspect.signature(step).parameters
+
+
+def _training_loss(module: Any, batch_idx: int, model: Any, batch: Any) -> Any:
+    output = _output(module, "training_step", "train_step_context", (batch_idx,), model, batch)
     if output is None:
         raise SkippedBatch
     return output["loss"] if isinstance(output, Mapping) else output
+
+
+def _output(module: Any, hook: str, context: str, indices: tuple[int, ...], _: Any, batch: Any) -> Any:
+    """What a step's hook returns, in the trainer's precision, with nothing logged."""
+    step = getattr(module, hook)
+    with (
+        patch.object(module, "log", _ignore),
+        patch.object(module, "log_dict", _ignore),
+        getattr(module.trainer.precision_plugin, context)(),
+    ):
+        return step(batch, *indices[: len(inspect.signature(step).parameters) - 1])
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

@@ -2,83 +2,81 @@
 
 import copy
 import functools
-import inspect
+import gc
 from collections.abc import Callable
-from os import PathLike
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import nn
-from transformers import TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.training_args import ParallelMode
 
-from ckconf.integrations.isolation import autocast_dtype, reads_iterator
-from ckconf.integrations.steps import CallWatcher
-from ckconf.integrations.supervisor import NoEstimate, Supervisor
-from ckconf.memory import Step
-from ckconf.memory.step import device_of
-from ckconf.policy import PolicyLike
-from ckconf.transform import Handle
+from ckconf.integrations.adapter import Adapter
+from ckconf.integrations.evaluation import longest_evaluation
+from ckconf.integrations.steps import Calls, CallWatcher
+from ckconf.memory import Placement, Step
+from ckconf.supervision.forecaster import NoEstimate
+from ckconf.supervision.isolation import autocast_dtype
+from ckconf.supervision.training import Training, is_sharded, parts_apart
+from ckconf.transform.tree import build_tree
 
 __all__ = ["PolicyCallback"]
 
-_LOSS_CODE = ("compute_loss", "compute_loss_func")
 _CallWatcher = CallWatcher  # the name in models that version 0.1 pickled during training
 
 
-class SupervisingCallback(TrainerCallback):
-    """Tells a supervisor of a `Trainer`'s batches and steps."""
+class PolicyCallback(Adapter, TrainerCallback):
+    """Applies a policy as training begins, and validates it: `Trainer(callbacks=[PolicyCallback("full")])`.
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    The estimate is of `step`, if given as the worst case; else of the trainer's own loss on the first batch,
+    and on any later one, in training or evaluation, that may be over a limit. The run is measured too. If a
+    limit is not met, `BudgetError` stops the training and the policy comes off.
+    """
 
     def on_train_begin(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         # Not before: `train()` may build the model anew, and turns the model's own checkpointing on.
-        model, supervisor, trainer = context["model"], self._supervisor, _calling_trainer(state)
+        model, trainer = context["model"], _trainer_of(state)
         held = vars(trainer).values() if trainer else ()
-        others = [each for each in held if isinstance(each, nn.Module)]
-        is_ddp = args.parallel_mode == ParallelMode.DISTRIBUTED and not any(map(_is_sharded, model.modules()))
-        supervisor.stop()  # or the trainer's methods may still be wrapped
-        loss_code = [each for name in _LOSS_CODE if (each := getattr(trainer, name, None))]
-        supervisor.start(
-            model,
-            [context["optimizer"]],
-            others=others,
-            loss_code=loss_code,
-            ddp_ranks=args.world_size if is_ddp else 1,
-            obstacle=_obstacle(args),
-        )
-        if not supervisor.is_active:
+        listed = (each for value in held for each in (value if type(value) is list else [value]))
+        others = [each for each in listed if isinstance(each, nn.Module)]
+        is_ddp = args.parallel_mode == ParallelMode.DISTRIBUTED and not is_sharded(model)
+        self.supervisor.stop()  # or the trainer's methods may still be wrapped
+        placement = Placement.replicated(args.world_size if is_ddp else 1)
+        training = Training(model, [context["optimizer"]], others=others, placement=placement)
+        self._start(training, _obstacle(args))
+        if not self.supervisor.is_active:
             return
-        # A trace would leave FSDP's hooks on a reference model half way through a step.
-        own = set(model.modules())
-        shards_another = any(_is_sharded(m) and m not in own for other in others for m in other.modules())
-        self._traces_loss = bool(trainer) and not shards_another and not any(map(reads_iterator, loss_code))
+        shards_another = any(map(is_sharded, parts_apart(others, [model])))
+        traces = bool(trainer) and not shards_another
+        self._traces_loss = {True: traces, False: traces}  # with gradients, and without
         self._in_traced_loss = False
+        self._foresees_evaluation = self.supervisor.is_limited and self.supervisor.worst_case is None
         if trainer:
             self._watch(trainer, model, args.gradient_accumulation_steps)
-        supervisor.watch_calls(
-            model, args.gradient_accumulation_steps, when=lambda: model.training and not self._in_traced_loss
+        calls = Calls(
+            self.supervisor,
+            args.gradient_accumulation_steps,
+            when=lambda: not self._in_traced_loss and (model.training or not torch.is_grad_enabled()),
         )
+        for module in model, build_tree(model).module:  # `generate` calls the one inside PEFT's wrapper
+            calls.watch(module)
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
-        self._supervisor.end_step()
+        self.supervisor.end_step()
 
     def on_train_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
-        self._supervisor.finish(is_compiled=args.torch_compile)
+        self.supervisor.finish(is_compiled=args.torch_compile)
 
     def _watch(self, trainer: Any, model: nn.Module, accumulate: int) -> None:
-        """A callback is never shown the batch, so two of the trainer's methods are wrapped meanwhile."""
-        supervisor, training_step, compute_loss = (
-            self._supervisor,
-            trainer.training_step,
-            trainer.compute_loss,
-        )
+        """A callback is shown neither the batch nor an exception, so two methods are wrapped meanwhile."""
+        supervisor, training_step, compute_loss = self.supervisor, trainer.training_step, trainer.compute_loss
+
+        device = supervisor.training.device
 
         @functools.wraps(training_step)
         def watched_step(*args: Any, **kwargs: Any) -> Any:
-            supervisor.begin_step(args[1:2])
             try:
                 return training_step(*args, **kwargs)
             except BaseException:
@@ -87,16 +85,24 @@ class SupervisingCallback(TrainerCallback):
 
         @functools.wraps(compute_loss)
         def watched_loss(wrapped: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if not (self._traces_loss and supervisor.is_active and torch.is_grad_enabled()):
+            gradients = torch.is_grad_enabled()
+            if not (self._traces_loss[gradients] and supervisor.is_active):
                 return compute_loss(wrapped, inputs, *args, **kwargs)
             loss = functools.partial(_loss, trainer, compute_loss, model, args, kwargs)
-            autocast = autocast_dtype(device_of(model))  # accelerate's own is in the model's forward
+            autocast = autocast_dtype(device)  # accelerate's own is in the forward
             try:
-                step = Step(copy.copy(inputs), loss, autocast=autocast, accumulate=accumulate)
-                supervisor.before_forward(step, has_fallback=True)
+                step = Step(
+                    copy.copy(inputs), loss, autocast=autocast, accumulate=accumulate, gradients=gradients
+                )
+                self._before_batch(step, has_fallback=True)
             except NoEstimate:
-                self._traces_loss = False
-            self._in_traced_loss = self._traces_loss
+                self._traces_loss[gradients] = False
+            if gradients and self._foresees_evaluation:
+                self._foresees_evaluation = False
+                if evaluation := longest_evaluation(trainer):
+                    with suppress(NoEstimate):
+                        self._before_batch(evaluation, has_fallback=True)
+            self._in_traced_loss = self._traces_loss[gradients]
             try:
                 return compute_loss(wrapped, inputs, *args, **kwargs)
             finally:
@@ -104,29 +110,6 @@ class SupervisingCallback(TrainerCallback):
 
         supervisor.hooks.enter_context(patch.object(trainer, "training_step", watched_step))
         supervisor.hooks.enter_context(patch.object(trainer, "compute_loss", watched_loss))
-
-
-class PolicyCallback(SupervisingCallback):
-    """Applies a policy as training begins, and validates it: `Trainer(callbacks=[PolicyCallback("full")])`.
-
-    The estimate is of `step`, if given as the worst case; else of the trainer's own loss on the first batch,
-    and again before any larger one. The first steps are measured too. If a limit is not met, `BudgetError`
-    stops the training and the policy comes off.
-    """
-
-    def __init__(
-        self,
-        policy: PolicyLike | None,
-        *,
-        step: Step | None = None,
-        offload_dir: str | PathLike[str] | None = None,
-    ) -> None:
-        super().__init__(Supervisor(policy, step, offload_dir))
-
-    @property
-    def handle(self) -> Handle | None:
-        """None until training has begun."""
-        return self._supervisor.handle
 
 
 def _loss(
@@ -144,18 +127,10 @@ def _loss(
     return loss[0] if isinstance(loss, tuple) else loss
 
 
-def _calling_trainer(state: Any) -> Any:
+def _trainer_of(state: Any) -> Any:
     """The trainer whose `state` this is. transformers does not hand it to callbacks."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        caller = frame.f_locals.get("self")
-        if hasattr(type(caller), "compute_loss") and getattr(caller, "state", None) is state:
-            return caller
-    return None
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return type(module).__name__.startswith(("FSDP", "FullyShardedDataParallel"))
+    trainers = (each for each in gc.get_objects() if issubclass(type(each), Trainer))
+    return next((each for each in trainers if vars(each).get("state") is state), None)
 
 
 def _obstacle(args: TrainingArguments) -> str | None:

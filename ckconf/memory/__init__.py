@@ -3,6 +3,7 @@
 from ckconf.memory.advice import Advice, advise
 from ckconf.memory.batch_size import LargestBatch, largest_batch
 from ckconf.memory.estimation import Progress, estimate
+from ckconf.memory.limits import Limits
 from ckconf.memory.measurement import measure
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.placement import Placement
@@ -16,6 +17,7 @@ __all__ = [
     "Advice",
     "Estimate",
     "LargestBatch",
+    "Limits",
     "LongestSequence",
     "Measurement",
     "PeakMeter",

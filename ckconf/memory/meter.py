@@ -1,5 +1,6 @@
 """Measures a step while it runs."""
 
+from collections.abc import Container
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, cast, get_args
@@ -34,7 +35,7 @@ class PeakMeter:
 
     def __enter__(self) -> Self:
         self._resident = {
-            device: sum(self.held_storages(device).values()) + _bucket_bytes(self._model, device)
+            device: sum(self.held_storages(device).values()) + bucket_bytes(self._model, device)
             for device in self._gauges
         }
         with ExitStack() as stack:
@@ -47,13 +48,7 @@ class PeakMeter:
     def held_storages(self, device: torch.device | None = None) -> dict[int, int]:
         """The size of each storage that the model, the batch and the optimizer now hold, by address."""
         state = list(self._optimizer.state.values()) if self._optimizer else []
-        tensors = Holdings(self._model, state).tensors
-        tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-        sizes = storage_bytes_in_use(Holdings(self._batch).tensors)
-        storages = (part.untyped_storage() for part in dense_parts(tensors))
-        sizes.update((storage, storage.nbytes()) for storage in storages)
-        devices = self._gauges if device is None else [device]
-        return {storage.data_ptr(): size for storage, size in sizes.items() if storage.device in devices}
+        return held_storages([self._model, state], self._batch, self._gauges if device is None else [device])
 
     def mark(self, phase: Phase) -> None:
         for gauge in self._gauges.values():
@@ -87,7 +82,17 @@ class PeakMeter:
         )
 
 
-def _bucket_bytes(model: nn.Module, device: torch.device) -> int:
+def held_storages(holders: Any, batch: Any, devices: Container[torch.device]) -> dict[int, int]:
+    """The size of each storage, by address, that the holders and their gradients have, or the batch uses."""
+    tensors = Holdings(holders).tensors
+    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    sizes = storage_bytes_in_use(Holdings(batch).tensors)
+    storages = (part.untyped_storage() for part in dense_parts(tensors))
+    sizes.update((storage, storage.nbytes()) for storage in storages)
+    return {storage.data_ptr(): size for storage, size in sizes.items() if storage.device in devices}
+
+
+def bucket_bytes(model: nn.Module, device: torch.device) -> int:
     """DDP's buckets are out of Python's sight, and as large as the gradients."""
     replicas = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
     weights = (each for ddp in replicas for each in ddp.parameters())

@@ -1,6 +1,6 @@
 """Where a step is to run, as one value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ckconf.memory.tracing.parallel import Parallel
@@ -20,6 +20,10 @@ class Placement:
     def replicated(cls, ranks: int) -> "Placement":
         """Under DDP, if there are several ranks."""
         return cls(world_size=ranks, parallel="ddp" if ranks > 1 else None)
+
+    def on(self, card: str) -> "Placement":
+        """The same ranks on that card, with its own capacity."""
+        return replace(self, target=card, capacity=None)
 
     @property
     def keywords(self) -> dict[str, Any]:

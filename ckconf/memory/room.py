@@ -1,7 +1,7 @@
 """A budget as the searches and the planner see it: a size that is allocated, a card to fit, or both."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from ckconf.cards import find_card, nearest_cards
 from ckconf.errors import CkconfError, PolicyError
@@ -32,6 +32,10 @@ class Room:
     def nbytes(self) -> int:
         return min(each for each in (self.budget, self.capacity) if each is not None) - self.reserve
 
+    def spare(self, peak_bytes: int) -> int:
+        """Negative if the peak is over."""
+        return self.nbytes - peak_bytes
+
     def taken_by(self, estimate: Estimate) -> int:
         """How much of the room a step takes. This is at most `nbytes` exactly if the step is within it."""
         excesses = [] if self.budget is None else [estimate.peak_bytes + self.reserve - self.budget]
@@ -52,6 +56,15 @@ class Room:
             )
         assert self.capacity is not None
         return estimate.shortfall(self.capacity - self.reserve)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The same room as the searches and `advise` take it. These go over a placement's keywords."""
+        keywords = {"budget": self.capacity if self.budget is None else self.budget, "reserve": self.reserve}
+        if self.card and self.budget is None:
+            return keywords | {"budget": self.card, "capacity": None, "target": self.card}
+        given = {"capacity": self.capacity, "target": self.card}
+        return keywords | {key: value for key, value in given.items() if value is not None}
 
     @property
     def limits(self) -> Validate:

@@ -2,15 +2,17 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ckconf.cards import CONTEXT_BYTES
-from ckconf.errors import BudgetError, CkconfWarning
-from ckconf.memory.estimation import estimate
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning
+from ckconf.memory.advice import advise
+from ckconf.memory.estimation import Progress, estimate
+from ckconf.memory.limits import Adviser, Limits, about_peak
+from ckconf.memory.placement import Placement
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import Step
@@ -19,7 +21,6 @@ from ckconf.policy import Policy, format_size, load_policy
 from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 _USUAL_TOLERANCE = 0.05
-_SMALLEST_CARD = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +53,19 @@ def validate(
 ) -> Validation:
     """Estimates the step with and without the policy, and raises `BudgetError` as `check_estimate` does."""
     policy = load_policy(policy)
-    run = partial(estimate, model, step, world_size=world_size, parallel=parallel, allocator=allocator)
-    with_policy = run(policy, target=target, capacity=capacity)
+    placement = Placement(
+        target=target, world_size=world_size, parallel=parallel, capacity=capacity, allocator=allocator
+    )
+    with_policy = estimate(model, step, policy, **placement.keywords)
     with all_own_checkpointing(model).off():
-        baseline = run(Policy(), target=target, capacity=capacity)
-    return check_estimate(policy, with_policy, baseline, on_card=lambda card: run(policy, target=card))
+        baseline = estimate(model, step, Policy(), **placement.keywords)
+    return check_estimate(
+        policy,
+        with_policy,
+        baseline,
+        on_card=lambda card: estimate(model, step, policy, **placement.on(card).keywords),
+        advise=adviser(model, step, policy, placement),
+    )
 
 
 def check_estimate(
@@ -65,25 +74,20 @@ def check_estimate(
     baseline: Estimate,
     *,
     on_card: Callable[[str], Estimate] | None = None,
+    advise: Adviser | None = None,
 ) -> Validation:
-    """Raises `BudgetError` if `budget`, `fits` or `min_saving` is not met. Without the last, no saving warns.
+    """Raises `BudgetError` as `Limits.check_estimate` and `check_saving` do."""
+    Limits(policy).check_estimate(estimate, on_card, advise)
+    return check_saving(policy, estimate, baseline)
 
-    `on_card` estimates the policy for the card that `fits` names, when that is not the estimate's target.
-    """
+
+def check_saving(
+    policy: Policy, estimate: Estimate, baseline: Estimate, against: str = "with no policy"
+) -> Validation:
+    """Raises `BudgetError` if `min_saving` is not met. Without that key, saving nothing warns."""
     limits, result = policy.validate, Validation(estimate=estimate, baseline=baseline)
-    peak = format_size(estimate.peak_bytes)
-    why = _about_the_peak(estimate)
-    if limits.budget is not None and (excess := estimate.peak_bytes + limits.reserve - limits.budget) > 0:
-        reserve = f" plus the reserve of {format_size(limits.reserve)}" if limits.reserve else ""
-        raise BudgetError(
-            f"{policy.origin(None, 'budget')}: validate.budget: the estimated peak of {peak}{reserve} is "
-            f"{format_size(excess)} over the budget of {format_size(limits.budget)}. {why}"
-        )
-    if limits.fits is not None:
-        _check_fits(policy, limits.fits, estimate, on_card)
-    elif limits.budget is not None:
-        _warn_of_fragmentation(policy, limits.budget, estimate)
-    change = f"the estimated peak is {peak}, against {format_size(baseline.peak_bytes)} with no policy"
+    peak, why = format_size(estimate.peak_bytes), about_peak(estimate)
+    change = f"the estimated peak is {peak}, against {format_size(baseline.peak_bytes)} {against}"
     if limits.min_saving is not None and result.saving < limits.min_saving:
         raise BudgetError(
             f"{policy.origin(None, 'min_saving')}: validate.min_saving: the policy saves "
@@ -95,40 +99,19 @@ def check_estimate(
     return result
 
 
-def _about_the_peak(estimate: Estimate) -> str:
-    return " ".join(
-        [f"The peak is in {estimate.peak_phase}, held by {estimate.holders()}.", *estimate.advice]
-    )
+def adviser(
+    model: nn.Module, step: Step, policy: Policy, placement: Placement, progress: Progress | None = None
+) -> Adviser:
+    """Has `advise` find the change, and says nothing where that cannot be estimated."""
 
+    def advice(room: Room, known: Estimate) -> str:
+        keywords = placement.keywords | room.keywords
+        same = known if keywords["capacity"] == placement.capacity else None
+        with suppress(CkconfError), warnings.catch_warnings(action="ignore", category=CkconfWarning):
+            return str(advise(model, step, policy, known=same, progress=progress, **keywords))
+        return ""
 
-def _check_fits(
-    policy: Policy, fits: str | int, estimate: Estimate, on_card: Callable[[str], Estimate] | None
-) -> None:
-    key, reserve = f"{policy.origin(None, 'fits')}: validate.fits", policy.validate.reserve
-    room = Room.of(fits, reserve) if isinstance(fits, str) else Room(capacity=fits, reserve=reserve)
-    if room.card is not None and room.card != estimate.target:
-        if on_card is None:
-            unchecked = f"{key}: unchecked, since the estimate is for {estimate.target} and not {room.card}."
-            warnings.warn(unchecked, CkconfWarning, stacklevel=3)
-            return
-        estimate = on_card(room.card)
-    if not room.holds(estimate):
-        raise BudgetError(
-            f"{key}: the step does not fit {room}. {room.refusal(estimate)} {_about_the_peak(estimate)}"
-        )
-
-
-def _warn_of_fragmentation(policy: Policy, budget: int, estimate: Estimate) -> None:
-    """People write their card's size as the budget, and leave the reserve for the context."""
-    capacity = budget - min(policy.validate.reserve, CONTEXT_BYTES)
-    if budget >= _SMALLEST_CARD and not estimate.fits_in(capacity):
-        warnings.warn(
-            f"{policy.origin(None, 'budget')}: validate.budget: the step is within the budget, but would "
-            f"run out of memory on a card of {format_size(budget)}. {estimate.shortfall(capacity)} "
-            "To have that refused, write validate.fits.",
-            CkconfWarning,
-            stacklevel=3,
-        )
+    return advice
 
 
 def check_measurement(policy: Policy, estimated_bytes: int, measured_bytes: int) -> None:

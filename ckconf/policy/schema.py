@@ -125,13 +125,16 @@ class Rule:
 class Validate:
     """Sizes are in bytes, and percentages are fractions."""
 
-    budget: Annotated[int | None, Key(Size(), "The estimated peak plus 'reserve' may not exceed it.")] = None
+    budget: Annotated[int | None, Key(Size(), "The peak plus 'reserve' may not exceed it.")] = None
     fits: Annotated[
         str | int | None, Key(Capacity(), "The step must fit this card or capacity, less 'reserve'.")
     ] = None
     reserve: Annotated[int, Key(Size(), "Room for what is not a tensor, such as the CUDA context.")] = 0
+    host: Annotated[int | None, Key(Size(), "What ckconf takes of the host's memory may not exceed it.")] = (
+        None
+    )
     min_saving: Annotated[
-        float | None, Key(Percent(at_most_all=True), "At least this comes off the peak without a policy.")
+        float | None, Key(Percent(at_most_all=True), "At least this comes off the peak without ckconf.")
     ] = None
     tolerance: Annotated[
         float | None, Key(Percent(), "In training, the measured peak is within this of the estimate.")

@@ -3,10 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from ckconf.memory.results import Estimate, Measurement
+from ckconf.memory.limits import Fit
+from ckconf.memory.results import Estimate
+from ckconf.memory.room import Room
 from ckconf.policy import Policy
 from ckconf.report.json_text import Document
-from ckconf.report.results import Budget, Fit, Subject, Trial, saving
+from ckconf.report.results import Subject, Trial, saving
 from ckconf.transform import Assignment
 
 
@@ -30,14 +32,15 @@ def policy_keys(policy: Policy) -> list[tuple[str, Any, str]]:
     ]
 
 
-def assignment_document(assignment: Assignment) -> Document:
-    policy = assignment.policy
+def assignment_document(*assignments: Assignment, policy: Policy | None = None) -> Document:
+    """Of one policy, on one model or several."""
+    policy, rulings = policy or assignments[0].policy, [r for each in assignments for r in each.placements]
     rules = [
         {
             "name": rule.name,
             "mode": rule.mode,
             "offload": rule.offload,
-            "modules": [placement.name for placement in assignment.placements if placement.rule is rule],
+            "modules": [ruling.name for ruling in rulings if ruling.rule.name == rule.name],
         }
         for rule in policy.rules
     ]
@@ -46,12 +49,12 @@ def assignment_document(assignment: Assignment) -> Document:
         "policy_source": policy.source,
         "origins": {key: origin for key, _, origin in policy_keys(policy)},
         "rules": rules,
-        "notes": list(assignment.notes),
+        "notes": [note for each in assignments for note in each.notes],
     }
 
 
 def peaks_document(
-    estimate: Estimate | None, baseline: Estimate | None, budget: Budget | None, fit: Fit | None = None
+    estimate: Estimate | None, baseline: Estimate | None, budget: Room | None, fit: Fit | None = None
 ) -> Document:
     """`fits` is of the budget and the capacity together, and null if there is neither."""
     spares = [budget.spare(estimate.peak_bytes)] if budget and estimate else []
@@ -61,7 +64,7 @@ def peaks_document(
         "estimated_peak_bytes": estimate and estimate.peak_bytes,
         "estimated_reserved_bytes": estimate and estimate.reserved_bytes,
         "saving": estimate and baseline and saving(estimate.peak_bytes, baseline),
-        "budget_bytes": budget and budget.bytes,
+        "budget_bytes": budget and budget.budget,
         "reserve_bytes": budget.reserve if budget else fit and fit.room.reserve,
         "card": fit and fit.room.card,
         "capacity_bytes": fit and fit.room.capacity,
@@ -104,17 +107,7 @@ def estimate_document(estimate: Estimate) -> Document:
     }
 
 
-def measurement_document(measurement: Measurement | None) -> Document:
-    return {
-        "measured_peak_bytes": measurement and measurement.peak_bytes,
-        "measured_reserved_bytes": measurement and measurement.reserved_bytes,
-        "measured_by_device": measurement and dict(measurement.by_device),
-        "host_bytes": measurement and measurement.host_bytes,
-        "disk_bytes": measurement and measurement.disk_bytes,
-    }
-
-
-def trial_document(trial: Trial, baseline: Estimate, budget: Budget | None) -> Document:
+def trial_document(trial: Trial, baseline: Estimate, budget: Room | None) -> Document:
     return {
         "name": trial.name,
         **peaks_document(trial.estimate, baseline, budget, trial.fit),

@@ -4,11 +4,14 @@ import os
 import re
 import shutil
 import textwrap
+import time
+from collections.abc import Callable
 from typing import IO
 
 from ckconf.report.text import printable
 
 _NARROWEST = 40
+_QUIET_SECONDS = 2
 _SPACE_IN_A_SIZE = re.compile(r"(?<=\d) (?=([KMGT]i)?B\b)")
 
 
@@ -34,3 +37,9 @@ def say(text: object, file: IO[str]) -> None:
     # One write, so that the lines of several ranks do not run into each other.
     file.write(wrapped(text, width_of(file)) + "\n")
     file.flush()
+
+
+def when_slow(show: Callable[[str], None]) -> Callable[[str], None]:
+    """For `progress=`: shows each piece of work that begins once the user has waited a while."""
+    start = time.monotonic()
+    return lambda line: show(line) if time.monotonic() - start > _QUIET_SECONDS else None

@@ -9,10 +9,10 @@ from importlib import resources
 from torch import nn
 
 from ckconf.memory.results import Estimate
+from ckconf.memory.room import Room
 from ckconf.policy import format_size
 from ckconf.report import charts
 from ckconf.report.results import (
-    Budget,
     CurvePoint,
     Subject,
     Trial,
@@ -33,7 +33,7 @@ def render_page(
     model: nn.Module,
     trials: Sequence[Trial],
     baseline: Estimate,
-    budget: Budget | None,
+    budget: Room | None,
     curve: Sequence[CurvePoint] = (),
     chosen: CurvePoint | None = None,
 ) -> str:
@@ -91,7 +91,7 @@ def render_page(
 """
 
 
-def _limit(trials: Sequence[Trial], budget: Budget | None) -> charts.Limit | None:
+def _limit(trials: Sequence[Trial], budget: Room | None) -> charts.Limit | None:
     """The lower of the budget and the capacity."""
     limits = [("budget", budget.spare(0), budget.reserve)] if budget else []
     rooms = {trial.fit.room for trial in trials if trial.fit}
@@ -117,7 +117,7 @@ def _cell(text: str, css: str = "", tag: str = "td") -> str:
     return f'<{tag} class="{css}">{escape(text)}</{tag}>'
 
 
-def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, budget: Budget | None) -> str:
+def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, budget: Room | None) -> str:
     largest = max(each.estimate.peak_bytes for _, each in shown)
     has_devices = len(baseline.by_device) > 1
     fit = next((trial.fit for trial, _ in shown if trial.fit), None)
@@ -156,7 +156,7 @@ def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, b
 
     headers = ['<th colspan="2">Policy</th>', *(_cell(title, "figure", "th") for title in titles)]
     if budget:
-        headers.append(_cell(f"In {format_size(budget.bytes)}", "figure", "th"))
+        headers.append(_cell(f"In {format_size(budget.budget or 0)}", "figure", "th"))
     if fit:
         headers.append(_cell(f"In {fit.place}", "figure", "th"))
     return _table(headers, itertools.starmap(cells, rows))

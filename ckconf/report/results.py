@@ -1,17 +1,15 @@
 """What the verbs find out, in the form that every kind of report reads."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from ckconf.cards import CARDS
+from ckconf.memory.limits import Fit
 from ckconf.memory.results import Estimate
-from ckconf.memory.room import Room
 from ckconf.memory.sequence_length import LongestSequence
-from ckconf.policy import Policy, Validate, format_size
+from ckconf.policy import Policy
 from ckconf.transform import Assignment
 
-_NAMES_A_RULE = re.compile(r"\brule '.*?'\)?: ")
 _FIGURE = re.compile(r"[\d.]+(%| [KMGT]iB| B)")
 
 
@@ -53,37 +51,6 @@ class Subject:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit:
-    """How a step stands to a card or a capacity."""
-
-    room: Room
-    spare: int  # negative if it does not fit
-    reason: str  # why it does not
-
-    @classmethod
-    def of(cls, room: Room, estimate: Estimate) -> "Fit":
-        spare = room.nbytes - room.taken_by(estimate)
-        return cls(room=room, spare=spare, reason=room.refusal(estimate) if spare < 0 else "")
-
-    @property
-    def place(self) -> str:
-        return self.room.card or format_size(self.room.capacity or 0)
-
-
-def room_to_fit(limits: Validate, estimate: Estimate | None = None) -> Room | None:
-    """What `validate.fits` names, or else the estimate's own target, if that has a capacity."""
-    if isinstance(limits.fits, str):
-        return Room.of(limits.fits, limits.reserve)
-    if limits.fits is not None:
-        return Room(capacity=limits.fits, reserve=limits.reserve)
-    if estimate is None or estimate.capacity_bytes is None:
-        return None
-    card = CARDS.get(estimate.target or "")
-    name = card.name if card and card.capacity == estimate.capacity_bytes else None
-    return Room(capacity=estimate.capacity_bytes, card=name, reserve=limits.reserve)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Largest:
     """The most that fits, each with the other as it is set. 0 if nothing does."""
 
@@ -114,20 +81,6 @@ class Trial:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
-    bytes: int
-    reserve: int = 0
-
-    @classmethod
-    def of(cls, limits: Validate) -> "Budget | None":
-        return None if limits.budget is None else cls(bytes=limits.budget, reserve=limits.reserve)
-
-    def spare(self, peak_bytes: int) -> int:
-        """Negative if the peak is over."""
-        return self.bytes - self.reserve - peak_bytes
-
-
-@dataclass(frozen=True, kw_only=True)
 class CurvePoint:
     """The planner's best policy at one peak."""
 
@@ -135,33 +88,8 @@ class CurvePoint:
     extra_time: float  # as a share of the step without a policy
 
 
-@dataclass(frozen=True, kw_only=True)
-class RankFigures:
-    estimated_peak_bytes: int | None
-    measured_peak_bytes: int
-    host_bytes: int
-    disk_bytes: int
-    estimated_reserved_bytes: int | None = None
-    measured_reserved_bytes: int | None = None
-    measured_by_device: Mapping[str, int] = field(default_factory=dict)
-
-    @property
-    def error(self) -> float | None:
-        """How far the measured peak is above the estimate, as a share of it."""
-        return self.measured_peak_bytes / self.estimated_peak_bytes - 1 if self.estimated_peak_bytes else None
-
-
 def saving(peak_bytes: int, baseline: Estimate) -> float:
     return 1 - peak_bytes / baseline.peak_bytes
-
-
-def shortfalls(estimate: Estimate) -> list[str]:
-    """The advice that is about a rule which does less than it says. Training gives these as warnings."""
-    alike: dict[str, str] = {}
-    for line in estimate.advice:
-        if found := _NAMES_A_RULE.search(line):
-            alike.setdefault(line[found.start() :], line)  # one module stands for the rule's others
-    return list(alike.values())
 
 
 def trial_notes(trials: Sequence[Trial], baseline: Estimate) -> list[tuple[str, str]]:

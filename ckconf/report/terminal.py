@@ -11,15 +11,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from ckconf.memory.limits import Fit
 from ckconf.memory.results import Estimate
+from ckconf.memory.room import Room
 from ckconf.policy import Policy, format_size
 from ckconf.report.documents import policy_keys
 from ckconf.report.messages import width_of, wrapped
 from ckconf.report.results import (
-    Budget,
-    Fit,
     Largest,
-    RankFigures,
     Subject,
     Trial,
     format_change,
@@ -132,11 +131,14 @@ class Terminal:
             modules = shown | {f"{len(modules) - len(shown)} more": estimate.peak_bytes - sum(shown.values())}
         self._shares("At the peak, by module", modules, estimate.peak_bytes)
 
-    def limits(self, trial: Trial, budget: Budget | None) -> None:
+    def limits(self, trial: Trial, budget: Room | None) -> None:
         """Whether the trial is within the budget, and whether it fits its card."""
         if budget and trial.estimate:
             self._verdict(
-                "Budget", format_size(budget.bytes), budget.reserve, budget.spare(trial.estimate.peak_bytes)
+                "Budget",
+                format_size(budget.budget or 0),
+                budget.reserve,
+                budget.spare(trial.estimate.peak_bytes),
             )
         if trial.fit:
             self._fit(trial.fit)
@@ -171,7 +173,7 @@ class Terminal:
         )
         self.line(label, f"{limit}{kept}: {verdict}{reason}", "green" if spare >= 0 else "red")
 
-    def comparison(self, trials: Sequence[Trial], baseline: Estimate, budget: Budget | None) -> None:
+    def comparison(self, trials: Sequence[Trial], baseline: Estimate, budget: Room | None) -> None:
         estimated = [(trial, trial.estimate) for trial in trials if trial.estimate]
         largest = max((estimate.peak_bytes for _, estimate in estimated), default=1)
         columns: dict[str, Callable[[Trial, Estimate], object]] = {
@@ -196,23 +198,19 @@ class Terminal:
         self.notes((f"{trial.name}: {trial.problem}" for trial in trials if trial.problem), "Failed")
         self.notes(f"{about}: {note}" for about, note in trial_notes(trials, baseline))
 
-    def measured(self, ranks: Sequence[RankFigures], baseline_bytes: int | None) -> None:
-        rows = [
-            (
-                f"rank {rank}" if len(ranks) > 1 else "this run",
-                _size(baseline_bytes),
-                _size(figures.estimated_peak_bytes),
-                Text(format_size(figures.measured_peak_bytes), style="bold"),
-                "" if figures.error is None else format_change(figures.error, digits=1),
-            )
-            for rank, figures in enumerate(ranks)
-        ]
+    def measured(self, ranks: Sequence[Mapping[str, Any]], baseline_bytes: int | None) -> None:
+        """From a summary's `ranks`."""
+        rows, reserved = [], []
+        for each in ranks:
+            name = f"rank {each['rank']}" if len(ranks) > 1 else "this run"
+            estimated, measured = each["estimated_peak_bytes"], each["measured_peak_bytes"]
+            error = format_change(measured / estimated - 1, digits=1) if estimated and measured else ""
+            rows.append((name, _size(baseline_bytes), _size(estimated), Text(_size(measured), "bold"), error))
+            if each["measured_reserved_bytes"]:
+                reserved.append(
+                    (name, _size(each["estimated_reserved_bytes"]), _size(each["measured_reserved_bytes"]))
+                )
         self._table(("Peak", ">No policy", ">Estimated", ">Measured", ">Off by"), rows)
-        reserved = [
-            (row[0], _size(figures.estimated_reserved_bytes), _size(figures.measured_reserved_bytes))
-            for row, figures in zip(rows, ranks, strict=True)
-            if figures.measured_reserved_bytes
-        ]
         self._table(("Reserved", ">Estimated", ">Measured"), reserved)
 
     @contextmanager

@@ -6,7 +6,7 @@ from functools import cache
 
 from torch import nn
 
-from ckconf.transform import Assignment, Placement, fold_names
+from ckconf.transform import Assignment, Ruling, fold_names
 from ckconf.transform.tree import Node, build_tree
 
 
@@ -86,7 +86,7 @@ def _parameters(node: Node) -> int:
     return sum(parameter.numel() for parameter in node.module.parameters())
 
 
-def _treatment(placement: Placement) -> Treatment:
+def _treatment(placement: Ruling) -> Treatment:
     rule = placement.rule
     details = [
         rule.offload != "none" and f"to {rule.offload}",

@@ -1,6 +1,6 @@
 """Policy and model -> which module gets what -> wrappers on, wrappers off."""
 
-from ckconf.transform.assignment import Assignment, Placement, RuleSummary
+from ckconf.transform.assignment import Assignment, RuleSummary, Ruling
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import fold_names, summarize_names
 from ckconf.transform.handle import Handle, applied, fallback_notes, idle_notes, install, run_notes
@@ -10,8 +10,8 @@ from ckconf.transform.tree import canonical_names, is_compiled
 __all__ = [
     "Assignment",
     "Handle",
-    "Placement",
     "RuleSummary",
+    "Ruling",
     "applied",
     "assign",
     "canonical_names",

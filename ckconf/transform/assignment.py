@@ -13,7 +13,7 @@ from ckconf.transform.own_checkpointing import OwnCheckpointing
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class Ruling:
     """A module that a rule decides, and that no region hides."""
 
     name: str
@@ -37,7 +37,7 @@ class RuleSummary:
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
     policy: Policy
-    placements: tuple[Placement, ...]  # in the order of `named_modules()`
+    placements: tuple[Ruling, ...]  # in the order of `named_modules()`
     warnings: tuple[Note, ...] = ()  # where the policy does less than it says
     remarks: tuple[Note, ...] = ()  # optional rules that came to nothing
     own_checkpointing: OwnCheckpointing = field(default_factory=OwnCheckpointing)  # gives way to the policy
@@ -52,7 +52,7 @@ class Assignment:
 
     def summaries(self) -> list[RuleSummary]:
         """One for each rule, in the policy's order."""
-        taken: dict[str, list[Placement]] = {rule.name: [] for rule in self.policy.rules}
+        taken: dict[str, list[Ruling]] = {rule.name: [] for rule in self.policy.rules}
         for placement in self.placements:
             taken[placement.rule.name].append(placement)
         return [_summarize(rule, taken[rule.name]) for rule in self.policy.rules]
@@ -70,7 +70,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _summarize(rule: Rule, placements: list[Placement]) -> RuleSummary:
+def _summarize(rule: Rule, placements: list[Ruling]) -> RuleSummary:
     return RuleSummary(
         rule=rule.name,
         treatment=_treatment(rule, placements),
@@ -80,7 +80,7 @@ def _summarize(rule: Rule, placements: list[Placement]) -> RuleSummary:
     )
 
 
-def _treatment(rule: Rule, placements: list[Placement]) -> str:
+def _treatment(rule: Rule, placements: list[Ruling]) -> str:
     words: list[str] = [rule.mode]
     if rule.mode == "selective" and rule.keep is not None:
         words.append(f"keep [{', '.join(map(keep_label, rule.keep))}]")

@@ -11,7 +11,7 @@ from ckconf.errors import CkconfError, PolicyError
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import Policy, Rule
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
-from ckconf.transform.assignment import Assignment, Placement, counted
+from ckconf.transform.assignment import Assignment, Ruling, counted
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.keep import DEFAULT_KEEP, keep_label, relative_names, resolve_keep
 from ckconf.transform.matching import Matcher, by_parent
@@ -49,7 +49,7 @@ class _Decision:
         self.visible = set(root.walk(lambda node: not self._hides(node)))
 
     def assignment(self) -> Assignment:
-        placements: dict[Node, Placement] = {}
+        placements: dict[Node, Ruling] = {}
         for rule in self.policy.rules:
             taken = [n for n in self.selected[rule.name] if self.deciding[n] is rule and n in self.visible]
             if taken:
@@ -58,8 +58,7 @@ class _Decision:
                 self._report_displaced(rule)
         recomputed = {node for node, placement in placements.items() if placement.rule.mode != "none"}
         own = find_own_checkpointing(self.root, recomputed)
-        if own.switches:
-            self.warnings.append(f"{own}. The policy takes its place, so that nothing is recomputed twice.")
+        replaced = f"{own}. The policy takes its place, so that nothing is recomputed twice."
         if own.offloads and all(placement.rule.offload == "none" for placement in placements.values()):
             self.warnings.append(
                 "the model's own checkpointing offloads its inputs, and the policy in its place does not. "
@@ -69,7 +68,8 @@ class _Decision:
         return Assignment(
             policy=self.policy,
             placements=tuple(placements[node] for node in self.matcher.nodes if node in placements),
-            warnings=tuple(Note(NoteKind.POLICY, text) for text in self.warnings),
+            warnings=(Note(NoteKind.REPLACED, replaced),) * bool(own.switches)
+            + tuple(Note(NoteKind.POLICY, text) for text in self.warnings),
             remarks=tuple(Note(NoteKind.OPTIONAL, text) for text in self.remarks),
             own_checkpointing=own,
         )
@@ -120,7 +120,7 @@ class _Decision:
         causes += [f"hidden by the regions of {listed(hiding)}"] if hiding else []
         self._report(rule, f"has no effect: it is {' or '.join(causes)} on {_names(selected)}.")
 
-    def _place(self, rule: Rule, nodes: list[Node]) -> list[Placement]:
+    def _place(self, rule: Rule, nodes: list[Node]) -> list[Ruling]:
         groups, keeps = self._groups(rule, nodes), self._keeps(rule, nodes)
         if rule.mode == "tiled" and not rule.optional:
             self._refuse_attention(rule, nodes)
@@ -145,7 +145,7 @@ class _Decision:
             )
 
         return [
-            Placement(
+            Ruling(
                 name=node.name,
                 type=node.cls.__name__,
                 rule=rule,

@@ -25,6 +25,7 @@ STEPS = (
     "ckconf.memory",
     "ckconf.planner",
     "ckconf.runtime",
+    "ckconf.supervision",
     "transformers",
 )
 REPORTS_LOSSES = ("ckconf.jobs", "ckconf.cli")

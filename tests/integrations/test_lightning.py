@@ -109,6 +109,21 @@ def test_a_larger_batch_is_validated_before_it_runs():
 
 
 @pytest.mark.slow
+def test_validation_that_is_over_the_budget_stops_the_run_before_its_first_step():
+    class Validated(Task):
+        def validation_step(self, batch, batch_idx):
+            self.log("error", self.loss(self.model, batch))
+
+        def val_dataloader(self):
+            return torch.utils.data.DataLoader([tokens(128)[0].repeat(16, 1)], batch_size=None)
+
+    task = Validated("gpt")
+    with pytest.raises(ckconf.BudgetError, match=r"estimated peak.*gradients off"):
+        fit(task, tokens(16), PolicyCallback(budget_for(32)))
+    assert task.losses == []
+
+
+@pytest.mark.slow
 def test_a_worst_case_step_is_validated_before_training():
     task = Task("gpt")
     with pytest.raises(ckconf.BudgetError):
@@ -141,7 +156,10 @@ def test_no_policy_leaves_the_one_on_the_model():
 
 
 def test_manual_optimization_says_that_limits_need_a_step():
-    with pytest.warns(ckconf.CkconfWarning, match=r"unchecked: validate\.budget.*step="):
+    with (
+        pytest.warns(ckconf.CkconfWarning, match=r"unchecked: validate\.budget.*step="),
+        pytest.raises(ckconf.BudgetError, match="measured peak"),
+    ):
         fit(Manual(), tokens(16), PolicyCallback(limited(budget="1KiB")))
 
 

@@ -124,11 +124,58 @@ threading.Timer(0.1, train).start()  # Python waits for it
 
 
 @pytest.mark.slow
-def test_of_several_models_one_is_chosen_by_name(start):
-    refused = start(*RUN, "ckpt=full", "--", "-c", GAN)
-    assert refused.status == 2 and "model=first" in refused.err
+def test_several_models_all_get_the_policy_unless_one_is_named(start):
+    both = start(*RUN, "ckpt=full", "--", "-c", GAN)
+    assert (both.status, both.out) == (0, "True True\n"), both.err
     chosen = start(*RUN, "ckpt=full", "model=second", "--", "-c", GAN)
     assert (chosen.status, chosen.out) == (0, "False True\n"), chosen.err
+
+
+FROZEN = """
+import sys, torch
+from torch import nn
+torch.manual_seed(0)
+def network(depth, inner):
+    layer = nn.TransformerEncoderLayer(32, 4, inner, batch_first=True)
+    return nn.TransformerEncoder(layer, depth, None, False)
+control, backbone, encoder, adapter = network(2, 32), network(4, 256), network(2, 32), nn.Linear(32, 32)
+backbone.requires_grad_(False), encoder.requires_grad_(False)
+optimizers = [torch.optim.AdamW(control.parameters()), torch.optim.SGD(adapter.parameters(), momentum=0.9)]
+if "adapter" in sys.argv:
+    backbone.layers[0].linear2.register_forward_hook(lambda module, args, output: adapter(output))
+for step in range(4):
+    x = encoder(torch.randn(4, 64, 32))
+    loss = backbone(x if "adapter" in sys.argv else control(x)).square().mean()
+    loss.backward()
+    for optimizer in optimizers:
+        optimizer.step(), optimizer.zero_grad()
+print(loss.item(), *("forward" in vars(each.layers[0]) for each in (control, backbone, encoder)))
+if "fail" in sys.argv:
+    raise torch.OutOfMemoryError
+"""
+
+
+@pytest.mark.slow
+def test_a_frozen_backbone_gets_the_policy_and_a_plan_that_can_be_used_again(start, tmp_path):
+    loss = start("-c", FROZEN).out.split()[0]
+    planned = start(*RUN, "budget=50%", "out=out", "--", "-c", FROZEN)
+    assert planned.status == 0 and planned.out.split()[0] == loss, planned.err
+    figures = summary(tmp_path)
+    assert figures["measured_peak_bytes"] <= figures["budget_bytes"] < 0.51 * figures["baseline_peak_bytes"]
+
+    again = start(*RUN, "ckpt=out/policy.yaml", "strict=true", "out=out", "--", "-c", FROZEN)
+    assert (again.status, again.out) == (0, planned.out), again.err
+    assert summary(tmp_path)["estimated_peak_bytes"] == figures["estimated_peak_bytes"]
+    assert figures["measured_step_bytes"] == pytest.approx(figures["estimated_peak_bytes"], rel=0.05)
+
+
+@pytest.mark.slow
+def test_a_frozen_model_with_outside_adapters_gets_it_and_a_failed_run_is_not_said_to_fit(start, tmp_path):
+    result = start(
+        *RUN, "ckpt=full", "ckpt.validate.fits=t4", "out=out", "--", "-c", FROZEN, "adapter", "fail"
+    )
+    assert result.out.split()[1:] == ["False", "True", "False"], result.err
+    assert result.status == 1 and "it fits" not in result.err and summary(tmp_path)["fits"] is None
 
 
 @pytest.mark.slow

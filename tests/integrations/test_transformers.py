@@ -158,7 +158,7 @@ def test_the_measured_peak_catches_what_no_estimate_sees(tmp_path):
     trainer = trainer_for(zoo.build("llama").model, tmp_path, callbacks, rows(*[32] * 9))
     with pytest.raises(ckconf.BudgetError, match="measured peak"):
         trainer.train()
-    assert trainer.state.global_step == 3
+    assert trainer.state.global_step == 1
 
 
 @pytest.mark.slow
@@ -195,15 +195,17 @@ def test_saving_loading_and_resuming_are_unaffected(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_copy_taken_during_training_is_not_watched(tmp_path):
+def test_a_copy_taken_during_training_is_measured_but_not_estimated(tmp_path):
     class Copier(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, model, **context):
             self.loss = copy.deepcopy(model)(**zoo.text(128)).loss
 
     copier = Copier()
-    trainer_for(
+    trainer = trainer_for(
         zoo.build("llama").model, tmp_path, [PolicyCallback(budget_for(32)), copier], rows(32)
-    ).train()
+    )
+    with pytest.raises(ckconf.BudgetError, match=r"measured peak.*between steps"):
+        trainer.train()
     assert copier.loss.requires_grad
 
 

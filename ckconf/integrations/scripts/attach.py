@@ -9,7 +9,6 @@ import importlib.util
 import os
 import sys
 import warnings
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.machinery import ModuleSpec
@@ -17,12 +16,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ckconf.errors import CkconfWarning
+from ckconf.integrations.scripts import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
+    from ckconf.integrations.scripts.loop import Loop
     from ckconf.integrations.scripts.watch import Watch
-
-
-FOLDER_VARIABLE = "CKCONF_RUN"
 
 
 def attach() -> None:
@@ -37,8 +35,8 @@ class Attachment:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._undo = ExitStack()
-        self._optimizers: list[weakref.ref[Any]] = []  # those made since a model was last found
-        self._module_call: Callable[..., Any] | None = None
+        self._is_looking = False
+        self._module_call: Callable[..., Any] | None = None  # torch's own, while ours stands in for it
         self._waiting: dict[str, Callable[[Any], None]] = {
             "torch": self._hook_torch,
             "transformers.trainer_callback": self._hook_transformers,
@@ -56,7 +54,7 @@ class Attachment:
             sys.meta_path.remove(self)
         if "watch" in vars(self):
             self.watch.finish()
-        self._stop_looking()
+        self._look(False)
         self._undo.close()
 
     @functools.cached_property
@@ -68,6 +66,12 @@ class Attachment:
         if watch.request.strict:
             warnings.simplefilter("error", CkconfWarning)
         return watch
+
+    @functools.cached_property
+    def loop(self) -> "Loop":
+        from ckconf.integrations.scripts.loop import Loop
+
+        return Loop(self.watch, self._look)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._waiting or name in self._finding:
@@ -102,65 +106,67 @@ class Attachment:
 
     def _hook_transformers(self, module: Any) -> None:
         def begin(handler: Any, *args: Any, **kwargs: Any) -> None:
-            self._found()
+            self.loop.forget()
             self.watch.join_transformers(handler)
 
         self._precede(module.CallbackHandler, "on_train_begin", begin)
 
     def _hook_lightning(self, module: Any) -> None:
         def begin(strategy: Any) -> None:
-            self._found()
-            self.watch.join_lightning(strategy.lightning_module.trainer, module.pl.Callback)
+            trainer = strategy.lightning_module.trainer
+            if trainer.training or trainer.sanity_checking:
+                self.loop.forget()
+                self.watch.join_lightning(trainer, module.pl.Callback)
 
-        self._precede(module.Strategy, "on_train_start", begin)
+        for hook in "on_validation_start", "on_train_start":
+            self._precede(module.Strategy, hook, begin)
 
     def _hook_torch(self, torch: Any) -> None:
         def note(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            if not called_by_ckconf() and not self.watch.is_in_a_trainer:
-                self._optimizers.append(weakref.ref(optimizer))
-                self._see_eagerly  # noqa: B018 (made now, since a compiled step could not make it)
-                self._look()
+            from ckconf.memory.step import in_trial
+
+            if not in_trial() and not self.watch.is_in_a_trainer:
+                self._see  # noqa: B018 (made now, since a compiled step could not make it)
+                self.loop.note_optimizer(optimizer)
 
         self._torch = torch
         self._precede(torch.optim.Optimizer, "__init__", note)
-        self._look()
+        self._look(True)
 
-    def _look(self) -> None:
-        """Sees every module's calls until a model is found. torch's own hook for that hides keywords."""
-        if self._module_call is not None:
+    def _look(self, is_on: bool) -> None:
+        """Starts or stops seeing every module's calls. torch's own hook for that hides keywords."""
+        self._is_looking = is_on
+        self._stand_in(is_on)
+
+    def _stand_in(self, is_on: bool) -> None:
+        if is_on == (self._module_call is not None):
             return
         torch = self._torch
+        if not is_on:
+            torch.nn.Module.__call__, self._module_call = self._module_call, None
+            return
         self._module_call = call = torch.nn.Module.__call__
 
         def watched_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if self._module_call is not None and torch.is_grad_enabled():
-                self._see_eagerly(module)
-            return call(module, *args, **kwargs)
+            if not (self._is_looking and torch.is_grad_enabled() and self._see(module, (args, kwargs))):
+                return call(module, *args, **kwargs)
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                self._resume()
 
         torch.nn.Module.__call__ = watched_call
 
     @functools.cached_property
-    def _see_eagerly(self) -> Callable[[Any], None]:
-        return self._torch.compiler.disable(self._see)
+    def _see(self) -> Callable[[Any, Any], bool]:
+        """Says whether the call is a model's. Within one, torch's own `__call__` is back."""
 
-    def _see(self, module: Any) -> None:
-        optimizers = [each for reference in self._optimizers if (each := reference()) is not None]
-        if not called_by_ckconf():
-            self.watch.join_loop(module, optimizers, on_found=self._found)
+        def see(module: Any, arguments: Any) -> bool:
+            from ckconf.memory.step import in_trial
 
-    def _found(self) -> None:
-        self._optimizers.clear()
-        self._stop_looking()
+            if is_a_models := not in_trial() and self.loop.see(module, arguments):
+                self._stand_in(False)
+            return is_a_models
 
-    def _stop_looking(self) -> None:
-        if self._module_call is not None:
-            self._torch.nn.Module.__call__, self._module_call = self._module_call, None
-
-
-def called_by_ckconf() -> bool:
-    """Whether this is within an estimate or a trial step, which build optimizers and call models too."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if str(frame.f_globals.get("__name__")).startswith(("ckconf.memory", "ckconf.planner")):
-            return True
-    return False
+        self._resume = self._torch.compiler.disable(lambda: self._stand_in(self._is_looking))
+        return self._torch.compiler.disable(see)

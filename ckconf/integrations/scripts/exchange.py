@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ckconf.integrations.scripts.attach import FOLDER_VARIABLE
+from ckconf.integrations.scripts import FOLDER_VARIABLE
 from ckconf.policy import Policy
 
 _REQUEST = "request.pickle"

@@ -37,6 +37,7 @@ _HEAP_TYPE = 1 << 9
 _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, SimpleNamespace)
 _PLAIN_HOMES = {"__main__", "abc", "argparse", "builtins", "collections", "types", "typing"}
 _MACHINERY = (
+    "ckconf.supervision.supervisor",
     *("numpy", "torch._", "torch.utils.data", "torch.utils.weak", "triton"),
     *("torch.distributed.device_mesh", "torch.distributed.distributed_c10d", "torch.distributed.tensor"),
 )

@@ -14,7 +14,7 @@ def network(depth):
 
 
 torch.manual_seed(0)
-teacher, student, projection = network(6), network(4), nn.Linear(32, 32)
+teacher, student, projection = network(1), network(4), nn.Linear(32, 32)
 average = copy.deepcopy(student)
 model, rank = student, int(os.environ.get("RANK", 0))
 if "RANK" in os.environ:

@@ -1,0 +1,31 @@
+"""An estimate runs a copy of the user's own loss code. This keeps it from being heard, or disturbed."""
+
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+
+import torch
+
+from ckconf._torch.autograd import saved_tensor_hooks
+
+
+@contextmanager
+def isolated(device: torch.device) -> Iterator[None]:
+    """Nothing is printed or logged, and the caller's autocast and saved-tensor hooks do not apply."""
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(io.StringIO()))
+        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        if autocast_dtype(device):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+            stack.callback(torch.clear_autocast_cache)
+        if saved_tensor_hooks():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t))
+        yield
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None

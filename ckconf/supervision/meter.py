@@ -1,0 +1,194 @@
+"""Measures a whole run, in stretches: each step, and whatever lies between two."""
+
+import atexit
+import math
+import os
+import threading
+import weakref
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckconf._torch.profiler import before_other_profilers, make_way, wanting_way
+from ckconf.devices.gauges import Gauge, check_measurable, gauge_for
+from ckconf.errors import CkconfError
+from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
+from ckconf.supervision.training import Training
+
+# With no limit to hold, a CPU's run is followed for this many allocations, which cost a few seconds.
+_MOST_EVENTS = 300_000
+_IN_USE = "a CPU is measured with torch's profiler, which the script uses itself"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The peak of one stretch."""
+
+    peak_bytes: int  # of every tensor on the device
+    step_bytes: int | None  # of those that an estimate counts, if that was asked for
+
+
+@dataclass
+class _Stretch:
+    outside: int | None = None
+    counters: dict[torch.device, int] = field(default_factory=dict)  # an accelerator's, as it began
+    gauge: Gauge | None = None  # a CPU's
+    resident: int = 0
+    thread: int = field(default_factory=threading.get_ident)
+    offloaded: OffloadedBytes = field(default_factory=OffloadedBytes)
+    stack: ExitStack = field(default_factory=ExitStack)
+
+
+class RunMeter:
+    """An accelerator's allocator keeps its own peak, which the script may read too, so it is never reset.
+
+    A stretch that does not raise that peak has no reading, and needs none: it was within what went before.
+    A CPU's allocator keeps nothing, so each stretch is profiled, on top of what the training holds.
+    Peaks leave out the libraries' `workspace_bytes`, as estimates do.
+    """
+
+    def __init__(self, training: Training, *, is_thorough: bool) -> None:
+        self.peak_bytes: int | None = None
+        self.reserved_bytes: int | None = None
+        self.by_device: dict[str, int] = {}
+        self.host_bytes = self.disk_bytes = self.workspace_bytes = 0
+        self.earlier_peak_bytes = 0  # the counter's, from before training
+        self.gap: str | None = None  # why a part of the run, or all of it, was not measured
+        self.is_alone = training.is_own
+        self._training = weakref.ref(training)
+        self._devices: list[torch.device] = []
+        self._events_left = math.inf if is_thorough else 0 if self.is_alone else _MOST_EVENTS
+        self._is_off = False
+        self._stretch: _Stretch | None = None
+        self._unread: Reading | None = None
+        self._stack = ExitStack()
+
+    def outside_bytes(self, training: Training, batch: Any) -> int:
+        """What the device now holds that an estimate does not count. A CPU shows only the other models."""
+        if self.is_alone:
+            return 0
+        if training.device.type == "cpu" or self._is_off:
+            return training.bytes_of(training.others) - training.bytes_of(training.traced_others)
+        return max(self._unheld(training, batch) - self.workspace_bytes, 0)
+
+    def open(self, batch: Any = None, *, is_compared: bool = False) -> None:
+        """Begins a stretch, unless one is open. Only one that `is_compared` need have `step_bytes`."""
+        training = self._training()
+        if self._stretch is not None or self._is_off or training is None:
+            return
+        try:
+            self._devices = self._devices or self._find_devices(training)
+            if self._devices[0].type != "cpu":
+                self._stretch = self._counted(training, batch, is_compared)
+            elif is_compared or self._events_left > 0:
+                self._stretch = self._profiled(training, batch, is_compared)
+            elif not self.is_alone:
+                self.gap = "on a CPU, a long run is followed to its end only for validate.budget or fits"
+        except CkconfError as error:
+            self.gap = str(error).rstrip(".")
+        if self._stretch is not None:  # not for the whole run, since a trace's offloads are booked too
+            self._stretch.offloaded = self._stretch.stack.enter_context(offloaded_bytes())
+
+    def close(self) -> Reading | None:
+        """Ends the stretch. Gives the highest reading since this was last called."""
+        self._interrupt()
+        reading, self._unread = self._unread, None
+        return reading
+
+    def stop(self) -> None:
+        self._interrupt()
+        self._is_off = True
+        self._stack.close()
+
+    def give_up(self, reason: str) -> None:
+        self.stop()
+        self.gap = reason
+
+    def _find_devices(self, training: Training) -> list[torch.device]:
+        first = training.device
+        check_measurable(first)
+        if first.type == "cpu":
+            self._stack.enter_context(before_other_profilers(partial(self.give_up, _IN_USE)))
+            return [first]
+        self.earlier_peak_bytes = 0 if self.is_alone else _allocator(first).max_memory_allocated(first)
+        found = {each.device for model in training.models for each in model.parameters()}
+        return [first, *(each for each in found - {first} if each.type == first.type)]
+
+    def _unheld(self, training: Training, batch: Any) -> int:
+        allocated = _allocator(training.device).memory_allocated(training.device)
+        return allocated - sum(training.held(batch).values()) - training.bucket_bytes
+
+    def _counted(self, training: Training, batch: Any, is_compared: bool) -> _Stretch:
+        for device in self._devices if self.is_alone else ():
+            _allocator(device).reset_peak_memory_stats(device)
+        counters = {device: _allocator(device).max_memory_allocated(device) for device in self._devices}
+        return _Stretch(self._unheld(training, batch) if is_compared else None, counters)
+
+    def _profiled(self, training: Training, batch: Any, is_compared: bool) -> _Stretch | None:
+        if not is_compared and threading.current_thread() is not threading.main_thread():
+            return None  # a profiler must end on its own thread, and this one may end first
+        at_start, reference = [training.held(batch)], self._training
+        stretch = _Stretch(self.outside_bytes(training, batch), gauge=(gauge := gauge_for(training.device)))
+        stretch.resident = sum(at_start[0].values()) + training.bucket_bytes
+
+        def held() -> dict[int, int]:
+            if at_start:
+                return at_start.pop()
+            return live.held() if torch.distributed.is_initialized() and (live := reference()) else {}
+
+        stretch.stack.enter_context(gauge.reading(held))
+        stretch.stack.enter_context(wanting_way(self._interrupt))
+        return stretch
+
+    def forgive(self, nbytes: int) -> None:
+        """For memory that a CPU's stretch frees out of the profiler's sight."""
+        if self._stretch is not None:
+            self._stretch.resident -= nbytes
+
+    def _interrupt(self) -> None:
+        stretch = self._stretch
+        if stretch is None or (stretch.gauge and stretch.thread != threading.get_ident()):
+            return
+        self._stretch = None
+        stretch.stack.close()
+        self.host_bytes = max(self.host_bytes, stretch.offloaded.peak["cpu"])
+        self.disk_bytes = max(self.disk_bytes, stretch.offloaded.peak["disk"])
+        reading = self._read_gauge(stretch, stretch.gauge) if stretch.gauge else self._read_counters(stretch)
+        if reading is not None:
+            self.peak_bytes = max(self.peak_bytes or 0, reading.peak_bytes)
+            self._unread = max(self._unread or reading, reading, key=lambda each: each.peak_bytes)
+
+    def _read_gauge(self, stretch: _Stretch, gauge: Gauge) -> Reading:
+        self._events_left -= len(gauge.levels)
+        peak = stretch.resident + max(gauge.levels)
+        self.by_device["cpu"] = max(self.by_device.get("cpu", 0), whole := peak + (stretch.outside or 0))
+        return Reading(whole, peak)
+
+    def _read_counters(self, stretch: _Stretch) -> Reading | None:
+        counters = {device: _allocator(device).max_memory_allocated(device) for device in stretch.counters}
+        # A counter that has fallen was reset by the script, and has the peak since then.
+        moved = {each: peak for each, peak in counters.items() if peak != stretch.counters[each]}
+        if not moved:
+            return None
+        unheld = max(stretch.outside or 0, self.workspace_bytes)
+        left_out = unheld if self.is_alone else self.workspace_bytes
+        for device, peak in moved.items():
+            self.by_device[str(device)] = max(self.by_device.get(str(device), 0), peak - left_out)
+            self.reserved_bytes = max(
+                self.reserved_bytes or 0, _allocator(device).max_memory_reserved(device)
+            )
+        peak = max(moved.values())
+        return Reading(peak - left_out, None if stretch.outside is None else peak - unheld)
+
+
+def _allocator(device: torch.device) -> Any:
+    return torch.get_device_module(device)
+
+
+# A loader's forked workers would go on profiling, and nobody would read it.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=make_way)
+atexit.register(make_way)

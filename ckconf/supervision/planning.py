@@ -1,0 +1,69 @@
+"""Plans a running training's policy for a budget."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from ckconf.cards import CARDS
+from ckconf.memory import Progress, Step, estimate
+from ckconf.planner import plan
+from ckconf.policy import Policy
+from ckconf.policy.schema import Match
+from ckconf.policy.units import parse_size_or_share
+from ckconf.supervision.batches import CallLoss, elements_of
+from ckconf.supervision.training import Training
+from ckconf.transform import assign
+from ckconf.transform.own_checkpointing import all_own_checkpointing
+
+
+@dataclass
+class Planning:
+    """`budget` and `reserve` are as the user typed them. A share becomes a size at the first plan."""
+
+    budget: int | str
+    reserve: int | str = 0
+    options: Mapping[str, Any] = field(default_factory=dict)  # the planner's
+    waits: bool = False  # for the first step's end, since more models may join in it
+    count: int = 0
+    unseen_bytes: int = 0  # by how much real steps have been above their estimate
+
+    def policy_for(self, training: Training, step: Step, beside: int, progress: Progress) -> Policy:
+        root, keywords = training.root, training.placement.keywords
+        self.budget = self.budget if self.budget in CARDS else self._size(self.budget, training, step)
+        self.reserve = reserve = self._size(self.reserve, training, step)
+        if isinstance(step.loss, CallLoss) and not self.unseen_bytes:
+            step = replace(step, loss=replace(step.loss, as_cross_entropy=True))
+        room = reserve + beside + self.unseen_bytes
+        found = plan(root, step, self.budget, reserve=room, progress=progress, **self.options, **keywords)
+        found = replace(found, validate=replace(found.validate, reserve=reserve))
+        if len(training.models) > 1:
+            found = _by_name(root, found)
+        if dist.is_initialized() and not self.count:  # all ranks take the plan for the largest first batch
+            plans: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(plans, (elements_of(step.batch), found))
+            found = max(plans, key=lambda each: each[0])[1]
+        self.count += 1
+        return found
+
+    @staticmethod
+    def _size(typed: int | str, training: Training, step: Step) -> int:
+        size = typed if isinstance(typed, int) else parse_size_or_share(typed)
+        if isinstance(size, int):
+            return size
+        with all_own_checkpointing(training.root).off():
+            return int(
+                size * estimate(training.root, step, Policy(), **training.placement.keywords).peak_bytes
+            )
+
+
+def _by_name(root: nn.Module, policy: Policy) -> Policy:
+    """A plan for several models, in rules that mean the same on each model by itself."""
+    rulings, rules = assign(root, policy).placements, []
+    for rule in policy.rules:
+        if names := "|".join(re.escape(each.name) for each in rulings if each.rule is rule):
+            rules.append(replace(rule, match=Match(name=names), select=None, optional=True))
+    return replace(policy, rules=tuple(rules))

@@ -1,0 +1,188 @@
+"""What a training has on its device: models, optimizers, and how ranks share them."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ckconf.errors import PolicyError
+from ckconf.memory import Placement, Step
+from ckconf.memory.meter import bucket_bytes, held_storages
+from ckconf.memory.step import device_of
+from ckconf.policy import Policy
+from ckconf.transform import Assignment, assign
+from ckconf.transform.tree import build_tree
+
+
+class Training:
+    """The policy goes on `models`. `others` only count, and may be deleted meanwhile.
+
+    An `outline` is for ckconf's own trainer: it is estimated in the model's place, and nothing else in the
+    process is of the run.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Iterable[Any] = (),
+        *,
+        others: Iterable[nn.Module] = (),
+        placement: Placement | None = None,
+        outline: nn.Module | None = None,
+    ) -> None:
+        self.models, self.optimizers = [model], unwrapped(optimizers)
+        self.placement, self.outline = placement or Placement(), outline
+        self.has_several = False  # so only the whole first step shows what the policy does
+        self.is_lenient = False  # a rule may come to nothing on one model, since it suits another
+        self.worst_case: Step | None = None  # the user's own description of it, which is taken as it is
+        self._others: list[weakref.ref[nn.Module]] = []
+        self.add_others(others)
+
+    def add_others(self, others: Iterable[nn.Module]) -> None:
+        self._others += map(weakref.ref, others)
+
+    @property
+    def is_own(self) -> bool:
+        return self.outline is not None
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.models[0])
+
+    @property
+    def named_models(self) -> dict[str, nn.Module]:
+        """By class, with a number from the second of a class on."""
+        names = [build_tree(model).cls.__name__ for model in self.models]
+        counts = [names[: place + 1].count(name) for place, name in enumerate(names)]
+        numbered = (f"{name}{count if count > 1 else ''}" for name, count in zip(names, counts, strict=True))
+        return dict(zip(numbered, self.models, strict=True))
+
+    @property
+    def root(self) -> nn.Module:
+        """The one module that is estimated and planned for."""
+        if self.outline is not None:
+            return self.outline
+        return self.models[0] if len(self.models) == 1 else nn.ModuleDict(self.named_models)
+
+    @property
+    def others(self) -> list[nn.Module]:
+        """Those on the device. Of one that holds a model of the policy's, its other parts."""
+        live = [other for reference in self._others if (other := reference()) is not None]
+        device = self.device
+        return [
+            each
+            for each in parts_apart(live, self.models)
+            if any(tensor.device == device for tensor in (*each.parameters(), *each.buffers()))
+        ]
+
+    @property
+    def traced_others(self) -> list[nn.Module]:
+        """A trace would leave FSDP's hooks on another model half way through a step."""
+        return [each for each in self.others if self.worst_case is None and not is_sharded(each)]
+
+    @property
+    def bucket_bytes(self) -> int:
+        """A trainer keeps its DDP wrapper out of sight."""
+        if self.placement.parallel != "ddp":
+            return sum(bucket_bytes(model, self.device) for model in self.models)
+        return sum(each.nbytes for each in self.models[0].parameters() if each.requires_grad)
+
+    def held(self, batch: Any = None) -> dict[int, int]:
+        """The storages that an estimate counts and that exist between steps, by address."""
+        states = [list(optimizer.state.values()) for optimizer in self.optimizers]
+        return held_storages([self.models, self.traced_others, states], batch, [self.device])
+
+    def bytes_of(self, others: Sequence[nn.Module]) -> int:
+        """What they hold on the device, and do not share with the policy's models."""
+        theirs = held_storages(others, None, [self.device])
+        own = held_storages(self.models, None, [self.device]) if theirs else {}
+        return sum(size for address, size in theirs.items() if address not in own)
+
+    def completed(self, step: Step) -> Step:
+        """A trainer's step, with the other models, and optimizers like the trainer's."""
+        if self.is_own or step is self.worst_case:
+            return step
+        # A third forward peaks no higher than the second.
+        step = replace(step, others=self.traced_others, accumulate=min(step.accumulate, 2))
+        trainable = [each for each in step.parameters(self.root) if each.requires_grad]
+        return replace(step, optimizer=_rebuilt(self.optimizers, trainable) if step.gradients else None)
+
+    def assignments(self, policy: Policy) -> list[Assignment]:
+        if len(self.models) == 1 and not self.is_lenient:
+            return [assign(self.models[0], policy)]
+        return [assign_leniently(name, model, policy) for name, model in self.named_models.items()]
+
+
+def assign_leniently(name: str, model: nn.Module, policy: Policy) -> Assignment:
+    """For one model of several: any rule may come to nothing, and paths may begin with the model's `name`."""
+    lenient = replace(policy, rules=tuple(replace(rule, optional=True) for rule in policy.rules))
+    try:
+        found = assign(model, policy)
+    except PolicyError:
+        found = assign(model, lenient)
+    return found if found.specs else assign(nn.ModuleDict({name: model}), lenient)
+
+
+def parts_apart(modules: Iterable[nn.Module], models: Sequence[nn.Module]) -> list[nn.Module]:
+    """The outermost of `modules` and their descendants that have no module in common with `models`."""
+    taken = set(nn.ModuleList(models).modules())
+    found, seen, pending = [], set(taken), list(modules)
+    for module in pending:
+        if module not in seen:
+            seen.add(module)
+            if taken.isdisjoint(module.modules()):
+                found.append(module)
+            else:
+                pending += module.children()
+    inner = {child for each in found for parent in each.modules() for child in parent.children()}
+    return [each for each in found if each not in inner]
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(
+        type(each).__name__.startswith(("FSDP", "FullyShardedDataParallel")) for each in model.modules()
+    )
+
+
+def unwrapped(optimizers: Iterable[Any]) -> list[Optimizer]:
+    """The optimizers inside accelerate's and Lightning's wrappers, less those with nothing to update."""
+    found = []
+    for optimizer in optimizers:
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        if isinstance(optimizer, Optimizer) and optimizer.param_groups:
+            found.append(optimizer)
+    return found
+
+
+def _rebuilt(optimizers: Sequence[Optimizer], trainable: Sequence[nn.Parameter]) -> Callable[..., Any] | None:
+    """For `Step`: builds optimizers with the classes, groups and settings of the trainer's own."""
+    places = {id(parameter): place for place, parameter in enumerate(trainable)}
+    recipes = []
+    for optimizer in optimizers:
+        accepted = inspect.signature(type(optimizer)).parameters
+        groups = [
+            {key: value for key, value in group.items() if key != "param_names"}
+            | {"params": [places[id(each)] for each in group["params"] if id(each) in places]}
+            for group in optimizer.param_groups
+        ]
+        if any(group["params"] for group in groups):
+            recipes.append(
+                (type(optimizer), groups, {k: v for k, v in optimizer.defaults.items() if k in accepted})
+            )
+
+    def build(parameters: Sequence[nn.Parameter]) -> list[Optimizer]:
+        return [
+            kind(
+                [group | {"params": [parameters[place] for place in group["params"]]} for group in groups],
+                **settings,
+            )
+            for kind, groups, settings in recipes
+        ]
+
+    return build if recipes else None
