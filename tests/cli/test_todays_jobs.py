@@ -23,8 +23,8 @@ MIB = 2**20
 def sized(ckconf, tmp_path):
     def run(config, *options, status=0):
         config.save_pretrained(tmp_path / "model")
-        job = ("model=hf", f"model.name={tmp_path / 'model'}", "model.pretrained=false", "model.dtype=bf16")
-        usual = {"target": "h100", "ckpt": "full", "data.batch_size": 1}
+        job = ("model=hf", f"model.name={tmp_path / 'model'}", "model.pretrained=false")
+        usual = {"model.dtype": "bf16", "target": "h100", "ckpt": "full", "data.batch_size": 1}
         usual |= dict(each.split("=", 1) for each in options)
         given = (f"{key}={value}" for key, value in usual.items())
         return json.loads(ckconf("estimate", *job, "format=json", *given, status=status).out)
@@ -54,6 +54,16 @@ def test_mxfp4_with_sinks_holds_scores_only_under_eager_attention(sized, kernel)
     assert (found["peak_bytes"] > scores) == (kernel == "eager")
     assert any("flex_attention" in line for line in found["advice"]) == (kernel == "eager")
     assert any("dequantized" in line for line in found["assumptions"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capacity", "advised"), [("120MiB", "adamw"), ("24MiB", "model.lora.r=16")])
+def test_the_advice_fits_when_it_is_pasted(sized, capacity, advised):
+    config = transformers.LlamaConfig(**TEXT | {"hidden_size": 1024, "intermediate_size": 1024})
+    options = ("model.dtype=fp32", "ckpt=none", "data.seq_len=8", "target=cpu", f"budget={capacity}")
+    error = sized(config, *options, status=1)["error"]
+    overrides = re.search(r"With `(.*?)` it fits", error)[1]
+    assert advised in overrides and sized(config, *options, *overrides.split())["ok"]
 
 
 VISION_LANGUAGE = {
