@@ -1,6 +1,7 @@
 """Jobs that are sized from a config alone, on a machine that could not run them."""
 
 import json
+import re
 
 import pytest
 
