@@ -54,8 +54,8 @@ def largest_batch(
     """The most examples for which the estimated peak plus `reserve` is within `budget`, a size or a card.
 
     The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
-    even one example fits. The search ends at 2**30 examples. `known`, the estimate of the step as it is,
-    spares a trace.
+    even one example fits. The search ends at 2**30 examples, and for a card it is to within 1%. `known`,
+    the estimate of the step as it is, spares a trace.
     """
     check_arguments(model, step)
     room = Room.of(budget, reserve, capacity)

@@ -11,6 +11,7 @@ from ckconf.memory.room import Room
 _MOST_ROUNDS = 8  # of a trace each
 _AGREEMENT = 0.002  # between the bytes foreseen and those traced
 _STRIDE = 0.035  # of the size
+_ON_A_CARD = 0.01  # the least tolerance: so near the limit, chance decides how the cache is cut up
 _FAR = 0.3  # of the room
 
 
@@ -44,7 +45,7 @@ def largest_fitting(
 
     size = None
     if room.capacity == room.nbytes + room.reserve and known.reservation is not None:
-        size = _by_interpolation(traced, room, start, most, tolerance)
+        size = _by_interpolation(traced, room, start, most, max(tolerance, _ON_A_CARD))
     if size is None:
         guess = _first_guess(known, start, room.nbytes, most, tolerance)
         size = search(taken_at, room.nbytes, [*estimates, guess], most=most, tolerance=tolerance)
@@ -80,7 +81,7 @@ def _by_interpolation(
         size = _largest_requested(line, capacity, last, most, tolerance)
         if not is_guess or _FAR * last > abs(size - last):  # else the replays would be of a wild guess
             size = _largest_replayed(line, capacity, size, fits, tolerance)
-        if tolerance and not is_guess and 0 < fits == last and size <= fits * (1 + tolerance):
+        if not is_guess and tolerance * fits >= 1 and fits == last and size <= fits * (1 + tolerance):
             return fits
         tried, above = max(size, 1), size + max(1, int(tolerance * size))
         if size == last and above <= most:  # tracing the same size again would confirm nothing
@@ -99,7 +100,7 @@ def _by_interpolation(
             return 0
         if not holds and agrees:  # the line is right, and a few bytes cut the cache up otherwise
             most = tried - _grain(tried, tolerance)
-            if fits and most <= fits * (1 + tolerance):
+            if tolerance * fits >= 1 and most <= fits * (1 + tolerance):
                 return fits
     return None
 

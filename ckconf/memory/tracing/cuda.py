@@ -1,39 +1,32 @@
-"""Sends CPU shape tensors down the paths that CUDA tensors take.
+"""Kernels that send CPU shape tensors down the paths that CUDA tensors take. `patches` registers them.
 
 Backward on CUDA tensors needs a GPU even when they hold no data. So they stay on the CPU, and for as long
 as the trace lasts the dispatcher gets stand-in kernels for the ops that choose by device.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ckconf._torch.estimating import (
-    autocast_overloads,
     below_autograd,
     suggest_memory_format,
-    temporary_kernels,
-    without_onednn,
 )
 from ckconf._torch.ops import OpOverload, aten, without_autocast
 from ckconf._torch.releases import GROUP_NORM_SAVES_A_COPY
-from ckconf._torch.stand_ins import jagged_attention_chosen_by
 from ckconf.cards import Card
-from ckconf.devices.cuda.attention import choose_attention, choose_jagged_attention
+from ckconf.devices.cuda.attention import choose_attention
 from ckconf.memory.state import dense_parts
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
 
 # Of the ops that CUDA's autocast knows, those that don't run in float32.
-_IN_HALF = {
+IN_HALF = {
     *("_convolution", "convolution", "conv1d", "conv2d", "conv3d", "conv_tbc"),
     *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("addbmm", "addmm", "addmv", "addr", "baddbmm", "bmm", "chain_matmul", "einsum", "linalg_multi_dot"),
@@ -45,75 +38,17 @@ _IN_WIDEST = {
     *("tensordot", "vdot"),
 }
 _RESULT_IN_FLOAT32 = {"cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "prod", "sum"}
-_ATTENTION = aten.scaled_dot_product_attention.default
+ATTENTION = aten.scaled_dot_product_attention.default
 _SOFTMAXES = {"softmax": aten._softmax.default, "log_softmax": aten._log_softmax.default}
 
 
-@contextmanager
-def cuda_dispatch(card: Card) -> Iterator[None]:
-    with (
-        temporary_kernels() as library,
-        without_onednn(),
-        _cuda_taken_for_cpu(),
-        jagged_attention_chosen_by(partial(choose_jagged_attention, card)),
-    ):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that a kernel is overridden
-            for op, kernel in (_CHOSEN_BY_DEVICE | {_ATTENTION: partial(_attention, card)}).items():
-                library.impl(op, partial(_if_traced, kernel, op.decompose), "AutogradCPU")
-            on_cpu, on_cuda = autocast_overloads("CPU"), autocast_overloads("CUDA")
-            for op in on_cuda:
-                # What reaches the CPU's own half-precision kernels shares their cache of cast weights.
-                name = op.overloadpacket.__name__
-                if not (name.endswith("_cell") or (name in _IN_HALF and op in on_cpu)):
-                    library.impl(op, partial(_autocast, op), "AutocastCPU")
-            for op in on_cpu - on_cuda:
-                library.impl(op, torch.library.fallthrough_kernel, "AutocastCPU")
-        yield
-
-
-@contextmanager
-def attention_of(card: Card) -> Iterator[None]:
-    """For shape tensors on a real GPU that is not the card asked about."""
-    with temporary_kernels() as library:
-        with warnings.catch_warnings(action="ignore"):
-            kernel = partial(_if_traced, partial(_attention, card), _ATTENTION.decompose)
-            library.impl(_ATTENTION, kernel, "AutogradCUDA")
-        yield
-
-
-@contextmanager
-def _cuda_taken_for_cpu() -> Iterator[None]:
-    """Code for a GPU names it: in autocast blocks of its own, and to move a batch there."""
-    make_autocast = torch.autocast.__init__
-
-    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda":
-            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
-        make_autocast(self, device_type, dtype, *args, **kwargs)
-
-    def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        args, kwargs = mapped((args, kwargs), (str, torch.device), _cpu_for_cuda)
-        return Tensor.to(self, *args, **kwargs)
-
-    with (
-        patch.object(torch.autocast, "__init__", autocast),
-        patch.multiple(ShapeTensor, to=to, cuda=lambda self, *args, **kwargs: self),
-    ):
-        yield
-
-
-def _cpu_for_cuda(device: str | torch.device) -> str | torch.device:
-    return "cpu" if torch.device(device).type == "cuda" else device
-
-
-def _if_traced(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def if_traced(kernel: Callable[..., Any], usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Other threads, such as a data loader's, still get what the CPU does."""
     is_traced = isinstance(args[0], ShapeTensor) or isinstance(next(dense_parts(args[:1]), None), ShapeTensor)
     return (kernel if is_traced else usual)(*args, **kwargs)
 
 
-def _autocast(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+def autocast(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     name = op.overloadpacket.__name__
     half = torch.get_autocast_dtype("cpu")
     with without_autocast():
@@ -123,7 +58,7 @@ def _autocast(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
             mixed = any(each.dtype == torch.float32 for each in leaves((args, kwargs), Tensor))
             dtype = torch.float32 if mixed else half
         else:
-            dtype = half if name in _IN_HALF else torch.float32
+            dtype = half if name in IN_HALF else torch.float32
         args, kwargs = mapped((args, kwargs), Tensor, lambda t: t.to(dtype) if _is_eligible(t) else t)
         return op(*args, **kwargs)
 
@@ -152,7 +87,7 @@ def _dropout(input: Tensor, p: float, train: bool) -> Tensor:
     return aten.dropout.default.decompose(input, p, train)
 
 
-def _attention(
+def attention(
     card: Card,
     query: Tensor,
     key: Tensor,
@@ -230,7 +165,7 @@ def _group_norm(input: Tensor, *args: Any) -> Tensor:
     return aten.group_norm.default.decompose(input.contiguous(), *args)
 
 
-_CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
+CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
     aten.dropout.default: _dropout,
     aten.rms_norm.default: _rms_norm,
@@ -238,4 +173,4 @@ _CHOSEN_BY_DEVICE: dict[OpOverload, Callable[..., Any]] = {
     aten.softmax.int: partial(_softmax, "softmax"),
 }
 if GROUP_NORM_SAVES_A_COPY:
-    _CHOSEN_BY_DEVICE[aten.group_norm.default] = _group_norm
+    CHOSEN_BY_DEVICE[aten.group_norm.default] = _group_norm

@@ -15,13 +15,18 @@ from torch import Tensor, nn
 
 from ckconf._torch.compiler import compiled_code_run_eagerly
 from ckconf._torch.copying import active_dispatch_modes
-from ckconf._torch.estimating import temporary_kernels
+from ckconf._torch.estimating import autocast_overloads, temporary_kernels, without_onednn
 from ckconf._torch.ops import OpOverload
-from ckconf._torch.stand_ins import flex_attention_replaced, prepare_jagged_tensors
+from ckconf._torch.stand_ins import (
+    flex_attention_replaced,
+    jagged_attention_chosen_by,
+    prepare_jagged_tensors,
+)
+from ckconf.cards import Card
+from ckconf.devices.cuda.attention import choose_jagged_attention
 from ckconf.memory.state import Holdings, dense_parts
-from ckconf.memory.tracing import flex, packed
-from ckconf.memory.tracing.arguments import leaves
-from ckconf.memory.tracing.cuda import attention_of, cuda_dispatch
+from ckconf.memory.tracing import cuda, flex, packed
+from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
@@ -103,10 +108,10 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
     """Sends shape tensors down the target's paths, and around the kernels that no dispatch mode sees."""
     card = tracer.target.card
     if card is not None and tracer.stands_in:
-        stack.enter_context(cuda_dispatch(card))
+        stack.enter_context(_cuda_dispatch(card))
         stack.enter_context(standing_in_for_cuda())
     elif card is not None and card.capability != torch.cuda.get_device_capability(tracer.device):
-        stack.enter_context(attention_of(card))
+        stack.enter_context(_attention_of(card))
     stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
     stack.enter_context(flex_attention_replaced(partial(flex.attend, tracer), as_cuda=tracer.stands_in))
     if tracer.stands_in and "transformers.modeling_utils" in sys.modules:
@@ -119,6 +124,66 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
     if find_spec("triton") is not None:
         stack.enter_context(_triton_launches_skipped())
     prepare_jagged_tensors()
+
+
+@contextmanager
+def _cuda_dispatch(card: Card) -> Iterator[None]:
+    with (
+        temporary_kernels() as library,
+        without_onednn(),
+        _cuda_taken_for_cpu(),
+        jagged_attention_chosen_by(partial(choose_jagged_attention, card)),
+    ):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is overridden
+            for op, kernel in (
+                cuda.CHOSEN_BY_DEVICE | {cuda.ATTENTION: partial(cuda.attention, card)}
+            ).items():
+                library.impl(op, partial(cuda.if_traced, kernel, op.decompose), "AutogradCPU")
+            on_cpu, on_cuda = autocast_overloads("CPU"), autocast_overloads("CUDA")
+            for op in on_cuda:
+                # What reaches the CPU's own half-precision kernels shares their cache of cast weights.
+                name = op.overloadpacket.__name__
+                if not (name.endswith("_cell") or (name in cuda.IN_HALF and op in on_cpu)):
+                    library.impl(op, partial(cuda.autocast, op), "AutocastCPU")
+            for op in on_cpu - on_cuda:
+                library.impl(op, torch.library.fallthrough_kernel, "AutocastCPU")
+        yield
+
+
+@contextmanager
+def _attention_of(card: Card) -> Iterator[None]:
+    """For shape tensors on a real GPU that is not the card asked about."""
+    with temporary_kernels() as library:
+        with warnings.catch_warnings(action="ignore"):
+            kernel = partial(cuda.if_traced, partial(cuda.attention, card), cuda.ATTENTION.decompose)
+            library.impl(cuda.ATTENTION, kernel, "AutogradCUDA")
+        yield
+
+
+@contextmanager
+def _cuda_taken_for_cpu() -> Iterator[None]:
+    """Code for a GPU names it: in autocast blocks of its own, and to move a batch there."""
+    make_autocast = torch.autocast.__init__
+
+    def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
+        make_autocast(self, device_type, dtype, *args, **kwargs)
+
+    def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        args, kwargs = mapped((args, kwargs), (str, torch.device), _cpu_for_cuda)
+        return Tensor.to(self, *args, **kwargs)
+
+    with (
+        patch.object(torch.autocast, "__init__", autocast),
+        patch.multiple(ShapeTensor, to=to, cuda=lambda self, *args, **kwargs: self),
+    ):
+        yield
+
+
+def _cpu_for_cuda(device: str | torch.device) -> str | torch.device:
+    return "cpu" if torch.device(device).type == "cuda" else device
 
 
 class _OnCuda(ShapeTensor):
