@@ -1,4 +1,9 @@
-"""A step's memory: estimated, measured, and held to a policy's `validate` keys."""
+"""A step's memory: estimated, measured, and held to a policy's `validate` keys.
+
+`estimate` runs a `Step` on a copy of the model that has no data (`tracing/`), and `measure` runs it for real.
+All else is made of estimates: the searches for a batch and a length, the limits, and `advise`, which tries
+the `changes` in turn and names only one that it has traced.
+"""
 
 from ckconf.memory.advice import Advice, advise
 from ckconf.memory.batch_size import LargestBatch, largest_batch

@@ -195,6 +195,8 @@ def _flex_taken_for_cuda(stack: ExitStack) -> None:
     from transformers import AttentionInterface
     from transformers.integrations import flex_attention
 
+    if not hasattr(flex_attention, "compile_friendly_flex_attention"):
+        return
     functions, compiled = AttentionInterface._global_mapping, flex_attention.compile_friendly_flex_attention
     usual = functions["flex_attention"]
 
