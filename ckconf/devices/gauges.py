@@ -24,7 +24,10 @@ class Gauge:
 
     @contextmanager
     def reading(self, held: Storages) -> Iterator[None]:
-        """`held` gives the sizes, by address, of the storages that outlive a step."""
+        """`held` gives the sizes, by address, of the storages that outlive a step.
+
+        A CPU's gauge keeps its first answer up to date, so that afterwards that has what is still allocated.
+        """
         allocator = torch.get_device_module(self.device)
         self._start = allocator.memory_allocated(self.device)
         allocator.reset_peak_memory_stats(self.device)

@@ -25,7 +25,7 @@ def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[
     has_ranks = any(each["rank"] or (each["estimate"] or {}).get("world_size", 1) > 1 for each in trained)
     for report in trained:
         peak, estimated = report["measured_peak_bytes"], report["estimated_peak_bytes"]
-        if has_failed and peak is None:
+        if has_failed and not (report["measured_step_bytes"] or report["peak_is_in_a_step"]):
             continue
         if report["rank"] == 0:
             regions = f"{report['regions']} region{'' if report['regions'] == 1 else 's'}"

@@ -1,11 +1,13 @@
 """Measures a whole run, in stretches: each step, and whatever lies between two."""
 
 import atexit
+import gc
 import math
 import os
 import threading
 import weakref
-from contextlib import ExitStack
+from collections.abc import Set
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -37,6 +39,9 @@ class _Stretch:
     counters: dict[torch.device, int] = field(default_factory=dict)  # an accelerator's, as it began
     gauge: Gauge | None = None  # a CPU's
     resident: int = 0
+    held: Set[int] = frozenset()  # the addresses of what is resident
+    lasting: dict[int, int] = field(default_factory=dict)  # what else earlier stretches have left
+    live: dict[int, int] = field(default_factory=dict)  # both, and by its end what it has left itself
     thread: int = field(default_factory=threading.get_ident)
     offloaded: OffloadedBytes = field(default_factory=OffloadedBytes)
     stack: ExitStack = field(default_factory=ExitStack)
@@ -46,7 +51,8 @@ class RunMeter:
     """An accelerator's allocator keeps its own peak, which the script may read too, so it is never reset.
 
     A stretch that does not raise that peak has no reading, and needs none: it was within what went before.
-    A CPU's allocator keeps nothing, so each stretch is profiled, on top of what the training holds.
+    A CPU's allocator keeps nothing, so each stretch is profiled, on top of what the training holds and
+    what earlier stretches have left.
     Peaks leave out the libraries' `workspace_bytes`, as estimates do.
     """
 
@@ -61,6 +67,8 @@ class RunMeter:
         self._training = weakref.ref(training)
         self._devices: list[torch.device] = []
         self._events_left = math.inf if is_thorough else 0 if self.is_alone else _MOST_EVENTS
+        self._left: dict[int, int] = {}  # by a CPU's latest stretch, by address
+        self._confirmed_bytes = 0
         self._is_off = False
         self._stretch: _Stretch | None = None
         self._unread: Reading | None = None
@@ -130,18 +138,29 @@ class RunMeter:
     def _profiled(self, training: Training, batch: Any, is_compared: bool) -> _Stretch | None:
         if not is_compared and threading.current_thread() is not threading.main_thread():
             return None  # a profiler must end on its own thread, and this one may end first
-        at_start, reference = [training.held(batch)], self._training
+        held, reference = training.held(batch), self._training
         stretch = _Stretch(self.outside_bytes(training, batch), gauge=(gauge := gauge_for(training.device)))
-        stretch.resident = sum(at_start[0].values()) + training.bucket_bytes
+        stretch.resident, stretch.held = sum(held.values()) + training.bucket_bytes, set(held)
+        stretch.lasting = self._lasting(stretch.held)
+        stretch.live = stretch.lasting | held
+        at_start = [stretch.live]
 
-        def held() -> dict[int, int]:
+        def storages() -> dict[int, int]:
             if at_start:
                 return at_start.pop()
             return live.held() if torch.distributed.is_initialized() and (live := reference()) else {}
 
-        stretch.stack.enter_context(gauge.reading(held))
+        stretch.stack.enter_context(gauge.reading(storages))
         stretch.stack.enter_context(wanting_way(self._interrupt))
         return stretch
+
+    def _lasting(self, held: Set[int]) -> dict[int, int]:
+        """The profiler misses a release between stretches or on another thread, so much is confirmed."""
+        lasting = {address: size for address, size in self._left.items() if address not in held}
+        if sum(lasting.values()) > self._confirmed_bytes + (self.peak_bytes or 0) // 100:
+            lasting = {address: lasting[address] for address in lasting.keys() & _addresses_in_use()}
+            self._confirmed_bytes = sum(lasting.values())
+        return lasting
 
     def forgive(self, nbytes: int) -> None:
         """For memory that a CPU's stretch frees out of the profiler's sight."""
@@ -163,9 +182,11 @@ class RunMeter:
 
     def _read_gauge(self, stretch: _Stretch, gauge: Gauge) -> Reading:
         self._events_left -= len(gauge.levels)
-        peak = stretch.resident + max(gauge.levels)
+        left = {address: size for address, size in stretch.live.items() if address not in stretch.held}
+        self._left = left if self._events_left > 0 and not self.is_alone else {}
+        peak = stretch.resident + sum(stretch.lasting.values()) + max(gauge.levels)
         self.by_device["cpu"] = max(self.by_device.get("cpu", 0), whole := peak + (stretch.outside or 0))
-        return Reading(whole, peak)
+        return Reading(whole, peak - sum(size for _, size in stretch.lasting.items() & left.items()))
 
     def _read_counters(self, stretch: _Stretch) -> Reading | None:
         counters = {device: _allocator(device).max_memory_allocated(device) for device in stretch.counters}
@@ -182,6 +203,15 @@ class RunMeter:
             )
         peak = max(moved.values())
         return Reading(peak - left_out, None if stretch.outside is None else peak - unheld)
+
+
+def _addresses_in_use() -> set[int]:
+    found = set()
+    for each in gc.get_objects():
+        if type(each) in (torch.Tensor, torch.nn.Parameter):
+            with suppress(RuntimeError):  # not every tensor has a storage
+                found.add(each.untyped_storage().data_ptr())
+    return found
 
 
 def _allocator(device: torch.device) -> Any:

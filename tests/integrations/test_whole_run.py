@@ -98,6 +98,17 @@ def test_a_late_peak_that_no_estimate_sees_is_measured(tmp_path):
 
 
 @pytest.mark.slow
+def test_what_the_script_keeps_from_step_to_step_adds_up(tmp_path):
+    def trainer(size, callbacks):
+        kept = []
+        leak = AfterEachStep(lambda model: kept.append(torch.ones(size)))
+        return trainer_for(llama(), tmp_path, [*callbacks, leak], rows(*[16] * 12))
+
+    error, steps = stopped_between(lambda each: trainer(1, each), lambda each: trainer(2**18, each))
+    assert "measured peak" in error and steps in (6, 7)
+
+
+@pytest.mark.slow
 def test_the_baseline_has_the_scripts_own_checkpointing(tmp_path):
     def train(*callbacks, own):
         trainer_for(llama(), tmp_path, callbacks, rows(256), activation_checkpointing=own).train()
