@@ -51,7 +51,8 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
 
 def remarks_on(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> tuple[Note, ...]:
     peak = _about_the_peak(fake, trace, regions)
-    notes = [*([Note(NoteKind.PEAK, peak)] if peak else []), *idle_notes(regions), *fallback_notes(regions)]
+    idle_rules = idle_notes(regions) if fake.step.gradients else []
+    notes = [*([Note(NoteKind.PEAK, peak)] if peak else []), *idle_rules, *fallback_notes(regions)]
     if fake.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
         idle = "On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves."
         notes.append(Note(NoteKind.PEAK, idle))

@@ -39,7 +39,7 @@ class _Stretch:
     counters: dict[torch.device, int] = field(default_factory=dict)  # an accelerator's, as it began
     gauge: Gauge | None = None  # a CPU's
     resident: int = 0
-    held: Set[int] = frozenset()  # the addresses of what is resident
+    older: Set[int] = frozenset()  # the addresses of what is resident and older than the run
     lasting: dict[int, int] = field(default_factory=dict)  # what else earlier stretches have left
     live: dict[int, int] = field(default_factory=dict)  # both, and by its end what it has left itself
     thread: int = field(default_factory=threading.get_ident)
@@ -140,8 +140,10 @@ class RunMeter:
             return None  # a profiler must end on its own thread, and this one may end first
         held, reference = training.held(batch), self._training
         stretch = _Stretch(self.outside_bytes(training, batch), gauge=(gauge := gauge_for(training.device)))
-        stretch.resident, stretch.held = sum(held.values()) + training.bucket_bytes, set(held)
-        stretch.lasting = self._lasting(stretch.held)
+        held |= {address: self._left[address] for address in held.keys() & self._left.keys()}  # not a slice
+        stretch.resident = sum(held.values()) + training.bucket_bytes
+        stretch.older = held.keys() - self._left.keys()
+        stretch.lasting = self._lasting(held.keys())
         stretch.live = stretch.lasting | held
         at_start = [stretch.live]
 
@@ -182,7 +184,7 @@ class RunMeter:
 
     def _read_gauge(self, stretch: _Stretch, gauge: Gauge) -> Reading:
         self._events_left -= len(gauge.levels)
-        left = {address: size for address, size in stretch.live.items() if address not in stretch.held}
+        left = {address: size for address, size in stretch.live.items() if address not in stretch.older}
         self._left = left if self._events_left > 0 and not self.is_alone else {}
         peak = stretch.resident + sum(stretch.lasting.values()) + max(gauge.levels)
         self.by_device["cpu"] = max(self.by_device.get("cpu", 0), whole := peak + (stretch.outside or 0))
