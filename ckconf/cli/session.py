@@ -123,7 +123,7 @@ class Session:
         """Raises unless the estimated trial meets its policy's limits, and `strict`."""
         assert trial.estimate is not None
         policy, job = trial.policy, self.job
-        advise = adviser(job.outline, job.sample_step(), policy, self.placement, self.progress)
+        advise = adviser(job.outline, job.sample_step(), policy, self.placement, self.progress, job.rebuilt)
         check_estimate(
             policy, trial.estimate, self.baseline, on_card=partial(self.estimate, policy), advise=advise
         )

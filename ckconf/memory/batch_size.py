@@ -1,7 +1,10 @@
 """Finds the largest batch that fits a budget."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,13 +67,18 @@ def largest_batch(
     }
     target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
-    given = _batch_size(step.batch)
+    if (given := batch_size_of(step.batch)) is None:
+        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
+
+    @contextmanager
+    def fake_at(size: int) -> Iterator[FakeModel]:
+        with fake_model(model, step, trial, target=target, **where) as fake:
+            yield _rebatched(fake, given, size)
 
     def estimate_at(size: int) -> Estimate:
         if progress:
             progress(f"tracing a batch of {size:,}")
-        with fake_model(model, step, trial, target=target, **where) as fake:
-            return estimate_fake(_rebatched(fake, given, size))
+        return estimate_fake(partial(fake_at, size))
 
     size, found = largest_fitting(
         estimate_at, room, given, known, most=_LARGEST_BATCH, smallest="a batch of 1"
@@ -78,11 +86,9 @@ def largest_batch(
     return LargestBatch(size=size, estimate=found)
 
 
-def _batch_size(batch: Any) -> int:
+def batch_size_of(batch: Any) -> int | None:
     lengths = Counter(len(tensor) for tensor in Holdings(batch).tensors if tensor.dim())
-    if not lengths:
-        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
-    return lengths.most_common(1)[0][0]
+    return lengths.most_common(1)[0][0] if lengths else None
 
 
 def _rebatched(fake: FakeModel, given: int, size: int) -> FakeModel:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.memory.advice import advise
+from ckconf.memory.changes import Rebuild
 from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.limits import Adviser, Limits, about_peak
 from ckconf.memory.placement import Placement
@@ -100,7 +101,12 @@ def check_saving(
 
 
 def adviser(
-    model: nn.Module, step: Step, policy: Policy, placement: Placement, progress: Progress | None = None
+    model: nn.Module,
+    step: Step,
+    policy: Policy,
+    placement: Placement,
+    progress: Progress | None = None,
+    rebuild: Rebuild | None = None,
 ) -> Adviser:
     """Has `advise` find the change, and says nothing where that cannot be estimated."""
 
@@ -108,7 +114,9 @@ def adviser(
         keywords = placement.keywords | room.keywords
         same = known if keywords["capacity"] == placement.capacity else None
         with suppress(CkconfError), warnings.catch_warnings(action="ignore", category=CkconfWarning):
-            return str(advise(model, step, policy, known=same, progress=progress, **keywords))
+            return str(
+                advise(model, step, policy, known=same, progress=progress, rebuild=rebuild, **keywords)
+            )
         return ""
 
     return advice
