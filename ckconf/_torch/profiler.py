@@ -58,15 +58,19 @@ def before_other_profilers(callback: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 @needed_for(CPU_MEASUREMENTS)
-def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
+def cpu_allocator_events(*, labels: bool = True) -> Iterator[list[AllocatorEvent]]:
     """Fills the list, on exit, with this thread's allocations and labels in order.
 
     The public profiler records every op too, which slows the step, and hides the addresses.
+
+    A `record_function` that begins in a profile with `labels` must not end in a later one: torch would
+    write its end time to freed memory.
     """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     activities = {torch.profiler.ProfilerActivity.CPU}
-    scopes = {torch._C._profiler.RecordScope.USER_SCOPE}
+    kinds = torch._C._profiler.RecordScope
+    scopes = {kinds.USER_SCOPE if labels else kinds.LITE_INTERPRETER}  # an empty set would mean all
     events: list[AllocatorEvent] = []
     torch.autograd._prepare_profiler(config, activities)
     torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]

@@ -23,10 +23,11 @@ class Gauge:
         self.reserved_bytes: int | None = None
 
     @contextmanager
-    def reading(self, held: Storages) -> Iterator[None]:
+    def reading(self, held: Storages, *, labels: bool = True) -> Iterator[None]:
         """`held` gives the sizes, by address, of the storages that outlive a step.
 
         A CPU's gauge keeps its first answer up to date, so that afterwards that has what is still allocated.
+        Without `labels` it sees neither marks nor collectives.
         """
         allocator = torch.get_device_module(self.device)
         self._start = allocator.memory_allocated(self.device)
@@ -51,14 +52,14 @@ class _CpuGauge(Gauge):
     """The CPU's allocator keeps no statistics, but reports each request to the profiler."""
 
     @contextmanager
-    def reading(self, held: Storages) -> Iterator[None]:
+    def reading(self, held: Storages, *, labels: bool = True) -> Iterator[None]:
         make_way()
         if profiler_is_running():
             raise CkconfError(
                 "Memory on the CPU is measured with torch's profiler, which is already running."
             )
         live = held()
-        with cpu_allocator_events() as events:
+        with cpu_allocator_events(labels=labels) as events:
             yield
         fleeting = _freed_by_gloo(events, held())
         for event in events:

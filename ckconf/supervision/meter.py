@@ -82,7 +82,7 @@ class RunMeter:
             return training.bytes_of(training.others) - training.bytes_of(training.traced_others)
         return max(self._unheld(training, batch) - self.workspace_bytes, 0)
 
-    def open(self, batch: Any = None, *, is_compared: bool = False) -> None:
+    def open(self, batch: Any, *, is_step: bool, is_compared: bool) -> None:
         """Begins a stretch, unless one is open. Only one that `is_compared` need have `step_bytes`."""
         training = self._training()
         if self._stretch is not None or self._is_off or training is None:
@@ -92,7 +92,7 @@ class RunMeter:
             if self._devices[0].type != "cpu":
                 self._stretch = self._counted(training, batch, is_compared)
             elif is_compared or self._events_left > 0:
-                self._stretch = self._profiled(training, batch, is_compared)
+                self._stretch = self._profiled(training, batch, is_step)
             elif not self.is_alone:
                 self.gap = "on a CPU, a long run is followed to its end only for validate.budget or fits"
         except CkconfError as error:
@@ -135,9 +135,15 @@ class RunMeter:
         counters = {device: _allocator(device).max_memory_allocated(device) for device in self._devices}
         return _Stretch(self._unheld(training, batch) if is_compared else None, counters)
 
-    def _profiled(self, training: Training, batch: Any, is_compared: bool) -> _Stretch | None:
-        if not is_compared and threading.current_thread() is not threading.main_thread():
+    def _profiled(self, training: Training, batch: Any, is_step: bool) -> _Stretch | None:
+        if not is_step and threading.current_thread() is not threading.main_thread():
             return None  # a profiler must end on its own thread, and this one may end first
+        # Collectives are known by their labels. An optimizer's label is still open as its step ends, and
+        # must not end in the next stretch.
+        if (has_ranks := torch.distributed.is_initialized()) and not is_step:
+            self._left = {}
+            self.gap = None if self.is_alone else "on several CPU ranks, only the steps are measured"
+            return None
         held, reference = training.held(batch), self._training
         stretch = _Stretch(self.outside_bytes(training, batch), gauge=(gauge := gauge_for(training.device)))
         held |= {address: self._left[address] for address in held.keys() & self._left.keys()}  # not a slice
@@ -150,9 +156,9 @@ class RunMeter:
         def storages() -> dict[int, int]:
             if at_start:
                 return at_start.pop()
-            return live.held() if torch.distributed.is_initialized() and (live := reference()) else {}
+            return live.held() if has_ranks and (live := reference()) else {}
 
-        stretch.stack.enter_context(gauge.reading(storages))
+        stretch.stack.enter_context(gauge.reading(storages, labels=has_ranks))
         stretch.stack.enter_context(wanting_way(self._interrupt))
         return stretch
 

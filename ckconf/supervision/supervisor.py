@@ -323,14 +323,17 @@ class Supervisor:
             )
         if gap:
             record.unchecked.append(f"the measured peak: {gap}.")
-            (record.warn if step is None or step.is_partial else record.inform)(
-                f"{source}: unchecked: {record.unchecked[-1]}"
-            )
+            is_blind = meter.peak_bytes is None and (step is None or step.is_partial)
+            (record.warn if is_blind else record.inform)(f"{source}: unchecked: {record.unchecked[-1]}")
 
     def _open(self, batch: Any = None) -> None:
         if (meter := self.record.meter) and (self._step or not self.training.is_own):
             meter.workspace_bytes = max((each.workspace_bytes for each in self.record.forecasts), default=0)
-            meter.open(batch, is_compared=self._step is not None and self._step.is_compared)
+            meter.open(
+                batch,
+                is_step=self._step is not None,
+                is_compared=self._step is not None and self._step.is_compared,
+            )
 
     def _read(self) -> None:
         """Ends the stretch that is being measured, and holds it to the limits."""

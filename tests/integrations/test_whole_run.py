@@ -132,6 +132,14 @@ def test_far_from_the_limit_only_the_first_batch_is_traced_and_the_script_may_pr
     assert len(traces) == 2  # with the policy, and without
 
 
+def test_stretches_record_no_label_that_could_end_in_the_next():
+    from ckconf._torch.profiler import cpu_allocator_events
+
+    with cpu_allocator_events(labels=False) as events, torch.profiler.record_function("step"):
+        torch.ones(8)
+    assert [(event.label, event.nbytes) for event in events] == [(None, 32), (None, -32)]
+
+
 def test_host_memory_is_held_to_its_limit():
     tokens = torch.ones(64, 128, dtype=torch.long)
     step = ckconf.Step({"input_ids": tokens, "labels": tokens, "use_cache": False}, zoo.own_loss)
