@@ -1,6 +1,6 @@
 """One call of a wrapped module, outside torch.compile."""
 
-from contextlib import nullcontext
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,32 +8,46 @@ from torch import nn
 
 from ckconf._torch.autograd import inside_function_transform
 from ckconf._torch.compiler import never_compiled
-from ckconf.runtime.modes.chunked_loss import call_chunked
+from ckconf._torch.settings import function_mode_of
+from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
-from ckconf.runtime.modes.full import Forward, Frame
-from ckconf.runtime.modes.reentrant import call_reentrant
-from ckconf.runtime.modes.selective.call import call_selective
-from ckconf.runtime.modes.tiled import call_tiled
-from ckconf.runtime.region import Region
+from ckconf.runtime.modes.tiling.call import TileTranscript
+from ckconf.runtime.replay.sample_check import settle_samples
+from ckconf.runtime.replay.schedule import is_checked_step
+from ckconf.runtime.replay.transcript import Transcript
+from ckconf.runtime.replay.walk import CallWalk, LazyParameters
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
-from ckconf.runtime.state.snapshot import Snapshot
-from ckconf.runtime.state.walk import LazyParameters
-from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.undo import interruptible
 
 
 @never_compiled
 @interruptible
-def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    region = mode.region
     if inside_function_transform() or torch.jit.is_tracing():
         region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
         return forward(*args, **kwargs)
+    transcript = function_mode_of(Transcript)
+    # A tile is small already. And `reentrant` runs with gradients off only for now.
+    if isinstance(transcript, TileTranscript) or (transcript is not None and not torch.is_grad_enabled()):
+        region.calls += 1
+        return forward(*args, **kwargs)
+    if transcript is not None and mode.acts_without_gradients:
+        transcript.is_whole = False
     keeper = Keeper(region)
     if not keeper.in_replay:
         region.calls += 1
-        region.will_adapt = False
+        region.habits.will_adapt = False
+        settle_samples()
+        if is_checked_step(region.calls):
+            region.habits.takes_data = _takes_data(module)
     try:
-        output = _call_in_mode(region, module, forward, keeper, args, kwargs)
+        if not mode.takes_logits:
+            args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
+        call = Call(module, forward, args, kwargs, keeper)
+        is_watched = region.habits.takes_data and function_mode_of(DataWatcher) is None
+        output = _run_watched(mode, call) if is_watched else mode.run(call)
     except RuntimeError as error:
         if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
             raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error
@@ -46,7 +60,12 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
     finally:
         keeper.close()
     group = region.spec.group
-    if group is not None and group.position > 0 and not (keeper.dropped_any or keeper.in_replay):
+    if (
+        group is not None
+        and group.position > 0
+        and torch.is_grad_enabled()
+        and not (keeper.dropped_any or keeper.in_replay)
+    ):
         region.notify(
             "its `group` saved nothing here: no input of this module is an unchanged, "
             "recomputable output of an earlier one in the group"
@@ -54,34 +73,20 @@ def call_region(region: Region, module: nn.Module, forward: Forward, args: Any, 
     return output
 
 
-def _call_in_mode(
-    region: Region, module: nn.Module, forward: Forward, keeper: Keeper, args: Any, kwargs: Any
-) -> Any:
-    mode = region.spec.mode
-    if mode in ("none", "selective") and region.offloader is not None:
-        state = [*module.parameters(), *module.buffers()]
-        keeper.stay = {t.untyped_storage() for t in state if is_strided(t)}
-    if mode == "none":
-        with keeper.hooks():
-            return forward(*args, **kwargs)
-    args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
-    if mode == "selective":
-        return call_selective(region, module, forward, keeper, args, kwargs)
-    if mode == "tiled":
-        return call_tiled(region, module, forward, keeper, args, kwargs)
-    if mode == "chunked_loss":
-        return call_chunked(region, module, forward, args, kwargs)
-    # An outer replay may run on the device's thread while this region's own forward waits for it.
-    with nullcontext() if keeper.in_replay else region.lock_for(module):
-        try:
-            frame = Frame(region, forward, Snapshot(region, module, args, kwargs, keeper))
-        except LazyParameters:
-            frame = None
-        if frame is None:  # initialisation happens once, and cannot be replayed
-            return forward(*args, **kwargs)
-        if mode == "reentrant":
-            return call_reentrant(frame, module, keeper, args, kwargs)
-        return frame.first_run(keeper, args, kwargs)
+def _takes_data(module: nn.Module) -> bool:
+    walk = CallWalk(in_bulk=False)
+    with suppress(LazyParameters):
+        walk.add([("", module)])
+    return walk.takes_data
+
+
+def _run_watched(mode: Mode, call: Call) -> Any:
+    watcher = DataWatcher()
+    try:
+        with watcher:
+            return mode.run(call)
+    finally:
+        watcher.finish()
 
 
 @never_compiled

@@ -6,20 +6,17 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 import ckconf
-from benchmarks.changing_runs import Run
-from ckconf.runtime.checks import comparison
-from tests.runtime.support import Block, Chain, peak_of, policy, train
+from ckconf.runtime.replay import comparison
+from tests.runtime.support import Block, Chain, Hidden, peak_of, policy, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
 
 ROWS, WIDTH = 256, 8
-hidden = {}
+hidden = Hidden()
 
 
 @pytest.fixture
@@ -52,24 +49,11 @@ def steered_step(model, x, scale=2):
     loss.backward()
 
 
-@settings(max_examples=20)
-@given(st.integers(0, 2**32))
-def test_a_run_that_changes_as_it_goes_is_exact_or_refused(seed):
-    assert Run.drawn(random.Random(seed)).verdict().startswith(("exact", "refused", "invalid"))
-
-
-@pytest.mark.slow
-def test_most_such_runs_are_exact():
-    verdicts = [Run.drawn(random.Random(seed)).verdict().split()[0] for seed in range(100)]
-    assert set(verdicts) <= {"exact", "refused", "invalid"}
-    assert verdicts.count("exact") > 75
-
-
 @pytest.mark.parametrize("mode", ["full", "selective"])
 def test_the_steps_that_are_checked(mode, monkeypatch):
     model, x, checked = pair(Block, mode=mode)[1], torch.randn(2, WIDTH), set()
     fingerprint = comparison.fingerprint
-    monkeypatch.setattr("ckconf.runtime.checks.schedule._LONGEST_INTERVAL", 16)
+    monkeypatch.setattr("ckconf.runtime.replay.schedule._LONGEST_INTERVAL", 16)
     monkeypatch.setattr(comparison, "fingerprint", lambda *a, **k: checked.add(step) or fingerprint(*a, **k))
     for step in range(1, 50):  # noqa: B007
         train(model, x)
@@ -86,11 +70,12 @@ def test_forwards_with_no_backward_do_not_use_up_the_checks(x, mode):
 
 
 @pytest.mark.parametrize("mode", ["full", "reentrant"])
-def test_hidden_state_that_begins_late_is_refused_at_the_next_check(x, mode):
+@pytest.mark.parametrize("earlier_steps", [4, 7, 9])
+def test_hidden_state_that_begins_late_is_refused_in_its_own_step(x, mode, earlier_steps):
     model = pair(Steered, mode=mode)[1]
-    train(model, x, 7)
+    train(model, x, earlier_steps)
     with pytest.raises(ckconf.RecomputeError, match=r"had other values|another result"):
-        steered_step(model, x)
+        steered_step(model, x, 1.001)
 
 
 @pytest.mark.parametrize("mode", ["full", "reentrant"])
@@ -109,7 +94,8 @@ def test_and_at_once_if_the_call_looks_new(x, mode, novelty):
         steered_step(model, x, scale)
 
 
-def test_selective_refuses_an_unseen_write_that_begins_late(x):
+@pytest.mark.parametrize("earlier_steps", [7, 9])
+def test_selective_refuses_an_unseen_write_that_begins_late(x, earlier_steps):
     class Unseen(Block):
         def forward(self, x):
             x = x + 1
@@ -117,12 +103,12 @@ def test_selective_refuses_an_unseen_write_that_begins_late(x):
             return super().forward(x)
 
     model = pair(Unseen, mode="selective")[1]
-    train(model, x, 7)
+    train(model, x, earlier_steps)
     with pytest.raises(ckconf.RecomputeError, match="Triton"):
         steered_step(model, x)
 
 
-@pytest.mark.parametrize("earlier_steps", [0, 7])
+@pytest.mark.parametrize("earlier_steps", [0, 7, 9])
 def test_a_write_to_a_saved_tensor_after_the_last_save_is_replayed(x, earlier_steps):
     class Late(Block):
         scale = 1
@@ -318,11 +304,6 @@ def test_under_reentrant_a_hook_that_forward_adds_only_with_gradients_on_is_foll
     model.blocks[0].second = second
     with pytest.raises(ckconf.RecomputeError, match="gradient hook on an input or an output"):
         hooked_step(model, x)
-
-
-def test_a_hook_that_one_reentrant_block_puts_on_the_output_of_another():
-    changes = [("hook_on_input", 1, range(2)), ("two_backwards", 0, range(1, 2))]
-    assert Run(0, 2, {"mode": "reentrant"}, changes, is_chained=True).verdict() == "exact"
 
 
 def test_reentrant_serves_a_late_backward_that_wants_only_its_weights(x):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ckconf._torch.copying import gradient_hooks
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
 from ckconf.runtime import RegionSpec
-from ckconf.runtime.state.containers import ATOMS
+from ckconf.runtime.replay.containers import ATOMS
 
 _DEEPEST = 4  # objects inside a module's attribute
 _NUMBER_IN_A_PATH = re.compile(r"(?<=\.)\d+(?=\.)")  # a module may know its own name

@@ -4,7 +4,7 @@ Forward is never called again, so module state, hooks and Python's control flow 
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -15,22 +15,25 @@ from ckconf._torch.modules import remove_forward_hooks
 from ckconf._torch.ops import function_modes_may_change_ops, is_autocast_on
 from ckconf._torch.tensors import base_of, version_of
 from ckconf.graph.keep import KeepFilter
-from ckconf.runtime.checks.comparison import measured
-from ckconf.runtime.checks.fingerprint import Fingerprint
-from ckconf.runtime.checks.schedule import CallCheck, Schedule, argument_structure
+from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.modes.selective.follower import Follower
 from ckconf.runtime.modes.selective.held import Borrowed, Guarded, Unguarded, path_to
+from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue
 from ckconf.runtime.modes.selective.recorder import Recorder
 from ckconf.runtime.modes.selective.route import Routes
-from ckconf.runtime.modes.selective.steps import Call, Step, TapeValue
 from ckconf.runtime.modes.selective.tape import OpMode, Tape, Track
-from ckconf.runtime.modes.selective.tape_check import TapeCheck
+from ckconf.runtime.modes.selective.tape_check import TapeCheck, unseen_write
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.comparison import measured
+from ckconf.runtime.replay.fingerprint import Fingerprint
+from ckconf.runtime.replay.guard import Guard, WriteCheck
+from ckconf.runtime.replay.sample import Sample, quick_sample
+from ckconf.runtime.replay.sample_check import SampleCheck
+from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
 from ckconf.runtime.saved import dropping
-from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.state.guard import Guard, WriteCheck
 from ckconf.runtime.tensors import (
     is_parameter,
     is_parameter_itself,
@@ -43,16 +46,16 @@ from ckconf.runtime.tensors import (
 from ckconf.runtime.undo import Undo
 
 _NO_TRACK = Track()
-_routes: weakref.WeakKeyDictionary[Schedule, Routes] = weakref.WeakKeyDictionary()
 
 
 class _Saved:
     """A tensor that autograd saved, as a place in whatever its storage ends up holding."""
 
     check: tuple[weakref.ref[Value], Fingerprint | None] | None = None
+    sample: tuple[weakref.ref[Value], int, Sample] | None = None
     _witness: Tensor | None = None
 
-    def __init__(self, tensor: Tensor, track: Track, recording: "Recording") -> None:
+    def __init__(self, tensor: Tensor, track: Track, recording: "TapeCall") -> None:
         self.layout = Layout.of(tensor)
         self.track = track
         self._recording = recording
@@ -71,7 +74,12 @@ class _Saved:
         assert value is not None
         self._recording.note_backward()
         if (values := self._recording.value_check) is None:
-            return self.layout.over(value.get())
+            tensor = self.layout.over(value.get())
+            if self.sample is not None and self.sample[0]() is value:
+                _, place, first = self.sample
+                if not self._recording.samples.matches(place, first, tensor):
+                    raise unseen_write(self._recording.region)
+            return tensor
         return values.get(
             value, self.layout, self.check[1] if self.check and self.check[0]() is value else None
         )
@@ -82,7 +90,7 @@ def _watch(reference: weakref.ref[_Saved]) -> None:
         saved.watch()
 
 
-class Recording(Packer):
+class TapeCall(Packer):
     """One call of a selective region."""
 
     records = True
@@ -90,23 +98,27 @@ class Recording(Packer):
     _check: CallCheck | None = None
     _routes: Routes | None = None
 
-    def __init__(self, region: Region, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> None:
+    def __init__(self, mode: "Selective", call: Call) -> None:
+        region, (module, _, args, kwargs, keeper) = mode.region, call
         inputs = list(tensors_in((args, kwargs)))
         self.region = region
         self.in_replay = keeper.in_replay
         self._keeper = keeper
-        self._call = Call(region, module)
+        self._call = RecipeOwner(region, module)
         self._tape = tape = Tape(self._call, module)
         self._running: list[str] = []  # of the submodules that `keep` names
         self._skipped: list[Held] = []
-        self._has_dropped = False
+        self._saves = 0  # of tensors that are dropped or placed
+        self.samples = SampleCheck(region, lambda _: unseen_write(region))
         self._awaits_backward = not self.in_replay
         if not self.in_replay and not any(map(is_shape_only, inputs)):
             situation = module.training, is_autocast_on(), argument_structure(args, kwargs)
-            self._check = check = region.begin_call(module, situation)
+            self._check = check = region.begin_call(situation)
             # An outer region must be handed the same tensors in every run, and may follow functions itself.
             if not (keeper.counts or keeper.records or function_modes_may_change_ops()):
-                self._routes = _routes.get(check.schedule) or _routes.setdefault(check.schedule, Routes())
+                self._routes = mode.routes.get(check.schedule) or mode.routes.setdefault(
+                    check.schedule, Routes()
+                )
         strided = list(filter(is_strided, inputs))
         for place, tensor in enumerate(strided):
             if not is_parameter(tensor):
@@ -117,15 +129,15 @@ class Recording(Packer):
         input_bytes = strided[0].untyped_storage().nbytes() if strided else 0
         self._follower = Follower(tape, route, partial(_recorder, region, tape, self._running, input_bytes))
 
-    def run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, call: Call) -> Any:
         tape, follower = self._tape, self._follower
         functions = nullcontext() if self._routes is None else follower
         ops = nullcontext() if follower.recorder is None else OpMode(tape, follower.recorder)
         try:
             with Undo() as undo:
-                self._follow_submodules(module, undo)
+                self._follow_submodules(call.module, undo)
                 with self.hooks(), ops, functions:
-                    output = forward(*args, **kwargs)
+                    output = call.run()
             tape.paused = True
             self._finish(output)
         finally:
@@ -145,7 +157,7 @@ class Recording(Packer):
         try:
             event, is_idle = self._follower.expect(tensor.dtype), keeper.is_idle
             if event is not None and is_idle and not event.is_dropped:
-                return Resident(tensor)
+                return Resident(tensor, is_input=not (event.is_result or version_of(tensor)))
             track = None
             # Backward reads a parameter as it then is, even if its `data` is a result just now.
             if is_strided(tensor) and not is_parameter_itself(tensor):
@@ -164,7 +176,7 @@ class Recording(Packer):
                 return Resident(tensor) if is_idle or keeper.counts else keeper.pack(tensor)
             track.saved = True
             if is_idle and (value is None or value.recipe is None):
-                return Resident(tensor)
+                return Resident(tensor, is_input=not (track.is_result or version_of(tensor)))
             return self._save(tensor, track)
         finally:
             tape.paused = paused
@@ -200,16 +212,25 @@ class Recording(Packer):
     def _save(self, tensor: Tensor, track: Track) -> Held:
         value = self._tape.value_of(tensor, track)
         saved, check = _Saved(tensor, track, self), self._check
-        self._has_dropped = True
+        self._saves += 1
         self._tape.uses.append(weakref.ref(track))
-        if check is not None and self._follower.recorder is not None:
-            check.follow(tensor.ndim)
-        if check is None or not check.is_on:
+        if check is not None and check.is_on:
+            saved.watch()
+        else:
             track.watchers += (partial(_watch, weakref.ref(saved)),)
-            return saved
-        saved.watch()
         # An op's extra results may be scratch space that it never initialises.
-        if isinstance(value.recipe, Step) and (tensor.requires_grad or value.recipe.made_first(value)):
+        recipe = value.recipe
+        if check is None or not (
+            type(recipe) is OpRecipe and (tensor.requires_grad or recipe.made_first(value))
+        ):
+            return saved
+        if not check.is_on:
+            saved.sample = (
+                weakref.ref(value),
+                len(self._tape.uses),
+                quick_sample(tensor, tensor.untyped_storage()),
+            )
+        else:
             self.value_check = self.value_check or TapeCheck(self._call, check)
             saved.check = weakref.ref(value), measured(tensor)
         return saved
@@ -218,9 +239,9 @@ class Recording(Packer):
         region, tape, check = self.region, self._tape, self._check
         self._follower.expect(None)
         if check is not None:
-            check.end_first_run()
+            check.end_first_run(self._saves)
         offers, checking = dropping.offers_outputs(region), check is not None and check.is_on
-        returned = dropping.own_outputs(output) if offers or checking else {}
+        returned = dropping.own_outputs(output) if offers or check is not None else {}
         offered = self._droppable(returned.values()) if offers else []
         if (recorder := self._follower.recorder) is not None:
             region.note_kept(recorder.keep.used())
@@ -247,7 +268,7 @@ class Recording(Packer):
         if not self.in_replay:
             for tensor, value in offered:
                 dropping.offer(region, tensor, value, checking=checking)
-        if not self._has_dropped:
+        if not self._saves:
             if checking and any(entry.label for entry in region.spec.keep):
                 self._report_in_backward(output)
             if check is not None:
@@ -295,7 +316,8 @@ class Recording(Packer):
         if is_weight:
             value.weight = detached
         is_warm_up = self._check is not None and self._check.is_warm_up
-        is_probed = is_warm_up and (name is not None or detached.untyped_storage() in exposed)
+        is_exposed = self._check is not None and (name is not None or detached.untyped_storage() in exposed)
+        is_probed = is_warm_up and is_exposed
         is_placed = is_activation and not self._keeper.is_idle
         # What one call writes to, such as a cache or a running mean, the next one will.
         will_change = written and (is_state or (name is not None and not tensor.requires_grad))
@@ -304,15 +326,17 @@ class Recording(Packer):
             or will_change
             or is_probed
             or is_placed
-            or (region.written and (name or path_to(tensor)) in region.written)
+            or (region.habits.written and (name or path_to(tensor)) in region.habits.written)
         ):
-            value.held = Unguarded(region, detached, name)
+            value.held = Unguarded(region, detached, name, is_exposed=is_exposed)
             return
         path = name or path_to(tensor)
         if will_change:
-            region.written.add(path)
+            region.habits.written.add(path)
         guard = Guard(region, whole_storage(detached), path, is_state)
         guard.prepare(WriteCheck.COPY if is_probed else WriteCheck.VERSION, can_watch=False)
+        if is_exposed:
+            guard.share_lazily()
         guard.finish(self._keeper.pack if is_activation else Resident, has_run=False)
         if guard.dropped is None:
             value.held = Guarded(guard)
@@ -325,7 +349,11 @@ def _recorder(region: Region, tape: Tape, running: list[str], input_bytes: int) 
     return Recorder(tape, KeepFilter(region.spec.keep), running, input_bytes)
 
 
-def call_selective(
-    region: Region, module: nn.Module, forward: Callable[..., Any], keeper: Keeper, args: Any, kwargs: Any
-) -> Any:
-    return Recording(region, module, keeper, args, kwargs).run(module, forward, args, kwargs)
+class Selective(Mode):
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.routes: weakref.WeakKeyDictionary[Schedule, Routes] = weakref.WeakKeyDictionary()
+
+    def run(self, call: Call) -> Any:
+        call.keeper.leave_state_of(call.module)
+        return TapeCall(self, call).run(call)

@@ -1,13 +1,14 @@
 """Gradients that are gathered tile by tile, and reach autograd once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ckconf._torch.autograd import saved_tensor_hooks
+from ckconf._torch.autograd import outside_batched_backward, saved_tensor_hooks
+from ckconf._torch.tensors import has_storage
 from ckconf.runtime.modes.tiling.rows import Places, as_index
 from ckconf.runtime.tensors import alias
 
@@ -18,7 +19,9 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 class GradientSums(dict[int, Tensor]):
-    """The gradients so far of some tensors, by their place in a list."""
+    """The gradients so far of some tensors, by their numbers."""
+
+    is_reached = False  # by a loss over no rows, which gives zeros and not None
 
     def add(self, place: int, gradient: Tensor) -> None:
         if place in self:
@@ -50,9 +53,10 @@ class GradientSums(dict[int, Tensor]):
             place, gradient = other.popitem()
             self[place] = self[place].add_(gradient) if place in self else gradient
 
-    def hand_over(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    def hand_over(self, tensors: Mapping[int, Tensor]) -> list[Tensor | None]:
         """The gradient of each tensor in its own dtype. Each sum is let go as it is cast."""
-        return [self.pop(place).to(t.dtype) if place in self else None for place, t in enumerate(tensors)]
+        missing = torch.zeros_like if self.is_reached else lambda tensor: None
+        return [self.pop(place).to(t.dtype) if place in self else missing(t) for place, t in tensors.items()]
 
 
 def private_graph() -> AbstractContextManager[Any]:
@@ -62,12 +66,17 @@ def private_graph() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(alias, lambda tensor: tensor)
 
 
+def needs_whole_graph(cotangent: Tensor) -> bool:
+    """Whether this backward has `create_graph` or `is_grads_batched`, which sums in place cannot serve."""
+    return torch.is_grad_enabled() or not has_storage(cotangent)
+
+
 def gradients_with_graph(
     function: Callable[[list[Tensor]], Tensor], tensors: Sequence[Tensor], cotangent: Tensor
 ) -> list[Tensor | None]:
     """The gradients of `function(tensors)`, run whole. They can be differentiated if gradients are on."""
     differentiable = torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), outside_batched_backward():
         # Aliases, so that the tensors' own hooks do not fire.
         aliases = [tensor.view_as(tensor) if tensor.requires_grad else tensor for tensor in tensors]
         output = function(aliases)
