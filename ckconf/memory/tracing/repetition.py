@@ -25,7 +25,7 @@ from ckconf.memory.tracing.likeness import Unlike, like_blocks
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of
 from ckconf.memory.tracing.tracer import Call, Tracer
 from ckconf.runtime.layout import Layout
-from ckconf.runtime.state.containers import ATOMS
+from ckconf.runtime.replay.containers import ATOMS
 
 FEWEST_BLOCKS = 10  # in a stack; fewer are traced quickly enough
 

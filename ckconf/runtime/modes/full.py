@@ -1,8 +1,9 @@
 """`mode: full`: hold a call's inputs, and run its forward again when backward wants anything else."""
 
+import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,9 @@ from ckconf._torch.autograd import next_node_number
 from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
-from ckconf.runtime.checks.comparison import (
+from ckconf.runtime.call import Call, Forward, Mode
+from ckconf.runtime.region import Region
+from ckconf.runtime.replay.comparison import (
     Changed,
     Comparison,
     FirstRunRecord,
@@ -21,19 +24,41 @@ from ckconf.runtime.checks.comparison import (
     changed_places,
     note_unchecked_save,
 )
-from ckconf.runtime.region import Region
+from ckconf.runtime.replay.sample import Sample, quick_sample, sample
+from ckconf.runtime.replay.sample_check import SampleCheck
+from ckconf.runtime.replay.snapshot import Snapshot
+from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved import dropping
-from ckconf.runtime.saved.holding import Keeper, Overwritten, Packer, Resident
+from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.state.snapshot import Snapshot
 from ckconf.runtime.tensors import alias, is_strided, storage_of, tensors_in
 
-Forward = Callable[..., Any]
-
-_HIDDEN_STATE = (
-    "Its forward depends on something outside its modules and arguments, such as a global or a "
-    "thread-local. Use `mode: selective`, which does not call forward again"
+HIDDEN_STATE = (
+    "Its forward depends on state that no snapshot reaches, such as an installed library's global or an "
+    "object that holds a lock. Use `mode: selective`, which does not call forward again"
 )
+
+
+class Full(Mode):
+    may_stop_early = True  # a replay ends at the last tensor that backward wants
+    changes_saved_tensors = False  # unseen by autograd, so a replay must sample each as it is saved
+
+    def run(self, call: Call) -> Any:
+        # An outer replay may run on the device's thread while this region's own forward waits for it.
+        with nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module):
+            try:
+                snapshot = self.snapshot(call)
+            except LazyParameters:
+                snapshot = None
+            if snapshot is None:  # initialisation happens once, and cannot be replayed
+                return call.run()
+            return self.first_run(call, snapshot)
+
+    def snapshot(self, call: Call) -> Snapshot:
+        return Snapshot(self.region, call)
+
+    def first_run(self, call: Call, snapshot: Snapshot) -> Any:
+        return Frame(self, call.forward, snapshot).first_run(call)
 
 
 @contextmanager
@@ -47,7 +72,7 @@ def refusing_failures(region: Region) -> Iterator[None]:
         if "can't allocate memory" in str(error):  # the CPU's way to run out
             raise
         raise region.refusal(
-            f"running it again raised {type(error).__name__}: {error}", _HIDDEN_STATE
+            f"running it again raised {type(error).__name__}: {error}", HIDDEN_STATE
         ) from error
 
 
@@ -56,29 +81,22 @@ class _Enough(Exception):
 
 
 class _Saved(Value):
-    """One tensor that the first run saved and let go."""
+    """One tensor that the first run saved and let go. A replay gives it the `version` to expect."""
 
     version = 0
-    shape: torch.Size | None = None  # a nested tensor has none
     raggedness: Raggedness | None = None
+    sample: Sample = None
+    source: tuple[Tensor, Any] | None = None  # an input, which is held anyway, and its storage then
 
     def __init__(self, frame: "Frame", tensor: Tensor) -> None:
         self.recipe, self.tensor = frame, None
-        self.dtype = tensor.dtype
-        if not tensor.is_nested:
-            self.shape = tensor.shape
-        elif tensor.layout is torch.jagged:
+        self.kind = None if tensor.is_nested else tensor.shape, tensor.dtype
+        if self.kind[0] is None and tensor.layout is torch.jagged:
             self.raggedness = Raggedness(tensor)
 
-    def receive(self, tensor: Tensor, version: int) -> None:
-        """Take a replay's tensor, which had `version` when it was saved."""
-        if self.raggedness is not None and version_of(tensor) == version:
-            tensor = self.raggedness.over(tensor)  # autograd knows the first run's ragged dimension
-            version = version_of(tensor)
-        self.version = version
-        self.fill(tensor)
-
     def get(self) -> Tensor:
+        if self.source is not None and self.source[0].untyped_storage() is not self.source[1]():
+            return self.source[0]  # it has been given other `data`, which autograd would read too
         tensor = Value.get(self) if self.tensor is None else self.tensor
         if version_of(tensor) != self.version:
             raise Overwritten
@@ -90,32 +108,38 @@ class Frame(Packer):
 
     counts = True
 
-    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot) -> None:
-        self.region = region
+    def __init__(self, mode: Full, forward: Forward, snapshot: Snapshot) -> None:
+        self.mode, self.region = mode, mode.region
         self.forward = forward
         self.snapshot = snapshot
         self.saved: dict[int, weakref.ref[_Saved]] = {}
+        self.resident: set[int] = set()  # the places of the module's own tensors
         self.outputs: dict[int, tuple[weakref.ref[Value], int]] = {}  # by place, with the storage's size
         self.inputs: list[Value] = []
         self.on_replay: Callable[[], None] | None = None
         self._count = 0
         self._running = True
         self._check = snapshot.check if snapshot.has_values else None
-        self._first: FirstRunRecord | None = None  # of a checked call
+        self._first: FirstRunRecord | None = None  # of a fully checked call
+        self._is_sampled = self._check is not None and not self._check.is_on
+        self._output_samples: list[Sample] = []
+        self._held_inputs: Collection[int] = ()
+        self._sampled: Any = None  # the storage of the latest tensor to be sampled, weakly
 
     @property
     def owner(self) -> "Frame":
         return self
 
-    def first_run(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        snapshot = self.snapshot
+    def first_run(self, call: Call) -> Any:
+        snapshot, keeper = self.snapshot, call.keeper
         self.in_replay, self.records = keeper.in_replay, keeper.records
         inputs = snapshot.input_tensors
+        self._held_inputs = set(map(id, inputs)) if keeper.is_idle else ()
         try:
             if self.in_replay:
                 snapshot.hold_inputs(keeper)  # now, so that the outer replay may stop short of this call
             with self.hooks():
-                output = snapshot.run_first(self.forward, args, kwargs)
+                output = snapshot.run_first(call)
             if not self.in_replay:
                 snapshot.hold_inputs(keeper)
         except BaseException:
@@ -123,13 +147,15 @@ class Frame(Packer):
             self._first = None
             raise
         finally:
-            self._running = False
+            self._running, self._held_inputs = False, ()
         self.inputs = [guard.dropped for guard in snapshot.inputs if guard.dropped is not None]
         if self._check is not None:
-            self._check.end_first_run()
+            self._check.end_first_run(self._count)
             if self._check.is_on:
                 self._first = self._first or FirstRunRecord()
                 self._first.finish(self._count, output, self._recomputed(inputs))
+            else:
+                self._output_samples = list(map(sample, tensors_in(output)))
         elif not (snapshot.has_values or self.in_replay):
             note_unchecked_save(self, None)
         if not self.in_replay and dropping.offers_outputs(self.region):
@@ -142,18 +168,26 @@ class Frame(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
         self._count += 1
-        if type(tensor) is nn.Parameter or storage_of(tensor) in self.snapshot.state_storages:
-            return Resident(tensor)
-        dropped = None if self.in_replay else dropping.find_dropped(tensor)
-        if dropped is not None:
+        if type(tensor) is nn.Parameter or (storage := storage_of(tensor)) in self.snapshot.state_storages:
+            self.resident.add(place)
+            return Resident(tensor, is_input=True)
+        if dropping.offers and not self.in_replay and (dropped := dropping.find_dropped(tensor)) is not None:
             return dropped
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
-        if (check := self._check) is not None:
-            check.follow(place)
-            if check.is_on:
-                self._first = self._first or FirstRunRecord()
-                self._first.add(place, tensor)
+        is_input = id(tensor) in self._held_inputs and storage is not None and not version_of(tensor)
+        if is_input and not tensor.is_leaf:
+            saved.source = tensor, weakref.ref(storage)
+        if self._is_sampled:
+            # An input has a guard, and several ops often save one tensor in a row.
+            if storage is None or not (is_input or (reference := weakref.ref(storage)) is self._sampled):
+                saved.sample = quick_sample(tensor, storage)
+                self._sampled = (
+                    reference if storage is not None and storage.nbytes() == tensor.nbytes else None
+                )
+        elif self._check is not None:
+            self._first = self._first or FirstRunRecord()
+            self._first.add(place, tensor)
         elif not (self.snapshot.has_values or self.in_replay):
             note_unchecked_save(self, tensor)
         return saved
@@ -165,27 +199,41 @@ class Frame(Packer):
         self.replay(saved=True, outputs=False)
 
     def replay(self, *, saved: bool, outputs: bool) -> None:
-        region = self.region
         dropping.withdraw_offers()
         if self.on_replay is not None:
             self.on_replay()
-        first = None if self._running else self._first
         wanted = self._wanted() if saved else {}
-        stop_early = self._running or (region.may_stop_early and not outputs)
-        comparison = None if first is None else Comparison(first, outputs_matter=outputs)
-        while True:
-            replay = _Replay(region, wanted, stop_early, first)
-            output = self._run_again(replay)
-            if replay.went_on and not self._running:
-                region.may_stop_early = False
-            elif comparison is None or replay.record is None or self._accepts(comparison, replay):
-                break
-            stop_early, output = False, None
+        replay, output = self.snapshot.cpu_draws.attempt(partial(self._checked_replay, wanted, outputs))
         if self.snapshot.check is not None and not self._running:
             self.snapshot.check.note_backward(is_conclusive=bool(wanted) or not self.saved)
         replay.deliver()
         if outputs:
             self._deliver_outputs(output)
+
+    def _checked_replay(self, wanted: dict[int, _Saved], outputs: bool) -> tuple["_Replay", Any]:
+        first = None if self._running else self._first
+        stop_early = self._running or (self.mode.may_stop_early and not outputs)
+        comparison = None if first is None else Comparison(first, outputs_matter=outputs)
+        samples = SampleCheck(self.region, partial(_other_values, self.region, self._count))
+        is_careful = self.mode.changes_saved_tensors
+        while True:
+            replay = _Replay(self, wanted, stop_early, first, samples if is_careful else None)
+            output = self._run_again(replay)
+            if replay.went_on and not self._running:
+                self.mode.may_stop_early = False
+            elif not (is_careful or replay.matches(samples)):
+                is_careful = self.mode.changes_saved_tensors = True
+            elif comparison is None or replay.record is None or self._accepts(comparison, replay):
+                break
+            else:
+                stop_early = False
+            stop_early, output = stop_early and (self._running or self.mode.may_stop_early), None
+        # A tensor that needs no gradient and changes no output is a kernel's scratch space.
+        if outputs or replay.suspect is not None:
+            for expected, tensor in zip(self._output_samples, tensors_in(output), strict=False):
+                if not samples.matches(self._count, expected, tensor):
+                    raise samples.refusal(self._count if replay.suspect is None else replay.suspect)
+        return replay, output
 
     def _run_again(self, replay: "_Replay") -> Any:
         output, inputs = self.snapshot.run_again(partial(replay.call, self.forward))
@@ -195,9 +243,11 @@ class Frame(Packer):
     def _accepts(self, comparison: Comparison, replay: "_Replay") -> bool:
         assert replay.record is not None
         try:
-            return comparison.accepts(replay.record)
+            is_accepted = comparison.accepts(replay.record)
         except Changed as change:
-            raise self.region.refusal(str(change), _HIDDEN_STATE) from None
+            raise self.region.refusal(str(change), HIDDEN_STATE) from None
+        self.region.habits.is_noisy |= comparison.found_noise
+        return is_accepted
 
     def _recomputed(self, inputs: list[Tensor]) -> Iterator[Tensor]:
         """Those of a run's inputs that another region makes again, and so may bring its noise."""
@@ -219,10 +269,15 @@ class Frame(Packer):
         tensors = list(tensors_in(output))
         for place, (reference, size) in self.outputs.items():
             if place >= len(tensors) or tensors[place].untyped_storage().nbytes() != size:
-                raise self.region.refusal("its output had another shape when it was run again", _HIDDEN_STATE)
+                raise self.region.refusal("its output had another shape when it was run again", HIDDEN_STATE)
             value = reference()
             if value is not None and value.tensor is None:
                 value.fill(alias(tensors[place]))
+
+
+def _other_values(region: Region, count: int, place: int) -> Exception:
+    what = "its output" if place == count else f"saved tensor {place + 1} of {count}"
+    return region.refusal(f"{what} had other values when it was run again", HIDDEN_STATE)
 
 
 class _Outputs:
@@ -243,26 +298,29 @@ class _Replay(Packer):
     """Collects, by their order, the saved tensors of a second run.
 
     Given the `first` run's record, it stops early only if all is the same so far. Otherwise it runs to the
-    end, and leaves a `record` of its own.
+    end, and leaves a `record` of its own. Given `samples`, it compares each tensor as it is saved.
     """
 
     counts = in_replay = True
 
     def __init__(
-        self, region: Region, wanted: dict[int, _Saved], stop_early: bool, first: FirstRunRecord | None
+        self,
+        frame: Frame,
+        wanted: dict[int, _Saved],
+        stop_early: bool,
+        first: FirstRunRecord | None,
+        samples: SampleCheck | None,
     ) -> None:
-        self.wanted = wanted
+        self.wanted, self._first, self._samples = wanted, first, samples
+        self._mode, self._region, self._resident = frame.mode, frame.region, frame.resident
         self.record: RunRecord | None = None
-        self._first = first
-        self._region = region
-        self._stop_early = stop_early
-        self._last = max(wanted, default=-1)
-        self._count = 0
-        self._found: dict[int, tuple[Tensor, int]] = {}
+        self.suspect: int | None = None  # the first tensor that needs no gradient and has other values
+        self.went_on = False  # forward caught what should have ended it, and took some other path
+        self._last = max(wanted, default=-1) if stop_early else sys.maxsize
+        self._count = self._stops = 0
+        self._found: dict[int, Resident] = {}
         self._at_stop: RunRecord | None = None
         self._may_be_filling = -1  # an op that has saved what it may yet fill, as RReLU does its noise
-        self._stops = 0
-        self.went_on = False  # forward caught what should have ended it, and took some other path
 
     def call(self, forward: Forward, args: Any, kwargs: Any) -> Any:
         with refusing_failures(self._region), self.hooks():
@@ -273,27 +331,49 @@ class _Replay(Packer):
                     raise
                 self.went_on = self._stops > 1
                 return None
+            finally:
+                for held in self._found.values():  # an op's own result would keep its graph alive
+                    held.tensor = alias(held.tensor) if held.tensor.requires_grad else held.tensor
         self.went_on = self._stops > 0
         return output
 
     def pack(self, tensor: Tensor) -> Held:
-        place, held = self._count, Resident(tensor)
+        """All that can wait is left until forward ends, when it takes a third of the time."""
+        place = self._count
         self._count += 1
-        if (saved := self.wanted.get(place)) is not None:
-            shape = None if tensor.is_nested else tensor.shape
-            if shape != saved.shape or tensor.dtype is not saved.dtype:
-                then, now = f"{saved.dtype}{list(saved.shape or ())}", f"{tensor.dtype}{list(shape or ())}"
-                cause = f"it saved {then} for backward, and {now} when run again"
-                raise self._region.refusal(cause, _HIDDEN_STATE)
-            self._found[place] = alias(tensor) if held.tensor.requires_grad else held.tensor, held.version
-            if held.version == 0 and not tensor.requires_grad and tensor.is_floating_point():
+        if place not in self.wanted:
+            held = Resident(tensor, is_input=place in self._resident)
+        else:
+            held = self._found[place] = Resident(tensor, is_input=True)
+            if self._samples is not None and not self._matches(self._samples, place, tensor):
+                if tensor.requires_grad:
+                    raise self._samples.refusal(place)
+                self.suspect, self._last = place if self.suspect is None else self.suspect, sys.maxsize
+            if (
+                place + 2 > self._last
+                and not (tensor.requires_grad or held.version)
+                and tensor.is_floating_point()
+            ):
                 self._may_be_filling = next_node_number()
-        if place >= self._last and self._stop_early and self._may_be_filling != next_node_number():
+        if place >= self._last and self._may_be_filling != next_node_number():
             if self._stops or self._is_same_so_far():
                 self._stops += 1
                 raise _Enough
-            self._stop_early = False
+            self._last = sys.maxsize
         return held
+
+    def matches(self, samples: SampleCheck) -> bool:
+        """Whether the tensors, as forward has left them, match the first run's as they were saved."""
+        return all(self._matches(samples, place, held.tensor) for place, held in self._found.items())
+
+    def _matches(self, samples: SampleCheck, place: int, tensor: Tensor) -> bool:
+        saved = self.wanted[place]
+        if (kind := (None if tensor.is_nested else tensor.shape, tensor.dtype)) != saved.kind:
+            then, now = (f"{dtype}{list(shape or ())}" for shape, dtype in (saved.kind, kind))
+            raise self._region.refusal(
+                f"it saved {then} for backward, and {now} when run again", HIDDEN_STATE
+            )
+        return saved.sample is None or samples.matches(place, saved.sample, tensor)
 
     def skip(self, tensor: Tensor) -> None:
         self.pack(tensor)
@@ -304,7 +384,7 @@ class _Replay(Packer):
         self.record = self._read(self._first)
         self.record.finish(self._count, output, recomputed_inputs)
         if self._at_stop is not None and changed_places(self._at_stop, self.record):
-            self._region.may_stop_early = False  # forward writes to a saved tensor after its last save
+            self._mode.may_stop_early = False  # forward writes to a saved tensor after its last save
 
     def _is_same_so_far(self) -> bool:
         if self._first is None:
@@ -313,12 +393,17 @@ class _Replay(Packer):
         return not changed_places(self._first, self._at_stop)
 
     def _read(self, first: FirstRunRecord) -> RunRecord:
-        return first.read_again({place: tensor for place, (tensor, _) in self._found.items()})
+        return first.read_again({place: held.tensor for place, held in self._found.items()})
 
     def deliver(self) -> None:
         if len(self._found) < len(self.wanted):
-            raise self._region.refusal("it saved fewer tensors for backward when run again", _HIDDEN_STATE)
-        for place, (tensor, version) in self._found.items():
-            self.wanted[place].receive(tensor, version)
+            raise self._region.refusal("it saved fewer tensors for backward when run again", HIDDEN_STATE)
+        for place, held in self._found.items():
+            saved, tensor, version = self.wanted[place], held.tensor, held.version
+            if saved.raggedness is not None and version_of(tensor) == version:
+                tensor = saved.raggedness.over(tensor)  # autograd knows the first run's ragged dimension
+                version = version_of(tensor)
+            saved.version = version
+            saved.fill(tensor)
         # A hook may have kept the second run's graph, and that refers to this object.
         self.wanted, self._found = {}, {}

@@ -18,10 +18,11 @@ from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
 from ckconf.runtime.modes.chunked_loss.expression import Node, Operand
 from ckconf.runtime.modes.chunked_loss.head import Head
-from ckconf.runtime.modes.chunked_loss.history import Call
+from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
 from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
-from ckconf.runtime.modes.tiling.gradients import GradientSums, placeholder, wide
+from ckconf.runtime.modes.tiling.call import refusing_obstacles
+from ckconf.runtime.modes.tiling.gradients import GradientSums, needs_whole_graph, placeholder, wide
 from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 
 
@@ -29,7 +30,7 @@ from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 class Reduction:
     source: Meaning
     node: Node
-    call: Call  # the user's own, for a whole gradient
+    call: Invocation  # the user's own, for a whole gradient
     samples: Sequence[Tensor]  # the node's results on one row
     keeps_axis: bool = False
     # With a scale, the result is the sum over the rows times that, in `dtype`.
@@ -67,34 +68,38 @@ class Reduction:
     def backward(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
         """The gradients of the call's operands, and then of the trained tensors in the expression."""
         head, count = self.source.head, len(needed) - len(self._operands)
-        if torch.is_grad_enabled() or any(each.is_watched for each in self.source.heads):
+        if needs_whole_graph(gradient) or any(each.is_watched for each in self.source.heads):
             note_whole(head, "create_graph=True" if torch.is_grad_enabled() else "a hook on the output")
             return [*self.call.gradients(gradient, needed[:count]), *[None] * len(self._operands)]
         head.uses.has_one_gradient &= self._is_first
         sums = {
             sink: sink.arrivals().sums if isinstance(sink, Head) else GradientSums() for sink in self._sinks
         }
-        if self._early is not None:
+        if not len(self.source.rows):
+            for each in sums.values():
+                each.is_reached = True
+        elif self._early is not None:
             for sink, early in self._early.items():
                 sums[sink].absorb(self._scaled(early, gradient))
-        elif len(self.source.rows):
+        else:
             job = Job(self.node, self.source.rows, cotangent=partial(self._rows_of, self._by_row(gradient)))
             if self._sinks == [head] and not self.node.trained:
                 head.arrivals().jobs.append(job)
             else:  # the other gradients cannot wait for this head's turn
                 run_pass(head, [job], sums)
-        return [*[None] * count, *(sums[each].hand_over([each.tensor])[0] for each in self._operands)]
+        return [*[None] * count, *(sums[each].hand_over({0: each.tensor})[0] for each in self._operands)]
 
     def _goes_early(self) -> bool:
         head = self.source.head
         # In half precision an unscaled gradient underflows, and the loss's scale is not known yet.
+        # A custom backward may read state that has yet to be set.
         if not (self._sinks and self._is_first) or any(
-            h.function.dtype == torch.float16 for h in self.source.heads
+            h.function.dtype == torch.float16 or h.function.has_custom_backward for h in self.source.heads
         ):
             return False
         if not (self.likely_next is None if head.expected is None else head.expected.has_one_gradient):
             return False
-        has_row_gradients = self._sinks == [head] and not (self.node.trained or head.function.trained)
+        has_row_gradients = self._sinks == [head] and not (self.node.trained or head.trains_weights)
         return self.scale is not None or (has_row_gradients and self.samples[0].shape[1:] in ((), (1,)))
 
     def _fill(self, matrices: list[Tensor]) -> None:
@@ -137,13 +142,15 @@ class Reduction:
     def _scaled(self, early: GradientSums, gradient: Tensor) -> GradientSums:
         head = self.source.head
         if self.scale is None and early:
-            factors = gradient.new_zeros((*head.inputs[0].shape[:-1], 1), dtype=wide(gradient.dtype))
+            factors = gradient.new_zeros((*head.leading, 1), dtype=wide(gradient.dtype))
             put_rows(factors, self.source.rows.ids.reshape(-1), self._by_row(gradient).to(factors.dtype))
             gradient = factors
         if graph_is_retained():
             early = GradientSums({place: each.clone() for place, each in early.items()})
         for each in early.values():
-            each.mul_(gradient.to(each.device))
+            # Ignored labels give exact zeros, even where a loss is divided by a count of none.
+            is_zero = torch.linalg.vector_norm(each, torch.inf, -1, keepdim=bool(each.ndim)) == 0
+            each.mul_(torch.where(is_zero, 0, gradient.to(each.device)))
         return early
 
 
@@ -189,7 +196,7 @@ class HeadNode(torch.autograd.Function):
     def forward(ctx: Any, head: Head, *tensors: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.head = head
-        return placeholder((*tensors[0].shape[:-1], head.function.width), head.function.dtype, head.device)
+        return placeholder((*head.leading, head.function.width), head.function.dtype, head.device)
 
     @staticmethod
     @never_compiled
@@ -200,10 +207,13 @@ class HeadNode(torch.autograd.Function):
         if not graph_is_retained():
             ctx.head = None
         arrivals = head.take_arrivals()
-        if gradient is not None and torch.is_grad_enabled():
-            return None, *head.tiler().differentiable_gradients(head.tensors, gradient)
-        if arrivals.jobs:
-            run_pass(head, arrivals.jobs, {head: arrivals.sums})
-        if gradient is not None:
-            head.tiler().backward(gradient, head.needed, arrivals.sums)
-        return None, *arrivals.sums.hand_over(head.tensors)
+        if head.function.saves_input:
+            head.call.check_sources()
+        with refusing_obstacles(head.region):
+            if gradient is not None and needs_whole_graph(gradient):
+                return None, *head.tiler().differentiable_gradients(list(head.trained.values()), gradient)
+            if arrivals.jobs:
+                run_pass(head, arrivals.jobs, {head: arrivals.sums})
+            if gradient is not None:
+                head.tiler().backward(gradient, arrivals.sums)
+        return None, *arrivals.sums.hand_over(head.trained)

@@ -1,1 +1,0 @@
-"""What a recomputation must find as the first run found it."""
