@@ -10,15 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from ckconf._torch.autograd import in_backward
 from ckconf.errors import CkconfWarning, RecomputeError
-from ckconf.runtime.checks.schedule import CallCheck, Schedules
 from ckconf.runtime.offload import Offloader
+from ckconf.runtime.replay.habits import Habits
+from ckconf.runtime.replay.schedule import CallCheck, Schedules
 from ckconf.runtime.spec import KeptOps, RegionSpec
 from ckconf.runtime.undo import replaying as replaying
 from ckconf.runtime.undo import set_replaying
-
-_CALLS_CHECKED_AFTER_INTERFERENCE = 16
 
 
 @dataclass
@@ -40,25 +38,10 @@ class Region:
         self.offloader = offloader
         self.calls = 0
         self.notices: list[str] = []
-        # Tensors that change in place during or after a call, and so are copied as a call begins.
-        self.written: set[Hashable] = set()
-        # Parameters whose version moves though their values stay, with the versions known to be alike.
-        self.rebound: dict[Hashable, range] = {}
-        # Tensor attributes that forward replaces, and whether it has so far done so without reading them.
-        self.replaced: dict[Hashable, bool] = {}
-        self.touches_parameters = False  # so each is guarded in every call, not only in checked ones
-        self.will_adapt = False  # the latest call found something that the next will handle differently
-        self.is_noisy = False  # a recomputed tensor has differed by what may be a kernel's noise
-        self.may_stop_early = True
-        self.may_drop_outputs = True
-        self.may_reenter = spec.mode == "reentrant"
-        self.trials: dict[Hashable, Any] = {}
+        self.habits = Habits()
         self._module = weakref.ref(module)
-        self.draws_from_python = False
         self._schedules = Schedules()
         self._lock = threading.RLock()
-        self._thread: int | None = None
-        self._calls_to_check = 0
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has the policy, and learns the rest afresh."""
@@ -82,24 +65,19 @@ class Region:
     def learning(self) -> bool:
         """Whether the next call, if like the last, still differs in time and memory from later ones."""
         latest = self._schedules.latest
-        return self.will_adapt or (latest is not None and latest.is_learning)
+        return self.habits.will_adapt or (latest is not None and latest.is_learning)
 
-    def begin_call(self, module: nn.Module, situation: Hashable) -> CallCheck:
+    def begin_call(self, situation: Hashable) -> CallCheck:
         """Count a call. Each situation (train or eval, frozen or not) has a schedule of its own."""
-        check = CallCheck(self._schedules.of(situation))
-        thread = threading.get_ident()
-        if thread != self._thread and module is self._module() and not in_backward():
-            if self._thread is not None:
-                self.note_interference()
-            self._thread = thread
-        if self._calls_to_check > 0:
-            self._calls_to_check -= 1
-            check.is_on = True
-        return check
+        return CallCheck(self._schedules.of(situation))
 
-    def note_interference(self) -> None:
-        """Another thread may be drawing from the same generators, so check the next calls."""
-        self._calls_to_check = _CALLS_CHECKED_AFTER_INTERFERENCE
+    def forget_call(self) -> None:
+        """For a call that nothing will check, so that the region does not seem to be waiting for it."""
+        self._schedules.latest = None
+
+    def check_next_step(self) -> None:
+        if self._schedules.latest is not None:
+            self._schedules.latest.check_next_step()
 
     def lock_for(self, module: nn.Module) -> AbstractContextManager[Any]:
         """Keeps other threads out while a replay has the module's state rolled back.

@@ -7,7 +7,6 @@ import copy
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,25 +16,26 @@ from torch import nn
 
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
+from ckconf.runtime.call import Forward
 from ckconf.runtime.compiled import compiled_spec, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
+from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
 
-Forward = Callable[..., Any]
-
-_REDUCE_METHOD = "__reduce_ex__"
+REDUCE_METHOD = "__reduce_ex__"
 
 
 class Wrapper:
     """With a region, runs it. With none, stands on an ancestor of a `drop_output` region."""
 
     # No __dict__, so that functools.wraps copies nothing out of it.
-    __slots__ = ("__weakref__", "_compiled", "_module", "active", "region", "shadowed")
+    __slots__ = ("__weakref__", "_compiled", "_module", "active", "mode", "region", "shadowed")
 
     def __init__(self, module: nn.Module, region: Region | None, shadowed: Forward | None = None) -> None:
         # Weak, so that deleting a model frees its memory at once, not at the next garbage collection.
         self._module = weakref.ref(module)
         self.region = region
+        self.mode = None if region is None else MODES[region.spec.mode](region)
         self.shadowed = shadowed  # a `forward` that the instance had of its own
         self.active = True
         self._compiled = None if region is None else compiled_spec(region.spec)
@@ -44,14 +44,14 @@ class Wrapper:
         module = self.module
         # A partial, because torch.compile cannot trace the making of a bound method.
         forward = self.shadowed if self.shadowed is not None else partial(type(module).forward, module)
-        if not self.active or not torch.is_grad_enabled():
+        if not (self.active and (torch.is_grad_enabled() or self._acts_without_gradients())):
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
             if is_recording():
                 return forward(*args, **kwargs)
-            if self.region is None:
+            if self.mode is None:
                 return call_dropping(forward, args, kwargs)
-            return call_region(self.region, module, forward, args, kwargs)
+            return call_region(self.mode, module, forward, args, kwargs)
         if self._compiled is None or is_exporting():
             return forward(*args, **kwargs)
         # After a graph break, torch's checkpoint would run uncompiled, with no replay of state. A break
@@ -59,6 +59,11 @@ class Wrapper:
         for _ in range(1):
             output = trace_region(self._compiled, forward, args, kwargs)
         return output
+
+    def _acts_without_gradients(self) -> bool:
+        return (
+            not torch.compiler.is_compiling() and self.mode is not None and self.mode.acts_without_gradients
+        )
 
     @property
     def module(self) -> nn.Module:
@@ -97,11 +102,9 @@ class Wrapper:
             "active": self.active,
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def load(self, state: dict[str, Any]) -> None:
         Wrapper.__init__(self, state["module"], state["region"], state["shadowed"])
         self.active = state["active"]
-        if self.active:
-            vars(self.module)[_REDUCE_METHOD] = _Reducer(self)  # older files lack it
 
     def put_on(self) -> None:
         attributes = vars(self.module)
@@ -121,11 +124,11 @@ class Wrapper:
 
     def intercept_copies(self) -> None:
         """A shallow copy of the module would share this wrapper, and so run the original."""
-        vars(self.module).update({REPLICATE_METHOD: _Replicator(self), _REDUCE_METHOD: _Reducer(self)})
+        vars(self.module).update({REPLICATE_METHOD: _Replicator(self), REDUCE_METHOD: _Reducer(self)})
 
     def take_off(self) -> None:
         attributes = vars(self.module)
-        del attributes[REPLICATE_METHOD], attributes[_REDUCE_METHOD]
+        del attributes[REPLICATE_METHOD], attributes[REDUCE_METHOD]
         if attributes.get("forward") is not self:
             self.active = False  # someone has wrapped it since, and goes on calling it
         elif self.shadowed is None:
@@ -144,6 +147,7 @@ class _Replicator:
         module = self.wrapper.module
         replica: nn.Module = getattr(type(module), REPLICATE_METHOD)(module)
         vars(replica)["forward"] = wrapper = Wrapper(replica, self.wrapper.region, self.wrapper.shadowed)
+        wrapper.mode = self.wrapper.mode
         wrapper.intercept_copies()
         return replica
 
@@ -166,7 +170,7 @@ class _Reducer:
         twin = copy.copy(_Reduced(type(module).__reduce_ex__(module, 4)))
         assert isinstance(twin, nn.Module)
         attributes = vars(twin)
-        del attributes[REPLICATE_METHOD], attributes[_REDUCE_METHOD]
+        del attributes[REPLICATE_METHOD], attributes[REDUCE_METHOD]
         if attributes.get("forward") is wrapper:
             region = None if wrapper.region is None else copy.copy(wrapper.region)
             if region is not None:

@@ -98,6 +98,17 @@ def test_a_late_peak_that_no_estimate_sees_is_measured(tmp_path):
 
 
 @pytest.mark.slow
+def test_what_the_script_keeps_from_step_to_step_adds_up(tmp_path):
+    def trainer(size, callbacks):
+        kept = []
+        leak = AfterEachStep(lambda model: kept.append(torch.ones(size)))
+        return trainer_for(llama(), tmp_path, [*callbacks, leak], rows(*[16] * 12))
+
+    error, steps = stopped_between(lambda each: trainer(1, each), lambda each: trainer(2**18, each))
+    assert "measured peak" in error and steps in (6, 7)
+
+
+@pytest.mark.slow
 def test_the_baseline_has_the_scripts_own_checkpointing(tmp_path):
     def train(*callbacks, own):
         trainer_for(llama(), tmp_path, callbacks, rows(256), activation_checkpointing=own).train()
@@ -119,6 +130,14 @@ def test_far_from_the_limit_only_the_first_batch_is_traced_and_the_script_may_pr
         llama(), tmp_path, [PolicyCallback(limited(budget="1GiB")), profile], rows(8, 16, 24, 32)
     ).train()
     assert len(traces) == 2  # with the policy, and without
+
+
+def test_stretches_record_no_label_that_could_end_in_the_next():
+    from ckconf._torch.profiler import cpu_allocator_events
+
+    with cpu_allocator_events(labels=False) as events, torch.profiler.record_function("step"):
+        torch.ones(8)
+    assert [(event.label, event.nbytes) for event in events] == [(None, 32), (None, -32)]
 
 
 def test_host_memory_is_held_to_its_limit():

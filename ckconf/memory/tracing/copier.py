@@ -26,7 +26,7 @@ from ckconf._torch.estimating import inner_tensors
 from ckconf.memory.tracing import namespaces
 from ckconf.memory.tracing.namespaces import Variable, is_users
 from ckconf.memory.tracing.values import UnknownValueError
-from ckconf.runtime.state.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
+from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
 
 # A model may point at its trainer, and that at a data set. Past these bounds, data is shared.
 _MOST_RECORDS = 1_000  # in a list

@@ -8,17 +8,17 @@ call is tested for what the trial ruled out, and one that fails is undone and ru
 import gc
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ckconf._torch.autograd import (
     backward_reaches_all_leaves,
+    function_class_of,
     gradient_hooks_of,
     graph_is_retained,
     next_node_number,
@@ -28,13 +28,18 @@ from ckconf._torch.autograd import (
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
-from ckconf.runtime.checks import noise
-from ckconf.runtime.checks.fingerprint import Fingerprint, differing, fingerprint
-from ckconf.runtime.modes.full import Forward, Frame, refusing_failures
+from ckconf.runtime.call import Call, Forward
+from ckconf.runtime.modes.full import HIDDEN_STATE, Frame, Full, refusing_failures
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay import noise
+from ckconf.runtime.replay.code import is_own_module
+from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.replay.sample import Sample, sample
+from ckconf.runtime.replay.sample_check import SampleCheck
+from ckconf.runtime.replay.snapshot import Purpose, Snapshot
+from ckconf.runtime.replay.transcript import Transcript
+from ckconf.runtime.replay.weights import hook_keys, remove_new_hooks
 from ckconf.runtime.saved.holding import Keeper
-from ckconf.runtime.state.snapshot import Snapshot
-from ckconf.runtime.state.weights import hook_keys, remove_new_hooks
 from ckconf.runtime.tensors import is_strided, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
 
@@ -48,17 +53,14 @@ _SPECIAL_BACKWARD = "it is differentiated by `autograd.grad`, with `inputs=` or 
 _IN_PLACE = re.compile(r"(?!requires_grad).*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or))__")
 
 
-# With gradients off some ops take another kernel. Its result agrees in about this share of the digits.
-_AGREEING_DIGITS = 0.7
 _UNDONE = object()
 
 
-class _TensorTracker(TorchFunctionMode):
+class _TensorTracker(Transcript):
     """Follows a first run: the functions that it calls, and the tensors that it makes, reads and writes."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self.structure = 0
+        super().__init__(_labels_of(snapshot))
         self.reads_outer_graph = self.reads_outer_leaf = False
         self.inputs = snapshot.input_tensors
         self.given = self.inputs + [guard.itself for guard in snapshot.state if guard.itself is not None]
@@ -74,7 +76,7 @@ class _TensorTracker(TorchFunctionMode):
         if not has_graph and (_IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs):
             self._copy_inputs_under(kwargs.get("out", args[:1]))
         result = func(*args, **kwargs)
-        self.structure = hash((self.structure, name))
+        self.note(func, args, kwargs, result)
         operands, results = list(tensors_in((args, kwargs))), set(map(id, tensors_in(result)))
         for tensor in tensors_in(result):
             if not any(tensor is operand for operand in operands):
@@ -120,6 +122,13 @@ class _TensorTracker(TorchFunctionMode):
         return [t for t in alive if _can_have_gradient(t) and t.numel() and not isinstance(t, nn.Parameter)]
 
 
+def _labels_of(snapshot: Snapshot) -> dict[int, Hashable]:
+    """For a transcript: the weights, which a replay is given themselves."""
+    return {
+        id(g.itself): g.path for g in snapshot.state if type(g.itself) is nn.Parameter and not g.was_written
+    }
+
+
 def _can_have_gradient(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
@@ -143,35 +152,69 @@ def _share_memory(outputs: list[Tensor], given: list[Tensor]) -> bool:
 
 
 @dataclass
-class _Trial:
+class _TrialCall:
     """A call that ran as `full`. It has `passed` once its backward has come."""
 
     frame: weakref.ref[Frame]
     passed: bool = False
 
 
-def call_reentrant(frame: Frame, module: nn.Module, keeper: Keeper, args: Any, kwargs: Any) -> Any:
-    region, snapshot = frame.region, frame.snapshot
-    if not region.may_reenter or keeper.in_replay:
-        return frame.first_run(keeper, args, kwargs)
-    if (obstacle := _obstacle(snapshot, keeper)) is not None:
-        region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
-        return frame.first_run(keeper, args, kwargs)
+class Reentrant(Full):
+    is_bitwise = False
+    lost_when_compiled = "`reentrant` (it runs as `full`)"
 
-    trial: _Trial | None = region.trials.get(snapshot.situation)
-    if trial is not None and trial.passed:
-        output = _Reentry(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
-        if output is not _UNDONE:
-            return output
-        snapshot = Snapshot(region, module, args, kwargs, keeper)
-        assert snapshot.check is not None
-        snapshot.check.is_on = True  # the run that was undone may have changed hidden state
-        return Frame(region, frame.forward, snapshot).first_run(keeper, args, kwargs)
-    if trial is not None and trial.frame() is not None:
-        _give_way(region, "it runs more than once before a backward")
-        return frame.first_run(keeper, args, kwargs)
-    output, region.trials[snapshot.situation] = _run_on_trial(frame, keeper, args, kwargs)
-    return output
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.may_reenter = True
+        self.runs_alike = False  # with gradients off and on, as a call has shown
+        self._trials: dict[Hashable, _TrialCall] = {}  # by situation
+
+    def snapshot(self, call: Call) -> Snapshot:
+        return Snapshot(self.region, call, Purpose.ROLL_BACK if self.may_reenter else Purpose.REPLAY)
+
+    def first_run(self, call: Call, snapshot: Snapshot) -> Any:
+        if not self.may_reenter or call.keeper.in_replay:
+            return super().first_run(call, snapshot)
+        if (obstacle := _obstacle(snapshot, call.keeper)) is not None:
+            self.region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
+            return super().first_run(call, snapshot)
+
+        trial = self._trials.get(snapshot.situation)
+        if trial is not None and trial.passed:
+            output = _Reentry(self, call.forward, snapshot).first_run(call)
+            if output is not _UNDONE:
+                return output
+            snapshot = self.snapshot(call)
+            assert snapshot.check is not None
+            snapshot.check.is_on = True  # the run that was undone may have changed hidden state
+        elif trial is not None and trial.frame() is not None:
+            self.give_way("it runs more than once before a backward")
+        else:
+            return self._run_on_trial(call, snapshot)
+        return super().first_run(call, snapshot)
+
+    def give_way(self, reason: str) -> None:
+        if self.may_reenter:
+            self.may_reenter = False
+            self.region.notify(f"runs as `full`, not `reentrant`, because {reason}")
+
+    def _run_on_trial(self, call: Call, snapshot: Snapshot) -> Any:
+        frame, first_node = Frame(self, call.forward, snapshot), next_node_number()
+        boundary = {tensor.grad_fn for tensor in snapshot.input_tensors}
+        with _TensorTracker(snapshot) as tracker:
+            output = frame.first_run(call)
+        outputs = list(_own_outputs(tree_leaves(output), tracker.given).values())
+        if reason := tracker.obstacle(output) or _obstacle_in_graph(outputs, boundary, first_node):
+            self.give_way(reason)
+        trial = self._trials[snapshot.situation] = _TrialCall(weakref.ref(frame))
+
+        def judge() -> None:
+            if torch.is_grad_enabled() or not backward_reaches_all_leaves():
+                self.give_way(_SPECIAL_BACKWARD)
+            trial.passed = True
+
+        frame.on_replay = judge
+        return output
 
 
 def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
@@ -194,31 +237,6 @@ def _writes_input(snapshot: Snapshot) -> bool:
     """The second run would work on a copy, and the gradient would stop there."""
     parameters = [guard for guard in snapshot.state if guard.needs_grad]
     return any(guard.was_written for guard in snapshot.inputs + parameters)
-
-
-def _give_way(region: Region, reason: str) -> None:
-    if region.may_reenter:
-        region.may_reenter = False
-        region.notify(f"runs as `full`, not `reentrant`, because {reason}")
-
-
-def _run_on_trial(frame: Frame, keeper: Keeper, args: Any, kwargs: Any) -> tuple[Any, _Trial]:
-    region, first_node = frame.region, next_node_number()
-    boundary = {tensor.grad_fn for tensor in frame.snapshot.input_tensors}
-    with _TensorTracker(frame.snapshot) as tracker:
-        output = frame.first_run(keeper, args, kwargs)
-    outputs = list(_own_outputs(tree_leaves(output), tracker.given).values())
-    if reason := tracker.obstacle(output) or _obstacle_in_graph(outputs, boundary, first_node):
-        _give_way(region, reason)
-    trial = _Trial(weakref.ref(frame))
-
-    def judge() -> None:
-        if torch.is_grad_enabled() or not backward_reaches_all_leaves():
-            _give_way(region, _SPECIAL_BACKWARD)
-        trial.passed = True
-
-    frame.on_replay = judge
-    return output, trial
 
 
 @dataclass
@@ -249,7 +267,7 @@ class _Outcome:
         gaps = noise.distances([(tensors[place][0], tensors[place][-1]) for place in changed])
         spreads = noise.distances([(tensors[place][1], tensors[place][-1]) for place in changed])
         for place, gap, spread in zip(changed, gaps, spreads, strict=True):
-            if gap > rounding**_AGREEING_DIGITS + noise.allowance(spread, rounding):
+            if gap > noise.between_kernels(rounding) + noise.allowance(spread, rounding):
                 is_output = place < len(self.outputs)
                 return (
                     "it gives another result with gradients on than with them off"
@@ -269,6 +287,10 @@ def _obstacle_in_graph(outputs: list[Tensor], boundary: set[Any], first_node: in
                 return _OUTER_GRAPH
             if not ends.isdisjoint(node.next_functions):
                 return _CHAINED
+            if isinstance(node, torch.autograd.function.BackwardCFunction) and is_own_module(
+                function_class_of(node).__module__
+            ):
+                return "it has a custom backward, and no check could compare what forward leaves for that"
             pending += [parent for parent, _ in node.next_functions if parent is not None]
     if not all(tensor.requires_grad for tensor in outputs):
         return "an output needs no gradient, and it could not tell when one is needed"
@@ -278,9 +300,9 @@ def _obstacle_in_graph(outputs: list[Tensor], boundary: set[Any], first_node: in
 class _Reentry:
     """One call that runs with gradients off, and again in its backward."""
 
-    def __init__(self, region: Region, forward: Forward, snapshot: Snapshot) -> None:
+    def __init__(self, mode: Reentrant, forward: Forward, snapshot: Snapshot) -> None:
         assert snapshot.check is not None
-        self._region = region
+        self._mode, self._region = mode, mode.region
         self._forward = forward
         self._snapshot = snapshot
         self._check = snapshot.check
@@ -289,8 +311,10 @@ class _Reentry:
         self._autocast: torch.dtype | None = None
         self._weights = [g.itself for g in snapshot.state if g.itself is not None and g.needs_grad]
         self._reads_outer_leaf = False
+        self._samples: list[Sample] = []
+        self._transcript: list[Hashable] = []
 
-    def first_run(self, keeper: Keeper, args: Any, kwargs: Any) -> Any:
+    def first_run(self, call: Call) -> Any:
         """The call's output, or `_UNDONE` if it has to run again as `full`."""
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
         tracker = _TensorTracker(snapshot)
@@ -299,7 +323,7 @@ class _Reentry:
                 # A weight cast with gradients off must not be found later by code that needs its gradient.
                 undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
                 torch.set_autocast_cache_enabled(False)
-                output = snapshot.run_first(self._forward, args, kwargs)
+                output = snapshot.run_first(call)
             snapshot.notice_writes()
             cause = tracker.obstacle(output)
         except RuntimeError as error:
@@ -310,19 +334,21 @@ class _Reentry:
             output = None
             self._undo(tracker, cause)
             return _UNDONE
-        snapshot.hold_inputs(keeper)
+        snapshot.hold_inputs(call.keeper)
         snapshot.finish()
 
         leaves = tree_leaves(output)
         outputs = _own_outputs(leaves, tracker.given)
         self._reads_outer_leaf = tracker.reads_outer_leaf
         self._places = list(outputs)
-        self._check.follow(tracker.structure)
-        self._check.end_first_run()
+        self._transcript = tracker.entries
+        self._check.end_first_run(len(tracker.entries))
+        if torch.is_autocast_enabled(device := inputs[0].device.type):
+            self._autocast = torch.get_autocast_dtype(device)
         if self._check.is_on and snapshot.has_values:
             self._first = _Outcome.of(outputs.values(), self._region.module)
-            if torch.is_autocast_enabled(device := inputs[0].device.type):
-                self._autocast = torch.get_autocast_dtype(device)
+        elif snapshot.has_values:
+            self._samples = [sample(tensor, as_values=True) for tensor in outputs.values()]
         # With an edge to each weight, a backward that asks for the weights alone still comes here.
         attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs, *self._weights)
         stand_ins = {id(old): new for old, new in zip(outputs.values(), attached, strict=True)}
@@ -335,7 +361,7 @@ class _Reentry:
         # What the run handed to a global or a closure would be found there beside the next run's.
         if tracker.survivors([]) and (gc.collect(), tracker.survivors([]))[1]:
             raise self._refusal(_SIDE_OUTPUT)
-        _give_way(self._region, cause)
+        self._mode.give_way(cause)
 
     def backward(self, gradients: tuple[Tensor | None, ...], nodes: list[Any]) -> list[Tensor | None]:
         """The gradients of the inputs, and then of the weights. `nodes` are the next in the graph."""
@@ -349,13 +375,7 @@ class _Reentry:
             raise self._refusal(_SPECIAL_BACKWARD)
         if self._reads_outer_leaf and not accumulates:
             raise self._refusal(_OUTER_GRAPH)
-        replays: list[_Outcome] = []
-        outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
-        while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
-            if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
-                raise self._refusal(cause)
-            del outputs, inputs
-            outputs, inputs = self._snapshot.run_again(partial(self._run, replays))
+        outputs, inputs = self._snapshot.cpu_draws.attempt(self._checked_replay)
         if hook_keys(inputs + outputs):  # put there only with gradients on, so the first run did not show it
             raise self._refusal(_HOOKS)
         self._check.note_backward()
@@ -367,18 +387,48 @@ class _Reentry:
             torch.autograd.backward(roots, seeds)
         return [tensor.grad if tensor.requires_grad else None for tensor in inputs] + [None] * len(weights)
 
-    def _run(self, outcomes: list[_Outcome], args: Any, kwargs: Any) -> list[Tensor]:
-        """The second run's outputs. A checked call adds to `outcomes`."""
+    def _checked_replay(self) -> tuple[list[Tensor], list[Tensor]]:
+        replays: list[_Outcome] = []
+        transcript = Transcript(_labels_of(self._snapshot))
+        outputs, inputs = self._snapshot.run_again(partial(self._run, replays, transcript))
+        while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
+            if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
+                raise self._refusal(cause)
+            del outputs, inputs
+            outputs, inputs = self._snapshot.run_again(partial(self._run, replays, Transcript({})))
+        self._region.habits.is_noisy |= len(replays) > 1
+        rounding = noise.rounding_of_dtypes(
+            [self._autocast or torch.float32, *(each.dtype for each in outputs)]
+        )
+        refusal = partial(_other_result, self._region)
+        samples = SampleCheck(self._region, refusal, noise.between_kernels(rounding))
+        if not all(map(samples.matches, range(len(outputs)), self._samples, outputs)):
+            raise _other_result(self._region)
+        # A scale that a zero weight hides from the result still changes that weight's gradient.
+        if transcript.is_whole and transcript.entries != self._transcript:
+            if self._mode.runs_alike:
+                raise _other_result(self._region)
+            self._mode.give_way("it calls other functions with gradients on than with them off")
+        self._mode.runs_alike = self._mode.may_reenter
+        return outputs, inputs
+
+    def _run(self, outcomes: list[_Outcome], transcript: Transcript, args: Any, kwargs: Any) -> list[Tensor]:
+        """The second run's outputs. A fully checked call adds to `outcomes`."""
         with refusing_failures(self._region):
-            leaves = tree_leaves(self._forward(*args, **kwargs))
+            with transcript:
+                leaves = tree_leaves(self._forward(*args, **kwargs))
             outputs = [leaves[place] for place in self._places]
         if self._first is not None:
             outcomes.append(_Outcome.of(outputs, self._region.module))
         return outputs
 
     def _refusal(self, cause: str) -> Exception:
-        self._region.may_reenter = False
+        self._mode.may_reenter = False
         return self._region.refusal(f"{cause}, which `reentrant` cannot follow", "Use `mode: full`")
+
+
+def _other_result(region: Region, place: int = 0) -> Exception:
+    return region.refusal("it computed another result when it was run again, with gradients on", HIDDEN_STATE)
 
 
 def _gradients_without_hooks(

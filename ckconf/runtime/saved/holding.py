@@ -7,13 +7,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckconf._torch.autograd import after_backward, in_backward, saved_tensor_hooks
 from ckconf._torch.compiler import never_traced
+from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.region import Region
-from ckconf.runtime.saved.dropping import find_dropped, has_offers
+from ckconf.runtime.saved.dropping import find_dropped, offers
+from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.saved.values import Held
 from ckconf.runtime.tensors import alias, is_parameter, is_strided, version_witness
 
@@ -108,7 +110,11 @@ class Packer:
         """Take note of a tensor that another run might have packed here."""
 
     def hooks(self) -> AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack)
+        pack: Any = self.pack
+        if (watcher := function_mode_of(DataWatcher)) is not None and watcher.is_on:
+            pack = partial(watcher.pack, pack)
+            pack.__self__ = self
+        return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
 
 
 class _ForeignHooks(Packer):
@@ -158,7 +164,7 @@ class Keeper(Packer):
     @property
     def is_idle(self) -> bool:
         """Whether `pack` would leave any tensor where it is."""
-        return self._outer is None and self._shipment is None and not has_offers()
+        return self._outer is None and self._shipment is None and not offers
 
     def pack(self, tensor: Tensor) -> Held:
         dropped = None if self.in_replay else find_dropped(tensor, self._group)
@@ -175,6 +181,12 @@ class Keeper(Packer):
     def skip(self, tensor: Tensor) -> None:
         if self._outer is not None:
             self._outer.skip(tensor)
+
+    def leave_state_of(self, module: nn.Module) -> None:
+        if self._shipment is not None:
+            self.stay = {
+                t.untyped_storage() for t in (*module.parameters(), *module.buffers()) if is_strided(t)
+            }
 
     def close(self) -> None:
         if self._shipment is not None:

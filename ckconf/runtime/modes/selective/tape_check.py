@@ -7,12 +7,13 @@ from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, in_backward
 from ckconf.errors import RecomputeError
-from ckconf.runtime.checks import noise
-from ckconf.runtime.checks.comparison import measured
-from ckconf.runtime.checks.fingerprint import Fingerprint, Pair, differing
-from ckconf.runtime.checks.schedule import CallCheck
 from ckconf.runtime.layout import Layout
-from ckconf.runtime.modes.selective.steps import Call, Step
+from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner
+from ckconf.runtime.region import Region
+from ckconf.runtime.replay import noise
+from ckconf.runtime.replay.comparison import measured
+from ckconf.runtime.replay.fingerprint import Fingerprint, Pair, differing
+from ckconf.runtime.replay.schedule import CallCheck
 from ckconf.runtime.saved.values import Value
 from ckconf.runtime.tensors import whole_storage
 
@@ -24,13 +25,13 @@ class TapeCheck:
     from then on it makes a tensor that differs several times, to see how far those differ from each other.
     """
 
-    def __init__(self, call: Call, check: CallCheck) -> None:
+    def __init__(self, call: RecipeOwner, check: CallCheck) -> None:
         self._call = call
         self._check = check
         self._waiting: list[tuple[Fingerprint, Fingerprint | None]] = []
         self._inputs: list[Pair] = []
         self._is_queued = False
-        call.keeps_recipes = call.region.is_noisy
+        call.keeps_recipes = call.region.habits.is_noisy
 
     def expect_input(self, tensor: Tensor) -> Callable[[Tensor], None]:
         """For an input that another region recomputes. Call the result with what that region makes."""
@@ -43,12 +44,12 @@ class TapeCheck:
             pass
         elif first.is_cpu:
             if differing([(first, measured(tensor))]):
-                raise self._refusal()
+                raise unseen_write(self._call.region)
         elif self._call.keeps_recipes:
             runs = [first, measured(tensor)]
             while not self._is_noise(runs):
                 if len(runs) > noise.MOST_REPLAYS:
-                    raise self._refusal()
+                    raise unseen_write(self._call.region)
                 del tensor
                 tensor = self._make(value, layout)
                 runs.append(measured(tensor))
@@ -64,7 +65,7 @@ class TapeCheck:
         pending, seen = [value] * self._call.keeps_recipes, set()
         while pending:
             made = pending.pop()
-            if made not in seen and isinstance(made.recipe, Step):
+            if made not in seen and isinstance(made.recipe, OpRecipe):
                 seen.add(made)
                 made.tensor = None
                 pending += made.recipe.inputs
@@ -80,18 +81,19 @@ class TapeCheck:
         changed = [waiting[place] for place in differing(waiting)]
         if not changed:
             return self._check.note_backward()
-        self._call.region.is_noisy = True
+        self._call.region.habits.is_noisy = True
         loudest = noise.loudest_noise(noise.rounding_of([first for first, _ in (*waiting, *inputs)]))
         # The first tensor to differ is the last that backward asks for. Later ones may have amplified it.
         if changed[-1][0].chunks and noise.distances(changed[-1:])[0] > loudest:
-            raise self._refusal()
+            raise unseen_write(self._call.region)
 
     def _note_input(self, first: Fingerprint | None, tensor: Tensor) -> None:
         self._inputs.append((first, measured(whole_storage(tensor))))
 
-    def _refusal(self) -> RecomputeError:
-        return self._call.region.refusal(
-            "a recomputed tensor had other values. Something writes to it without going through "
-            "torch's ops, as an in-place Triton kernel does, or an op has state of its own",
-            "Use `mode: full`",
-        )
+
+def unseen_write(region: Region) -> RecomputeError:
+    return region.refusal(
+        "a recomputed tensor had other values. Something writes to it without going through "
+        "torch's ops, as an in-place Triton kernel does, or an op has state of its own",
+        "Use `mode: full`",
+    )

@@ -1,0 +1,98 @@
+"""A region's parameters. There are many and forward seldom touches them, so they are watched in bulk."""
+
+import threading
+from typing import Any
+
+from torch import Tensor
+
+from ckconf._torch.autograd import any_has_gradient_hooks, gradient_hooks_of
+from ckconf._torch.tensors import set_version, version_of, versions_of
+from ckconf.runtime.region import Region
+from ckconf.runtime.replay.guard import Guard, TensorPath, describe, freed, overwritten
+from ckconf.runtime.tensors import was_freed
+from ckconf.runtime.undo import Undo
+
+
+class Weights:
+    """Parameters as a call begins: `unguarded` ones, which have no `Guard`, and then the rest."""
+
+    def __init__(
+        self, region: Region, unguarded: list[tuple[Tensor, TensorPath]], guards: list[Guard]
+    ) -> None:
+        leaves = [(guard.itself, guard.path) for guard in guards if guard.itself is not None]
+        guarded = [leaf for leaf in leaves if leaf[0].requires_grad or type(leaf[0]) is not Tensor]
+        self._region = region
+        self._unguarded = unguarded
+        self._guarded = guarded
+        self.tensors = [tensor for tensor, _ in unguarded + guarded]
+        self._versions = versions_of(self.tensors[: len(unguarded)])
+        self._trainable = [tensor.requires_grad for tensor in self.tensors]
+        self._gradients = [(tensor, path, _gradient_stamp(tensor)) for tensor, path in guarded]
+        self._began_backward = False
+        self._extras = [_extras_stamp(tensor) for tensor, _ in guarded]
+
+    def watch_gradients(self) -> None:
+        """Call if the first run starts a backward, so that `finish` looks at every gradient."""
+        if not self._began_backward:
+            self._began_backward = True
+            self._gradients += [(tensor, path, _gradient_stamp(tensor)) for tensor, path in self._unguarded]
+
+    def finish(self) -> None:
+        """Look at what the first run did to the guarded ones."""
+        for tensor, path, gradient in self._gradients:
+            # Another thread's backward changes gradients too.
+            if _gradient_stamp(tensor) != gradient and (
+                self._began_backward or threading.active_count() == 1
+            ):
+                raise self._region.refusal(
+                    f"its forward changes the gradient of {describe(path)}, as a call of `backward` does, "
+                    "and would do so twice",
+                    "Use `mode: selective`, which does not call forward again",
+                )
+        for (tensor, _), extras in zip(self._guarded, self._extras, strict=True):
+            if _extras_stamp(tensor) != extras:
+                self._region.habits.touches_parameters = True
+
+    def restore(self, undo: Undo) -> None:
+        unguarded = self.tensors[: len(self._unguarded)]
+        if versions_of(unguarded) != self._versions or any(map(was_freed, unguarded)):
+            self._refuse_changes()
+        # A GAN's critic is frozen for one forward, and thawed before that forward's backward.
+        for tensor, trainable in zip(self.tensors, self._trainable, strict=True):
+            if tensor.requires_grad != trainable and tensor.is_leaf:
+                undo.callback(tensor.requires_grad_, not trainable)
+                tensor.requires_grad_(trainable)
+        for tensor, path in self._guarded if self._region.habits.rebound else ():
+            if path in self._region.habits.rebound:
+                undo.callback(set_version, tensor, version_of(tensor))
+        if any_has_gradient_hooks(self.tensors):
+            undo.callback(remove_new_hooks, self.tensors, hook_keys(self.tensors))
+
+    def _refuse_changes(self) -> None:
+        for (tensor, path), version in zip(self._unguarded, self._versions, strict=True):
+            if version_of(tensor) != version:
+                self._region.habits.touches_parameters = True
+                raise overwritten(self._region, path)
+            if was_freed(tensor):
+                raise freed(self._region, path)
+
+
+def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:
+    gradient = tensor.grad if tensor.is_leaf else None
+    return None if gradient is None else (id(gradient), version_of(gradient))
+
+
+def _extras_stamp(tensor: Tensor) -> tuple[int, ...]:
+    """Of what code hangs on a parameter: hooks and attributes."""
+    return *map(len, gradient_hooks_of(tensor)), *map(id, vars(tensor).values())
+
+
+def hook_keys(tensors: list[Tensor]) -> set[Any]:
+    return {key for tensor in tensors for hooks in gradient_hooks_of(tensor) for key in hooks}
+
+
+def remove_new_hooks(tensors: list[Tensor], known: set[Any]) -> None:
+    for tensor in tensors:
+        for hooks in gradient_hooks_of(tensor):
+            for key in hooks.keys() - known:
+                del hooks[key]
