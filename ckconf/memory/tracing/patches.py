@@ -55,13 +55,6 @@ def guard_the_program(
         if _has_data(tensor) and (isinstance(source, ShapeTensor) or is_traced()):
             raise UnknownValueError(f"it overwrites a real tensor, which it reaches {_NOT_COPIED}")
 
-    def guarded(attribute: Any) -> property:
-        def write(tensor: Tensor, value: Any) -> None:
-            require_no_data(tensor, value)
-            attribute.__set__(tensor, value)
-
-        return property(attribute.__get__, write, attribute.__delete__)
-
     def swap_tensors(first: Tensor, second: Tensor) -> None:
         require_no_data(first, second)
         require_no_data(second, first)
@@ -83,10 +76,29 @@ def guard_the_program(
                 stack.callback(Holdings(module).put_back)
         return call(module, *args, **kwargs)
 
-    stack.enter_context(patch.multiple(Tensor, data=guarded(Tensor.data), grad=guarded(Tensor.grad)))
+    for name in ("data", "grad"):
+        stack.enter_context(patch.object(Tensor, name, _Guarded(getattr(Tensor, name), require_no_data)))
     stack.enter_context(patch.object(torch.utils, "swap_tensors", swap_tensors))
     stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resize_))
     stack.enter_context(patch.object(nn.Module, "__call__", call_module))
+
+
+class _Guarded:
+    """Checks an attribute's writes. On the class it reads as torch's own, since torch caches that."""
+
+    def __init__(self, attribute: Any, check: Callable[[Tensor, Any], None]) -> None:
+        self._attribute, self._check = attribute, check
+
+    def __get__(self, tensor: Tensor | None, owner: type | None = None) -> Any:
+        return self._attribute.__get__(tensor, owner)
+
+    def __set__(self, tensor: Tensor, value: Any) -> None:
+        self._check(tensor, value)
+        self._attribute.__set__(tensor, value)
+
+    def __delete__(self, tensor: Tensor) -> None:
+        self._check(tensor, None)
+        self._attribute.__delete__(tensor)
 
 
 def _has_data(tensor: Tensor) -> bool:
