@@ -10,6 +10,7 @@ import torch
 PACKAGE = Path(__file__).parents[1] / "ckconf"
 LAYERS = [
     "errors",
+    "notes",
     "cards",
     "policy",
     "_torch",
@@ -22,8 +23,9 @@ LAYERS = [
     "planner",
     "api",
     "report",
-    "jobs",
+    "supervision",
     "integrations",
+    "jobs",
     "cli",
 ]
 ENTRY_POINTS = {"__init__", "__main__", "train"}
@@ -70,10 +72,7 @@ def test_a_layer_imports_only_from_those_before_it():
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports inside functions and for type checking count too.
-
-    `scripts/attach.py` is left out: it loads before the user's script, and imports the rest only after torch.
-    """
+    """Imports inside functions and for type checking count too."""
 
     def module_of(name):
         path = PACKAGE.parent.joinpath(*name)
@@ -83,8 +82,7 @@ def test_no_modules_import_each_other_in_a_circle():
     graph = TopologicalSorter()
     for _, place, node in nodes():
         file = place.rpartition(":")[0]
-        if not file.endswith("attach.py"):
-            graph.add(file, *(module_of(name) for name in imported(node) if name[0] == "ckconf"))
+        graph.add(file, *(module_of(name) for name in imported(node) if name[0] == "ckconf"))
     graph.prepare()  # raises CycleError, with the circle
 
 
@@ -136,3 +134,13 @@ def test_private_torch_names_are_used_only_in_the_shims():
 
     assert importers(imports_private) == []
     assert [place for layer, place, node in nodes() if layer != "_torch" and reads_private(node)] == []
+
+
+def test_one_module_has_what_a_trace_patches():
+    """`composite.py` patches only ckconf's own shape tensor."""
+
+    def patches(layer, name):
+        return layer == "memory" and name[-1] in ("patch", "temporary_kernels")
+
+    files = {Path(place.rpartition(":")[0]).name for place in importers(patches)}
+    assert files == {"patches.py", "composite.py"}

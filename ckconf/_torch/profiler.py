@@ -2,15 +2,17 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
 from ckconf._torch.missing import CPU_MEASUREMENTS, needed_for
 
 _ERRORS_ONLY = 2
+_giving_way: list[Callable[[], None]] = []
 
 
 class AllocatorEvent(NamedTuple):
@@ -26,16 +28,49 @@ def profiler_is_running() -> bool:
 
 
 @contextmanager
+def wanting_way(stop: Callable[[], None]) -> Iterator[None]:
+    """For a profile that may be cut short: within the block, `make_way` calls `stop`."""
+    _giving_way.append(stop)
+    try:
+        yield
+    finally:
+        _giving_way.remove(stop)
+
+
+def make_way() -> None:
+    for stop in list(_giving_way):
+        stop()
+
+
+@contextmanager
 @needed_for(CPU_MEASUREMENTS)
-def cpu_allocator_events() -> Iterator[list[AllocatorEvent]]:
+def before_other_profilers(callback: Callable[[], None]) -> Iterator[None]:
+    """Calls `callback` before any of torch's public profilers starts, since a thread can have only one."""
+    prepare = torch.autograd.profiler._prepare_profiler
+
+    def prepared(*args: Any, **kwargs: Any) -> None:
+        callback()
+        prepare(*args, **kwargs)
+
+    with patch.object(torch.autograd.profiler, "_prepare_profiler", prepared):
+        yield
+
+
+@contextmanager
+@needed_for(CPU_MEASUREMENTS)
+def cpu_allocator_events(*, labels: bool = True) -> Iterator[list[AllocatorEvent]]:
     """Fills the list, on exit, with this thread's allocations and labels in order.
 
     The public profiler records every op too, which slows the step, and hides the addresses.
+
+    A `record_function` that begins in a profile with `labels` must not end in a later one: torch would
+    write its end time to freed memory.
     """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     activities = {torch.profiler.ProfilerActivity.CPU}
-    scopes = {torch._C._profiler.RecordScope.USER_SCOPE}
+    kinds = torch._C._profiler.RecordScope
+    scopes = {kinds.USER_SCOPE if labels else kinds.LITE_INTERPRETER}  # an empty set would mean all
     events: list[AllocatorEvent] = []
     torch.autograd._prepare_profiler(config, activities)
     torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]

@@ -1,104 +1,152 @@
-"""Puts into words what an estimate assumed, and what can be done about its peak."""
+"""`advise`: what to change so that a step fits, confirmed by estimate."""
 
+import warnings
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from ckconf import runtime
-from ckconf.cards import CONTEXT_BYTES
-from ckconf.memory.tiling_advice import tiling_advice
-from ckconf.memory.tracing.fake_model import FakeModel
-from ckconf.memory.tracing.ledger import Allocation
-from ckconf.memory.tracing.quantized import ignored_quantization
-from ckconf.memory.tracing.trace import Trace
-from ckconf.policy import format_size
-from ckconf.transform import idle_notes, summarize_names
+from torch import nn
 
-_STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "communication")
-
-# Shares of the peak from which a holder is worth a word.
-_MOSTLY_STATIC = 0.8
-_LARGE_PART = 0.1
-_WORTH_A_WORD = 0.01
-_LARGE_OUTSIDERS = 0.01
+from ckconf.errors import CkconfError
+from ckconf.memory.changes import Change, Rebuild, changed_step, changes_for
+from ckconf.memory.estimation import Progress, estimate
+from ckconf.memory.results import Estimate
+from ckconf.memory.room import Room, target_of_budget
+from ckconf.memory.step import Step
+from ckconf.notes import Note, NoteKind
+from ckconf.policy import Policy, format_size, load_layers
 
 
-def assumptions_of(fake: FakeModel) -> tuple[str, ...]:
-    tracer = fake.tracer
-    lines = [f"{text} (in {summarize_names(modules)})." for text, modules in tracer.assumptions.items()]
-    target = tracer.target
-    if method := ignored_quantization(fake.model):
-        lines.append(
-            f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
-            "layers. `ckconf estimate model=hf` puts in the quantized ones."
+@dataclass(frozen=True, kw_only=True)
+class Advice:
+    """`str()` says what to change and the peak that it gives, or what cannot be made smaller."""
+
+    note: Note
+    estimate: Estimate  # with the change; if nothing fits, the least that was reached
+    policy: Policy | None = None  # the policy to use, if it is not the one that was given
+    overrides: tuple[str, ...] = ()  # the whole change, as arguments for the command line
+
+    @property
+    def fits(self) -> bool:
+        return self.note.kind is NoteKind.CHANGE
+
+    def __str__(self) -> str:
+        return self.note.text
+
+
+def advise(
+    model: nn.Module,
+    step: Step,
+    policy: Any = None,
+    *,
+    budget: int | str,
+    reserve: int | str = 0,
+    known: Estimate | None = None,
+    progress: Progress | None = None,
+    rebuild: Rebuild | None = None,
+    target: str | None = None,
+    **placement: Any,
+) -> Advice:
+    """The mildest change with which a step that does not fit `budget`, a size or a card, is estimated to fit.
+
+    `known`, the estimate of the step as it is, spares a trace. `rebuild` makes the model and the step
+    for other settings of the command line, so that LoRA and fewer bits for the weights can be tried too.
+    The other keywords are those of `estimate`.
+    """
+    room = Room.of(budget, reserve, placement.get("capacity"))
+    placement["target"] = target_of_budget(budget, target)
+    build = rebuild or partial(changed_step, model, step)
+
+    def estimate_with(changes: Iterable[Change]) -> Estimate:
+        changes = list(changes)
+        if progress:
+            progress(f"trying {_listed([each.words for each in changes]) or 'the step as it is'}")
+        settings = {k: v for each in changes if each.key != "ckpt" for k, v in each.settings.items()}
+        allocator = settings.pop("allocator", placement.get("allocator"))
+        changed, its_step = build(settings) if settings else (model, step)
+        its_step = replace(its_step, accumulate=min(its_step.accumulate, 2))  # the rest repeat the second
+        with warnings.catch_warnings(action="ignore"):
+            rules = _policy_in(changes) or policy
+            return estimate(changed, its_step, rules, **placement | {"allocator": allocator})
+
+    def attempt(changes: Iterable[Change]) -> Estimate | None:
+        with suppress(CkconfError):  # the model has no head, or its library no such kernel
+            return estimate_with(changes)
+        return None
+
+    chosen: dict[str, Change] = {}
+    now, tried = known or estimate_with(()), []
+    while not room.holds(now):
+        change = next(
+            (each for each in changes_for(model, step, now, room.nbytes) if each not in tried), None
         )
-    if target.is_any_gpu:
-        lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
-    if target.kind == "cuda":
-        lines.append(
-            "the CUDA context, NCCL's buffers and other processes lie outside these figures. A card's "
-            f"capacity leaves {format_size(CONTEXT_BYTES)} for them: add `reserve` if they need more."
-        )
-    if target.allocator.not_modelled:
-        lines.append(f"the allocator behaves as it does without {', '.join(target.allocator.not_modelled)}.")
-    outside = sum(each.nbytes for each, _ in tracer.external_tensors.values() if each.device == tracer.device)
-    if outside > _LARGE_OUTSIDERS * sum(parameter.nbytes for parameter in fake.model.parameters()):
-        lines.append(
-            f"{format_size(outside)} of tensors that the loss uses, but that belong to neither the model nor "
-            "the batch, lie outside this figure."
-        )
-    return tuple(lines)
+        if change is None:
+            return Advice(note=_out_of_reach(room, now, list(chosen.values()), bool(rebuild)), estimate=now)
+        tried.append(change)
+        found = attempt((chosen | {change.key: change}).values())
+        if found and (room.holds(found) or found.peak_bytes < now.peak_bytes or change.key == "allocator"):
+            chosen[change.key], now = change, found
+            if change.key != "ckpt":  # a policy that did not help may help now
+                tried = [each for each in tried if each.key != "ckpt" or each in chosen.values()]
+    for key in list(chosen)[-2::-1]:  # a later change may have made an earlier one needless
+        found = attempt(change for other, change in chosen.items() if other != key)
+        if found and room.holds(found):
+            now = found
+            del chosen[key]
+    return _fitting(list(chosen.values()), now, bool(rebuild))
 
 
-def advise(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> tuple[str, ...]:
-    lines = [_about_the_peak(fake, trace, regions), *idle_notes(regions)]
-    lines += dict.fromkeys(notice for region in regions for notice in region.notices)
-    if fake.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
-        lines.append("On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves.")
-    return tuple(line for line in lines if line)
+def _fitting(changes: list[Change], found: Estimate, has_settings: bool) -> Advice:
+    offloaded = f", with {format_size(found.host_bytes)} in host memory" if found.host_bytes else ""
+    how = _said(changes, has_settings) or "no change"
+    text = f"With {how} it fits, at an estimated peak of {format_size(found.peak_bytes)}{offloaded}."
+    return Advice(
+        note=Note(NoteKind.CHANGE, text),
+        estimate=found,
+        policy=_policy_in(changes),
+        overrides=_overrides(changes),
+    )
 
 
-def _about_the_peak(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> str | None:
-    """A remedy is named only if the step has not got it yet, and no other phase is about as high."""
-    peak, tops = _total(trace.at_peak), trace.peaks_by_phase
-    in_optimizer = tops.pop("optimizer", 0)
-    if trace.peak_phase == "optimizer":
-        static = _total(each for each in trace.at_peak if each.kind in _STATIC)
-        gain = peak - max(static, *tops.values())
-        remedies = _either(_static_remedies(fake, trace)) + " does"
-        if trace.could_be_fused and gain > _WORTH_A_WORD * peak:
-            remedies += f"; so does a fused optimizer (fused=True), by {format_size(gain)}"
-        return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
-    if in_optimizer < (1 - _WORTH_A_WORD) * peak and (rule := tiling_advice(fake, trace, regions)):
-        return rule
-    static = _total(each for each in trace.at_peak if each.kind in _STATIC and each.kind != "batch")
-    if static >= _MOSTLY_STATIC * peak:
-        return (
-            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy "
-            f"lowers those. {_either(_static_remedies(fake, trace))} does."
-        )
+def _out_of_reach(room: Room, least: Estimate, changes: list[Change], has_settings: bool) -> Note:
+    weights, fixed = least.by_kind.get("parameters", 0), least.fixed_bytes
+    if weights > room.nbytes:
+        cause = f"the weights alone take {format_size(weights)}"
+    elif fixed > room.nbytes:
+        cause = f"weights, gradients and optimizer state alone take {format_size(fixed)}"
+    else:
+        cause = f"the peak is {format_size(least.peak_bytes)}, held by {least.holders()}"
+    remedy = (
+        "a larger device or more ranks with sharded weights" if fixed > room.nbytes / 2 else "a larger device"
+    )
+    remedy = f"shorter examples, or {remedy}" if fixed < room.nbytes else remedy
+    remedy += "" if has_settings else ", unless fewer weights are trained or they take fewer bits"
+    even = f"Even with {_said(changes, has_settings)}, " if changes else "Whatever the policy is, "
+    return Note(NoteKind.OUT_OF_REACH, f"No change that was tried fits. {even}{cause}. It needs {remedy}.")
+
+
+def _policy_in(changes: list[Change]) -> Policy | None:
+    for settings in (each.settings for each in changes if each.key == "ckpt"):
+        modes = {key.split(".")[2]: {"mode": mode} for key, mode in settings.items() if key != "ckpt"}
+        return load_layers([("ckpt", f"builtin:{settings['ckpt']}"), ("advice", {"rules": modes})])
     return None
 
 
-def _static_remedies(fake: FakeModel, trace: Trace) -> list[str]:
-    def holds_much(*kinds: str) -> bool:
-        return _total(each for each in trace.at_peak if each.kind in kinds) > _LARGE_PART * trace.levels.max()
-
-    weights = list(fake.model.parameters())
-    wide = sum(each.nbytes for each in weights if each.is_floating_point() and each.itemsize > 2)
-    frozen = sum(each.nbytes for each in weights if each.is_floating_point() and not each.requires_grad)
-    half = sum(each.nbytes for each in weights) / 2
-    remedies = {
-        "Sharding over more ranks" if "fsdp" in (fake.parallelism.kind or "") else "Sharding (fsdp)": True,
-        "freezing weights": holds_much("gradients", "optimizer state"),
-        "an optimizer with less state": holds_much("optimizer state"),
-        "a lower precision": wide > half,
-        "quantizing the frozen weights": frozen > half,
-    }
-    return [remedy for remedy, applies in remedies.items() if applies]
+def _overrides(changes: list[Change]) -> tuple[str, ...]:
+    return tuple(f"{key}={value}" for each in changes for key, value in each.settings.items())
 
 
-def _either(choices: list[str]) -> str:
-    return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
+def _said(changes: list[Change], has_settings: bool) -> str:
+    """The allocator's setting is for estimates alone, so a real run is told of the variable."""
+    if not has_settings:
+        return _listed([each.words for each in changes])
+    typed = " ".join(_overrides([each for each in changes if each.key != "allocator"]))
+    return _listed(
+        [*filter(None, [typed and f"`{typed}`"]), *(c.words for c in changes if c.key == "allocator")]
+    )
 
 
-def _total(allocations: Iterable[Allocation]) -> int:
-    return sum(allocation.nbytes for allocation in allocations)
+def _listed(parts: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))

@@ -1,14 +1,17 @@
 """Finds the largest batch that fits a budget."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from ckconf.errors import CkconfError
-from ckconf.memory.estimation import estimate_fake
+from ckconf.memory.estimation import Progress, estimate_fake
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
@@ -46,12 +49,13 @@ def largest_batch(
     capacity: int | str | None = None,
     allocator: str | None = None,
     known: Estimate | None = None,
+    progress: Progress | None = None,
 ) -> LargestBatch:
     """The most examples for which the estimated peak plus `reserve` is within `budget`, a size or a card.
 
     The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
-    even one example fits. The search ends at 2**30 examples. `known`, the estimate of the step as it is,
-    spares a trace.
+    even one example fits. The search ends at 2**30 examples, and for a card it is to within 1%. `known`,
+    the estimate of the step as it is, spares a trace.
     """
     check_arguments(model, step)
     room = Room.of(budget, reserve, capacity)
@@ -63,11 +67,18 @@ def largest_batch(
     }
     target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
-    given = _batch_size(step.batch)
+    if (given := batch_size_of(step.batch)) is None:
+        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
+
+    @contextmanager
+    def fake_at(size: int) -> Iterator[FakeModel]:
+        with fake_model(model, step, trial, target=target, **where) as fake:
+            yield _rebatched(fake, given, size)
 
     def estimate_at(size: int) -> Estimate:
-        with fake_model(model, step, target=target, **where) as fake:
-            return estimate_fake(_rebatched(fake, given, size), trial)
+        if progress:
+            progress(f"tracing a batch of {size:,}")
+        return estimate_fake(partial(fake_at, size))
 
     size, found = largest_fitting(
         estimate_at, room, given, known, most=_LARGEST_BATCH, smallest="a batch of 1"
@@ -75,11 +86,9 @@ def largest_batch(
     return LargestBatch(size=size, estimate=found)
 
 
-def _batch_size(batch: Any) -> int:
+def batch_size_of(batch: Any) -> int | None:
     lengths = Counter(len(tensor) for tensor in Holdings(batch).tensors if tensor.dim())
-    if not lengths:
-        raise CkconfError("The step's batch holds no tensor whose first dimension could be the batch size.")
-    return lengths.most_common(1)[0][0]
+    return lengths.most_common(1)[0][0] if lengths else None
 
 
 def _rebatched(fake: FakeModel, given: int, size: int) -> FakeModel:

@@ -1,19 +1,27 @@
 """`estimate`: the memory of a step, with nothing allocated."""
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
-from ckconf.memory.advice import advise, assumptions_of
+from ckconf.errors import CkconfError
 from ckconf.memory.breakdown import by_module
+from ckconf.memory.remarks import assumptions_of, remarks_on
 from ckconf.memory.results import Estimate, thin_timeline
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.fake_model import FakeModel, fake_model
+from ckconf.memory.tracing.likeness import Unlike
 from ckconf.memory.tracing.parallel import Parallel
-from ckconf.memory.tracing.trace import trace_step
+from ckconf.memory.tracing.repetition import Repetition
+from ckconf.memory.tracing.trace import Trace, cycle_collector_off, trace_step
 from ckconf.memory.trial import Trial
+
+Progress = Callable[[str], None]  # is given a line as each piece of slow work begins
 
 
 def estimate(
@@ -26,6 +34,7 @@ def estimate(
     parallel: Parallel = None,
     capacity: int | str | None = None,
     allocator: str | None = None,
+    progress: Progress | None = None,
 ) -> Estimate:
     """What one rank's device would hold during a steady-state step. The model may be on the meta device.
 
@@ -33,27 +42,38 @@ def estimate(
     card, by default the model's device, and needs no GPU. `parallel` is "ddp", "fsdp", or a function that
     spreads a model with `torch.distributed`, over `world_size` ranks that each have the step's batch.
     `capacity` is what torch's allocator may take, by default the card's.
-    `allocator` is a `PYTORCH_CUDA_ALLOC_CONF` string, by default this process's. The model and the random
-    state are left as they were.
+    `allocator` is a `PYTORCH_CUDA_ALLOC_CONF` string, by default this process's. `progress` is given a line
+    as the trace begins. The step runs on a copy of the model and of all that it reaches.
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
-    with fake_model(
-        model,
-        step,
-        target=target,
-        world_size=world_size,
-        parallel=parallel,
-        capacity=capacity,
-        allocator=allocator,
-    ) as fake:
-        return estimate_fake(fake, trial)
+    if progress:
+        progress("tracing the step")
+    placement: dict[str, Any] = {
+        "world_size": world_size,
+        "parallel": parallel,
+        "capacity": capacity,
+        "allocator": allocator,
+    }
+    return estimate_fake(partial(fake_model, model, step, trial, target=target, **placement))
 
 
-def estimate_fake(fake: FakeModel, trial: Trial) -> Estimate:
-    """A fake model serves for one estimate."""
-    with trial.on(fake.model) as regions:
-        trace = trace_step(fake, regions)
+def estimate_fake(make_fake: Callable[[], AbstractContextManager[FakeModel]]) -> Estimate:
+    """Like blocks are traced only once, if that proves sound. A fake model serves for one trace."""
+    repetition = None
+    with cycle_collector_off():
+        try:
+            with make_fake() as fake:
+                repetition = Repetition(fake)
+                return _summarized(fake, trace_step(fake, repetition.confirm))
+        except (Unlike, CkconfError):
+            if not repetition:
+                raise
+        with make_fake() as fake:
+            return _summarized(fake, trace_step(fake))
+
+
+def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:
         kinds[allocation.kind] += allocation.nbytes
@@ -76,11 +96,11 @@ def estimate_fake(fake: FakeModel, trial: Trial) -> Estimate:
         disk_bytes=trace.offloaded.peak["disk"],
         timeline=thin_timeline(trace.levels, [(tick - trace.start, phase) for tick, phase in trace.phases]),
         by_kind=dict((+kinds).most_common()),
-        by_module=by_module(trace.at_peak, fake.paths),
+        by_module=by_module(trace.at_peak, fake.paths, fake.blocks),
         flops=trace.flops,
         recomputed_flops=trace.recomputed_flops,
         world_size=fake.parallelism.world_size,
         parallel=fake.parallelism.kind,
         assumptions=assumptions_of(fake),
-        advice=advise(fake, trace, regions),
+        advice=remarks_on(fake, trace, fake.regions),
     )

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckconf.devices.cuda.reservation import Reservation
+from ckconf.memory.tracing.ledger import INDEPENDENT_OF_BATCH
+from ckconf.notes import Note
 from ckconf.policy import format_size
 
 Phase = Literal["forward", "backward", "optimizer"]
@@ -68,8 +70,8 @@ class Estimate(Usage):
     recomputed_flops: int
     world_size: int
     parallel: str | None
-    assumptions: tuple[str, ...]  # what the figure takes for granted or leaves out
-    advice: tuple[str, ...]  # what a policy cannot help with, and parts of this one that do nothing
+    assumptions: tuple[Note, ...]  # what the figure takes for granted or leaves out
+    advice: tuple[Note, ...]  # what a policy cannot help with, and parts of this one that do nothing
     target: str | None = None  # "cpu", "cuda" or a card
     capacity_bytes: int | None = None  # what torch's allocator may take
     reservation: Reservation | None = field(default=None, repr=False, compare=False)
@@ -104,6 +106,11 @@ class Estimate(Usage):
         return (
             f"Its peak of {peak} is less, but through fragmentation the allocator needs {needed}. {remedy}."
         )
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What is held at the peak whatever the batch is."""
+        return sum(self.by_kind.get(kind, 0) for kind in INDEPENDENT_OF_BATCH)
 
     @property
     def recomputed_fraction(self) -> float:

@@ -4,15 +4,17 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ckconf.notes import Note
 from ckconf.policy import Policy, Rule
 from ckconf.runtime.spec import RegionSpec
 from ckconf.transform.folding import fold_names
 from ckconf.transform.keep import keep_label
 from ckconf.transform.own_checkpointing import OwnCheckpointing
+from ckconf.transform.roles import Roles
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class Ruling:
     """A module that a rule decides, and that no region hides."""
 
     name: str
@@ -36,22 +38,23 @@ class RuleSummary:
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
     policy: Policy
-    placements: tuple[Placement, ...]  # in the order of `named_modules()`
-    warnings: tuple[str, ...] = ()  # where the policy does less than it says
-    remarks: tuple[str, ...] = ()  # optional rules that came to nothing
+    placements: tuple[Ruling, ...]  # in the order of `named_modules()`
+    warnings: tuple[Note, ...] = ()  # where the policy does less than it says
+    remarks: tuple[Note, ...] = ()  # optional rules that came to nothing
     own_checkpointing: OwnCheckpointing = field(default_factory=OwnCheckpointing)  # gives way to the policy
+    roles: Roles = field(repr=False, compare=False)  # of the model, as far as matching has found them
 
     @property
     def specs(self) -> dict[nn.Module, RegionSpec]:
         return {placement.module: placement.spec for placement in self.placements if placement.spec}
 
     @property
-    def notes(self) -> tuple[str, ...]:
+    def notes(self) -> tuple[Note, ...]:
         return self.warnings + self.remarks
 
     def summaries(self) -> list[RuleSummary]:
         """One for each rule, in the policy's order."""
-        taken: dict[str, list[Placement]] = {rule.name: [] for rule in self.policy.rules}
+        taken: dict[str, list[Ruling]] = {rule.name: [] for rule in self.policy.rules}
         for placement in self.placements:
             taken[placement.rule.name].append(placement)
         return [_summarize(rule, taken[rule.name]) for rule in self.policy.rules]
@@ -69,7 +72,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _summarize(rule: Rule, placements: list[Placement]) -> RuleSummary:
+def _summarize(rule: Rule, placements: list[Ruling]) -> RuleSummary:
     return RuleSummary(
         rule=rule.name,
         treatment=_treatment(rule, placements),
@@ -79,7 +82,7 @@ def _summarize(rule: Rule, placements: list[Placement]) -> RuleSummary:
     )
 
 
-def _treatment(rule: Rule, placements: list[Placement]) -> str:
+def _treatment(rule: Rule, placements: list[Ruling]) -> str:
     words: list[str] = [rule.mode]
     if rule.mode == "selective" and rule.keep is not None:
         words.append(f"keep [{', '.join(map(keep_label, rule.keep))}]")

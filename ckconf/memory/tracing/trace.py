@@ -18,6 +18,7 @@ from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
 from ckconf.memory.tracing.fake_model import FakeModel, label_weights
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
+from ckconf.memory.tracing.module_tracker import ROOT
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Call
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
@@ -76,21 +77,25 @@ class Trace:
         return next(phase for tick, phase in reversed(self.phases) if tick <= self.peak_tick)
 
 
-def trace_step(fake: FakeModel, regions: list[runtime.Region]) -> Trace:
-    """Runs the fake model's step until one is like all later ones, which is usually the first."""
+def trace_step(fake: FakeModel, confirm: Callable[[], None] = lambda: None) -> Trace:
+    """Runs the fake model's step until one is like all later ones, which is usually the first.
+
+    `confirm` is called after the last, and may refuse the trace.
+    """
     optimizer = fake.build_optimizer()
     ledger = fake.tracer.ledger
     first_step = len(ledger.order)
-    with warnings.catch_warnings(), _cycle_collector_off(), _checks_followed(ledger):
+    with warnings.catch_warnings(), cycle_collector_off(), _checks_followed(ledger):
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
         for index in range(_MOST_STEPS):
             last_step = len(ledger.order)
-            trace = _Recording(fake, regions, is_first=index == 0).run(optimizer)
+            trace = _Recording(fake, is_first=index == 0).run(optimizer)
             end = len(ledger.order)
             if trace.steady:
                 break
             gc.collect(0)
+        confirm()
     trace.could_be_fused = optimizer is not None and not optimizer.defaults.get("fused", True)
     if fake.tracer.target.kind == "cuda":
         trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
@@ -111,7 +116,7 @@ def _checks_followed(ledger: Ledger) -> Iterator[None]:
 
 
 @contextmanager
-def _cycle_collector_off() -> Iterator[None]:
+def cycle_collector_off() -> Iterator[None]:
     """When it would run is chance, so a tensor that is held by a cycle counts until the step ends."""
     enabled = gc.isenabled()
     gc.disable()
@@ -123,9 +128,9 @@ def _cycle_collector_off() -> Iterator[None]:
 
 
 class _Recording:
-    def __init__(self, fake: FakeModel, regions: list[runtime.Region], is_first: bool) -> None:
+    def __init__(self, fake: FakeModel, is_first: bool) -> None:
         self._is_first = is_first
-        self._fake, self._regions = fake, regions
+        self._fake, self._regions = fake, fake.regions
         self._ledger = fake.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
         self._trace = Trace(self._ledger.clock)
@@ -134,12 +139,13 @@ class _Recording:
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
         fake, trace, ledger = self._fake, self._trace, self._ledger
+        ledger.flops = ledger.recomputed_flops = 0
         with observed(fake, self._count), offloaded_bytes() as trace.offloaded:
             run_step(fake.root, fake.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)
         self._label_gradients()
-        stop = ledger.clock
-        clear_gradients(fake.model, fake.step.batch)
+        stop, trace.flops, trace.recomputed_flops = ledger.clock, ledger.flops, ledger.recomputed_flops
+        clear_gradients(fake.model, (fake.step.batch, fake.step.others))
         self._label_survivors(optimizer)
         levels = ledger.levels(trace.start, stop)
         trace.peaks = {device: int(each.max()) for device, each in levels.items()}
@@ -152,13 +158,13 @@ class _Recording:
 
     def _count(self, call: Call) -> None:
         if flops := call.kernel.flops and call.kernel.flops * runtime.repeats():
-            self._trace.flops += flops
+            self._ledger.flops += flops
             if call.replaying is None:
                 shape = call.outputs[0].shape if call.outputs and call.outputs[0].ndim else torch.Size([1])
                 sizes = shape[:-1].numel(), call.kernel.flops // max(2 * shape.numel(), 1), shape[-1]
                 self._trace.products.append(Product(call.tick, call.phase, call.module, *sizes))
             else:
-                self._trace.recomputed_flops += flops
+                self._ledger.recomputed_flops += flops
 
     def _mark(self, phase: Phase) -> None:
         if phase != "backward":
@@ -181,13 +187,14 @@ class _Recording:
         self._trace.phases.append((self._ledger.clock if self._trace.phases else self._trace.start, phase))
 
     def _label_gradients(self) -> None:
-        for parameter in self._fake.model.parameters():
+        for parameter in self._fake.step.parameters(self._fake.model):
             if parameter.grad is not None:
                 _label([parameter.grad], "gradients", parameter)
 
     def _label_survivors(self, optimizer: torch.optim.Optimizer | None) -> None:
         """What outlives the first step is there from the start of every other."""
-        for parameter, state in optimizer.state.items() if optimizer else ():
+        optimizers = [*filter(None, [optimizer]), *self._fake.held_optimizers]
+        for parameter, state in (item for each in optimizers for item in getattr(each, "state", {}).items()):
             for allocation in _label(Holdings(state).tensors, "optimizer state", parameter):
                 if self._is_first:
                     allocation.born = 0  # which spares most estimates a second step
@@ -199,7 +206,8 @@ class _Recording:
 
 def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor) -> list[Allocation]:
     """Says what some storages turned out to be, and counts them with the parameter's module."""
-    module = info_of(next(dense_parts([parameter]))).allocation.module
+    weight = next(dense_parts([parameter])) if isinstance(parameter, torch.Tensor) else None
+    module = info_of(weight).allocation.module if isinstance(weight, ShapeTensor) else ROOT
     allocations = [info_of(part).allocation for part in dense_parts(tensors) if isinstance(part, ShapeTensor)]
     allocations = [each for each in allocations if each.kind != "parameters"]
     for allocation in allocations:
