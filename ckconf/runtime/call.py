@@ -1,7 +1,7 @@
 """One call of a wrapped module, and the interface of the modes that carry it out."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import nn
 
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 class Mode:
     """How a region runs its calls. Each region has an instance, which holds what that mode has learnt."""
 
-    is_bitwise: ClassVar[bool] = True  # else it may sum in another order
+    rounds: ClassVar[Literal["nothing", "gradients", "values"]] = "nothing"  # what it may sum in another order
     acts_without_gradients: ClassVar[bool] = False
     takes_logits: ClassVar[bool] = False  # else a chunked head's output is made whole for it
     recomputes_when_compiled: ClassVar[bool] = True

@@ -122,8 +122,7 @@ class _Trials:
         self.step = step
         self.regions = regions
         self.compiled = is_compiled(model)
-        self.reentrant = any(region.spec.mode == "reentrant" for region in regions)
-        self.tiled = any(region.spec.mode in TILING_MODES for region in regions)
+        self.rounded = {runtime.MODES[region.spec.mode].rounds for region in regions} - {"nothing"}
         self.allowed: dict[str, None] = {}
 
     def run(self) -> Verification:
@@ -201,11 +200,11 @@ class _Trials:
         return [difference for difference in remaining if not is_noise(difference)]
 
     def _may_round(self, difference: Difference) -> bool:
-        return self.compiled or self.tiled or (self.reentrant and difference.kind == "gradient")
+        return self.compiled or "values" in self.rounded or (bool(self.rounded) and difference.kind == "gradient")
 
     def _locate(self, differences: list[Difference], rounding: Rounding) -> str | None:
         """Runs the step once more each way, with hooks that the compared runs are better without."""
-        exact = not (self.compiled or self.tiled or self.reentrant or self.allowed)
+        exact = not (self.compiled or self.rounded or self.allowed)
 
         def differ(expected: torch.Tensor, found: torch.Tensor) -> bool:
             allowance = 0 if exact else rounding.relative(expected) * magnitude(expected)

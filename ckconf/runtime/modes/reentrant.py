@@ -160,7 +160,7 @@ class _TrialCall:
 
 
 class Reentrant(Full):
-    is_bitwise = False
+    rounds = "gradients"
     lost_when_compiled = "`reentrant` (it runs as `full`)"
 
     def __init__(self, region: Region) -> None:

@@ -43,7 +43,7 @@ _independent: Findings = {}  # for all regions, since a model's layers are alike
 class Tiled(Full):
     """A call that fits in one tile is a call under `full`."""
 
-    is_bitwise = False
+    rounds = "values"
     acts_without_gradients = True
     lost_when_compiled = "`tiled` (it runs as `full`)"
 

@@ -36,7 +36,8 @@ Logits.by_rows, Logits.values_of = staticmethod(by_rows), staticmethod(values_of
 
 
 class ChunkedLoss(Mode):
-    is_bitwise = recomputes_when_compiled = False
+    rounds = "values"
+    recomputes_when_compiled = False
     acts_without_gradients = True
     lost_when_compiled = "`chunked_loss`"
 
