@@ -16,7 +16,7 @@ from ckconf.jobs.settings import SettingsError
 from ckconf.memory import Step, build_optimizer, measure, preserved, run_step
 from ckconf.policy import Policy, SearchPath, load_policy
 from ckconf.report.documents import trial_document
-from ckconf.report.results import Trial
+from ckconf.report.results import Candidate
 from ckconf.transform import applied
 
 # Policies take turns, so that a busy spell doesn't fall on one alone. In each turn the regions' checks
@@ -90,11 +90,11 @@ def _every_policy(search_dirs: tuple[str, ...]) -> list[Policy]:
     return list(distinct.values())
 
 
-def _estimated(session: Session, name: str, policy: Policy) -> Trial:
+def _estimated(session: Session, name: str, policy: Policy) -> Candidate:
     try:
         return session.estimated(session.trial(policy, name), session.request.policy)
     except CkconfError as error:
-        return Trial(name=name, policy=policy, problem=str(error))
+        return Candidate(name=name, policy=policy, problem=str(error))
 
 
 def _real_step(session: Session) -> Step:
@@ -106,7 +106,7 @@ def _real_step(session: Session) -> Step:
     return job.step(job.placed(next(job.batches()), job.device))
 
 
-def _measured(session: Session, trial: Trial, step: Step) -> Trial:
+def _measured(session: Session, trial: Candidate, step: Step) -> Candidate:
     model = session.job.model
     try:
         with (

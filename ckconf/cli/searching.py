@@ -14,12 +14,12 @@ from ckconf.memory import Estimate, Limits, LongestSequence, largest_batch, long
 from ckconf.memory.room import Room
 from ckconf.memory.search import largest_fitting
 from ckconf.policy import Policy
-from ckconf.report.results import Largest, Trial
+from ckconf.report.results import Candidate, Largest
 
 T = TypeVar("T")
 
 
-def with_largest(session: Session, trial: Trial) -> Trial:
+def with_largest(session: Session, trial: Candidate) -> Candidate:
     """If the policy or `budget=` states a limit."""
     assert trial.estimate is not None
     if (options := _search_options(session, Limits(trial.policy))) is None:

@@ -24,7 +24,7 @@ from ckconf.policy import Policy, load_layers
 from ckconf.report.documents import subject_document
 from ckconf.report.json_text import Document, to_json
 from ckconf.report.messages import say, when_slow
-from ckconf.report.results import CurvePoint, Trial
+from ckconf.report.results import Candidate, CurvePoint
 from ckconf.report.terminal import Terminal
 from ckconf.transform import assign
 from ckconf.transform.own_checkpointing import all_own_checkpointing
@@ -87,12 +87,12 @@ class Session:
         with all_own_checkpointing(self.job.outline).off():
             return self.job.estimate(Policy())
 
-    def trial(self, policy: Policy, name: str | None = None) -> Trial:
+    def trial(self, policy: Policy, name: str | None = None) -> Candidate:
         assignment = assign(self.job.outline, policy)
         self._note_if_strict(policy, assignment.warnings)
-        return Trial(name=name or short_name(policy), policy=policy, assignment=assignment)
+        return Candidate(name=name or short_name(policy), policy=policy, assignment=assignment)
 
-    def estimated(self, trial: Trial, limited_by: Policy | None = None) -> Trial:
+    def estimated(self, trial: Candidate, limited_by: Policy | None = None) -> Candidate:
         """With its estimate, and how that fits the card: its own policy's, or that of `limited_by`."""
         assert trial.assignment is not None
         recomputes = trial.assignment.specs or all_own_checkpointing(self.job.outline).switches
@@ -119,7 +119,7 @@ class Session:
                 self._estimates[key] = self.job.estimate(policy, card=card)
         return self._estimates[key]
 
-    def check(self, trial: Trial) -> None:
+    def check(self, trial: Candidate) -> None:
         """Raises unless the estimated trial meets its policy's limits, and `strict`."""
         assert trial.estimate is not None
         policy, job = trial.policy, self.job
@@ -157,7 +157,7 @@ class Session:
 
     def write_page(
         self,
-        trials: Sequence[Trial],
+        trials: Sequence[Candidate],
         limited_by: Policy,
         curve: Sequence[CurvePoint] = (),
         chosen: CurvePoint | None = None,

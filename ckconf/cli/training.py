@@ -25,7 +25,7 @@ from ckconf.memory import Limits
 from ckconf.policy import Policy
 from ckconf.report.documents import assignment_document, subject_document
 from ckconf.report.json_text import Document, to_json
-from ckconf.report.results import Trial
+from ckconf.report.results import Candidate
 from ckconf.report.summary import summary_of
 from ckconf.supervision.batches import Extents
 from ckconf.supervision.record import Forecast, Record
@@ -142,7 +142,7 @@ class _Run:
                 f"-m ckconf.train parallel={settings.parallel or 'ddp'}. `ckconf estimate` needs no ranks."
             )
 
-    def _validated(self, choice: Choice) -> Trial:
+    def _validated(self, choice: Choice) -> Candidate:
         session, policy = self.session, choice.policy
         if self.ranks.is_first:
             write_text(session.request.run_dir / "policy.yaml", policy.to_yaml())
@@ -178,7 +178,7 @@ class _Run:
         self.terminal.limits(trial, session.budget(policy))
         return trial
 
-    def _verified(self, trial: Trial, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _verified(self, trial: Candidate, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The same batches. Drawing one here finds unreadable data before the ranks wait on each other."""
         first, job = next(batches), self.session.job
         extents = Extents.of(job.step(job.placed(first, device=None)))
@@ -250,6 +250,6 @@ class _Run:
             with suppress(OSError):
                 write_text(self.session.request.run_dir / "summary.json", to_json(summary))
 
-    def _write_page(self, trial: Trial, choice: Choice) -> None:
+    def _write_page(self, trial: Candidate, choice: Choice) -> None:
         if trial.estimate:
             self.session.write_page([trial], trial.policy, choice.curve, choice.point)

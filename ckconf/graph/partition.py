@@ -25,34 +25,34 @@ class Action(Enum):
 
 
 @dataclass(slots=True, eq=False)
-class Value:
+class Version:
     """The contents of a storage between two writes. With no recipe, it is held."""
 
     storage: int
     nbytes: int
-    recipe: "Recipe | None" = None
+    recipe: "Derivation | None" = None
     is_copy: bool = False  # packed, or taken before a write: the call's own, whoever made the storage
     read: bool = False  # by a recipe
     claimed: bool = False  # saved as it is, or has a substitute
-    source: "Value | None" = None  # the kept result that it could be a substitute for
+    source: "Version | None" = None  # the kept result that it could be a substitute for
 
 
 @dataclass(slots=True, eq=False)
-class Recipe:
+class Derivation:
     """Work that makes values again."""
 
-    inputs: list[Value]
+    inputs: list[Version]
     seconds: float
     peak: int  # the most that it holds while it runs, outputs included
-    outputs: list[Value] = field(default_factory=list)
-    reuses: Value | None = None  # the input that it turns into its output
+    outputs: list[Version] = field(default_factory=list)
+    reuses: Version | None = None  # the input that it turns into its output
 
 
 class Partition(NamedTuple):
-    saved: dict[int, Value]  # by the place of each save among the events
-    offered: dict[int, Value]  # the results that can be made again, by storage
-    recipes: dict[Recipe, Action]
-    passing: list[Value]  # held until the forward ends, needed or not
+    saved: dict[int, Version]  # by the place of each save among the events
+    offered: dict[int, Version]  # the results that can be made again, by storage
+    recipes: dict[Derivation, Action]
+    passing: list[Version]  # held until the forward ends, needed or not
     statistics: set[int]
 
 
@@ -74,9 +74,9 @@ def partition(graph: Graph, kept: Collection[int], *, offers: bool = False) -> P
     return Partition(saved, offered, recipes, passing, partitioner.statistics)
 
 
-def needed_for(roots: Iterable[Value], at_hand: Collection[Value] = ()) -> dict[Value, None]:
+def needed_for(roots: Iterable[Version], at_hand: Collection[Version] = ()) -> dict[Version, None]:
     """The roots, and all that making them takes."""
-    needed: dict[Value, None] = {}
+    needed: dict[Version, None] = {}
     pending = list(roots)
     while pending:
         value = pending.pop()
@@ -93,11 +93,11 @@ class Partitioner:
     def __init__(self, storages: Sequence[Storage], input_bytes: int) -> None:
         self._storages = storages
         self._few_bytes = min(_FEW_BYTES, input_bytes // _STATISTIC_RATIO)
-        self._values: dict[int, Value] = {}
+        self._values: dict[int, Version] = {}
         self._blank: set[int] = set()  # allocated, and not written by any op
         self.statistics: set[int] = set()
-        self.leaves: list[Value] = []
-        self.substitutes: dict[Value, Value] = {}  # each with its source
+        self.leaves: list[Version] = []
+        self.substitutes: dict[Version, Version] = {}  # each with its source
 
     def choose(self, op: Op, *, is_kept: bool) -> Action:
         """What to do about an op that is yet to run. Only its facts and its writes need be known."""
@@ -113,7 +113,7 @@ class Partitioner:
         can_replay = facts.allocates or fills_blank or all(map(self._has_recipe, op.writes))
         return Action.REPLAY if can_replay else Action.HOLD
 
-    def add(self, op: Op, action: Action) -> Recipe | None:
+    def add(self, op: Op, action: Action) -> Derivation | None:
         """Take an op that has run. Its recipe, if it has one, lists the values that it can make again."""
         if action is Action.PACK:
             return self._pack_mask(op.writes[0], op.elements)
@@ -132,7 +132,7 @@ class Partitioner:
                 self._blank.update(makes)
         return recipe
 
-    def save(self, number: int) -> Value | None:
+    def save(self, number: int) -> Version | None:
         """Take a saved tensor. Returns its value if that is to be held until `finish`, as a substitute.
 
         A rotated query, held in place of the projection it came from, is as large and saves work.
@@ -148,7 +148,7 @@ class Partitioner:
                 return value
         return None
 
-    def finish(self, saved: Iterable[Value], offered: Collection[Value]) -> dict[Value, None]:
+    def finish(self, saved: Iterable[Version], offered: Collection[Version]) -> dict[Version, None]:
         """Cut the recipe of each substitute whose source nothing else needs. Returns the needed values."""
         roots = [*saved, *offered]
         useful = {value: source for value, source in self.substitutes.items() if value not in offered}
@@ -163,17 +163,17 @@ class Partitioner:
             value.recipe = None
         return needed
 
-    def value_of(self, number: int) -> Value:
+    def value_of(self, number: int) -> Version:
         # A blank storage that is read was filled by a kernel that goes round the dispatcher, as Triton's do.
         if number in self._blank or number not in self._values:
             self._blank.discard(number)
             storage = self._storages[number]
-            value = self._values[number] = Value(number, storage.nbytes)
+            value = self._values[number] = Version(number, storage.nbytes)
             value.source = value if storage.is_made_here and number not in self.statistics else None
             self.leaves.append(value)
         return self._values[number]
 
-    def recomputable(self, numbers: Iterable[int]) -> dict[int, Value]:
+    def recomputable(self, numbers: Iterable[int]) -> dict[int, Version]:
         return {number: self._values[number] for number in numbers if self._has_recipe(number)}
 
     def _statistics_of(self, op: Op) -> Iterable[int]:
@@ -192,13 +192,13 @@ class Partitioner:
             return op.makes if sizes[0] * ratio <= self._storages[op.reads[0]].nbytes else ()
         return ()
 
-    def _recipe_for(self, op: Op, makes: list[int]) -> Recipe:
+    def _recipe_for(self, op: Op, makes: list[int]) -> Derivation:
         if op.facts.overwrites and not op.writes_part:
             self._blank.difference_update(op.writes)
         reads = [each for each in op.reads if self._storages[each].scope != "weight"]
         reads += op.makes[1:] if op.has_shortcut else ()
         made = sum(self._storages[each].nbytes for each in makes)
-        recipe = Recipe([self.value_of(each) for each in reads], op.replay_seconds, made + op.workspace)
+        recipe = Derivation([self.value_of(each) for each in reads], op.replay_seconds, made + op.workspace)
         for number in filter(self._has_recipe, op.writes):
             if self._values[number].read:
                 recipe.peak += self._storages[number].nbytes
@@ -208,11 +208,11 @@ class Partitioner:
             value.read = True
         return recipe
 
-    def _pack_mask(self, number: int, elements: int) -> Recipe:
-        packed = Value(number, elements, is_copy=True, read=True)
+    def _pack_mask(self, number: int, elements: int) -> Derivation:
+        packed = Version(number, elements, is_copy=True, read=True)
         self.leaves.append(packed)
         self._blank.remove(number)
-        recipe = Recipe([packed], 0.0, self._storages[number].nbytes)
+        recipe = Derivation([packed], 0.0, self._storages[number].nbytes)
         self._make(number, recipe)
         return recipe
 
@@ -220,7 +220,7 @@ class Partitioner:
         value = self._values.get(number)
         return value is not None and value.recipe is not None and number not in self._blank
 
-    def _write(self, number: int, recipe: Recipe | None) -> None:
+    def _write(self, number: int, recipe: Derivation | None) -> None:
         self._blank.discard(number)
         old = self._values.get(number)
         if old is None or (old.recipe is None and not old.read):
@@ -232,8 +232,8 @@ class Partitioner:
         elif recipe is not None:
             self._make(number, recipe)
 
-    def _make(self, number: int, recipe: Recipe) -> None:
-        value = self._values[number] = Value(number, self._storages[number].nbytes, recipe)
+    def _make(self, number: int, recipe: Derivation) -> None:
+        value = self._values[number] = Version(number, self._storages[number].nbytes, recipe)
         sources = (each.source for each in recipe.inputs)
         value.source = next((source for source in sources if source and not source.claimed), None)
         recipe.outputs.append(value)

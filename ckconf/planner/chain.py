@@ -11,7 +11,7 @@ from torch import nn
 
 from ckconf.graph.graph import Op, Save, Scope, Storage
 from ckconf.memory.tracing.ledger import Allocation
-from ckconf.planner.outline import BackwardSpan, Outline, Part
+from ckconf.planner.outline import BackwardSpan, Outline, OutlinePart
 from ckconf.planner.recording import ModuleCall, RecordedOp, RecordedSave, Recording
 
 # A module that is no block and saves more than this share of all activations is taken child by child.
@@ -235,10 +235,10 @@ class _ChainBuilder:
                 replay_seconds=event.shortcut_seconds or event.seconds,
             )
 
-        def part(child: ModuleCall) -> Part:
+        def part(child: ModuleCall) -> OutlinePart:
             places = list(events)
             span = range(bisect_left(places, child.events.start), bisect_left(places, child.events.stop))
-            return Part(relative(child.path), span, numbered(child.arguments))
+            return OutlinePart(relative(child.path), span, numbered(child.arguments))
 
         forward = self._levels[call.ticks.start - self._start : call.ticks.stop - self._start]
         from_there_on = np.maximum.accumulate(forward[::-1])[::-1] - forward.max()

@@ -13,7 +13,7 @@ import torch
 
 from ckconf.cards import Card
 from ckconf.graph.ops import facts_of
-from ckconf.memory.tracing.tracer import Call
+from ckconf.memory.tracing.tracer import TracedOp
 
 # These read no more of their source than they return.
 _GATHERS = re.compile(r"embedding|index|index_select|gather|.*_like|new_.*")
@@ -44,13 +44,13 @@ class Costs:
             self, recording=felt * self.recording, packing=felt * self.packing, region=felt * self.region
         )
 
-    def shortcut_seconds(self, call: Call) -> float | None:
+    def shortcut_seconds(self, call: TracedOp) -> float | None:
         """The time to repeat a CPU's batch norm from its statistics. None for any other op."""
         if self.is_gpu or not facts_of(call.op).is_batch_norm:
             return None
         return self.seconds(call) / 3
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: TracedOp) -> float:
         facts = facts_of(call.op)
         if facts.ignorable or not call.outputs:
             return 0.0

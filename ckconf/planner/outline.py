@@ -8,7 +8,7 @@ from ckconf.graph.graph import Graph
 from ckconf.graph.partition import partition
 
 
-class Part(NamedTuple):
+class OutlinePart(NamedTuple):
     """A call of a submodule that could be a region inside this one."""
 
     name: str
@@ -31,7 +31,7 @@ class BackwardSpan(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Outline(Graph):
     views: int  # the ops left out of `events`, as they neither make nor change a storage
-    parts: tuple[Part, ...]
+    parts: tuple[OutlinePart, ...]
     forward_levels: tuple[int, ...]  # the highest from each event on, less the highest of all
     backward: tuple[BackwardSpan, ...]
 

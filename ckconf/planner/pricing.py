@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ckconf.graph.graph import Save
-from ckconf.graph.partition import Action, Recipe, Value, partition
+from ckconf.graph.partition import Action, Derivation, Version, partition
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Outline
 from ckconf.planner.strategy import Strategy, kept_ops
@@ -12,10 +12,10 @@ from ckconf.planner.strategy import Strategy, kept_ops
 
 @dataclass
 class Recipes:
-    saved: dict[int, Value]  # by the place of each save among the events
-    offered: dict[int, Value]  # the results that it can make again, by storage
+    saved: dict[int, Version]  # by the place of each save among the events
+    offered: dict[int, Version]  # the results that it can make again, by storage
     seconds: float = 0.0  # the region's own work
-    passing: list[Value] = field(default_factory=list)  # held until the forward ends, needed or not
+    passing: list[Version] = field(default_factory=list)  # held until the forward ends, needed or not
 
 
 def recipes_for(outline: Outline, strategy: Strategy, costs: Costs, *, offers: bool = False) -> Recipes:
@@ -23,7 +23,7 @@ def recipes_for(outline: Outline, strategy: Strategy, costs: Costs, *, offers: b
         return selective(outline, kept_ops(outline, strategy.keep), costs, offers=offers)
     if strategy.mode == "full":
         return _full(outline, costs, nested=strategy.nested, offers=offers)
-    held = [Value(number, storage.nbytes) for number, storage in enumerate(outline.storages)]
+    held = [Version(number, storage.nbytes) for number, storage in enumerate(outline.storages)]
     return Recipes({place: held[save.storage] for place, save in outline.saves.items()}, {})
 
 
@@ -43,7 +43,7 @@ def _full(outline: Outline, costs: Costs, *, nested: bool, offers: bool) -> Reci
     storages = outline.storages
     written = {number for op in outline.ops.values() for number in op.writes}
     inputs = {
-        number: Value(number, storage.nbytes, is_copy=number in written)
+        number: Version(number, storage.nbytes, is_copy=number in written)
         for number, storage in enumerate(storages)
         if storage.scope == "imported"
     }
@@ -69,15 +69,15 @@ def _full(outline: Outline, costs: Costs, *, nested: bool, offers: bool) -> Reci
         results = [each for each in outline.results if storages[each].is_made_here]
         retained = {number for _, number in wanted}  # by the graph of the second run, until it ends
         recipe = _replay(outline, everything, list(inputs.values()), retained)
-        recipe.outputs = [Value(each, storages[each].nbytes, recipe) for each in results]
+        recipe.outputs = [Version(each, storages[each].nbytes, recipe) for each in results]
         offered = dict(zip(results, recipe.outputs, strict=True))
     seconds = 2 * _overhead(outline, costs) + len(parts) * 3 * costs.region
     return Recipes(saved, offered, seconds, [value for value in inputs.values() if value.is_copy])
 
 
 def _replayed(
-    outline: Outline, events: range, inputs: dict[int, Value], wanted: list[tuple[int, int]]
-) -> dict[int, Value]:
+    outline: Outline, events: range, inputs: dict[int, Version], wanted: list[tuple[int, int]]
+) -> dict[int, Version]:
     """The wanted storages, from a run of `events` that stops at the last place where one is saved."""
     stop = max((place for place, _ in wanted), default=events.start)
     numbers = dict.fromkeys(number for _, number in wanted)
@@ -85,12 +85,12 @@ def _replayed(
     values = dict(inputs)
     for number in numbers:
         if number not in inputs or inputs[number].is_copy:
-            values[number] = Value(number, outline.storages[number].nbytes, recipe)
+            values[number] = Version(number, outline.storages[number].nbytes, recipe)
             recipe.outputs.append(values[number])
     return values
 
 
-def _replay(outline: Outline, events: range, inputs: list[Value], retained: Collection[int]) -> Recipe:
+def _replay(outline: Outline, events: range, inputs: list[Version], retained: Collection[int]) -> Derivation:
     ops = {place: op for place, op in outline.ops.items() if place in events}
     level = peak = sum(value.nbytes for value in inputs if value.is_copy)
     alive: list[int] = []
@@ -101,7 +101,7 @@ def _replay(outline: Outline, events: range, inputs: list[Value], retained: Coll
         alive = [each for each in alive if each not in dead]
         alive += [n for n in op.makes if n not in retained and outline.storages[n].scope == "private"]
         peak = max(peak, level + op.workspace)
-    return Recipe(inputs, sum(op.seconds for op in ops.values()), peak)
+    return Derivation(inputs, sum(op.seconds for op in ops.values()), peak)
 
 
 def _overhead(outline: Outline, costs: Costs) -> float:

@@ -21,7 +21,7 @@ from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.trace import observed, trace_step
-from ckconf.memory.tracing.tracer import Call
+from ckconf.memory.tracing.tracer import TracedOp
 from ckconf.planner.costs import Costs
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.tensors import tensors_in
@@ -144,7 +144,7 @@ class _Recorder:
             call.nodes = range(call.nodes.start, next_node_number())
             call.results = _allocations(output)
 
-    def _observe(self, call: Call) -> None:
+    def _observe(self, call: TracedOp) -> None:
         if call.phase == "optimizer":
             return
         seconds = self._costs.seconds(call)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ckconf.graph.partition import Recipe, Value, needed_for
+from ckconf.graph.partition import Derivation, Version, needed_for
 from ckconf.planner.costs import Costs
 from ckconf.planner.outline import Outline
 from ckconf.planner.pricing import recipes_for
@@ -50,7 +50,7 @@ def simulate(members: Sequence[Member], costs: Costs) -> Simulation:
         lent = {here: earlier.offered[there] for here, there in member.borrowed if there in earlier.offered}
         borrowers.append([v for v in values if v.recipe is None and v.storage in lent and not v.is_copy])
         for value in borrowers[-1]:
-            value.nbytes, value.recipe = 0, Recipe([lent[value.storage]], 0.0, 0, [value])
+            value.nbytes, value.recipe = 0, Derivation([lent[value.storage]], 0.0, 0, [value])
     backward = _Backward([value for recipes in made for value in recipes.saved.values()])
 
     forward, shared, exported, sizes = [], [], [], []
@@ -78,7 +78,7 @@ def simulate(members: Sequence[Member], costs: Costs) -> Simulation:
     return Simulation(forward, usages[::-1], shared, sizes, seconds, all(borrowers))
 
 
-def _forward_peak(outline: Outline, held: set[Value]) -> int:
+def _forward_peak(outline: Outline, held: set[Version]) -> int:
     """The most that `held` adds to the forward's peak. A storage counts from when it would be freed."""
     storages = outline.storages
     counted = (value for value in held if value.is_copy or storages[value.storage].scope == "private")
@@ -92,24 +92,24 @@ def _forward_peak(outline: Outline, held: set[Value]) -> int:
 class _Backward:
     """Follows the bytes held in backward by reference counts, from saves and from recipes yet to run."""
 
-    def __init__(self, saved: list[Value]) -> None:
+    def __init__(self, saved: list[Version]) -> None:
         self.level = 0
         self.seconds = 0.0
-        self._counted: dict[Value, int] = {}  # the bytes of the level
-        self._filled: set[Value] = set()
+        self._counted: dict[Version, int] = {}  # the bytes of the level
+        self._filled: set[Version] = set()
         self._recipe_users = Counter(v.recipe for v in needed_for(saved) if v.recipe is not None)
         self._users = Counter(saved)
         self._users.update(value for recipe in self._recipe_users for value in recipe.inputs)
 
-    def is_needed(self, value: Value) -> bool:
+    def is_needed(self, value: Version) -> bool:
         return self._users[value] > 0
 
-    def hold(self, values: list[Value]) -> None:
+    def hold(self, values: list[Version]) -> None:
         for value in values:
             self._counted[value] = value.nbytes
             self.level += value.nbytes
 
-    def run(self, outline: Outline, saved: dict[int, Value]) -> Usage:
+    def run(self, outline: Outline, saved: dict[int, Version]) -> Usage:
         pending, peaks = dict(saved), [0]
         for span in outline.backward:
             self._release([pending.pop(place) for place in span.released])
@@ -118,10 +118,10 @@ class _Backward:
         self._release(list(pending.values()))
         return Usage(max(peaks), self.level)
 
-    def _is_empty(self, value: Value) -> bool:
+    def _is_empty(self, value: Version) -> bool:
         return value.recipe is not None and value not in self._filled
 
-    def _make(self, wanted: Value) -> int:
+    def _make(self, wanted: Version) -> int:
         """Recomputes `wanted` and whatever it needs, and returns the peak level meanwhile."""
         peak, pending = self.level, [wanted]
         while pending:
@@ -144,7 +144,7 @@ class _Backward:
                     self._release(list(recipe.inputs))
         return peak
 
-    def _release(self, values: list[Value]) -> None:
+    def _release(self, values: list[Version]) -> None:
         while values:
             value = values.pop()
             self._users[value] -= 1

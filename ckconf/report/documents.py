@@ -8,7 +8,7 @@ from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 from ckconf.policy import Policy
 from ckconf.report.json_text import Document
-from ckconf.report.results import Subject, Trial, saving
+from ckconf.report.results import Candidate, Subject, saving
 from ckconf.transform import Assignment
 
 
@@ -73,7 +73,7 @@ def peaks_document(
     }
 
 
-def largest_document(trial: Trial) -> Document:
+def largest_document(trial: Candidate) -> Document:
     own, plain = trial.largest, trial.baseline_largest
     return {
         "largest_batch": own and own.batch,
@@ -107,7 +107,7 @@ def estimate_document(estimate: Estimate) -> Document:
     }
 
 
-def trial_document(trial: Trial, baseline: Estimate, budget: Room | None) -> Document:
+def trial_document(trial: Candidate, baseline: Estimate, budget: Room | None) -> Document:
     return {
         "name": trial.name,
         **peaks_document(trial.estimate, baseline, budget, trial.fit),

@@ -13,9 +13,9 @@ from ckconf.memory.room import Room
 from ckconf.policy import format_size
 from ckconf.report import charts
 from ckconf.report.results import (
+    Candidate,
     CurvePoint,
     Subject,
-    Trial,
     format_change,
     format_count,
     saving,
@@ -31,7 +31,7 @@ def render_page(
     *,
     subject: Subject,
     model: nn.Module,
-    trials: Sequence[Trial],
+    trials: Sequence[Candidate],
     baseline: Estimate,
     budget: Room | None,
     curve: Sequence[CurvePoint] = (),
@@ -91,7 +91,7 @@ def render_page(
 """
 
 
-def _limit(trials: Sequence[Trial], budget: Room | None) -> charts.Limit | None:
+def _limit(trials: Sequence[Candidate], budget: Room | None) -> charts.Limit | None:
     """The lower of the budget and the capacity."""
     limits = [("budget", budget.spare(0), budget.reserve)] if budget else []
     rooms = {trial.fit.room for trial in trials if trial.fit}
@@ -117,7 +117,9 @@ def _cell(text: str, css: str = "", tag: str = "td") -> str:
     return f'<{tag} class="{css}">{escape(text)}</{tag}>'
 
 
-def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, budget: Room | None) -> str:
+def _summary(
+    shown: Sequence[tuple[Candidate, charts.Series]], baseline: Estimate, budget: Room | None
+) -> str:
     largest = max(each.estimate.peak_bytes for _, each in shown)
     has_devices = len(baseline.by_device) > 1
     fit = next((trial.fit for trial, _ in shown if trial.fit), None)
@@ -144,7 +146,7 @@ def _summary(shown: Sequence[tuple[Trial, charts.Series]], baseline: Estimate, b
         rows.append((trial, each, figures))
     titles = [title for title in rows[0][2] if any(figures.get(title) for _, _, figures in rows)]
 
-    def cells(trial: Trial, each: charts.Series, figures: dict[str, str]) -> list[str]:
+    def cells(trial: Candidate, each: charts.Series, figures: dict[str, str]) -> list[str]:
         bar = f'<span style="width:{each.estimate.peak_bytes / largest:.1%};background:{each.colour}"></span>'
         return [
             f'<th title="{escape(trial.policy.description)}">{escape(trial.name)}</th>',
@@ -166,7 +168,7 @@ def _verdict(spare: int) -> str:
     return _cell("fits", "figure fits") if spare >= 0 else _cell(f"{format_size(-spare)} over", "figure over")
 
 
-def _tree(model: nn.Module, trials: Sequence[Trial]) -> str:
+def _tree(model: nn.Module, trials: Sequence[Candidate]) -> str:
     wrapping = {
         trial.name: trial.assignment for trial in trials if trial.assignment and trial.assignment.specs
     }
@@ -197,7 +199,7 @@ def _treatment(treatment: Treatment | None) -> str:
     return f'<td class="mode {treatment.mode}" title="rule {escape(treatment.rule)}">{escape(text)}</td>'
 
 
-def _notes(trials: Sequence[Trial], baseline: Estimate) -> str:
+def _notes(trials: Sequence[Candidate], baseline: Estimate) -> str:
     notes = [(trial.name, trial.problem) for trial in trials if trial.problem]
     notes += [(trial.name, trial.fit.reason) for trial in trials if trial.fit and trial.fit.reason]
     notes += trial_notes(trials, baseline) + [("Assumed", note) for note in baseline.assumptions]
@@ -209,7 +211,7 @@ def _with_code(note: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(note))
 
 
-def _policy_text(trial: Trial) -> str:
+def _policy_text(trial: Candidate) -> str:
     return (
         f"<details><summary><b>{escape(trial.name)}</b> {escape(trial.policy.description)}</summary>"
         f"<pre>{escape(trial.policy.to_yaml())}</pre></details>\n"

@@ -65,7 +65,7 @@ class Largest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class Candidate:
     """One policy on the subject. With a `problem`, the parts that it prevented are None."""
 
     name: str
@@ -92,7 +92,7 @@ def saving(peak_bytes: int, baseline: Estimate) -> float:
     return 1 - peak_bytes / baseline.peak_bytes
 
 
-def trial_notes(trials: Sequence[Trial], baseline: Estimate) -> list[tuple[str, str]]:
+def trial_notes(trials: Sequence[Candidate], baseline: Estimate) -> list[tuple[str, str]]:
     """(Whom it is about, the note). Notes alike but for their figures are given once, for the lowest peak."""
     alike: dict[str, dict[str, str]] = {}
     for trial in sorted(trials, key=lambda trial: trial.estimate.peak_bytes if trial.estimate else 0):

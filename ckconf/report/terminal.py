@@ -18,9 +18,9 @@ from ckconf.policy import Policy, format_size
 from ckconf.report.documents import policy_keys
 from ckconf.report.messages import width_of, wrapped
 from ckconf.report.results import (
+    Candidate,
     Largest,
     Subject,
-    Trial,
     format_change,
     saving,
     trial_notes,
@@ -131,7 +131,7 @@ class Terminal:
             modules = shown | {f"{len(modules) - len(shown)} more": estimate.peak_bytes - sum(shown.values())}
         self._shares("At the peak, by module", modules, estimate.peak_bytes)
 
-    def limits(self, trial: Trial, budget: Room | None) -> None:
+    def limits(self, trial: Candidate, budget: Room | None) -> None:
         """Whether the trial is within the budget, and whether it fits its card."""
         if budget and trial.estimate:
             self._verdict(
@@ -173,10 +173,10 @@ class Terminal:
         )
         self.line(label, f"{limit}{kept}: {verdict}{reason}", "green" if spare >= 0 else "red")
 
-    def comparison(self, trials: Sequence[Trial], baseline: Estimate, budget: Room | None) -> None:
+    def comparison(self, trials: Sequence[Candidate], baseline: Estimate, budget: Room | None) -> None:
         estimated = [(trial, trial.estimate) for trial in trials if trial.estimate]
         largest = max((estimate.peak_bytes for _, estimate in estimated), default=1)
-        columns: dict[str, Callable[[Trial, Estimate], object]] = {
+        columns: dict[str, Callable[[Candidate, Estimate], object]] = {
             "Policy": lambda trial, estimate: trial.name,
             ">Peak": lambda trial, estimate: format_size(estimate.peak_bytes),
             "": lambda trial, estimate: self._bar(estimate.peak_bytes / largest, width=10),

@@ -25,7 +25,7 @@ class Call(NamedTuple):
 class Mode:
     """How a region runs its calls. Each region has an instance, which holds what that mode has learnt."""
 
-    rounds: ClassVar[Literal["nothing", "gradients", "values"]] = "nothing"  # what it may sum in another order
+    rounds: ClassVar[Literal["nothing", "gradients", "values"]] = "nothing"  # by summing otherwise
     acts_without_gradients: ClassVar[bool] = False
     takes_logits: ClassVar[bool] = False  # else a chunked head's output is made whole for it
     recomputes_when_compiled: ClassVar[bool] = True

@@ -35,7 +35,7 @@ _ADAPTER_BASES = ("BaseTunerLayer", "AuxiliaryTrainingWrapper")
 
 
 @dataclass(frozen=True)
-class Contents:
+class Makeup:
     """What a module holds, counting itself and everything below it."""
 
     layers: int  # modules with a weight matrix
@@ -47,15 +47,15 @@ class Parts:
     """Answers questions about the nodes of one tree."""
 
     def __init__(self) -> None:
-        self._contents: dict[Node, Contents] = {}
+        self._contents: dict[Node, Makeup] = {}
         self._whole: dict[Node, bool] = {}
 
-    def contents(self, node: Node) -> Contents:
+    def contents(self, node: Node) -> Makeup:
         if node not in self._contents:
             self._contents[node] = self._count(node)
         return self._contents[node]
 
-    def _count(self, node: Node) -> Contents:
+    def _count(self, node: Node) -> Makeup:
         if (adapted := _adapted_layer(node)) is not None:
             return self.contents(adapted)
         below = [self.contents(child) for child in set(own_children(node).values())]
@@ -64,7 +64,7 @@ class Parts:
         # Quantized, lazy and flattened layers have no 2-D parameter to show.
         is_layer = any(p.ndim > 1 for p in own) or (not below and _named(node, _PROJECTION_CLASS))
         layers = sum(child.layers for child in below) + (is_layer and not (named_norm and not below))
-        return Contents(
+        return Makeup(
             layers=layers,
             parameters=sum(p.numel() for p in own) + sum(child.parameters for child in below),
             has_norm=_is_norm(node, layers) or any(child.has_norm for child in below),

@@ -16,7 +16,7 @@ from ckconf.verification.outcome import Difference, host_copy
 
 
 @dataclass
-class Call:
+class RegionRun:
     """One call of a region's module."""
 
     path: str
@@ -24,13 +24,13 @@ class Call:
     input_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
-class Recording:
+class RegionRuns:
     """What crossed the borders of the regions in one run."""
 
     def __init__(self) -> None:
-        self.begun: list[Call] = []
-        self.ended: list[Call] = []
-        self._open: list[Call] = []
+        self.begun: list[RegionRun] = []
+        self.ended: list[RegionRun] = []
+        self._open: list[RegionRun] = []
         self._watched = WeakIdKeyDictionary()
 
     @contextmanager
@@ -45,7 +45,7 @@ class Recording:
     def _begin(self, path: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if runtime.replaying() is not None:
             return
-        call = Call(path)
+        call = RegionRun(path)
         self.begun.append(call)
         self._open.append(call)
         for index, tensor in enumerate(Holdings(args, kwargs).tensors):
@@ -61,14 +61,14 @@ class Recording:
             self.ended.append(call)
 
 
-def _note_gradient(call: Call, index: int, gradient: torch.Tensor | None) -> None:
+def _note_gradient(call: RegionRun, index: int, gradient: torch.Tensor | None) -> None:
     if gradient is not None:
         call.input_gradients[index] = host_copy(gradient)
 
 
 def first_divergence(
-    plain: Recording,
-    with_policy: Recording,
+    plain: RegionRuns,
+    with_policy: RegionRuns,
     differences: Sequence[Difference],
     differ: Callable[[torch.Tensor, torch.Tensor], bool],
 ) -> str | None:

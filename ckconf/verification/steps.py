@@ -16,9 +16,8 @@ from ckconf.memory.state import preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import PolicyLike, load_policy
-from ckconf.policy.schema import TILING_MODES
 from ckconf.transform import applied, is_compiled, run_notes
-from ckconf.verification.divergence import Recording, first_divergence
+from ckconf.verification.divergence import RegionRuns, first_divergence
 from ckconf.verification.outcome import (
     Difference,
     Outcome,
@@ -200,7 +199,11 @@ class _Trials:
         return [difference for difference in remaining if not is_noise(difference)]
 
     def _may_round(self, difference: Difference) -> bool:
-        return self.compiled or "values" in self.rounded or (bool(self.rounded) and difference.kind == "gradient")
+        return (
+            self.compiled
+            or "values" in self.rounded
+            or (bool(self.rounded) and difference.kind == "gradient")
+        )
 
     def _locate(self, differences: list[Difference], rounding: Rounding) -> str | None:
         """Runs the step once more each way, with hooks that the compared runs are better without."""
@@ -220,8 +223,8 @@ class _Trials:
             (region.spec.path for region in self.regions if str(error).startswith(region.label)), None
         )
 
-    def _record(self, *, plain: bool) -> Recording:
-        recording = Recording()
+    def _record(self, *, plain: bool) -> RegionRuns:
+        recording = RegionRuns()
         with self._trial(plain=plain), recording.of({r.module: r.spec.path for r in self.regions}):
             run_step(self.model, self.step)
         return recording

@@ -16,7 +16,7 @@ __all__ = ["scratch_bytes"]
 
 def scratch_bytes(op: OpOverload, args: Any, kwargs: dict[str, Any], results: Any) -> int:
     """The most that the call holds at once, less its results. The tensors need no data."""
-    call = rules.Call(args, kwargs, [each for each in tree_leaves(results) if isinstance(each, Tensor)])
+    call = rules.KernelCall(args, kwargs, [each for each in tree_leaves(results) if isinstance(each, Tensor)])
     if not call.outputs:
         return 0
     problem = onednn.problem_of(op, call)

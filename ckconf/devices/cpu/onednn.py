@@ -14,7 +14,7 @@ from ckconf._torch.estimating import convolution_backend
 from ckconf._torch.onednn import onednn_takes
 from ckconf._torch.ops import OpOverload, aten
 from ckconf.devices.cpu.probing import Dim, Problem
-from ckconf.devices.cpu.rules import Call
+from ckconf.devices.cpu.rules import KernelCall
 
 # Each argument's last dimensions, as in `einsum`. A dot is one that is never cut short.
 _Subscripts = Mapping[int | str, str]
@@ -43,17 +43,17 @@ _WORK_PER_BYTE = 8  # of reordering a convolution's tensors
 _SHORT_SIDES = {1: 128, 2: 16, 3: 6}  # of a convolution's output, by its number of dimensions
 
 
-def problem_of(op: OpOverload, call: Call) -> Problem | None:
+def problem_of(op: OpOverload, call: KernelCall) -> Problem | None:
     """None for a call that runs one of torch's own kernels."""
     describe = _FAMILIES.get(op)
     return describe(op, call) if describe and all(each.numel() for each in _tensors(call)) else None
 
 
-def _tensors(call: Call) -> list[Tensor]:
+def _tensors(call: KernelCall) -> list[Tensor]:
     return [each for each in (*call.args, *call.kwargs.values(), *call.outputs) if isinstance(each, Tensor)]
 
 
-def _nbytes(call: Call) -> int:
+def _nbytes(call: KernelCall) -> int:
     return sum(each.nbytes for each in _tensors(call))
 
 
@@ -63,7 +63,7 @@ def _many() -> int:
 
 
 def _problem(
-    op: OpOverload, call: Call, subscripts: _Subscripts, short: dict[str, int], each: float
+    op: OpOverload, call: KernelCall, subscripts: _Subscripts, short: dict[str, int], each: float
 ) -> Problem:
     """`each` is the work at one point of the axes."""
     arguments: dict[int | str, Any] = dict([*enumerate(call.args), *call.kwargs.items()])
@@ -84,7 +84,7 @@ def _problem(
     return Problem(op, call.args, call.kwargs, dims, lengths, short, work, _nbytes(call))
 
 
-def _matmul(op: OpOverload, call: Call) -> Problem | None:
+def _matmul(op: OpOverload, call: KernelCall) -> Problem | None:
     dtype = call.args[0].dtype
     if not onednn_takes(dtype):
         return None
@@ -93,7 +93,7 @@ def _matmul(op: OpOverload, call: Call) -> Problem | None:
     return _problem(op, call, dict(enumerate(_MATMULS[op])), short, 1 if dtype == torch.float32 else 1 / 8)
 
 
-def _attention(op: OpOverload, call: Call) -> Problem | None:
+def _attention(op: OpOverload, call: KernelCall) -> Problem | None:
     query = call.args[0]
     if query.dtype == torch.float32 or not onednn_takes(query.dtype):
         return None
@@ -102,7 +102,7 @@ def _attention(op: OpOverload, call: Call) -> Problem | None:
     return _problem(op, call, subscripts, short, query.shape[1] // call.args[1].shape[1] * query.shape[3])
 
 
-def _lstm(op: OpOverload, call: Call) -> Problem:
+def _lstm(op: OpOverload, call: KernelCall) -> Problem:
     weights = call.args[1].numel() + call.args[2].numel()
     problem = _problem(op, call, dict(enumerate(_LSTM[op])), {"t": 8, "b": 8}, weights)
     if op is aten.mkldnn_rnn_layer_backward.default:
@@ -117,7 +117,7 @@ def _after_lstm_forward(op: OpOverload, *args: Any) -> Callable[[], object]:
     return partial(op, *args, aten.mkldnn_rnn_layer(*args[:7], *settings)[3])
 
 
-def _convolution(op: OpOverload, call: Call) -> Problem | None:
+def _convolution(op: OpOverload, call: KernelCall) -> Problem | None:
     args, is_forward = call.args, op is aten.convolution.default
     at = 0 if is_forward else 1  # the input's position
     input, weight, output = args[at], args[at + 1], call.outputs[0] if is_forward else args[0]
@@ -162,7 +162,7 @@ def _convolution(op: OpOverload, call: Call) -> Problem | None:
     return problem
 
 
-_FAMILIES: dict[OpOverload, Callable[[OpOverload, Call], Problem | None]] = {
+_FAMILIES: dict[OpOverload, Callable[[OpOverload, KernelCall], Problem | None]] = {
     **dict.fromkeys(_MATMULS, _matmul),
     **dict.fromkeys(_ATTENTION, _attention),
     **dict.fromkeys(_LSTM, _lstm),

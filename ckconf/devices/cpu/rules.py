@@ -15,7 +15,7 @@ _FLOAT32 = 4
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     args: Any
     kwargs: dict[str, Any]
     outputs: list[Tensor]
@@ -25,10 +25,10 @@ class Call:
         return sum(each.nbytes for each in self.outputs)
 
 
-_Rule = Callable[[Call], int]
+_Rule = Callable[[KernelCall], int]
 
 
-def scratch_bytes(op: OpOverload, call: Call) -> int:
+def scratch_bytes(op: OpOverload, call: KernelCall) -> int:
     rule = _RULES.get(op.overloadpacket, _promoted_operands if torch.Tag.pointwise in op.tags else None)
     return max(rule(call), 0) if rule else 0
 
@@ -40,7 +40,7 @@ def _made_contiguous(*positions: int) -> _Rule:
 def _made_dense(*positions: int) -> _Rule:
     """For ops that also work channels last, if the last of these arguments is."""
 
-    def rule(call: Call) -> int:
+    def rule(call: KernelCall) -> int:
         wanted = convolution.memory_format_of(call.args[positions[-1]])
         tensors = [call.args[position] for position in positions]
         return sum(each.nbytes for each in tensors if not each.is_contiguous(memory_format=wanted))
@@ -48,7 +48,7 @@ def _made_dense(*positions: int) -> _Rule:
     return rule
 
 
-def _promoted_operands(call: Call) -> int:
+def _promoted_operands(call: KernelCall) -> int:
     """A CPU kernel takes one dtype, so operands of another are converted first."""
     operands = [each for each in call.args if isinstance(each, Tensor) and each.dim()]
     if not operands:
@@ -68,19 +68,19 @@ def _matrices(*positions: int) -> _Rule:
         (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
         return (across == 1 and down >= columns) or (down == 1 and across >= rows) or 1 in (rows, columns)
 
-    def rule(call: Call) -> int:
+    def rule(call: KernelCall) -> int:
         unsuited = [call.args[position] for position in positions if not suits_blas(call.args[position])]
         return sum(each.shape[-2:].numel() * each.element_size() for each in unsuited)
 
     return rule
 
 
-def _converted_input(call: Call) -> int:
+def _converted_input(call: KernelCall) -> int:
     source, result = call.args[0], call.outputs[0]
     return 0 if source.dtype == result.dtype else source.numel() * result.element_size()
 
 
-def _sum(call: Call) -> int:
+def _sum(call: KernelCall) -> int:
     source = call.args[0]
     dims = (
         {dim % source.dim() for dim in call.args[1] or ()} if len(call.args) > 1 and source.dim() else set()
@@ -94,11 +94,11 @@ def _sum(call: Call) -> int:
     return _converted_input(call)
 
 
-def _mean(call: Call) -> int:
+def _mean(call: KernelCall) -> int:
     return call.args[0].numel() * _FLOAT32 if call.outputs[0].element_size() == 2 else _converted_input(call)
 
 
-def _batch_norm_backward(call: Call) -> int:
+def _batch_norm_backward(call: KernelCall) -> int:
     """The result is allocated twice over."""
     return call.args[1].nbytes if call.args[9][0] else 0
 
@@ -109,38 +109,38 @@ def _attention_tiles(query: Tensor, key: Tensor) -> tuple[int, int]:
     return min(256 if length >= 768 else 64 if length >= 192 else 32, length), min(512, key.shape[2])
 
 
-def _attention(call: Call) -> int:
+def _attention(call: KernelCall) -> int:
     query = call.args[0]
     rows, columns = _attention_tiles(query, call.args[1])
     in_half = rows * columns * 2 if query.element_size() == 2 else 0
     return torch.get_num_threads() * (rows * (columns + 2 + query.shape[3]) * _FLOAT32 + in_half)
 
 
-def _attention_backward(call: Call) -> int:
+def _attention_backward(call: KernelCall) -> int:
     grad, query, key = call.args[:3]
     rows, columns = _attention_tiles(query, key)
     tiles = 2 * rows * columns * (_FLOAT32 + 2 * (query.element_size() == 2))
     return torch.get_num_threads() * tiles + (0 if grad.transpose(1, 2).is_contiguous() else grad.nbytes)
 
 
-def _nearest_upsampling(call: Call) -> int:
+def _nearest_upsampling(call: KernelCall) -> int:
     """Images of more than three channels are converted to channels last, and back."""
     image = call.args[0]
     return image.nbytes + call.output_bytes if image.shape[1] > 3 and image.is_contiguous() else 0
 
 
-def _bilinear_upsampling(call: Call) -> int:
+def _bilinear_upsampling(call: KernelCall) -> int:
     """Likewise, but only small ones."""
     return _nearest_upsampling(call) if sum(call.outputs[0].shape[2:]) <= 128 else 0
 
 
-def _fourier_transform(call: Call) -> int:
+def _fourier_transform(call: KernelCall) -> int:
     """The transformed dimensions are first moved to the end."""
     signal, dims = call.args[:2]
     return 0 if min(dims) == signal.dim() - len(dims) and signal.is_contiguous() else signal.nbytes
 
 
-def _reduced_loss(call: Call) -> int:
+def _reduced_loss(call: KernelCall) -> int:
     """These compute the loss of every element, then reduce it."""
     return call.args[0].nbytes if call.outputs[0].dim() == 0 else 0
 
@@ -187,5 +187,5 @@ _RULES: dict[Any, _Rule] = {
     aten.sum: _sum,
     aten.upsample_bilinear2d: _bilinear_upsampling,
     aten.upsample_nearest2d: _nearest_upsampling,
-    aten.where: lambda call: _promoted_operands(Call(call.args[1:], {}, call.outputs)),
+    aten.where: lambda call: _promoted_operands(KernelCall(call.args[1:], {}, call.outputs)),
 }

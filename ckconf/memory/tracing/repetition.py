@@ -23,7 +23,7 @@ from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Mark, Span
 from ckconf.memory.tracing.likeness import Unlike, like_blocks
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of
-from ckconf.memory.tracing.tracer import Call, Tracer
+from ckconf.memory.tracing.tracer import TracedOp, Tracer
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.replay.containers import ATOMS
 
@@ -158,7 +158,7 @@ class _Group:
             for mine, other in zip(first.forward.made, last.forward.made, strict=True):
                 _require(mine not in self._inner or mine in freed or mine.died == other.died)
 
-    def _watch(self, call: Call) -> None:
+    def _watch(self, call: TracedOp) -> None:
         """What the skipped blocks would have left, such as a router's logits, is not there to be used."""
         for tensor in call.inputs:
             run = self._inner.get(info_of(tensor).allocation)

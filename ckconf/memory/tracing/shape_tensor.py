@@ -22,7 +22,7 @@ from ckconf._torch.stand_ins import python_dispatch_is_off
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Ledger
-from ckconf.memory.tracing.values import Recipe, Value, copied, evaluate
+from ckconf.memory.tracing.values import Formula, KnownValue, copied, evaluate
 from ckconf.runtime.layout import Layout
 
 
@@ -44,7 +44,7 @@ class StorageInfo:
 
     __slots__ = ("__weakref__", "allocation", "recipe", "tracer", "unbooked")
 
-    def __init__(self, tracer: Owner, allocation: Allocation, recipe: Recipe | None) -> None:
+    def __init__(self, tracer: Owner, allocation: Allocation, recipe: Formula | None) -> None:
         self.tracer, self.allocation, self.recipe = tracer, allocation, recipe
         self.unbooked = 0  # the bytes of a tensor from outside the model and the batch
 
@@ -56,9 +56,9 @@ def info_of(tensor: torch.Tensor) -> StorageInfo:
     return tensor.untyped_storage().info  # type: ignore[attr-defined]
 
 
-def value_of(tensor: torch.Tensor) -> Value | None:
+def value_of(tensor: torch.Tensor) -> KnownValue | None:
     recipe = info_of(tensor).recipe
-    return None if recipe is None else Value(recipe, Layout.of(tensor))
+    return None if recipe is None else KnownValue(recipe, Layout.of(tensor))
 
 
 class ShapeTensor(torch.Tensor):

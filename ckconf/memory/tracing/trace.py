@@ -20,7 +20,7 @@ from ckconf.memory.tracing.fake_model import FakeModel, label_weights
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ROOT
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
-from ckconf.memory.tracing.tracer import Call
+from ckconf.memory.tracing.tracer import TracedOp
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 from ckconf.runtime.replay.comparison import unchecked_save_listeners
 
@@ -156,7 +156,7 @@ class _Recording:
         trace.at_peak = ledger.live_at(trace.peak_tick, device)
         return trace
 
-    def _count(self, call: Call) -> None:
+    def _count(self, call: TracedOp) -> None:
         if flops := call.kernel.flops and call.kernel.flops * runtime.repeats():
             self._ledger.flops += flops
             if call.replaying is None:
@@ -216,7 +216,7 @@ def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor)
 
 
 @contextmanager
-def observed(fake: FakeModel, observer: Callable[[Call], None]) -> Iterator[None]:
+def observed(fake: FakeModel, observer: Callable[[TracedOp], None]) -> Iterator[None]:
     fake.tracer.observers.append(observer)
     try:
         yield

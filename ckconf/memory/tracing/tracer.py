@@ -82,7 +82,7 @@ def _place(device: torch.device) -> tuple[int, int]:
     return 0, 0 if stream is _DEFAULT_CPU_STREAM else id(stream)
 
 
-class Call(NamedTuple):
+class TracedOp(NamedTuple):
     """One op, as an observer sees it. An observer that keeps the tensors keeps their memory booked."""
 
     op: OpOverload
@@ -117,7 +117,7 @@ class Tracer(LeanDispatchMode):
         self.convolved = False
         self.reads = 0  # of values
         self.modules = ModuleTracker()
-        self.observers: list[Callable[[Call], None]] = []
+        self.observers: list[Callable[[TracedOp], None]] = []
         self.phase: Phase = "forward"
         self.active = True
         self.meta_is_device = False
@@ -165,7 +165,7 @@ class Tracer(LeanDispatchMode):
         return self.device if device.type == "meta" and self.meta_is_device else device
 
     def new_storage(
-        self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Recipe | None
+        self, nbytes: int, layout: Layout, kind: Kind, module: str, recipe: values.Formula | None
     ) -> StorageInfo:
         return StorageInfo(self, self._allocate(nbytes, layout.device, kind, module), recipe)
 
@@ -235,7 +235,7 @@ class Tracer(LeanDispatchMode):
                 if is_overwritten or _is_really_in_place(op, inputs[0]):
                     self._maybe_in_place = info_of(inputs[0]).allocation, info_of(outputs[0]).allocation
         for observer in self.observers:
-            observer(Call(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
+            observer(TracedOp(op, inputs, outputs, kernel, module, self.phase, region, self.ledger.clock))
         if kernel.workspace_bytes:
             device = _place(outputs[0].device)[0] if outputs else 0
             self.ledger.allocate_briefly(kernel.workspace_bytes, "workspace", module, device)
@@ -269,7 +269,7 @@ class Tracer(LeanDispatchMode):
                 outputs.append(_view(op, result, inputs[result.base]))
                 return outputs[-1]
             if known:
-                recipe: values.Recipe | None = values.computed(op, known, len(outputs), layout)
+                recipe: values.Formula | None = values.computed(op, known, len(outputs), layout)
             else:
                 recipe = None if layout.dtype.is_floating_point else values.decided(op, args, kwargs, layout)
             info = self.new_storage(result.storage_bytes, layout, kind, module, recipe)

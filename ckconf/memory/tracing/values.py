@@ -32,10 +32,10 @@ class UnknownValueError(Exception):
 
 
 @dataclass(slots=True, eq=False)
-class Recipe:
+class Formula:
     """How to make the contents of one storage at one moment."""
 
-    make: Callable[..., torch.UntypedStorage]  # called with `inputs`, each `Value` in them made real
+    make: Callable[..., torch.UntypedStorage]  # called with `inputs`, each `KnownValue` in them made real
     inputs: tuple[Any, ...] = ()
     nbytes: int = 0
     assumptions: frozenset[str] = frozenset()
@@ -44,16 +44,16 @@ class Recipe:
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
-    recipe: Recipe
+class KnownValue:
+    recipe: Formula
     layout: Layout
 
 
-def given(tensor: torch.Tensor) -> Recipe | None:
+def given(tensor: torch.Tensor) -> Formula | None:
     """The contents of a real tensor's storage."""
     storage = tensor.untyped_storage()
     if not tensor.is_meta:
-        return Recipe(storage.cpu, nbytes=0 if tensor.is_cpu else storage.nbytes())
+        return Formula(storage.cpu, nbytes=0 if tensor.is_cpu else storage.nbytes())
     if tensor.is_floating_point() or tensor.is_complex():
         return None
     count, dtype = storage.nbytes() // tensor.element_size(), tensor.dtype
@@ -72,28 +72,28 @@ _BLANKS = {
 }
 
 
-def blank(tensor: torch.Tensor) -> Value:
+def blank(tensor: torch.Tensor) -> KnownValue:
     """A value of the tensor's shape and dtype that takes no room."""
     layout = Layout.of(tensor)._replace(strides=(0,) * tensor.dim(), offset=0)
-    return Value(Recipe(lambda: torch.UntypedStorage(layout.dtype.itemsize)), layout)
+    return KnownValue(Formula(lambda: torch.UntypedStorage(layout.dtype.itemsize)), layout)
 
 
-def computed(op: OpOverload, arguments: Any, index: int, layout: Layout) -> Recipe:
-    """The op's result number `index`, given (args, kwargs) in which each tensor is a `Value`."""
+def computed(op: OpOverload, arguments: Any, index: int, layout: Layout) -> Formula:
+    """The op's result number `index`, given (args, kwargs) in which each tensor is a `KnownValue`."""
     if op.overloadpacket in (aten.rand, aten.rand_like) and layout.nbytes == layout.dtype.itemsize:
         return _filled(layout, 0.5, MEDIAN_DRAWS)
 
     def make(args: Any, kwargs: Any) -> torch.UntypedStorage:
         return _laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
 
-    return Recipe(make, arguments, layout.stop, _drawn(op), is_blank=op.overloadpacket in _BLANKS)
+    return Formula(make, arguments, layout.stop, _drawn(op), is_blank=op.overloadpacket in _BLANKS)
 
 
-def copied(value: Value, layout: Layout) -> Recipe:
-    return Recipe(lambda tensor: _laid_out(tensor, layout), (value,), layout.stop)
+def copied(value: KnownValue, layout: Layout) -> Formula:
+    return Formula(lambda tensor: _laid_out(tensor, layout), (value,), layout.stop)
 
 
-def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Recipe:
+def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Formula:
     """The storage of the op's tensor argument number `index`, after the op has written to it."""
 
     def make(*arguments: Any) -> torch.UntypedStorage:
@@ -102,7 +102,7 @@ def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Recipe:
         run_for_real(op, *arguments)
         return leaves(arguments, torch.Tensor)[index].untyped_storage()
 
-    return Recipe(make, known, nbytes, _drawn(op))
+    return Formula(make, known, nbytes, _drawn(op))
 
 
 _CHOICES = {aten.topk, aten.sort, aten.argmax, aten.argmin, aten.max, aten.min, aten.multinomial}
@@ -110,7 +110,7 @@ _ORDERINGS = {aten.lt, aten.le, aten.gt, aten.ge}
 _DEFAULT_ANSWERS = {aten.eq: False, aten.ne: True, aten.isnan: False, aten.isinf: False, aten._to_copy: True}
 
 
-def decided(op: OpOverload, args: Any, kwargs: Any, layout: Layout) -> Recipe | None:
+def decided(op: OpOverload, args: Any, kwargs: Any, layout: Layout) -> Formula | None:
     """An assumed integer or boolean result of an op whose inputs are unknown, where one is sensible."""
     packet = op.overloadpacket
     if not args or not isinstance(args[0], torch.Tensor) or not args[0].is_floating_point():
@@ -139,7 +139,7 @@ def _choice_dim(op: OpOverload, args: Any, kwargs: Any) -> int | None:
     return args[position] if len(args) > position else kwargs.get("dim", default)
 
 
-def _spread(layout: Layout, among: torch.Size, dim: int | None) -> Recipe:
+def _spread(layout: Layout, among: torch.Size, dim: int | None) -> Formula:
     """Indices that take each choice in turn."""
     choices = among.numel() if dim is None or not among else among[dim]
 
@@ -153,12 +153,12 @@ def _spread(layout: Layout, among: torch.Size, dim: int | None) -> Recipe:
     return _assumed(make, layout.stop, EVEN_ROUTING)
 
 
-def _filled(layout: Layout, value: float, assumption: str) -> Recipe:
+def _filled(layout: Layout, value: float, assumption: str) -> Formula:
     return _assumed(lambda: _laid_out(torch.tensor(value), layout), layout.stop, assumption)
 
 
-def _assumed(make: Callable[[], torch.UntypedStorage], nbytes: int, assumption: str) -> Recipe:
-    return Recipe(make, nbytes=nbytes, assumptions=frozenset([assumption]))
+def _assumed(make: Callable[[], torch.UntypedStorage], nbytes: int, assumption: str) -> Formula:
+    return Formula(make, nbytes=nbytes, assumptions=frozenset([assumption]))
 
 
 def _drawn(op: OpOverload) -> frozenset[str]:
@@ -183,9 +183,9 @@ def run_for_real(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
 _ON_CPU = {"device": torch.device("cpu"), "pin_memory": False, "generator": None}
 
 
-def evaluate(value: Value) -> tuple[torch.Tensor, frozenset[str]] | None:
+def evaluate(value: KnownValue) -> tuple[torch.Tensor, frozenset[str]] | None:
     """The real tensor and the assumptions behind it, or None if it is too large to work out."""
-    made: dict[Recipe, torch.UntypedStorage] = {}
+    made: dict[Formula, torch.UntypedStorage] = {}
     pending = [value.recipe]  # a stack of our own, as a chain of recipes can be thousands long
     while pending:
         recipe = pending[-1]
@@ -196,11 +196,11 @@ def evaluate(value: Value) -> tuple[torch.Tensor, frozenset[str]] | None:
             continue
         if recipe.nbytes > LARGEST_VALUE:
             return None
-        needed = [each.recipe for each in leaves(recipe.inputs, Value)]
+        needed = [each.recipe for each in leaves(recipe.inputs, KnownValue)]
         if missing := [each for each in needed if each not in made]:
             pending += missing
             continue
-        made[recipe] = recipe.make(*mapped(recipe.inputs, Value, lambda v: v.layout.on(made[v.recipe])))
+        made[recipe] = recipe.make(*mapped(recipe.inputs, KnownValue, lambda v: v.layout.on(made[v.recipe])))
         recipe.assumptions = recipe.assumptions.union(*(each.assumptions for each in needed))
         if recipe.nbytes <= _LARGEST_REMEMBERED:
             recipe.result, recipe.inputs = made[recipe], ()

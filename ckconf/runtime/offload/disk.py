@@ -17,7 +17,7 @@ from ckconf.devices.link import Event, Link
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.directory import PrivateDirectory, default_parent
-from ckconf.runtime.offload.worker import Job, Worker
+from ckconf.runtime.offload.worker import DiskTask, Worker
 
 _NEEDS_ROOM = "a writable directory with room, or offload less"
 _NEEDS_NO_CLEANER = "a directory whose files no other program changes or removes"
@@ -46,7 +46,7 @@ class DiskStore:
         return _File(self, self.directory.path / str(next(self._names)), host.link_for(device))
 
     def delete(self, path: Path) -> None:
-        job = Job(partial(path.unlink, missing_ok=True))
+        job = DiskTask(partial(path.unlink, missing_ok=True))
         self.worker.submit(job)
         self.files.discard(path)
         if not self.files:  # a step leaves no work behind, and no file
@@ -74,15 +74,15 @@ class _File:
         self._store = store
         self._path = path
         self._link = link
-        self._stage: host.HostCopy | None = None
-        self._job: Job | None = None
+        self._stage: host.PinnedCopy | None = None
+        self._job: DiskTask | None = None
         self._is_read = False
 
     def write(self, data: Tensor) -> None:
         self._store.files.add(self._path)
         pieces, filled = [data], None
         if self._link is not None:
-            self._stage = host.HostCopy(self._link, data)
+            self._stage = host.PinnedCopy(self._link, data)
             pieces, filled = self._stage.pieces, self._stage.start_out()
         self._begin(partial(_write_out, self._store.directory, self._path, pieces, self._link, filled))
 
@@ -92,7 +92,7 @@ class _File:
         if self._link is None:
             self._begin(partial(_read, self._path, [data]))
         else:
-            self._stage = host.HostCopy(self._link, data)
+            self._stage = host.PinnedCopy(self._link, data)
             self._begin(partial(_read_to_device, self._path, self._stage, self._link))
 
     def wait(self, data: Tensor) -> None:
@@ -116,7 +116,7 @@ class _File:
 
     def _begin(self, work: Callable[[], None]) -> None:
         self._require_usable()
-        self._job = Job(work)
+        self._job = DiskTask(work)
         self._store.worker.submit(self._job)
 
     def _end_transfer(self) -> None:
@@ -165,7 +165,7 @@ def _read(path: Path, pieces: Sequence[Tensor]) -> None:
                 raise OSError(errno.EIO, "the file is shorter than what was written")
 
 
-def _read_to_device(path: Path, stage: host.HostCopy, link: Link) -> None:
+def _read_to_device(path: Path, stage: host.PinnedCopy, link: Link) -> None:
     _read(path, stage.pieces)
     link.select_device()
     stage.start_in()

@@ -26,7 +26,7 @@ def piece_sizes(nbytes: int) -> list[int]:
     return [*sizes, rest]
 
 
-class HostCopy:
+class PinnedCopy:
     """One transfer between `data` and pinned pieces, to follow the work queued on the device so far."""
 
     def __init__(self, link: Link, data: Tensor, pieces: list[Tensor] | None = None) -> None:
@@ -81,20 +81,20 @@ class HostStore:
 
 
 class _HostReplica:
-    _copy: HostCopy | None = None
+    _copy: PinnedCopy | None = None
 
     def __init__(self, link: Link) -> None:
         self._link = link
 
     def write(self, data: Tensor) -> None:
-        self._copy = HostCopy(self._link, data)
+        self._copy = PinnedCopy(self._link, data)
         self._written = self._copy.start_out()
 
     def read(self, data: Tensor) -> None:
         assert self._copy is not None
         self._copy.release()
         self._link.inbound.wait_event(self._written)
-        self._copy = HostCopy(self._link, data, self._copy.pieces)
+        self._copy = PinnedCopy(self._link, data, self._copy.pieces)
         self._copy.start_in()
 
     def wait(self, data: Tensor) -> None:

@@ -38,7 +38,7 @@ def offloaded_bytes() -> Iterator[OffloadedBytes]:
         _watching.remove(account)
 
 
-class Entry:
+class LedgerEntry:
     """One stored copy, as booked in `own` and in the accounts that are open when it is sent."""
 
     def __init__(self, kind: Kind, own: OffloadedBytes) -> None:

@@ -23,7 +23,7 @@ from ckconf.runtime.offload import host
 from ckconf.runtime.offload.disk import DiskStore
 from ckconf.runtime.offload.extents import is_movable, is_scattered, pack, unpack
 from ckconf.runtime.offload.finalizer import raise_interrupt
-from ckconf.runtime.offload.ledger import Entry, Kind, OffloadedBytes
+from ckconf.runtime.offload.ledger import Kind, LedgerEntry, OffloadedBytes
 from ckconf.runtime.offload.storage import OffloadedStorage
 from ckconf.runtime.offload.stores import Nowhere, Store, fakes_are_cuda
 from ckconf.runtime.tensors import ByStorage
@@ -87,7 +87,7 @@ class Offloader:
                 scattered, tensor = layout, pack(layout, tensor)
                 layout = Layout.of(tensor)
             if storage is None:
-                storage = OffloadedStorage(tensor, layout, store, Entry(self._kind, self._account))
+                storage = OffloadedStorage(tensor, layout, store, LedgerEntry(self._kind, self._account))
                 if (storages := self._by_storage.find(tensor)) is None:
                     storages = self._by_storage.add(tensor, {})
                 storages[weakref.ref(storage, storages.pop)] = None

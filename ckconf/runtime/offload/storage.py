@@ -11,7 +11,7 @@ from ckconf.errors import CkconfError
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import covers, extent, view
 from ckconf.runtime.offload.finalizer import finalizer
-from ckconf.runtime.offload.ledger import Entry
+from ckconf.runtime.offload.ledger import LedgerEntry
 from ckconf.runtime.offload.stores import Replica, Store
 from ckconf.runtime.tensors import bookkeeping, version_witness
 
@@ -19,7 +19,7 @@ from ckconf.runtime.tensors import bookkeeping, version_witness
 class OffloadedStorage:
     """Goes through `send`, then `release` and `fetch` in turn. Its replica goes when it does."""
 
-    def __init__(self, tensor: Tensor, layout: Layout, store: Store, entry: Entry) -> None:
+    def __init__(self, tensor: Tensor, layout: Layout, store: Store, entry: LedgerEntry) -> None:
         self._replica: Replica | None = None
         self._replicas: list[Replica] = []  # for the finalizer, which must not refer to the storage
         self._finalizer = finalizer(partial(_clean_up, self._replicas, entry))
@@ -125,7 +125,7 @@ class OffloadedStorage:
         return view(layout, self._witness, storage)
 
 
-def _clean_up(replicas: list[Replica], entry: Entry) -> None:
+def _clean_up(replicas: list[Replica], entry: LedgerEntry) -> None:
     for replica in replicas:
         replica.discard()
     entry.close()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 
-class Job:
+class DiskTask:
     """It uses bare locks: an interrupt can leave a `threading.Event` locked for good."""
 
     def __init__(self, work: Callable[[], object]) -> None:
@@ -40,14 +40,14 @@ class Worker:
     """Unlike an executor's, its `submit` takes no lock, so a finalizer may call it at any point."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[DiskTask | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="ckconf-disk", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: DiskTask) -> None:
         self._jobs.put(job)
 
-    def wait(self, job: Job) -> None:
+    def wait(self, job: DiskTask) -> None:
         if self._is_elsewhere():
             job.wait()
 

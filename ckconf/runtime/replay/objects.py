@@ -13,7 +13,7 @@ from ckconf.runtime.replay.containers import BASES, Contents
 from ckconf.runtime.replay.guard import Guard
 from ckconf.runtime.replay.logs import protect_logs
 from ckconf.runtime.replay.randomness import rewind
-from ckconf.runtime.replay.settings import Settings
+from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.undo import Undo
 
@@ -89,7 +89,7 @@ class Objects:
         )
         self._contents = walk.contents.substituted(stand_ins, in_dicts=in_modules)
         self.generators = [(stream, stream.get()) for stream in walk.generators]
-        self.settings = Settings()
+        self.settings = OpSettings()
 
     def enter(self, restored: dict[int, Any], undo: Undo, *, is_probe: bool) -> Entered:
         """`restored` has a tensor by each guard's id. A probe adds to no log, and iterates nothing."""

@@ -108,7 +108,7 @@ def _scope_of_class(cls: type) -> Scope | None:
     members = [(name, member) for base in owners for name, member in vars(base).items()]
     # A module's forward says which of its methods run. Any of another object's may.
     others = () if issubclass(cls, nn.Module) else (name for name, _ in members if name[:2] != "__")
-    wanted, called = {*_CALLED_BY_PYTHON, *others}, set()
+    wanted, called = {*_CALLED_BY_PYTHON, *others}, set[str]()
     while wanted != called:
         called = set(wanted)
         functions = [each for name, member in members if name in called for each in _functions_in(member)]

@@ -41,7 +41,7 @@ def with_autocast(devices: list[str], function: Callable[..., Any], *args: Any) 
         return function(*args)
 
 
-class Settings:
+class OpSettings:
     """Autocast, function modes, the choice of attention kernels and the like, as they are now."""
 
     __slots__ = ("_autocast", "_values")

@@ -25,7 +25,7 @@ from ckconf.runtime.modes.chunked_loss.reduction import HeadNode
 from ckconf.runtime.modes.chunked_loss.use import values_of
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable, width_and_rows
 from ckconf.runtime.modes.tiling.independence import Study
-from ckconf.runtime.modes.tiling.row_tracker import Product
+from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
@@ -96,7 +96,7 @@ def _linear_function(call: RowCall) -> RowFunction | None:
         trained,
         read,
         saves_input=1 in trained and dtype == rows.dtype,
-        unread={0: Product(op, operand, width, dtype)},
+        unread={0: RowMatmul(op, operand, width, dtype)},
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.replay.sample import sample
-from ckconf.runtime.replay.settings import Settings
+from ckconf.runtime.replay.settings import OpSettings
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
 
@@ -52,10 +52,10 @@ class _Signature:
 _signatures: weakref.WeakValueDictionary[Hashable, _Signature] = weakref.WeakValueDictionary()
 
 
-class Node:
+class Term:
     """As it is, the head's own output. Which head is up to whoever evaluates it."""
 
-    operands: tuple["Node", ...] = ()
+    operands: tuple["Term", ...] = ()
     # Equal for nodes that compute the same from any head. None if it takes other tensors.
     signature: Hashable = "output"
     depth = 0
@@ -67,10 +67,10 @@ class Node:
         return self.signature or self
 
 
-OUTPUT = Node()
+OUTPUT = Term()
 
 
-class Operand(Node):
+class Operand(Term):
     """An ordinary tensor. With `rows` it has a row for each of those; without, every row gets all of it."""
 
     signature, reaches_head = None, False
@@ -84,25 +84,25 @@ class Operand(Node):
         return frozenset([self] if self.tensor.requires_grad else [])
 
 
-class Paired(Node):
+class Paired(Term):
     """A node of another head, or of other rows: `their_rows` lie where `rows` do."""
 
     signature, reaches_head = None, False
 
-    def __init__(self, node: Node, head: Any, their_rows: RowIds, rows: RowIds) -> None:
+    def __init__(self, node: Term, head: Any, their_rows: RowIds, rows: RowIds) -> None:
         self.node, self.head, self.their_rows, self.rows = node, head, their_rows, rows
         self.depth = node.depth + 1
         self.trained = node.trained | ({head} if node.reaches_head and head.is_trained else set())
 
 
-class Apply(Node):
+class Apply(Term):
     """A function of tiles. Any of its arguments may be a node."""
 
     def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
-        self.settings = Settings()
+        self.settings = OpSettings()
         arguments = [*args, *kwargs.values()]
-        self.operands = tuple(each for each in arguments if isinstance(each, Node))
+        self.operands = tuple(each for each in arguments if isinstance(each, Term))
         stops = function is Tensor.detach
         self.reaches_head = not stops and any(each.reaches_head for each in self.operands)
         self.trained = frozenset().union(*(each.trained for each in self.operands if not stops))
@@ -120,6 +120,6 @@ class Overwriting(Apply):
 
 
 def _signature_of(argument: Any) -> Any:
-    if isinstance(argument, Node):
+    if isinstance(argument, Term):
         return argument.signature
     return (type(argument), argument) if isinstance(argument, _CONSTANTS) else None

@@ -17,7 +17,7 @@ from ckconf._torch.compiler import never_compiled
 from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import is_managed_by_fsdp, running_backward
 from ckconf.errors import RecomputeError
-from ckconf.runtime.modes.chunked_loss.expression import Node
+from ckconf.runtime.modes.chunked_loss.expression import Term
 from ckconf.runtime.modes.tiling.call import RowCall, like_weight, refusing_obstacles
 from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import GradientSums
@@ -34,7 +34,7 @@ from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
 class Uses:
     """What a loss did with one call's output. The next call expects the same."""
 
-    statistics: dict[Hashable, Node] = field(default_factory=dict)  # reductions that take no other tensor
+    statistics: dict[Hashable, Term] = field(default_factory=dict)  # reductions that take no other tensor
     has_one_gradient: bool = True  # only the first reduction led to the loss
 
 

@@ -10,41 +10,41 @@ from ckconf._torch.tensors import version_of
 from ckconf.runtime.modes.chunked_loss.head import Head, stale
 from ckconf.runtime.modes.tiling.call import without_autocast_cache
 from ckconf.runtime.modes.tiling.gradients import Fill, gradients_with_graph
-from ckconf.runtime.replay.settings import Settings
+from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.undo import Undo
 
 
-class History:
+class Provenance:
     """How to compute a whole tensor."""
 
-    def replay(self, known: dict["History", Any]) -> Any:
+    def replay(self, known: dict["Provenance", Any]) -> Any:
         """Tensors that are replayed with one `known` share memory as the user's would have."""
         if self not in known:
             known[self] = self._compute(known)
         return known[self]
 
-    def _compute(self, known: dict["History", Any]) -> Any:
+    def _compute(self, known: dict["Provenance", Any]) -> Any:
         raise NotImplementedError
 
 
-class Origin(History):
+class Origin(Provenance):
     """A tensor whose gradient goes to a placeholder."""
 
     def __init__(self, place: Tensor, compute: Callable[[], Tensor]) -> None:
         self._place, self._values = place, compute
 
-    def _compute(self, known: dict[History, Any]) -> Any:
+    def _compute(self, known: dict[Provenance, Any]) -> Any:
         return Fill.apply(self._place, self._values)
 
 
-class Invocation(History):
+class Invocation(Provenance):
     """A function of tensors, of which those that are not computed are given as their histories."""
 
     def __init__(self, head: Head, function: Callable[..., Any], args: Any, kwargs: Any, copies: Any) -> None:
         self._copies = copies  # they keep its large operands as they were
         self._head, self._function, self._arguments = head, function, (args, kwargs)
-        self._settings, self._has_graph = Settings(), torch.is_grad_enabled()
-        self._operands = list(find(self._arguments, (Tensor, History)))
+        self._settings, self._has_graph = OpSettings(), torch.is_grad_enabled()
+        self._operands = list(find(self._arguments, (Tensor, Provenance)))
         self._versions = [version_of(each) for each in self._operands if isinstance(each, Tensor)]
 
     def gradients(self, cotangent: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
@@ -56,19 +56,19 @@ class Invocation(History):
             lambda aliases: next(find(self._run(aliases), Tensor)), tensors, cotangent
         )
 
-    def _compute(self, known: dict[History, Any]) -> Any:
+    def _compute(self, known: dict[Provenance, Any]) -> Any:
         tensors = self._tensors(known)
         with torch.set_grad_enabled(self._has_graph and torch.is_grad_enabled()):
             return self._run(tensors)
 
-    def _tensors(self, known: dict[History, Any]) -> list[Tensor]:
+    def _tensors(self, known: dict[Provenance, Any]) -> list[Tensor]:
         if self._versions != [version_of(each) for each in self._operands if isinstance(each, Tensor)]:
             raise stale(self._head.region, "a tensor that it was combined with")
-        return [each.replay(known) if isinstance(each, History) else each for each in self._operands]
+        return [each.replay(known) if isinstance(each, Provenance) else each for each in self._operands]
 
     def _run(self, tensors: list[Tensor]) -> Any:
         remaining = iter(tensors)
-        args, kwargs = replace(self._arguments, (Tensor, History), lambda _: next(remaining))
+        args, kwargs = replace(self._arguments, (Tensor, Provenance), lambda _: next(remaining))
         with Undo() as undo:
             self._settings.restore(undo)
             without_autocast_cache(undo)

@@ -18,9 +18,9 @@ from ckconf._torch.estimating import make_wrapper_subclass
 from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import DDP_OUTPUT_NODE, forbid_reading, without_subclass_functions
 from ckconf.runtime.modes.chunked_loss import history
-from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, Apply, Node, RowIds
+from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, Apply, RowIds, Term
 from ckconf.runtime.modes.chunked_loss.head import Head
-from ckconf.runtime.modes.chunked_loss.history import History, Invocation, Origin
+from ckconf.runtime.modes.chunked_loss.history import Invocation, Origin, Provenance
 from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
 from ckconf.runtime.modes.tiling.row_tracker import names
 
@@ -49,10 +49,10 @@ class Meaning:
     """What a `Logits` stands for."""
 
     head: Head
-    node: Node | None  # None once something other than an op has given it a gradient function
+    node: Term | None  # None once something other than an op has given it a gradient function
     rows: RowIds
     axis: int  # of the columns
-    history: History
+    history: Provenance
     anchor: Tensor  # the head's place in the graph
     heads: frozenset[Head]  # all that it is made from
     aliases: "weakref.WeakValueDictionary[int, Logits]" = field(default_factory=weakref.WeakValueDictionary)
@@ -182,7 +182,7 @@ def _whole(logits: Logits, user: str) -> Tensor:
         while fresh := {head for each in family.values() for head in each.meaning.heads} - heads:
             heads |= fresh
             family.update(item for head in fresh for item in head.stand_ins.items())
-        known: dict[History, Any] = {}
+        known: dict[Provenance, Any] = {}
         with torch.inference_mode(False), torch.enable_grad():
             for each in family.values():
                 _relink(each)
@@ -282,7 +282,9 @@ class _Link(torch.autograd.Function):
     """The node of one op on a stand-in. It computes only if a whole gradient arrives."""
 
     @staticmethod
-    def forward(ctx: Any, made_by: History, blank: Callable[[], Logits] | None, *operands: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, made_by: Provenance, blank: Callable[[], Logits] | None, *operands: Tensor
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.made_by = made_by
         if blank is not None:

@@ -18,11 +18,11 @@ from ckconf._torch.tensors import version_of
 from ckconf.runtime.modes.chunked_loss.expression import (
     OUTPUT,
     Apply,
-    Node,
     Operand,
     Overwriting,
     Paired,
     RowIds,
+    Term,
 )
 from ckconf.runtime.modes.chunked_loss.head import Head, stale
 from ckconf.runtime.modes.tiling.call import refusing_obstacles, without_autocast_cache
@@ -37,16 +37,16 @@ Sums = Mapping[Head | Operand, GradientSums]
 
 
 @dataclass(frozen=True)
-class Job:
+class RowTask:
     """A node to evaluate on some rows. Both functions are given the ids of those in a tile."""
 
-    node: Node
+    node: Term
     rows: RowIds
     store: Callable[[np.ndarray, Sequence[Tensor]], None] | None = None
     cotangent: Callable[[np.ndarray], Tensor] | None = None  # of the node's first result
 
 
-def run_pass(head: Head, jobs: Sequence[Job], sums: Sums) -> None:
+def run_pass(head: Head, jobs: Sequence[RowTask], sums: Sums) -> None:
     """Adds to `sums` the gradients of what it has an entry for. Jobs with a cotangent must come first."""
     run = _Pass(jobs, sums)
     ids = np.unique(np.concatenate([rows.sorted for rows in {job.rows for job in jobs}]))
@@ -56,7 +56,7 @@ def run_pass(head: Head, jobs: Sequence[Job], sums: Sums) -> None:
 
 
 class _Pass:
-    def __init__(self, jobs: Sequence[Job], sums: Sums) -> None:
+    def __init__(self, jobs: Sequence[RowTask], sums: Sums) -> None:
         self.jobs, self.sums = jobs, sums
         self.shared = _shared_nodes([job.node for job in jobs])
         self.leaves: dict[int, tuple[Tensor, Callable[[Tensor], None]]] = {}  # of the tile in hand
@@ -97,7 +97,7 @@ class _Pass:
         return outputs, cotangents
 
 
-def _shared_nodes(nodes: list[Node]) -> set[Hashable]:
+def _shared_nodes(nodes: list[Term]) -> set[Hashable]:
     """The keys of those that are used twice. Holding the others would only add to a tile's memory."""
     counts: Counter[Hashable] = Counter()
     while nodes:
@@ -117,7 +117,7 @@ class _Tile:
         self._known: dict[Hashable, Any] = {}
 
     def value(self, node: Any, ids: np.ndarray) -> Any:
-        if not isinstance(node, Node):
+        if not isinstance(node, Term):
             return node
         if node.key not in self._pass.shared:
             return self._compute(node, ids)
@@ -125,7 +125,7 @@ class _Tile:
             self._known[key] = self._compute(node, ids)
         return self._known[key]
 
-    def _compute(self, node: Node, ids: np.ndarray) -> Any:
+    def _compute(self, node: Term, ids: np.ndarray) -> Any:
         if isinstance(node, Apply):
             args = [self.value(each, ids) for each in node.args]
             kwargs = {name: self.value(each, ids) for name, each in node.kwargs.items()}
@@ -144,7 +144,7 @@ class _Tile:
             return take_rows(self.value(OUTPUT, self.ids), np.searchsorted(self.ids, ids))
         return self._pass.projection(self._head).rows(ids, self._pass.leaves)
 
-    def _is_private(self, node: Node) -> bool:
+    def _is_private(self, node: Term) -> bool:
         """Whether its value is a new tensor that has one user, and that autograd has not saved."""
         is_copy = isinstance(node, Apply) and node.function is Tensor.to
         return node.key not in self._pass.shared and (is_copy or (node is OUTPUT and self._head.is_linear))

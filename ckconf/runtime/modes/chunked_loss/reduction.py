@@ -16,11 +16,11 @@ from torch import Tensor
 
 from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.compiler import never_compiled
-from ckconf.runtime.modes.chunked_loss.expression import Node, Operand
+from ckconf.runtime.modes.chunked_loss.expression import Operand, Term
 from ckconf.runtime.modes.chunked_loss.head import Head
 from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
-from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
+from ckconf.runtime.modes.chunked_loss.passes import RowTask, run_pass
 from ckconf.runtime.modes.tiling.call import refusing_obstacles
 from ckconf.runtime.modes.tiling.gradients import GradientSums, needs_whole_graph, placeholder, wide
 from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
@@ -29,14 +29,14 @@ from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 @dataclass
 class Reduction:
     source: Meaning
-    node: Node
+    node: Term
     call: Invocation  # the user's own, for a whole gradient
     samples: Sequence[Tensor]  # the node's results on one row
     keeps_axis: bool = False
     # With a scale, the result is the sum over the rows times that, in `dtype`.
     scale: Tensor | None = None
     dtype: torch.dtype | None = None
-    likely_next: Node | None = None  # a statistic that usually follows
+    likely_next: Term | None = None  # a statistic that usually follows
 
     def run(self, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The results. `operands` are the tensors among the call's arguments."""
@@ -82,7 +82,9 @@ class Reduction:
             for sink, early in self._early.items():
                 sums[sink].absorb(self._scaled(early, gradient))
         else:
-            job = Job(self.node, self.source.rows, cotangent=partial(self._rows_of, self._by_row(gradient)))
+            job = RowTask(
+                self.node, self.source.rows, cotangent=partial(self._rows_of, self._by_row(gradient))
+            )
             if self._sinks == [head] and not self.node.trained:
                 head.arrivals().jobs.append(job)
             else:  # the other gradients cannot wait for this head's turn
@@ -121,13 +123,13 @@ class Reduction:
             seed = partial(self._rows_of, one.expand(len(rows), 1))
         likely = [self.likely_next] if head.expected is None else list(head.expected.statistics.values())
         extras = [
-            Job(node, rows, partial(_store_statistic, head, node.signature))
+            RowTask(node, rows, partial(_store_statistic, head, node.signature))
             for node in likely
             if node
             and node.signature not in (None, signature)
             and not _is_known(head, node.signature, rows.sorted)
         ]
-        run_pass(head, [Job(self.node, rows, store, seed), *extras], self._early or {})
+        run_pass(head, [RowTask(self.node, rows, store, seed), *extras], self._early or {})
 
     def _by_row(self, gradient: Tensor) -> Tensor:
         count = len(self.source.rows)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.modes.chunked_loss import history
-from ckconf.runtime.modes.chunked_loss.expression import Apply, Node, Operand, Paired, RowIds
+from ckconf.runtime.modes.chunked_loss.expression import Apply, Operand, Paired, RowIds, Term
 from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, make_logits
-from ckconf.runtime.modes.chunked_loss.passes import Job, run_pass
+from ckconf.runtime.modes.chunked_loss.passes import RowTask, run_pass
 from ckconf.runtime.modes.chunked_loss.reduction import Reduction
 from ckconf.runtime.modes.tiling.gradients import Fill
 from ckconf.runtime.modes.tiling.rows import put_rows
@@ -33,7 +33,7 @@ class Use:
         self._copies: list[LazyCopy] = []
         self.args, self.kwargs = history.replace((args, kwargs), Tensor, self._protected)
         self.tensors: list[Tensor] = list(history.find((self.args, self.kwargs), Tensor))
-        self._blanks: dict[Node, Tensor] = {}  # each operand on one row of zeros
+        self._blanks: dict[Term, Tensor] = {}  # each operand on one row of zeros
 
     def node_of(self, value: Any, *, columns: int | None = None) -> Any:
         """An argument as a node. A tensor must broadcast to the first stand-in, with `columns` if given."""
@@ -62,13 +62,13 @@ class Use:
             value.new_zeros(1, value.shape[-1]),
         )
 
-    def shared(self, value: Tensor | None) -> Node | None:
+    def shared(self, value: Tensor | None) -> Term | None:
         require(not isinstance(value, Logits))
         return None if value is None else self._noted(Operand(value, None), value)
 
     def sample(self, node: Apply) -> list[Tensor]:
         """The node's results on one row, which have the right dtype and width."""
-        args, kwargs = history.replace((node.args, node.kwargs), Node, self._blanks.__getitem__)
+        args, kwargs = history.replace((node.args, node.kwargs), Term, self._blanks.__getitem__)
         try:
             with torch.no_grad():
                 return list(history.find(node.function(*args, **kwargs), Tensor))
@@ -149,7 +149,7 @@ class Use:
             heads=heads,
         )
 
-    def _noted(self, node: Node, blank: Tensor) -> Node:
+    def _noted(self, node: Term, blank: Tensor) -> Term:
         self._blanks[node] = blank
         return node
 
@@ -176,7 +176,7 @@ def values_of(logits: Logits) -> Tensor:
     by_row = tensor.movedim(meaning.axis, -1)
     if tensor.numel():
         store = lambda ids, tile: put_rows(by_row, meaning.rows.places(ids), tile[0])  # noqa: E731
-        run_pass(meaning.head, [Job(meaning.node, meaning.rows, store)], {})
+        run_pass(meaning.head, [RowTask(meaning.node, meaning.rows, store)], {})
     return tensor
 
 

@@ -12,7 +12,7 @@ from ckconf._torch.ops import without_autocast, without_function_modes
 from ckconf.devices import RandomState
 from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
-from ckconf.runtime.replay.settings import Settings
+from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.saved.dropping import withdraw_offers
 from ckconf.runtime.saved.values import Value, View
 from ckconf.runtime.sharding import gather, shards_weights
@@ -52,7 +52,7 @@ class OpRecipe:
     # What it writes to: the old value, whether its memory may be reused, and the new value.
     rewrites: Sequence[tuple[TapeValue, bool, weakref.ref[TapeValue] | None]] = ()
     draws: tuple[RandomState, Any] | None = None
-    settings: Settings | None = None  # for the ops whose kernels they choose
+    settings: OpSettings | None = None  # for the ops whose kernels they choose
     obeys_autocast = False  # the tape sees torch's own ops after autocast, and all else before
 
     def __init__(self, owner: RecipeOwner, function: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ckconf.graph.graph import Op, Storage
 from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import OpFacts, flat_results
-from ckconf.graph.partition import Action, Partitioner, Recipe, Value
+from ckconf.graph.partition import Action, Derivation, Partitioner, Version
 from ckconf.runtime.modes.selective import batch_norm
 from ckconf.runtime.modes.selective.recipes import OpRecipe, TapeValue
 from ckconf.runtime.modes.selective.route import (
@@ -43,7 +43,7 @@ class _Op:
     event: Event
     op: Op
     function: _Function | None
-    recipe: Recipe | None = None
+    recipe: Derivation | None = None
     places: dict[int, int] = field(default_factory=dict)  # among its results, by storage
 
 
@@ -55,9 +55,9 @@ class Recorder:
         self._tape, self._running = tape, running
         self._storages: list[Storage] = []
         self._partitioner = Partitioner(self._storages, input_bytes)
-        self._substitutes: list[tuple[Value, TapeValue]] = []
-        self._needed: Collection[Value] = ()
-        self._saved: dict[int, Value] = {}
+        self._substitutes: list[tuple[Version, TapeValue]] = []
+        self._needed: Collection[Version] = ()
+        self._saved: dict[int, Version] = {}
         self._lingering: set[int | None] = set()
         self._log: list[_Function | _Op | tuple[Event, int | None]] = []
         self._ops: list[tuple[OpFacts, tuple[str, ...]]] = []
@@ -189,7 +189,7 @@ class Recorder:
         is_special = facts.random or facts.is_factory or facts.is_batch_norm or facts.family is not None
         return Handling.RECORD if is_simple and not is_special else Handling.DISPATCH
 
-    def _needed_of(self, entry: _Op) -> list[Value]:
+    def _needed_of(self, entry: _Op) -> list[Version]:
         assert entry.recipe is not None
         return [value for value in entry.recipe.outputs if value in self._needed]
 
@@ -207,5 +207,5 @@ class Recorder:
         return track.number
 
 
-def _places(entry: _Op, values: Iterable[Value]) -> tuple[int, ...]:
+def _places(entry: _Op, values: Iterable[Version]) -> tuple[int, ...]:
     return tuple(entry.places[value.storage] for value in values if value.storage in entry.places)

@@ -21,7 +21,7 @@ from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.graph.partition import Action
 from ckconf.runtime.modes.selective import batch_norm
 from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue, Template
-from ckconf.runtime.replay.settings import Settings, suspended_autocast, with_autocast
+from ckconf.runtime.replay.settings import OpSettings, suspended_autocast, with_autocast
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.saved.values import View
 from ckconf.runtime.tensors import ByStorage, alias, is_parameter, is_strided, whole_storage
@@ -160,7 +160,7 @@ class Tape:
         step = self._record(function, args, kwargs)
         if step is not None and self.tracks.find(result) is None:  # `to` may return its argument
             if is_autocast_on():
-                step.settings, step.obeys_autocast = Settings(), True
+                step.settings, step.obeys_autocast = OpSettings(), True
             self._give_recipe(result, self.tracks.add(result, Track(True)), step, 0)
 
     def run_op(self, facts: OpFacts, args: Any, kwargs: Any, guide: Guide) -> Any:
@@ -237,7 +237,7 @@ class Tape:
         if step is not None:
             step.draws = draws
             if facts.family is not None or facts.is_custom:
-                step.settings, step.obeys_autocast = Settings(), facts.is_custom
+                step.settings, step.obeys_autocast = OpSettings(), facts.is_custom
         return step
 
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> OpRecipe | None:

@@ -8,13 +8,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from torch import Tensor
 
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable
-from ckconf.runtime.modes.tiling.row_tracker import Product
+from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
 from ckconf.runtime.modes.tiling.trace import KeepsTensors, RowFunction, trace
 
 _FEW_ROWS = ((2, 3), (3, 4))  # samples and tokens
 _MOST_REMEMBERED = 64
 
-Findings = dict[Hashable, Mapping[int, Product]]
+Findings = dict[Hashable, Mapping[int, RowMatmul]]
 
 
 class Study:
@@ -48,7 +48,7 @@ class Study:
             raise Untileable("it moves its input to another device, and applies dropout")
         return function
 
-    def _unread_products(self, call: RowCall, function: RowFunction) -> Mapping[int, Product]:
+    def _unread_products(self, call: RowCall, function: RowFunction) -> Mapping[int, RowMatmul]:
         key = type(call.module), function.ops, *(function.transcript or ()), function.trained
         if (unread := self._independent.get(key)) is None:
             if (known := self._dependent.get(key)) is not None:
@@ -64,7 +64,7 @@ class Study:
         return unread
 
 
-def _study(call: RowCall, whole: RowFunction) -> Mapping[int, Product]:
+def _study(call: RowCall, whole: RowFunction) -> Mapping[int, RowMatmul]:
     inputs: Sequence[Tensor] = call.snapshot.input_tensors
     ndim = inputs[0].ndim
     few = [

@@ -46,7 +46,7 @@ _NORMS = names("native_layer_norm _fused_rms_norm rms_norm")
 _ROW_OPERAND = {"mm": 0, "addmm": 1, "bmm": 0, "linear": 0, "gemm_4bit": 0, "gemv_4bit": 0}
 
 
-class Product(NamedTuple):
+class RowMatmul(NamedTuple):
     """A matmul of a module's forward: enough to make a tensor of its result's shape."""
 
     op: OpOverload
@@ -86,7 +86,7 @@ def step_of(op: OpOverload, args: Any, kwargs: Any) -> Hashable | None:
 class RowTracker(LeanDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self._products: dict[int, Product] = {}  # by their place among all the matmuls
+        self._products: dict[int, RowMatmul] = {}  # by their place among all the matmuls
         self._count = math.prod(inputs[0].shape[:-1])
         self._matmuls = 0
         self._rows: weakref.WeakKeyDictionary[torch.UntypedStorage, _Rows] = weakref.WeakKeyDictionary()
@@ -97,7 +97,7 @@ class RowTracker(LeanDispatchMode):
         for tensor in tensors:
             self._rows[tensor.untyped_storage()] = _Rows(self._offsets(tensor, "it"), frozenset())
 
-    def unread_products(self) -> dict[int, Product]:
+    def unread_products(self) -> dict[int, RowMatmul]:
         """The matmuls that no tensor still alive depends on."""
         held = frozenset().union(*(rows.products for rows in self._rows.values()))
         return {place: product for place, product in self._products.items() if place not in held}
@@ -180,7 +180,7 @@ class RowTracker(LeanDispatchMode):
     def _note_rows(self, op: OpOverload, args: Any, carriers: list[Tensor], outputs: list[Tensor]) -> None:
         products = frozenset().union(*(self._rows[t.untyped_storage()].products for t in carriers))
         if (operand := _ROW_OPERAND.get(bare_name(op))) is not None:
-            self._products[self._matmuls] = Product(op, operand, outputs[0].shape[-1], outputs[0].dtype)
+            self._products[self._matmuls] = RowMatmul(op, operand, outputs[0].shape[-1], outputs[0].dtype)
             products |= {self._matmuls}
         for tensor in outputs:
             if tensor.numel():

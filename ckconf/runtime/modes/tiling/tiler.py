@@ -14,7 +14,7 @@ from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import GivenMasks
 from ckconf.runtime.modes.tiling.gradients import GradientSums, gradients_with_graph
-from ckconf.runtime.modes.tiling.row_tracker import Product
+from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
 from ckconf.runtime.modes.tiling.rows import Places, put_rows, row_count, take_rows, tiles
 from ckconf.runtime.modes.tiling.trace import RowFunction, trace
 from ckconf.runtime.region import ReplayOf
@@ -25,7 +25,7 @@ from ckconf.runtime.undo import Undo, interruptible
 class _Skipping(LeanDispatchMode):
     """Gives zeros for some matmuls. Their nodes are still made, and give the right gradients."""
 
-    def __init__(self, skipped: Mapping[int, Product]) -> None:
+    def __init__(self, skipped: Mapping[int, RowMatmul]) -> None:
         super().__init__()
         self._skipped, self._count = skipped, 0
 

@@ -20,7 +20,7 @@ from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.runtime.modes.tiling.blanks import Blank, OnBlanks
 from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
-from ckconf.runtime.modes.tiling.row_tracker import Product, RowTracker
+from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
 from ckconf.runtime.modes.tiling.rows import counted, row_count
 from ckconf.runtime.replay.randomness import SharedDraws
 from ckconf.runtime.tensors import alias, is_gapless, storage_of
@@ -47,7 +47,9 @@ class RowFunction:
     saves_input: bool = False  # so autograd itself would refuse a write to that
     has_custom_backward: bool = False  # with gradients of its own making
     dropouts: tuple[Dropout, ...] = ()
-    unread: Mapping[int, Product] = field(default_factory=dict)  # matmuls whose results backward never reads
+    unread: Mapping[int, RowMatmul] = field(
+        default_factory=dict
+    )  # matmuls whose results backward never reads
     transcript: list[Hashable] | None = None
     ops: tuple[Hashable, ...] = ()
     steps: tuple[Hashable, ...] = ()
