@@ -63,8 +63,58 @@ def a_nested_log():
     )
 
 
+def a_submodules_method():
+    sums = {"total": torch.zeros(WIDTH)}
+
+    class Observer(nn.Module):
+        def observe(self, h):
+            sums["total"] += h.detach().sum(0)
+            return h
+
+    observer = Observer()
+    return lambda h: observer.observe(h), lambda: sums["total"].clone()
+
+
+def a_list_of_sums():
+    totals = [0.0] * 12
+
+    def inside(h):
+        totals[10] += h.detach().sum()
+        return h
+
+    return inside, lambda: totals[10] * 1
+
+
+def an_attribute_of_a_weight():
+    weights = [nn.Parameter(torch.ones(WIDTH))]
+
+    def inside(h):
+        weights[0].uses = getattr(weights[0], "uses", 0) + 1
+        return h * weights[0]
+
+    return inside, lambda: weights[0].uses
+
+
+BY_LENGTH = {
+    "a list": lambda h: h * torch.tensor([1 / len(h)]),
+    "a sum of ones": lambda h: h / h.new_ones(len(h)).sum(0, keepdim=True),
+    "a cast": lambda h: h.to(torch.bfloat16 if len(h) > 8 else torch.float32).float(),
+}
+
+
+@pytest.mark.parametrize("inside", BY_LENGTH.values(), ids=BY_LENGTH)
+def test_tiles_never_use_their_own_length(inside):
+    def run(key):
+        seed()
+        return observe(model_with(inside, key), lambda m: m(torch.randn(9, 4)).sum().backward(), 2)
+
+    assert_same(run("tiled"), run(None))
+
+
 @every_replay
-@pytest.mark.parametrize("make", [a_bank, a_large_sum, a_nested_log])
+@pytest.mark.parametrize(
+    "make", [a_bank, a_large_sum, a_nested_log, a_submodules_method, a_list_of_sums, an_attribute_of_a_weight]
+)
 def test_what_forward_adds_to_is_added_to_once(make, key):
     def run(key):
         seed()

@@ -352,6 +352,8 @@ class _Reentry:
         # With an edge to each weight, a backward that asks for the weights alone still comes here.
         attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs, *self._weights)
         stand_ins = {id(old): new for old, new in zip(outputs.values(), attached, strict=True)}
+        for old, new in zip(outputs.values(), attached, strict=True):
+            vars(new).update(vars(old))
         return tree_with_leaves(output, (stand_ins.get(id(leaf), leaf) for leaf in leaves))
 
     def _undo(self, tracker: _TensorTracker, cause: str) -> None:

@@ -31,6 +31,8 @@ class Names(NamedTuple):
     read: frozenset[str] = frozenset()  # those of both that it does more with than add to them
     summed: frozenset[str] = frozenset()  # those that it adds to by `+=` or `update`, not by `append`
     uses: frozenset[tuple[Any, Use]] = frozenset()  # what it takes of each name or constant key
+    imported: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()  # the attributes that it sets
     takes_data: bool = False  # it has `x.data`, of something that may be an activation
 
     def __or__(self, other: "Names") -> "Names":
@@ -52,6 +54,8 @@ def names_in(code: CodeType) -> Names:
         frozenset(each.argval for each in variables + attributes if _start(each) not in additions),
         frozenset(each.argval for each in variables + attributes if _start(each) in sums),
         frozenset(_uses_in(instructions, set(map(id, variables + attributes)))),
+        frozenset(each.argval for each in variables if each.opname == "IMPORT_NAME"),
+        frozenset(each.argval for each in attributes if each.opname == "STORE_ATTR"),
         any(
             _is_attribute(each) and each.argval == "data" and not _WEIGHT.search(str(owner.argval))
             for owner, each in pairwise(instructions)
@@ -79,7 +83,7 @@ def _uses_in(instructions: list[dis.Instruction], named: set[int]) -> Iterator[t
 
 
 def _is_attribute(instruction: dis.Instruction) -> bool:
-    return instruction.opname.endswith(("_ATTR", "_METHOD"))
+    return instruction.opname.endswith(("_ATTR", "_METHOD", "IMPORT_FROM"))
 
 
 def _start(instruction: dis.Instruction) -> object:

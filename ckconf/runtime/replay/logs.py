@@ -10,6 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ckconf.runtime.replay.containers import ATOMS, Cell, Part, Store, parts_of, values_in
@@ -17,16 +18,20 @@ from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import Undo
 
 _DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, deque, set)
+_ENTRIES = (Tensor, np.ndarray, np.generic, tuple, dict)  # of a list that is appended to
+_SUMS = (Tensor, np.ndarray)
 _DEEPEST, _MOST_ITEMS = 8, 1024
 
 
 def is_log(value: Any, *, is_summed: bool, depth: int = _DEEPEST) -> bool:
     """An object's `update`, like `+=` on a tensor, changes state. A list's entries do not count."""
-    if type(value) in _SEQUENCES and not (is_summed or _holds_containers(value)):
-        return True
     if type(value) not in _DICTS + _SEQUENCES:
         return type(value) in ATOMS
-    inner = islice(values_in(value), _MOST_ITEMS if type(value) in _DICTS else 8)
+    if is_summed and type(value) is list and value:  # `totals[layer] += loss` replaces an entry
+        return False
+    inner = list(islice(values_in(value), _MOST_ITEMS if type(value) in _DICTS else 1))
+    if type(value) in _SEQUENCES and not is_summed and all(isinstance(each, _ENTRIES) for each in inner):
+        return True
     return depth > 0 and all(is_log(each, is_summed=is_summed, depth=depth - 1) for each in inner)
 
 
@@ -48,12 +53,16 @@ def protect_logs(logs: Iterable[Store], undo: Undo, *, wholly: bool) -> list[Cel
     cells = []
     for owner, part, items in list(cells_of(logs)):
         undo.callback(_put_back, owner, part, items, wholly)
-        if type(owner) not in _SEQUENCES and any(type(each) is Tensor for each in values_in(items)):
-            spares = [each.detach().clone() if type(each) is Tensor else each for each in values_in(items)]
+        if type(owner) not in _SEQUENCES and any(type(each) in _SUMS for each in values_in(items)):
+            spares = [_spare(each) if type(each) in _SUMS else each for each in values_in(items)]
             items = dict(zip(items, spares, strict=True)) if isinstance(items, dict) else spares
             part.write(owner, items)  # `+=` would write to the tensor that was there
         cells.append((owner, part, items))
     return cells
+
+
+def _spare(value: Any) -> Any:
+    return value.detach().clone() if type(value) is Tensor else value.copy()
 
 
 def _holds_containers(sequence: Any) -> bool:
@@ -71,5 +80,9 @@ def _write_tail(start: int, log: list[Any], items: list[Any]) -> None:
 def _put_back(owner: Any, part: Part, items: Any, wholly: bool) -> None:
     known, present = set(map(id, values_in(items))), part.read(owner)
     added = [each for each in values_in(present) if id(each) not in known]
-    if (wholly and (added or len(present) != len(items))) or any(True for _ in tensors_in(added)):
+    if (
+        (wholly and (added or len(present) != len(items)))
+        or np.ndarray in map(type, added)
+        or any(True for _ in tensors_in(added))
+    ):
         part.write(owner, items)

@@ -5,6 +5,7 @@ Installed libraries' code is not read. Their globals are machinery, which must g
 
 import inspect
 import os
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextvars import ContextVar
@@ -30,7 +31,7 @@ FOLLOWED = (
     ContextVar,
     weakref.ref,
 )
-_CALLED_BY_PYTHON = ("forward", "__call__", "__getattr__", "__getitem__", "__enter__", "__exit__", "__next__")
+_SETTING_UP = ("__init__", "__post_init__", "__new__", "__repr__", "__init_subclass__", "__setstate__")
 
 
 class Variable(NamedTuple):
@@ -44,7 +45,7 @@ class Variable(NamedTuple):
 class Scope(NamedTuple):
     variables: list[Variable]
     uses: dict[Any, set[Use]]  # by name or key: what the code takes of such a value
-    takes_data: bool = False
+    names: Names = Names()
 
 
 def scope_of(value: Any) -> Scope | None:
@@ -101,18 +102,21 @@ def narrowed(value: Any, uses: Collection[Use]) -> list[Variable] | None:
     return found or None
 
 
-def _scope_of_class(cls: type) -> Scope | None:
+def _scope_of_class(cls: type, asked: frozenset[str] = frozenset()) -> Scope | None:
+    """`asked` has the attributes that other code has named, which may be methods that it calls."""
     owners = [base for base in cls.__mro__ if is_own_module(base.__module__)]
     if not owners:
         return None
     members = [(name, member) for base in owners for name, member in vars(base).items()]
     # A module's forward says which of its methods run. Any of another object's may.
-    others = () if issubclass(cls, nn.Module) else (name for name, _ in members if name[:2] != "__")
-    wanted, called = {*_CALLED_BY_PYTHON, *others}, set[str]()
+    every = {name for name, _ in members} - set(_SETTING_UP)
+    wanted = {name for name in every if name[:2] == "__" or name in asked or name == "forward"}
+    wanted, called = wanted if issubclass(cls, nn.Module) else every, None
     while wanted != called:
         called = set(wanted)
         functions = [each for name, member in members if name in called for each in _functions_in(member)]
-        wanted |= (names := _names_in(functions)).attributes
+        names = _names_in(functions)
+        wanted = every if "getattr" in names.variables else wanted | (every & names.attributes)
     scope = _scope_of_functions(functions)
     for base in owners:
         for name, member in vars(base).items():
@@ -121,7 +125,7 @@ def _scope_of_class(cls: type) -> Scope | None:
     return scope
 
 
-scope_of_class: Callable[[type], Scope | None] = lru_cache(maxsize=1024)(_scope_of_class)
+scope_of_class: Callable[..., Scope | None] = lru_cache(maxsize=1024)(_scope_of_class)
 
 
 def _functions_in(member: Any) -> Iterator[Any]:
@@ -140,11 +144,13 @@ def _names_in(functions: Iterable[Any]) -> Names:
 
 def _scope_of_functions(functions: list[Any]) -> Scope:
     names = _names_in(functions)
-    scope = Scope([], {}, names.takes_data)
+    scope = Scope([], {}, names)
     for name, use in names.uses:
         scope.uses.setdefault(name, set()).add(use)
     for namespace in {id(each.__globals__): each.__globals__ for each in functions}.values():
         _add_globals(scope, namespace, names.variables, names, set())
+    imported = {name: sys.modules[name] for name in names.imported if name in sys.modules}
+    _add_globals(scope, imported, names.imported, names, set())
     for function in functions:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         scope.variables.extend(_variable(cell, _CELL, name, names) for name, cell in cells)

@@ -10,6 +10,7 @@ from functools import cache
 from numbers import Number
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -22,6 +23,7 @@ _UNRECORDED = re.compile(
     r"|requires_grad_|(new_)?(empty.*|zeros|ones)"
 )
 _CONSTANTS = (int, float, str, Number)  # the last, which covers NumPy's, is slow to test
+_FROM_NUMBERS = ("tensor", "new_tensor", "as_tensor", "asarray")
 _is_unrecorded = cache(_UNRECORDED.fullmatch)
 
 
@@ -43,7 +45,10 @@ class Transcript(TorchFunctionMode):
 
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if isinstance(result, Tensor) and not _is_unrecorded(name := getattr(function, "__name__", "")):
-            self.entries.append((name, *map(self.label, (*args, *kwargs.values()))))
+            operands = [*args, *kwargs.values()]
+            if name in _FROM_NUMBERS:
+                operands += [repr(each) for each in operands if isinstance(each, list | tuple | np.ndarray)]
+            self.entries.append((name, *map(self.label, operands)))
 
     def label(self, operand: Any) -> Hashable:
         if isinstance(operand, Tensor):

@@ -12,12 +12,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ckconf._torch.modules import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, REPLICATE_METHOD
+from ckconf._torch.modules import (
+    MODULE_HOOKS,
+    MODULE_INTERNALS,
+    MODULE_TABLES,
+    REPLICATE_METHOD,
+    global_hooks,
+)
 from ckconf._torch.settings import parametrization_cache
 from ckconf.devices import RandomState
 from ckconf.runtime.call import Call
 from ckconf.runtime.replay import containers
-from ckconf.runtime.replay.containers import ATOMS, Contents, Store, parts_of, values_in
+from ckconf.runtime.replay.containers import ATOMS, Contents, Store, keyed_part, parts_of, values_in
 from ckconf.runtime.replay.logs import is_log
 from ckconf.runtime.replay.randomness import GENERATORS, stream_of
 from ckconf.runtime.replay.records import FEWEST_RECORDS, Records
@@ -147,14 +153,21 @@ class CallWalk(Walk):
         self.calls_unreached = False  # its code has a method of a queue, a logger or the like
         self._in_bulk = in_bulk
         self._classes: set[type] = set()
+        self._own_classes: dict[type, Scope] = {}
+        self._asked = self._assigned = frozenset[str]()  # the attributes that the code so far has, and sets
         self.parametrizations: tuple[int, list[Any]] = 0, []  # the depth of `cached()`, and the keys in use
 
     @staticmethod
     def of(call: Call, *, in_bulk: bool) -> "CallWalk":
-        """Its roots are the module, the arguments, and cached parametrizations."""
+        """Its roots are the module, the arguments, global hooks and cached parametrizations."""
         walk = CallWalk(in_bulk=in_bulk)
         walk.add([("", call.module)])
         walk.add((f"input {key}", value) for key, value in (*enumerate(call.args), *call.kwargs.items()))
+        if hooks := global_hooks():
+            walk.add((("a hook", each) for each in filter(is_own_callable, hooks)), is_state=True)
+        if names := sorted(walk._assigned):  # a parameter's other attributes may be DeepSpeed's or FSDP's
+            part, weights = keyed_part(names), [vars(t) for t, *_ in walk.found if type(t) is nn.Parameter]
+            walk.contents.cells += [(each, part, part.read(each)) for each in weights]
         depth, cache = parametrization_cache()
         # The cache is keyed by module, and has the weights of all earlier regions too.
         keys = [key for key in cache if key[0] in walk.seen]
@@ -246,7 +259,12 @@ class CallWalk(Walk):
 
     def _class(self, cls: type, path: Hashable, depth: int) -> None:
         self._classes.add(cls)
-        self._note_scope(scope_of_class(cls), path, depth)
+        known = self._own_classes.get(cls)
+        if (scope := scope_of_class(cls, self._asked)) is not None and (
+            known is None or scope.names != known.names
+        ):
+            self._own_classes[cls] = scope
+            self._note_scope(scope, path, depth)
 
     def _follow(self, value: Any, path: Hashable, depth: int) -> None:
         """For what has no contents of its own to note, such as a function."""
@@ -263,7 +281,14 @@ class CallWalk(Walk):
 
     def _note_scope(self, scope: Scope | None, path: Hashable, depth: int) -> None:
         if scope is not None:
-            self.takes_data |= scope.takes_data
+            self.takes_data |= scope.names.takes_data
+            if (
+                not scope.names.attributes <= self._asked
+            ):  # it may call methods of a class that was met before
+                self._asked |= scope.names.attributes
+                for cls in list(self._own_classes):
+                    self._class(cls, path, depth)
+            self._assigned |= scope.names.assigned
             for variable in scope.variables:
                 self._variable(variable, scope, path, depth + 1)
 
@@ -280,6 +305,7 @@ class CallWalk(Walk):
                     self._variable(each, scope, (path, name), depth + 1)
             elif type(value) in containers.CONTAINERS and len(value) > self._LONGEST_GLOBAL:
                 self.logs += [(owner, part)] * (type(value) is list)  # or a data set
+                self.calls_unreached |= any(kind == "attribute" for kind, _ in uses)
             else:
                 self.calls_unreached |= _is_unreached(value) and any(kind == "attribute" for kind, _ in uses)
                 self._pending.append((value, (path, name) if name else path, True, depth))

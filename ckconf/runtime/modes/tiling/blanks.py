@@ -17,6 +17,7 @@ from ckconf._torch.estimating import (
 )
 from ckconf._torch.ops import LeanDispatchMode, OpOverload, without_function_modes
 from ckconf._torch.tensors import is_fake
+from ckconf.errors import RecomputeError
 from ckconf.graph.ops import facts_of, flat_results, written_tensors
 from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
 from ckconf.runtime.modes.tiling.row_tracker import step_of
@@ -27,12 +28,18 @@ _MOST_READ, _MOST_MADE = 1 << 16, 1 << 24
 
 
 class Blank(Tensor):
+    __slots__ = ("has_rows",)  # whether it follows from the input, and not from weights or sizes alone
     is_shape_tensor = True
     __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return NotImplemented  # `OnBlanks` comes first, or a quantized weight that hands its ops back to it
+        if not all(kind is Tensor or is_fake(kind) for kind in types):
+            return NotImplemented  # a quantized weight hands its ops back to `OnBlanks`
+        raise RecomputeError(
+            "A tiled module was traced on tensors without data, and unreachable state has kept one. "
+            "Give that module `mode: full` or `mode: none`."
+        )
 
 
 class _Meta(NamedTuple):
@@ -79,7 +86,8 @@ class OnBlanks(LeanDispatchMode):
         return any(reference() is not None for reference in self._blanks)
 
     def blank(self, shape: Sequence[int], strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-        tensor: Tensor = make_wrapper_subclass(Blank, shape, strides, dtype=dtype, device=device)
+        tensor: Any = make_wrapper_subclass(Blank, shape, strides, dtype=dtype, device=device)
+        tensor.has_rows = True
         forbid_data_access(tensor)  # a Triton kernel would be launched on a null pointer
         self._blanks.append(weakref.ref(storage := tensor.untyped_storage()))
         self._numbers[id(storage)] = len(self._blanks)
@@ -119,14 +127,21 @@ class OnBlanks(LeanDispatchMode):
             for at, t in enumerate(operands)
         ]
         self.ops.append((id(op), described, *sources))
-        if (step := step_of(op, args, kwargs)) is not None:
+        has_rows = "::new_" not in facts.name and any(getattr(t, "has_rows", False) for t in operands)
+        if not (has_rows or facts.ignorable or facts.is_factory or facts.name == "aten::_to_copy"):
+            self.steps.append((facts.name, described))  # none of it may follow from the number of rows
+        elif step := step_of(op, args, kwargs) or (has_rows and kwargs.get("dtype")):
             self.steps.append(step)
         if is_real and (facts.ignorable or facts.writes):
             return op(*args, **kwargs)
         if not (is_real and operands and all(tensor.numel() <= _MOST_READ for tensor in found)):
             layouts = _result_of(op, *described, (kinds, torch.get_default_dtype()))
             if operands or any(torch.Size(each.shape).numel() > _MOST_MADE for each in _layouts_in(layouts)):
-                return self._result(facts, args, kwargs, operands, layouts)
+                result = self._result(facts, args, kwargs, operands, layouts)
+                for each in flat_results(result):
+                    if isinstance(each, Blank):
+                        each.has_rows = has_rows
+                return result
         result = op(*args, **kwargs)
         for storage in (each.untyped_storage() for each in flat_results(result) if isinstance(each, Tensor)):
             self._made.add(storage)

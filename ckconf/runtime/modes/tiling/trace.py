@@ -70,6 +70,8 @@ class _Watching(TorchFunctionMode):
             function is Tensor.register_hook and not owner.startswith("torch.")
         ) or function is Tensor.retain_grad:
             raise Untileable("it watches a gradient, and would be given each tile's")
+        if function == Tensor.grad.__get__:  # type: ignore[union-attr]
+            raise Untileable("its forward reads a gradient")
         if function in _BACKWARDS:
             raise Untileable("its forward has a backward of its own")
         if getattr(function, "__name__", "") == "__set__" and not self._is_cast(*args):
@@ -122,6 +124,10 @@ def trace(
     return outcome
 
 
+def _attributes_of(weights: Sequence[Tensor]) -> list[tuple[str, int]]:
+    return [(name, id(value)) for weight in weights for name, value in vars(weight).items()]
+
+
 class _Trace:
     def __init__(self, call: RowCall, leading: tuple[int, ...] | None, follows_rows: bool) -> None:
         self._follows_rows = follows_rows
@@ -166,6 +172,7 @@ class _Trace:
             ]  # autograd would refuse a write to a leaf in its own words
         args, kwargs, contents = call.enter(rows, weights, undo, is_probe=True)
         remove_function_modes("ckconf.runtime", undo.callback)
+        attributes = _attributes_of(weights)
         tracker = RowTracker(rows) if self._follows_rows else None
         watching, masks = _Watching(), GivenMasks(row_count(rows[0]), None)
         transcript, generators = transcript_for(weights), self._generator_states()
@@ -188,6 +195,8 @@ class _Trace:
             )
             function.ops, function.steps = tuple(mode.ops), tuple(mode.steps)
             function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
+        if _attributes_of(weights) != attributes:
+            raise Untileable("its forward sets an attribute of a weight")
         if generators != self._generator_states():
             raise Untileable("it draws from a generator of its own, and each tile would")
         function.read = frozenset(
