@@ -95,6 +95,53 @@ def an_attribute_of_a_weight():
     return inside, lambda: weights[0].uses
 
 
+def a_log_of_objects():
+    log = []
+    return lambda h: log.append(SimpleNamespace(h=h.detach())) or h, lambda: [each.h for each in log]
+
+
+def an_alias_of_apply():
+    class Scaled(torch.autograd.Function):
+        largest = torch.zeros(())
+
+        @staticmethod
+        def forward(ctx, h):
+            Scaled.largest.add_(h.abs().max())
+            return h.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / Scaled.largest
+
+    return Scaled.apply, Scaled.largest.clone
+
+
+@pytest.mark.parametrize("key", ["tiled", "chunked_loss"])
+def test_a_mask_that_is_looked_up_by_its_weight_is_applied(key):
+    class Pruned(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight * masks.get(id(self.weight), 1))
+
+    def run(policy):
+        seed()
+        model = nn.Sequential(nn.Linear(4, 4), Pruned(4, 4))
+        masks[id(model[1].weight)] = torch.eye(4)
+        ckconf.apply(model, policy)
+        return observe(model, lambda m: m(torch.randn(9, 4)).square().sum().backward(), 2)
+
+    masks = {}
+    assert_same(run(RULES[key].policy(Places(block="", part="1", head="1"), rows=4)), run("none"))
+
+
+def test_a_head_whose_weight_is_written_through_data_before_backward_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, WIDTH))
+    ckconf.apply(model, RULES["chunked_loss"].policy(Places(block="", part="", head="1"), rows=4))
+    loss = nn.functional.cross_entropy(model(torch.randn(9, 4)), torch.arange(9))
+    model[1].weight.data.clamp_(-0.1, 0.1)
+    with pytest.raises(ckconf.RecomputeError, match="weights has been changed"):
+        loss.backward()
+
+
 BY_LENGTH = {
     "a list": lambda h: h * torch.tensor([1 / len(h)]),
     "a sum of ones": lambda h: h / h.new_ones(len(h)).sum(0, keepdim=True),
@@ -113,7 +160,17 @@ def test_tiles_never_use_their_own_length(inside):
 
 @every_replay
 @pytest.mark.parametrize(
-    "make", [a_bank, a_large_sum, a_nested_log, a_submodules_method, a_list_of_sums, an_attribute_of_a_weight]
+    "make",
+    [
+        a_bank,
+        a_large_sum,
+        a_nested_log,
+        a_submodules_method,
+        a_list_of_sums,
+        a_log_of_objects,
+        an_alias_of_apply,
+        an_attribute_of_a_weight,
+    ],
 )
 def test_what_forward_adds_to_is_added_to_once(make, key):
     def run(key):

@@ -126,7 +126,7 @@ UNFIT = {
     "ops depend on the number": scaling_the_start,
     "on the number of tokens": lambda m, x: x / x.shape[1],
     "depend on the number of tokens": lambda m, x: x.tanh() if x.shape[1] > 12 else x.sigmoid(),
-    "or on state that has since changed": lambda m, x: x.tanh() if x.shape[1] == 5 else x.sigmoid(),
+    "or on changed state": lambda m, x: x.tanh() if x.shape[1] == 5 else x.sigmoid(),
     "takes from an iterator": lambda m, x: x * min(next(COUNTER), 1),
     "the attribute `calls`": counting,
     "changes its state or keeps an activation": remembering,

@@ -118,6 +118,7 @@ class _TiledCall:
 
     def _first_run(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
         on_save = (lambda tensor: self._samples.append(sample(tensor))) if self._call.has_values else None
+        # With the weights themselves, so that code which looks one up shows if it misses the stand-ins.
         tiler = self._tiler(inputs, weights)
         try:
             output = tiler.forward(on_save)
@@ -138,7 +139,7 @@ class _TiledCall:
         call, snapshot, trained = self._call, self._call.snapshot, ctx.saved_tensors
         fetched = dict(zip(self._function.trained, trained, strict=True))
         inputs = [fetched[at] if at in fetched else g.contents() for at, g in enumerate(snapshot.inputs)]
-        weights = [guard.restore() for guard in snapshot.state]
+        weights = call.stand_ins([guard.restore() for guard in snapshot.state])
         if self._function.saves_input:
             call.check_sources()
         with Undo() as undo, outside_batched_backward():
@@ -168,7 +169,7 @@ class _TiledCall:
 
     def _tiler(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tiler:
         masks = draw_masks(self._function.dropouts, inputs[0])
-        return Tiler(self._call, self._function, self._size, inputs, masks, self._call.stand_ins(weights))
+        return Tiler(self._call, self._function, self._size, inputs, masks, weights)
 
 
 def _guard_of(guards: dict[int, Guard], tensor: Tensor) -> Guard:

@@ -30,6 +30,7 @@ class Names(NamedTuple):
     attributes: frozenset[str] = frozenset()
     read: frozenset[str] = frozenset()  # those of both that it does more with than add to them
     summed: frozenset[str] = frozenset()  # those that it adds to by `+=` or `update`, not by `append`
+    updated: frozenset[str] = frozenset()  # by `update`, which only on a counter or a set overwrites nothing
     uses: frozenset[tuple[Any, Use]] = frozenset()  # what it takes of each name or constant key
     imported: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()  # the attributes that it sets
@@ -46,13 +47,15 @@ def names_in(code: CodeType) -> Names:
     attributes = list(filter(_is_attribute, instructions))
     # In `a.b.append(x)` and in `a.b += x`, each name on the left begins where the whole does.
     appends = {_start(each) for each in attributes if each.argval in ("append", "extend")}
-    sums = {_start(each) for each in instructions if each.argrepr == "+=" or each.argval == "update"}
+    updates = {_start(each) for each in attributes if each.argval == "update"}
+    sums = updates | {_start(each) for each in instructions if each.argrepr == "+="}
     additions = appends | sums
     names = Names(
         frozenset(each.argval for each in variables),
         frozenset(each.argval for each in attributes),
         frozenset(each.argval for each in variables + attributes if _start(each) not in additions),
         frozenset(each.argval for each in variables + attributes if _start(each) in sums),
+        frozenset(each.argval for each in variables + attributes if _start(each) in updates),
         frozenset(_uses_in(instructions, set(map(id, variables + attributes)))),
         frozenset(each.argval for each in variables if each.opname == "IMPORT_NAME"),
         frozenset(each.argval for each in attributes if each.opname == "STORE_ATTR"),

@@ -40,6 +40,7 @@ class Variable(NamedTuple):
     name: str
     is_read: bool = True  # else the code only adds to it
     is_summed: bool = False
+    is_updated: bool = False
 
 
 class Scope(NamedTuple):
@@ -72,11 +73,11 @@ def is_own_callable(value: Any) -> bool:
 
 def referents_of(value: Any) -> Iterable[tuple[str, Any]]:
     """What a callable or a weak reference leads to, and cannot be given another of."""
-    if (kind := type(value)) is MethodType:
-        is_followed = is_own_function(value.__func__) or isinstance(value.__self__, nn.Module)
-        return [("__self__", value.__self__), ("__func__", value.__func__)] * is_followed
-    if kind is BuiltinMethodType:
-        return [("__self__", value.__self__)] * isinstance(value.__self__, CONTAINERS)
+    if (kind := type(value)) in (MethodType, BuiltinMethodType):
+        owner, function = value.__self__, getattr(value, "__func__", None)
+        is_own = is_own_function(function) or (isinstance(owner, type) and is_own_module(owner.__module__))
+        is_followed = is_own or isinstance(owner, nn.Module if function else CONTAINERS)
+        return [("__self__", owner), ("__func__", function)] * is_followed
     if kind is partial:
         return ("func", value.func), ("args", value.args), ("keywords", value.keywords)
     if kind is weakref.ref:
@@ -129,8 +130,10 @@ scope_of_class: Callable[..., Scope | None] = lru_cache(maxsize=1024)(_scope_of_
 
 
 def _functions_in(member: Any) -> Iterator[Any]:
-    if isinstance(member, property | staticmethod | classmethod):
-        member = member.fget if isinstance(member, property) else member.__func__
+    if isinstance(member, property):
+        yield from (*_functions_in(member.fget), *_functions_in(member.fset))
+    if isinstance(member, staticmethod | classmethod):
+        member = member.__func__
     if type(member) in (FunctionType, CACHED_FUNCTION):
         yield from filter(is_own_function, {member, inspect.unwrap(member)})
 
@@ -172,7 +175,7 @@ def _add_globals(scope: Scope, namespace: dict[str, Any], wanted: Any, names: Na
 
 def _variable(owner: Any, part: Part, name: str, names: Names) -> Variable:
     is_read = name in names.read or name not in names.variables | names.attributes
-    return Variable(owner, part, name, is_read, name in names.summed)
+    return Variable(owner, part, name, is_read, name in names.summed, name in names.updated)
 
 
 def _read_cell(cell: CellType) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
 from functools import lru_cache, partial
@@ -165,9 +166,15 @@ class CallWalk(Walk):
         walk.add((f"input {key}", value) for key, value in (*enumerate(call.args), *call.kwargs.items()))
         if hooks := global_hooks():
             walk.add((("a hook", each) for each in filter(is_own_callable, hooks)), is_state=True)
-        if names := sorted(walk._assigned):  # a parameter's other attributes may be DeepSpeed's or FSDP's
-            part, weights = keyed_part(names), [vars(t) for t, *_ in walk.found if type(t) is nn.Parameter]
-            walk.contents.cells += [(each, part, part.read(each)) for each in weights]
+        # A parameter's attributes that the code does not name may be DeepSpeed's or FSDP's.
+        for weight, path, *_ in list(walk.found) if walk._asked else ():
+            if type(weight) is nn.Parameter and (
+                names := walk._assigned | (walk._asked & vars(weight).keys())
+            ):
+                items = (part := keyed_part(list(names))).read(vars(weight))
+                walk.contents.cells.append((vars(weight), part, items))
+                if items:
+                    walk.add((((path, name), each) for name, each in items.items()), is_state=True)
         depth, cache = parametrization_cache()
         # The cache is keyed by module, and has the weights of all earlier regions too.
         keys = [key for key in cache if key[0] in walk.seen]
@@ -293,8 +300,9 @@ class CallWalk(Walk):
                 self._variable(variable, scope, path, depth + 1)
 
     def _variable(self, variable: Variable, scope: Scope, path: Hashable, depth: int) -> None:
-        owner, part, name, is_read, is_summed = variable
+        owner, part, name, is_read, is_summed, is_updated = variable
         items, uses = part.read(owner), scope.uses.get(name, ())
+        is_read |= is_updated and not all(isinstance(each, Counter | set) for each in values_in(items))
         if not is_read and all(is_log(each, is_summed=is_summed) for each in values_in(items)):
             self.logs.append((owner, part))
             return

@@ -110,6 +110,13 @@ class Head:
             tiler.check_custom_backward()
         return tiler
 
+    def check_for_backward(self) -> None:
+        """The input's gradient may be computed already, and autograd would read these as they now are."""
+        if self.function.saves_input:
+            self.call.check_sources()
+        if 0 in self.trained and any(weight.was_overwritten() for weight in self.weights.values()):
+            raise stale(self.region, "one of its weights")
+
     def whole(self) -> Tensor:
         with refusing_obstacles(self.region):
             return self.tiler(may_wait=True).forward()
@@ -170,6 +177,9 @@ class _Weight:
         if not (self.is_changed or ((may_wait or is_cheap) and self._probe.differs_from(self._tensor))):
             return self._tensor
         return None if in_backward() else self._probe.contents()
+
+    def was_overwritten(self) -> bool:
+        return self._copy is None and self.as_it_was(may_wait=False) is None
 
     def copy_to_host(self) -> None:
         if self._copy is None and (values := self.as_it_was(may_wait=self._tensor.is_cpu)) is not None:

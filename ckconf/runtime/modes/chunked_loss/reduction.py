@@ -209,8 +209,7 @@ class HeadNode(torch.autograd.Function):
         if not graph_is_retained():
             ctx.head = None
         arrivals = head.take_arrivals()
-        if head.function.saves_input:
-            head.call.check_sources()
+        head.check_for_backward()
         with refusing_obstacles(head.region):
             if gradient is not None and needs_whole_graph(gradient):
                 return None, *head.tiler().differentiable_gradients(list(head.trained.values()), gradient)

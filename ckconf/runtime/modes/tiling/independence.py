@@ -37,8 +37,11 @@ class Study:
             function = trace(call, inputs, weights)
             function.unread = self._unread_products(call, function)
             leading = (*[1] * (inputs[0].ndim - 2), tile)
-            if tile > 1 and trace(call, inputs, weights, leading).transcript != function.transcript:
-                raise Untileable("its ops depend on the number of tokens")
+            if (
+                tile > 1
+                and trace(call, inputs, weights, leading, as_given=True).transcript != function.transcript
+            ):
+                raise Untileable("its ops depend on the number of tokens, or on a weight's identity")
         except KeepsTensors as error:
             self._obstacle = str(error)
             raise

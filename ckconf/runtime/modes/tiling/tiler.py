@@ -146,8 +146,10 @@ class Tiler:
             output: Tensor = call.forward(*args, **kwargs)
         if function.transcript is not None and transcript.entries not in (function.transcript, self.alike):
             # Compiled code shows no functions, so ask again on blanks.
-            if trace(call, rows, self.weights).transcript != function.transcript:
-                raise Untileable("its ops depend on the number of tokens, or on state that has since changed")
+            if trace(call, rows, self.weights, as_given=True).transcript != function.transcript:
+                raise Untileable(
+                    "its ops depend on the number of tokens, on a weight's identity, or on changed state"
+                )
             self.alike = transcript.entries
         return output
 

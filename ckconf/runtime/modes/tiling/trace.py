@@ -94,15 +94,19 @@ def trace(
     leading: Any = None,
     *,
     follows_rows: bool = False,
+    as_given: bool = False,
 ) -> RowFunction:
-    """The call on blanks like `inputs`. With `leading`, they have those axes before the last."""
+    """The call on blanks like `inputs`. With `leading`, they have those axes before the last.
+
+    The weights are replaced by stand-ins, unless `as_given`.
+    """
     first_moves: list[Any] = []
     for _ in range(_ATTEMPTS):
         draws, misses = (
             SharedDraws(with_torchs=True),
             [f.cache_info().misses for f in call.snapshot.objects.caches],
         )
-        run = _Trace(call, leading, follows_rows)
+        run = _Trace(call, leading, follows_rows, as_given)
         outcome: Any = run.outcome(inputs, weights)
         if run.has_survivors() and all((gc.collect(age), run.has_survivors())[1] for age in (1, 2)):
             for function, before in zip(call.snapshot.objects.caches, misses, strict=True):
@@ -129,8 +133,10 @@ def _attributes_of(weights: Sequence[Tensor]) -> list[tuple[str, int]]:
 
 
 class _Trace:
-    def __init__(self, call: RowCall, leading: tuple[int, ...] | None, follows_rows: bool) -> None:
-        self._follows_rows = follows_rows
+    def __init__(
+        self, call: RowCall, leading: tuple[int, ...] | None, follows_rows: bool, as_given: bool
+    ) -> None:
+        self._follows_rows, self._as_given = follows_rows, as_given
         self._call, self._leading, self._mode = call, leading, OnBlanks()
         self._has_custom_backward = False
         self._stand_ins: list[weakref.ref[Tensor]] = []
@@ -158,7 +164,7 @@ class _Trace:
 
     def _run(self, inputs: Sequence[Tensor], originals: Sequence[Tensor], undo: Undo) -> RowFunction:
         call, mode = self._call, self._mode
-        weights = call.stand_ins(originals)
+        weights = list(originals) if self._as_given else call.stand_ins(originals)
         self._stand_ins = [
             weakref.ref(new) for new, old in zip(weights, originals, strict=True) if new is not old
         ]
