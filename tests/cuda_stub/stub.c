@@ -317,8 +317,27 @@ static void clear(char *start, size_t size) {
 static void (*_Atomic on_read)(void *target, size_t size);
 void stub_on_read(void (*callback)(void *, size_t)) { on_read = callback; }
 
-Status cudaMemcpyAsync(void *target, const void *source, size_t size) {
+// Told of each copy to the host, whose bytes it may then change.
+static void (*_Atomic on_read)(void *target, size_t size);
+void stub_on_read(void (*callback)(void *, size_t)) { on_read = callback; }
+
+// Told of each copy between the host and a device, from any thread.
+typedef void (*CopyCallback)(const void *device, const void *host, size_t size, void *stream, int inbound, int pinned);
+static _Atomic CopyCallback on_copy;
+void stub_on_copy(CopyCallback callback) { on_copy = callback; }
+
+static void announce(const void *device, const void *host, size_t size, void *stream, int inbound) {
+    CopyCallback callback = on_copy;
+    if (!callback) return;
+    struct cudaPointerAttributes found;
+    cudaPointerGetAttributes(&found, (char *)host);
+    callback(device, host, size, stream, inbound, found.type == cudaMemoryTypeHost);
+}
+
+Status cudaMemcpyAsync(void *target, const void *source, size_t size, int kind, void *stream) {
     int from_device = is_on_device(source);
+    if (from_device != is_on_device(target))
+        announce(from_device ? source : target, from_device ? target : source, size, stream, !from_device);
     if (is_on_device(target)) return tally(from_device ? ON_DEVICE : TO_DEVICE, size);
     if (!from_device) return memmove(target, source, size), 0;
     if (has_no_contents(target)) return tally(TO_HOST, size);
@@ -330,7 +349,7 @@ Status cudaMemcpyAsync(void *target, const void *source, size_t size) {
 }
 
 Status cudaMemcpy(void *target, const void *source, size_t size) {
-    return tally(SYNCS, 1), cudaMemcpyAsync(target, source, size);
+    return tally(SYNCS, 1), cudaMemcpyAsync(target, source, size, 0, NULL);
 }
 
 // -------------------------------------------------------------------------------------- Streams and events

@@ -22,8 +22,8 @@ from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.replay.schedule import CallCheck, argument_structure
 from ckconf.runtime.replay.walk import CallWalk, Found
 from ckconf.runtime.replay.weights import Weights
+from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.holding import Keeper
-from ckconf.runtime.sharding import gather, shards_weights
 from ckconf.runtime.tensors import alias, any_is_shape_only, is_strided, storage_of, version_witness
 from ckconf.runtime.undo import Undo, interruptible
 
@@ -195,8 +195,8 @@ class Snapshot:
             nullcontext() if draws is None else draws.excluding_other_threads(),
             Undo() as undo,
         ):
-            if shards_weights(self._module):
-                gather(self._module, self._weights.tensors, undo)
+            if (residency := residency_of(self._module)) is not None:
+                residency.bring(self._module, self._weights.tensors, undo)
             self._weights.restore(undo)
             args, kwargs, _ = self.enter(inputs | {guard: guard.restore() for guard in self.state}, undo)
             for stream, state in self._streams:

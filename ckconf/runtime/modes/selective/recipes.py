@@ -13,9 +13,9 @@ from ckconf.devices import RandomState
 from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.replay.settings import OpSettings
+from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.dropping import withdraw_offers
 from ckconf.runtime.saved.values import Value, View
-from ckconf.runtime.sharding import gather, shards_weights
 from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.undo import Undo
 
@@ -25,7 +25,7 @@ class RecipeOwner:
 
     def __init__(self, region: Region, module: nn.Module) -> None:
         self.region = region
-        self.sharder = module if shards_weights(module) else None
+        self.module, self.residency = module, residency_of(module)
         self.keeps_recipes = False  # so that a check can make a value several times
 
 
@@ -74,7 +74,7 @@ class OpRecipe:
             if (
                 self.draws is None
                 and self.settings is None
-                and self.owner.sharder is None
+                and self.owner.residency is None
                 and self.default_dtype is torch.get_default_dtype()
             ):
                 self._run_on({value: value.get() for value in self.inputs})
@@ -83,8 +83,8 @@ class OpRecipe:
 
     def _run_as_recorded(self) -> None:
         with Undo() as undo:
-            if self.owner.sharder is not None:
-                gather(self.owner.sharder, [value.weight for value in self.inputs], undo)
+            if self.owner.residency is not None:
+                self.owner.residency.bring(self.owner.module, [value.weight for value in self.inputs], undo)
             bases = {value: value.get() for value in self.inputs}
             if self.settings is not None:
                 self.settings.restore(undo)
