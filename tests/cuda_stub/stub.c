@@ -317,10 +317,6 @@ static void clear(char *start, size_t size) {
 static void (*_Atomic on_read)(void *target, size_t size);
 void stub_on_read(void (*callback)(void *, size_t)) { on_read = callback; }
 
-// Told of each copy to the host, whose bytes it may then change.
-static void (*_Atomic on_read)(void *target, size_t size);
-void stub_on_read(void (*callback)(void *, size_t)) { on_read = callback; }
-
 // Told of each copy between the host and a device, from any thread.
 typedef void (*CopyCallback)(const void *device, const void *host, size_t size, void *stream, int inbound, int pinned);
 static _Atomic CopyCallback on_copy;

@@ -171,7 +171,7 @@ class CallWalk(Walk):
             if type(weight) is nn.Parameter and (
                 names := walk._assigned | (walk._asked & vars(weight).keys())
             ):
-                items = (part := keyed_part(list(names))).read(vars(weight))
+                items: Any = (part := keyed_part(list(names))).read(vars(weight))
                 walk.contents.cells.append((vars(weight), part, items))
                 if items:
                     walk.add((((path, name), each) for name, each in items.items()), is_state=True)

@@ -28,7 +28,8 @@ _MOST_READ, _MOST_MADE = 1 << 16, 1 << 24
 
 
 class Blank(Tensor):
-    __slots__ = ("has_rows",)  # whether it follows from the input, and not from weights or sizes alone
+    __slots__ = ("has_rows",)
+    has_rows: bool  # whether it follows from the input, and not from weights or sizes alone
     is_shape_tensor = True
     __torch_function__ = no_torch_function
 
