@@ -146,3 +146,13 @@ def data_of_an_activation_assigned_after_a_save():
         return wave + x
 
     return around(binarise, "as above, for a tensor that the region made")
+
+
+@case
+def data_of_a_saved_result_assigned():
+    def binarise(self, x):
+        squashed = x.tanh()
+        squashed.data = squashed.data.sign()
+        return squashed * x
+
+    return around(binarise, "the backward of tanh reads the values that it gave, and not the new data")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.autograd import next_node_number
+from ckconf._torch.autograd import is_result_of_latest_kernel, next_node_number
 from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
@@ -215,7 +215,8 @@ class Frame(Packer):
         stop_early = self._running or (self.mode.may_stop_early and not outputs)
         comparison = None if first is None else Comparison(first, outputs_matter=outputs)
         samples = SampleCheck(self.region, partial(_other_values, self.region, self._count))
-        is_careful = self.mode.changes_saved_tensors
+        # An accelerator's samples are judged later, when there can be no second try.
+        is_careful = self.mode.changes_saved_tensors or any(type(s.sample) is Tensor for s in wanted.values())
         while True:
             replay = _Replay(self, wanted, stop_early, first, samples if is_careful else None)
             output = self._run_again(replay)
@@ -319,6 +320,7 @@ class _Replay(Packer):
         self._last = max(wanted, default=-1) if stop_early else sys.maxsize
         self._count = self._stops = 0
         self._found: dict[int, Resident] = {}
+        self._as_saved: dict[int, Tensor] = {}  # for the record, since forward may assign a tensor's `data`
         self._at_stop: RunRecord | None = None
         self._may_be_filling = -1  # an op that has saved what it may yet fill, as RReLU does its noise
 
@@ -344,7 +346,11 @@ class _Replay(Packer):
         if place not in self.wanted:
             held = Resident(tensor, is_input=place in self._resident)
         else:
-            held = self._found[place] = Resident(tensor, is_input=True)
+            if self._first is not None:
+                self._as_saved[place] = alias(tensor)
+            # Of an op's own result, autograd keeps the memory and not the tensor.
+            keeps_memory = (self._first or self._samples) and is_result_of_latest_kernel(tensor)
+            held = self._found[place] = Resident(tensor, is_input=not keeps_memory)
             if self._samples is not None and not self._matches(self._samples, place, tensor):
                 if tensor.requires_grad:
                     raise self._samples.refusal(place)
@@ -393,7 +399,7 @@ class _Replay(Packer):
         return not changed_places(self._first, self._at_stop)
 
     def _read(self, first: FirstRunRecord) -> RunRecord:
-        return first.read_again({place: held.tensor for place, held in self._found.items()})
+        return first.read_again(self._as_saved)
 
     def deliver(self) -> None:
         if len(self._found) < len(self.wanted):
@@ -406,4 +412,4 @@ class _Replay(Packer):
             saved.version = version
             saved.fill(tensor)
         # A hook may have kept the second run's graph, and that refers to this object.
-        self.wanted, self._found = {}, {}
+        self.wanted, self._found, self._as_saved = {}, {}, {}
