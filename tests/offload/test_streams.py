@@ -85,6 +85,20 @@ def test_a_copy_out_waits_for_the_kernel_that_fills_the_tensor(offloader, connec
     assert parked.get().tolist() == [7] * 4096
 
 
+def test_a_copy_out_waits_for_the_stream_on_which_the_tensor_was_saved(offloader, connect):
+    link = connect("compute")
+    x, main, side = torch.zeros(4096, dtype=torch.uint8), link.compute, Stream()
+    side.enqueue(partial(ctypes.memset, x.data_ptr(), 7, 4096))
+    shipment, link.compute = offloader.open(), side
+    parked = shipment.put(x)
+    link.compute = main
+    shipment.close()
+    offloader.open().close()
+    side.synchronize()
+    del x
+    assert parked.get().tolist() == [7] * 4096
+
+
 def test_a_copy_in_waits_for_kernels_that_used_the_same_memory(offloader, connect):
     link = connect("compute")
     (parked,) = ship(offloader, torch.ones(512))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import address_of
-from ckconf.devices.link import Event, Link
+from ckconf.devices.link import Event, Link, Stream
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.directory import PrivateDirectory, default_parent
@@ -78,11 +78,11 @@ class _File:
         self._job: DiskTask | None = None
         self._is_read = False
 
-    def write(self, data: Tensor) -> None:
+    def write(self, data: Tensor, stream: Stream | None) -> None:
         self._store.files.add(self._path)
         pieces, filled = [data], None
         if self._link is not None:
-            self._stage = host.PinnedCopy(self._link, data)
+            self._stage = host.PinnedCopy(self._link, data, home=stream)
             pieces, filled = self._stage.pieces, self._stage.start_out()
         self._begin(partial(_write_out, self._store.directory, self._path, pieces, self._link, filled))
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ckconf._torch.tensors import is_fake
 from ckconf.devices import backend_of
 from ckconf.devices.link import Event, Link, Stream
 
@@ -16,6 +17,12 @@ def link_for(device: torch.device) -> Link | None:
     return backend_of(device).link
 
 
+def current_stream(tensor: Tensor) -> Stream | None:
+    """The stream on which ops read `tensor` now. None on a CPU, and for a tensor without data."""
+    link = None if is_fake(tensor) else link_for(tensor.device)
+    return None if link is None else link.compute_stream()
+
+
 def piece_sizes(nbytes: int) -> list[int]:
     """Sizes that add up to `nbytes`. torch's pool rounds each up to a power of two, so most are one."""
     slack = max(_SLACK_SHARE * nbytes, _SLACK_BYTES)
@@ -27,19 +34,28 @@ def piece_sizes(nbytes: int) -> list[int]:
 
 
 class PinnedCopy:
-    """One transfer between `data` and pinned pieces, to follow the work queued on the device so far."""
+    """One transfer between `data` and pinned pieces, to follow the work queued on its home stream so far.
 
-    def __init__(self, link: Link, data: Tensor, pieces: list[Tensor] | None = None) -> None:
+    That is the stream on which `data` is known to be ready: by default, the current one.
+    """
+
+    def __init__(
+        self, link: Link, data: Tensor, pieces: list[Tensor] | None = None, home: Stream | None = None
+    ) -> None:
         self.pieces = pieces or [link.pinned(size) for size in piece_sizes(data.numel())]
         self.done: Event | None = None
         self._data: Tensor | None = data
         self._link = link
         self._stream: Stream | None = None
-        self._home = link.compute_stream()
+        self._home = link.compute_stream() if home is None else home
         # Outbound, that work produces the data. Inbound, it may still use the memory's last tenant.
         self._ready = self._home.record_event()
 
     def start_out(self) -> Event:
+        assert self._data is not None
+        # Only the home stream will wait for the copy, and another may have allocated the memory.
+        # If none did, this changes nothing.
+        self._link.share(self._data, self._home)
         return self._start(self._link.outbound, self.pieces, self._parts())
 
     def start_in(self) -> Event:
@@ -86,8 +102,8 @@ class _HostReplica:
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def write(self, data: Tensor) -> None:
-        self._copy = PinnedCopy(self._link, data)
+    def write(self, data: Tensor, stream: Stream | None) -> None:
+        self._copy = PinnedCopy(self._link, data, home=stream)
         self._written = self._copy.start_out()
 
     def read(self, data: Tensor) -> None:

@@ -11,6 +11,7 @@ from ckconf.errors import CkconfError
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import covers, extent, view
 from ckconf.runtime.offload.finalizer import finalizer
+from ckconf.runtime.offload.host import current_stream
 from ckconf.runtime.offload.ledger import LedgerEntry
 from ckconf.runtime.offload.stores import Replica, Store
 from ckconf.runtime.tensors import bookkeeping, version_witness
@@ -34,6 +35,7 @@ class OffloadedStorage:
         self._origin = weakref.ref(storage)
         self._members = [layout]
         self._data: Tensor | None = self._bytes_in(storage)
+        self._stream = current_stream(tensor)  # the copy begins later, when another may be current
         self._fetched = False  # `_data` is a copy, and not the original storage
         self._stays = False
         self._sent_from = 0
@@ -62,6 +64,7 @@ class OffloadedStorage:
             self._replicas.pop()
         self._replica, self._fetched = None, False
         self._data = self._bytes_in(tensor.untyped_storage())
+        self._stream = current_stream(tensor)
         return True
 
     def send(self) -> None:
@@ -70,7 +73,7 @@ class OffloadedStorage:
             with bookkeeping(self._data):
                 replica = self._store.new_replica(self._data.device)
                 self._replicas.append(replica)
-                replica.write(self._data)
+                replica.write(self._data, self._stream)
             self._replica = replica
 
     def release(self) -> None:

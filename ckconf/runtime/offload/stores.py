@@ -8,6 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ckconf.devices.link import Stream
+
 
 class Replica(Protocol):
     """A copy of some bytes in a store, with at most one transfer under way.
@@ -16,8 +18,8 @@ class Replica(Protocol):
     never freed under a transfer, or in the background.
     """
 
-    def write(self, data: Tensor) -> None:
-        """Start to copy the bytes out."""
+    def write(self, data: Tensor, stream: Stream | None) -> None:
+        """Start to copy the bytes out, after the work that is queued on `stream`."""
 
     def read(self, data: Tensor) -> None:
         """Start to copy the bytes back."""
@@ -41,7 +43,7 @@ class Nowhere:
     def new_replica(self, device: torch.device) -> Replica:
         return Nowhere()
 
-    def write(self, data: Tensor) -> None:
+    def write(self, data: Tensor, stream: Stream | None) -> None:
         if hasattr(data, "remembered"):
             self._give_values = data.remembered()
 
