@@ -36,6 +36,11 @@ def compiler_is_tracing() -> bool:
     return _tracing_context() is not None
 
 
+# What the compiler has Python call for each frame. It is there inside a compiled function, even one that
+# the compiler has given up on.
+compiler_is_on = private_or("torch._C._dynamo.eval_frame.get_eval_frame_callback", lambda: None)
+
+
 def runs_while_tracing(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

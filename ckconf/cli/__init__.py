@@ -54,6 +54,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
         if argv and argv[0] in _TRACING_VERBS:
             _spare_the_collector()
+    if argv and argv[0] in (*_MODEL_VERBS, "run"):
+        from ckconf.cli.requirements import hydra_fault
+
+        if fault := hydra_fault():
+            say(f"error: {fault}", sys.stderr)
+            return Status.BAD_INPUT
     if list(argv[:1]) == ["run"]:  # the streams and Ctrl-C are then the script's
         from ckconf.cli import running
 

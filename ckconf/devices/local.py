@@ -1,6 +1,8 @@
 """The devices of this machine, for a program that chooses one and trains on it."""
 
+import ctypes
 import os
+import sys
 
 import torch
 
@@ -31,7 +33,22 @@ def usable_bytes(device: torch.device) -> int:
     """The device's memory, less a wide margin for the rest of the process and of the machine."""
     if device.type == "cuda":
         return int(0.8 * torch.cuda.mem_get_info(device)[1])
-    return int(0.5 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return int(0.5 * _host_bytes())
+
+
+def _host_bytes() -> int:
+    """This machine's memory, or that of a small one if the system will not say."""
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    kibibytes = ctypes.c_ulonglong()
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kibibytes))
+    return kibibytes.value << 10 or 8 << 30
+
+
+def has_expandable_segments() -> bool:
+    """torch's builds for Windows ignore that setting. A Mac has no CUDA, so its estimates are for Linux."""
+    return sys.platform != "win32"
 
 
 def join_process_group(local_rank: int) -> None:

@@ -28,6 +28,8 @@ _CONV = re.compile(
     r"_?(cudnn_|miopen_|mkldnn_)?convolution(_transpose|_overrideable)?|conv_tbc|conv(_transpose)?\dd"
 )
 _ATTENTION = re.compile(r".*(scaled_dot_product|(flash|efficient|cudnn|flex)_attention|flash_attn).*")
+# The hub's builds add a hash to the namespace. The compiled ops have the short names, and Python's the long.
+_FLASH_ATTN = re.compile(r"(\w*flash_attn\w*::|\w+::_flash_attn_)(varlen_)?(?P<way>forward|backward|fwd|bwd)")
 # Recurrent kernels keep dropout state of their own.
 _STATEFUL = re.compile(r".*(_rnn|lstm|_init_dropout_state).*")
 
@@ -77,6 +79,13 @@ class OpFacts:
     reduces: bool = False
     is_batch_norm: bool = False
     draws_mask: bool = False  # fills a tensor with zeros and ones, as dropout does on a CPU
+
+
+def flash_attn_pass(name: str) -> str | None:
+    """Whether the op is flash-attn's "forward" or "backward", under whatever namespace it was built."""
+    if (found := _FLASH_ATTN.fullmatch(name)) is None:
+        return None
+    return "backward" if found["way"] in ("backward", "bwd") else "forward"
 
 
 def family_named(name: str) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckconf.devices.local import has_expandable_segments
 from ckconf.errors import CkconfError
 from ckconf.memory.batch_size import batch_size_of
 from ckconf.memory.results import Estimate
@@ -46,7 +47,8 @@ def changes_for(model: nn.Module, step: Step, now: Estimate, room: int) -> Itera
         each.nbytes for each in weights
     )
     is_adam = now.by_kind.get("optimizer state", 0) >= 2 * trained
-    if now.reservation and not now.reservation.settings.expandable and now.peak_bytes < room:
+    can_expand = has_expandable_segments() and now.reservation and not now.reservation.settings.expandable
+    if can_expand and now.peak_bytes < room:
         yield Change(f"PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}", {"allocator": EXPANDABLE})
     if is_adam and now.peak_phase == "optimizer":
         yield Change("a fused optimizer (fused=True)", {"train.optimizer": "adamw_fused"})

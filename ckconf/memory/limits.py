@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ckconf.cards import CARDS, CONTEXT_BYTES
+from ckconf.devices.local import has_expandable_segments
 from ckconf.errors import BudgetError, CkconfWarning
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
@@ -139,10 +140,9 @@ class Limits:
     @property
     def _about_beside(self) -> str:
         held = f" The reserve includes {format_size(self.beside)} for what else the device holds."
-        stranded = (
-            f" Training has fragmented {format_size(self.stranded)}, which "
-            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True would prevent."
-        )
+        remedy = ", which PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True would prevent"
+        remedy *= has_expandable_segments()
+        stranded = f" Training has fragmented {format_size(self.stranded)}{remedy}."
         return held * bool(self.beside) + stranded * (self.stranded > _WORTH_A_WORD)
 
     @staticmethod

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ckconf.devices.cuda.reservation import Reservation
+from ckconf.devices.local import has_expandable_segments
 from ckconf.memory.tracing.ledger import INDEPENDENT_OF_BATCH
 from ckconf.notes import Note
 from ckconf.policy import format_size
@@ -97,7 +98,9 @@ class Estimate(Usage):
         needed = format_size(self.least_capacity(capacity))
         if reservation.is_full(capacity):
             return f"With the libraries' workspaces and a margin, its peak of {peak} needs {needed}."
-        if reservation.settings.expandable:
+        if not has_expandable_segments():
+            remedy = "Windows has no setting that would cure it"
+        elif reservation.settings.expandable:
             remedy = "expandable_segments:True is already set"
         elif reservation.with_expandable_segments().fits(capacity):
             remedy = "With PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True it fits"

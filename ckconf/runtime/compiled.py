@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ckconf._torch.compiler import allow_side_effects_under_checkpoint, runs_while_tracing
+from ckconf._torch.compiler import allow_side_effects_under_checkpoint, never_compiled, runs_while_tracing
 from ckconf.errors import CkconfWarning
 from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes import MODES
+from ckconf.runtime.region import Region
 from ckconf.runtime.spec import KeptOps, RegionSpec
 
 _Keep = tuple[tuple[tuple[str, ...], int], ...]
@@ -63,6 +64,14 @@ def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwa
     if spec.keep:
         return checkpoint(run, use_reentrant=False, context_fn=partial(_selective_contexts, spec.keep))
     return checkpoint(run, use_reentrant=False)
+
+
+@never_compiled
+def note_uncompiled(region: Region) -> None:
+    region.notify(
+        "runs uncompiled, with its whole rule, as torch.compile met a graph break in a wrapped module. "
+        "`fullgraph=True` shows where. To compile the rest, compile that module's submodules instead"
+    )
 
 
 @runs_while_tracing

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckconf._torch.compiler import compiler_is_on
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
-from ckconf.runtime.compiled import compiled_spec, trace_region
+from ckconf.runtime.compiled import compiled_spec, note_uncompiled, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
 from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
@@ -43,7 +44,7 @@ class Wrapper:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         # A partial, because torch.compile cannot trace the making of a bound method.
-        forward = self.shadowed if self.shadowed is not None else partial(type(module).forward, module)
+        forward = self.shadowed if self.shadowed is not None else partial(_class_forward(module), module)
         if not (self.active and (torch.is_grad_enabled() or self._acts_without_gradients())):
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
@@ -51,6 +52,8 @@ class Wrapper:
                 return forward(*args, **kwargs)
             if self.mode is None:
                 return call_dropping(forward, args, kwargs)
+            if compiler_is_on():
+                note_uncompiled(self.mode.region)
             return call_region(self.mode, module, forward, args, kwargs)
         if self._compiled is None or is_exporting():
             return forward(*args, **kwargs)
@@ -135,6 +138,12 @@ class Wrapper:
             del attributes["forward"]
         else:
             attributes["forward"] = self.shadowed
+
+
+def _class_forward(module: nn.Module) -> Forward:
+    """The compiler cannot read a method off a class that is marked `allow_in_graph`, as diffusers' are."""
+    kind = type(module)
+    return inspect.getattr_static(kind, "forward") if torch.compiler.is_compiling() else kind.forward
 
 
 class _Replicator:

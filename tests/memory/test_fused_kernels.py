@@ -99,12 +99,13 @@ def test_flex_attention_against_its_compiled_kernel():
     )
 
 
-@pytest.fixture(scope="module")
-def flash_attn():
+@pytest.fixture(scope="module", params=["flash_attn", "_flash_attn2_cuda_1a2b3c4"])
+def flash_attn(request):
     """Ops with flash-attn's names and leading arguments, called as its own autograd function calls them."""
-    if hasattr(torch.ops.flash_attn, "_flash_attn_forward"):
+    FlashAttn.ops = getattr(torch.ops, request.param)
+    if hasattr(FlashAttn.ops, "_flash_attn_forward"):
         pytest.skip("the real ops are registered")
-    library = torch.library.Library("flash_attn", "FRAGMENT")
+    library = torch.library.Library(request.param, "FRAGMENT")
     gradients = "Tensor(a!) dq, Tensor(b!) dk, Tensor(c!) dv"
     for kind, more in {"": "", "_varlen": ", Tensor cu_seqlens_q"}.items():
         forward, backward = f"_flash_attn{kind}_forward", f"_flash_attn{kind}_backward"
@@ -124,7 +125,7 @@ class FlashAttn(torch.autograd.Function):
     @staticmethod
     def forward(ctx, q, k, v, *starts):
         ctx.name, ctx.starts = "_flash_attn_varlen" if starts else "_flash_attn", starts
-        output, row_sums = getattr(torch.ops.flash_attn, f"{ctx.name}_forward")(q, k, v, *starts)
+        output, row_sums = getattr(FlashAttn.ops, f"{ctx.name}_forward")(q, k, v, *starts)
         ctx.save_for_backward(q, k, v, output, row_sums)
         return output
 
@@ -132,7 +133,7 @@ class FlashAttn(torch.autograd.Function):
     def backward(ctx, grad):
         inputs = ctx.saved_tensors[:3]
         gradients = [torch.empty_like(each) for each in inputs]
-        getattr(torch.ops.flash_attn, f"{ctx.name}_backward")(grad, *inputs, *gradients, *ctx.starts)
+        getattr(FlashAttn.ops, f"{ctx.name}_backward")(grad, *inputs, *gradients, *ctx.starts)
         return *gradients, *[None] * len(ctx.starts)
 
 
@@ -153,6 +154,21 @@ def test_flash_attn_costs_what_torchs_copy_of_it_does(flash_attn, attend, shared
     theirs, torchs = (on_a100(each, BLOCKS, shared_heads=shared_heads) for each in (attend, torchs_flash))
     assert theirs.peak_bytes == pytest.approx(torchs.peak_bytes, rel=0.02)
     assert theirs.flops == torchs.flops
+
+
+@torch.library.custom_op("_quantization_1a2b3c4::packed_gemm", mutates_args=())
+def packed_gemm(x: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    raise NotImplementedError
+
+
+packed_gemm.register_fake(lambda x, packed: x.new_empty(*x.shape[:-1], len(packed)))
+
+
+def test_a_custom_matmul_has_a_matmuls_flops():
+    def plus(product):
+        return on_a100(lambda q, k, v: q + k + v + product(q.detach(), q.new_empty(WIDTH, WIDTH))).flops
+
+    assert plus(packed_gemm) == plus(F.linear) > plus(lambda x, weight: x)
 
 
 def test_attentions_flops_are_those_of_its_seven_products():

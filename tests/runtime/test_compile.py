@@ -86,10 +86,22 @@ def test_a_region_with_a_graph_break_still_updates_its_state_once():
     model = copy.deepcopy(plain)
     ckconf.apply(model, policy())
     compiled = torch.compile(model, backend="aot_eager")
-    train(compiled, x)
+    with pytest.warns(CkconfWarning, match="runs uncompiled"):
+        train(compiled, x)
     train(plain, x)
     assert held_by_forward(compiled, x) < 0.3 * held_by_forward(plain, x)
     assert_same_state(model, plain)
+
+
+def test_a_block_whose_class_is_allowed_in_the_graph_is_compiled():
+    @torch.compiler.allow_in_graph
+    class Allowed(Block):
+        pass
+
+    model = Chain(2, 16, Allowed)
+    handle = ckconf.apply(model, policy())
+    train(in_place_by_block(model, backend="aot_eager", fullgraph=True), torch.randn(64, 16))
+    assert (counters["stats"]["unique_graphs"], list(handle.notes)) == (1, [])
 
 
 def test_a_transformer_with_a_cache_compiles_whole():

@@ -8,8 +8,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ckconf
+from ckconf._torch.autograd import in_backward
 from ckconf.runtime.replay import sample_check
 from ckconf.runtime.replay.fingerprint import differing, fingerprint
 from tests.runtime.support import Block, Chain, Hidden, OpCounter, as_on_an_accelerator, policy, train
@@ -203,3 +206,46 @@ def test_a_fingerprint_needs_only_ops_that_every_accelerator_has(monkeypatch):
         differing([(fingerprint(tensor, magnitudes=each),) * 2 for each in (False, True)])
     views = {"detach", "view", "as_strided", "promote_types"}
     assert counter.counts.keys() - views == {"sum", "amax", "linalg_vector_norm", "cat", "equal"}
+
+
+class OtherAlgorithmInBackward(TorchDispatchMode):
+    """As cuDNN may under `benchmark`: it rounds to TF32, and in backward sums in another order."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.aten.convolution.default:
+            return op(*args, **kwargs or {})
+        pair = [((each.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for each in args[:2]]
+        return op(*(each.flip(1) if in_backward() else each for each in pair), *args[2:])
+
+
+class Convolutions(nn.Sequential):
+    def __init__(self, change):
+        super().__init__(*(each for _ in range(3) for each in (nn.Conv2d(32, 32, 3, padding=1), nn.ReLU())))
+        self.change = change
+
+    def forward(self, x):
+        return super().forward(self.change(x))
+
+
+def train_convolutions(rule, change=lambda x: x):
+    model = nn.Sequential(nn.Conv2d(3, 32, 1), Convolutions(change))
+    ckconf.apply(model, {"rules": {"block": {"match": {"type": "Convolutions"}, **rule}}})
+    with torch.backends.cudnn.flags(benchmark=True), OtherAlgorithmInBackward():
+        for _ in range(4):
+            model(torch.randn(4, 3, 16, 16)).square().mean().backward()
+    return model
+
+
+@pytest.mark.parametrize("rule", [{}, {"mode": "selective", "keep": ["attention"]}, {"mode": "reentrant"}])
+def test_cudnn_may_choose_another_algorithm_for_a_replay(rule):
+    found = train_convolutions(rule)
+    torch.manual_seed(0)
+    for ours, plain in zip(
+        found.parameters(), train_convolutions({"mode": "none"}).parameters(), strict=True
+    ):
+        assert (ours.grad - plain.grad).norm() < 0.02 * plain.grad.norm()
+
+
+def test_a_change_is_still_refused_under_cudnn_benchmark():
+    with pytest.raises(ckconf.RecomputeError):
+        train_convolutions({}, lambda x: x * torch.full_like(x, 1.1 if in_backward() else 1))

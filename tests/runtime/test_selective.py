@@ -1,5 +1,6 @@
 """Which ops run again, counted against the plain model's backward."""
 
+import copy
 import warnings
 
 import pytest
@@ -182,3 +183,26 @@ class RootMeanSquare(nn.Linear):
 
 def test_a_norms_statistics_are_held_and_not_recomputed():
     assert run_again(RootMeanSquare) == {"repeat": 1, "mul": 1}
+
+
+class CastForEachCall(torch.nn.Linear):
+    """As under diffusers' layerwise casting."""
+
+    def forward(self, x):
+        output = torch.nn.Linear.forward(self.to(torch.float32), x)
+        self.to(torch.float8_e4m3fn)
+        return output
+
+
+def test_a_weight_that_is_cast_for_each_call_is_cast_again_for_backward():
+    torch.manual_seed(0)
+    plain = Chain(4, 256, lambda width: CastForEachCall(width, width).requires_grad_(False))
+    plain.blocks.to(torch.float8_e4m3fn)
+    model, x = copy.deepcopy(plain), torch.randn(4, 256)
+    for weight in model.blocks.parameters():
+        weight.copy_(weight.clone())  # as loading does
+    ckconf.apply(model, policy(mode="selective"))
+    train(model, x, 4)
+    train(plain, x, 4)
+    assert torch.equal(model.stem.weight.grad, plain.stem.weight.grad)
+    assert held_by_forward(model, x) < 0.5 * held_by_forward(plain, x)

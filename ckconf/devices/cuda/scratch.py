@@ -25,7 +25,7 @@ _FLOAT32 = 4
 
 
 def requests_of(op: OpOverload, call: OpCall, card: Card) -> tuple[Request, ...]:
-    rule = _RULES.get(op) or _RULES.get(op.overloadpacket) or _RULES.get(op.name())
+    rule = _RULES.get(op) or _RULES.get(op.overloadpacket) or _RULES.get(op.overloadpacket.__name__)
     if rule is not None and any(each is not None for each in call.results):
         rule(call, card)
     return call.finished()
@@ -174,8 +174,9 @@ _RULES: dict[Any, Rule] = {
         0, 1, first=True, like=1 if GROUP_NORM_KEEPS_CHANNELS_LAST else None
     ),
     # Attention
-    "flash_attn::_flash_attn_backward": attention.flash_backward_by_token,
-    "flash_attn::_flash_attn_varlen_backward": attention.flash_backward_by_token,
+    # By name alone, since each of the hub's builds has a namespace of its own.
+    "_flash_attn_backward": attention.flash_backward_by_token,
+    "_flash_attn_varlen_backward": attention.flash_backward_by_token,
     aten._flash_attention_backward: attention.flash_backward_by_token,
     aten._scaled_dot_product_cudnn_attention: attention.cudnn_forward,
     aten._scaled_dot_product_cudnn_attention_backward: attention.cudnn_backward,

@@ -6,6 +6,8 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from ckconf._torch.ops import OpOverload, aten
+from ckconf.graph.ops import facts_of, flash_attn_pass, written_tensors
+from ckconf.memory.tracing.arguments import leaves
 
 # torch has no formula for some of these, and in 2.11 none for heads that share keys.
 _ATTENTION = {
@@ -25,10 +27,20 @@ def count_flops(op: OpOverload, args: Any, kwargs: dict[str, Any], returned: Any
         # With two matrices, the groups split the inner dimension, and there is one result for each.
         groups = returned.shape[0] if args[0].dim() == args[1].dim() == 2 else 1
         return 2 * returned.numel() * args[0].shape[-1] // groups
-    if op.namespace.startswith("flash_attn") and packet.__name__.endswith(("_forward", "_backward")):
-        return _flash_attn_products(args, is_backward=packet.__name__.endswith("_backward"))
-    formula = flop_registry.get(packet)
-    return int(formula(*args, **kwargs, out_val=returned)) if formula else 0
+    facts = facts_of(op)
+    if way := flash_attn_pass(facts.name):
+        return _flash_attn_products(args, is_backward=way == "backward")
+    if formula := flop_registry.get(packet):
+        return int(formula(*args, **kwargs, out_val=returned))
+    return _custom_products(op, args, kwargs, returned) if facts.is_custom and facts.family == "matmul" else 0
+
+
+def _custom_products(op: OpOverload, args: Any, kwargs: dict[str, Any], returned: Any) -> int:
+    """For a custom op that is named as a matmul is. Its first operand with the result's rows is the input."""
+    results = [*written_tensors(facts_of(op), args, kwargs), *leaves(returned, torch.Tensor)]
+    operands = [each for each in leaves(args, torch.Tensor) if results and each is not results[0]]
+    rows = [each for each in operands if each.dim() > 1 and each.shape[:-1] == results[0].shape[:-1]]
+    return 2 * results[0].numel() * rows[0].shape[-1] if rows else 0
 
 
 def _attention_products(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> int:

@@ -213,7 +213,7 @@ class Frame(Packer):
     def _checked_replay(self, wanted: dict[int, _Saved], outputs: bool) -> tuple["_Replay", Any]:
         first = None if self._running else self._first
         stop_early = self._running or (self.mode.may_stop_early and not outputs)
-        comparison = None if first is None else Comparison(first, outputs_matter=outputs)
+        comparison = None if first is None else Comparison(first, self.region.module, outputs_matter=outputs)
         samples = SampleCheck(self.region, partial(_other_values, self.region, self._count))
         # An accelerator's samples are judged later, when there can be no second try.
         is_careful = self.mode.changes_saved_tensors or any(type(s.sample) is Tensor for s in wanted.values())

@@ -256,7 +256,9 @@ class _Outcome:
             [value for value in state if isinstance(value, int)],
         )
 
-    def difference(self, replays: list["_Outcome"], autocast: torch.dtype | None) -> str | None:
+    def difference(
+        self, replays: list["_Outcome"], autocast: torch.dtype | None, module: nn.Module
+    ) -> str | None:
         """How the latest of `replays` differs from this run, beyond rounding and the replays' own noise."""
         other_state = "it leaves its modules in another state with gradients on than with them off"
         if self.numbers != replays[-1].numbers or len(self.state) != len(replays[-1].state):
@@ -264,6 +266,8 @@ class _Outcome:
         tensors = list(zip(*(run.outputs + run.state for run in (self, *replays)), strict=False))
         changed = differing([(runs[0], runs[-1]) for runs in tensors])
         rounding = max(noise.rounding_of(self.outputs), torch.finfo(autocast).eps if autocast else 0)
+        if not all(each.is_cpu for each in self.outputs if each):
+            rounding = max(rounding, noise.between_algorithms(module, rounding))
         gaps = noise.distances([(tensors[place][0], tensors[place][-1]) for place in changed])
         spreads = noise.distances([(tensors[place][1], tensors[place][-1]) for place in changed])
         for place, gap, spread in zip(changed, gaps, spreads, strict=True):
@@ -393,7 +397,9 @@ class _Reentry:
         replays: list[_Outcome] = []
         transcript = Transcript(_labels_of(self._snapshot))
         outputs, inputs = self._snapshot.run_again(partial(self._run, replays, transcript))
-        while self._first is not None and (cause := self._first.difference(replays, self._autocast)):
+        while self._first is not None and (
+            cause := self._first.difference(replays, self._autocast, self._region.module)
+        ):
             if all(tensor.is_cpu for tensor in outputs) or len(replays) == noise.MOST_REPLAYS:
                 raise self._refusal(cause)
             del outputs, inputs

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ckconf._torch.autograd import is_result_of_latest_kernel, next_node_number
 from ckconf._torch.tensors import tensors_sharing
@@ -114,8 +114,8 @@ class Changed(Exception):
 class Comparison:
     """Takes whole replays of one call until they show that it can be replayed, or that it cannot."""
 
-    def __init__(self, first: FirstRunRecord, *, outputs_matter: bool) -> None:
-        self._first = first
+    def __init__(self, first: FirstRunRecord, module: nn.Module, *, outputs_matter: bool) -> None:
+        self._first, self._module = first, module
         self._outputs_matter = outputs_matter
         self._replays: list[RunRecord] = []
         self.found_noise = False
@@ -150,10 +150,11 @@ class Comparison:
         rounding = noise.rounding_of([*first.saved.values(), *first.outputs])
         places = [place for place in latest.saved if place in first.needs_grad]
         outputs = list(zip(*(run.outputs for run in runs), strict=False))
+        inherited = noise.inherited_noise(list(zip(first.inputs, latest.inputs, strict=False)), rounding)
         at = noise.first_change(
             [*([run.saved.get(place) for run in runs] for place in places), *outputs],
             rounding,
-            noise.inherited_noise(list(zip(first.inputs, latest.inputs, strict=False)), rounding),
+            max(inherited, noise.between_algorithms(self._module, rounding)),
         )
         if at is not None and at < len(places):
             return self._saved_cause(places[at])

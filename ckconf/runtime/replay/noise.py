@@ -20,6 +20,7 @@ _OUTLIER = 16
 # No order of summing moves a tensor by more than this many of its roundings, nor by more than this share.
 _MOST_ROUNDINGS, _LOUDEST = 2**14, 0.25
 _SINGLE = float(np.finfo(np.float32).eps)
+_TF32 = 2.0**-10
 _FEWEST_TO_SHOW_DRIFT = 24
 _AGREEING_DIGITS = 0.7
 
@@ -78,6 +79,16 @@ def loudest_noise(rounding: float, *, is_known: bool = True) -> float:
 def between_kernels(rounding: float) -> float:
     """How far apart two kernels for one op may be. With gradients off, some ops take another."""
     return float(rounding**_AGREEING_DIGITS)
+
+
+def between_algorithms(module: torch.nn.Module, rounding: float) -> float:
+    """How far a convolution's replay may be from its first run, though all replays agree.
+
+    Under `cudnn.benchmark` each thread times the algorithms for itself, and backward has its own thread.
+    Some of them round to TF32. Only a convolution has a weight with more than two axes.
+    """
+    is_timed = torch.backends.cudnn.benchmark and any(weight.ndim > 2 for weight in module.parameters())
+    return max(rounding, _TF32) if is_timed else 0.0
 
 
 def sample_distances(first: torch.Tensor, again: torch.Tensor) -> tuple[float, float]:

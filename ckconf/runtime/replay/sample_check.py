@@ -51,8 +51,8 @@ class SampleCheck:
 
     def judge(self, pairs: Sequence[_Pair]) -> None:
         """Take an accelerator's samples, now on the host, in the order of the forward."""
-        is_noisy = self.region.habits.is_noisy
         rounding = noise.rounding_of_dtypes(pair.first.dtype for pair in pairs)
+        is_noisy = self.region.habits.is_noisy or bool(noise.between_algorithms(self.region.module, rounding))
         limit, statistic = max(self.allowance, noise.loudest_noise(rounding, is_known=is_noisy)), 0
         for pair in pairs:
             distances = noise.sample_distances(pair.first, pair.again)

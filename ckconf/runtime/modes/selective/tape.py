@@ -138,10 +138,15 @@ class Tape:
     def value_of(self, tensor: Tensor, track: Track) -> TapeValue:
         value = track.value
         # A kernel that goes round the dispatcher, as Triton's do, may have filled or changed it.
+        # A parameter that was given a result as its `data` counts versions of its own.
         if (
             value is None
             or track.blank
-            or (value.recipe is not None and track.expected_version not in (None, version_of(tensor)))
+            or (
+                value.recipe is not None
+                and track.expected_version not in (None, version_of(tensor))
+                and not is_parameter(tensor)
+            )
         ):
             with sharing_versions():
                 value = track.value = TapeValue(None, alias(tensor))

@@ -73,7 +73,9 @@ class TapeCheck:
 
     def _is_noise(self, runs: list[Fingerprint | None]) -> bool:
         rounding = noise.rounding_of([*runs, *(first for first, _ in self._inputs)])
-        return noise.first_change([runs], rounding, noise.inherited_noise(self._inputs, rounding)) is None
+        timed = noise.between_algorithms(self._call.region.module, rounding)
+        expected = max(noise.inherited_noise(self._inputs, rounding), timed)
+        return noise.first_change([runs], rounding, expected) is None
 
     def _conclude(self) -> None:
         waiting, self._waiting, self._is_queued = self._waiting, [], False
