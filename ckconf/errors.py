@@ -14,7 +14,11 @@ class BudgetError(CkconfError):
 
 
 class RecomputeError(CkconfError):
-    """A region cannot be recomputed exactly."""
+    """A region cannot be recomputed exactly. `region` is its path, where that is known."""
+
+    def __init__(self, message: str, *, region: str | None = None) -> None:
+        super().__init__(message)
+        self.region = region
 
 
 class CkconfWarning(UserWarning):

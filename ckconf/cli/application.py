@@ -18,7 +18,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
 from ckconf.cli import policy_group
@@ -69,7 +69,7 @@ def _launch(verb: str, parser: argparse.ArgumentParser, args: argparse.Namespace
                 return _run_job(verb, config, search_dirs, ranks)
             return None
 
-        with outcome.recording(), hydra_errors_translated():
+        with outcome.recording(), hydra_errors_translated(tuple(args.overrides)):
             if not args.shell_completion:
                 args.overrides = prepare_overrides(verb, args.overrides, multirun=args.multirun)
             if not (args.shell_completion or args.cfg or args.info):
@@ -120,14 +120,14 @@ def _run_job(verb: str, config: DictConfig, search_dirs: tuple[str, ...], ranks:
 
 
 @contextlib.contextmanager
-def hydra_errors_translated() -> Iterator[None]:
+def hydra_errors_translated(overrides: Sequence[str] = ()) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise _translated(error) from error
+        raise _translated(error, overrides) from error
 
 
-def _translated(error: BaseException) -> CkconfError:
+def _translated(error: BaseException, overrides: Sequence[str]) -> CkconfError:
     if isinstance(error.__cause__, CkconfError):
         return error.__cause__
     if isinstance(error, OverrideParseException):
@@ -140,8 +140,11 @@ def _translated(error: BaseException) -> CkconfError:
         return not_one_of(group, option, error.options)
     if isinstance(error, OmegaConfBaseException):
         return SettingsError(f"{error.full_key or 'settings'}: {first_line(error)}")
-    if unknown := re.match(r"Could not override '(.*)'\.\nTo append", str(error)):
-        return unknown_setting(unknown[1])
+    if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
+        missing = f"{error.__cause__.full_key}."  # which ends at the first part that is not there
+        for key in (override.partition("=")[0] for override in overrides):
+            if f"{key}.".startswith(missing):
+                return unknown_setting(key)
     message = str(error).partition("Config search path:")[0].strip()
     if isinstance(error.__cause__, OmegaConfBaseException):
         message = f"{message}: {first_line(error.__cause__)}".lstrip(": ")

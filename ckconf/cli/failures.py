@@ -75,6 +75,8 @@ def describe(error: Exception) -> str:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or any(
-        s in str(error) for s in ("out of memory", "can't allocate memory")
-    )
+    if "torch" not in sys.modules:  # a mistake in the settings is reported without importing it
+        return isinstance(error, MemoryError)
+    from ckconf._torch.failures import is_out_of_memory
+
+    return is_out_of_memory(error)

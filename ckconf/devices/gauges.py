@@ -1,7 +1,8 @@
 """Reading a device's allocator while a step runs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 
@@ -9,6 +10,7 @@ from ckconf._torch.profiler import AllocatorEvent, cpu_allocator_events, make_wa
 from ckconf.errors import CkconfError
 
 _PREFIX = "ckconf::"
+_EXACT_BYTES = 1 << 20
 
 Storages = Callable[[], dict[int, int]]
 
@@ -112,3 +114,40 @@ def empty_cache(device: torch.device) -> None:
     """Hands back what earlier work left cached, which would count as reserved."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+@contextmanager
+def peak_counters_kept(device: torch.device) -> Iterator[None]:
+    """Afterwards the accelerators' peaks of allocated and reserved bytes read as they did before."""
+    allocator = torch.get_device_module(device)
+    if not hasattr(allocator, "max_memory_allocated"):
+        yield
+        return
+    peaks = {
+        torch.device(device.type, n): (allocator.max_memory_allocated(n), allocator.max_memory_reserved(n))
+        for n in range(allocator.device_count())
+    }
+    try:
+        yield
+    finally:
+        for each, (allocated, reserved) in peaks.items():
+            if allocator.max_memory_reserved(each):  # else it is unused, and may have no context
+                _set_peaks(each, allocated, reserved)
+
+
+def _set_peaks(device: torch.device, allocated: int, reserved: int) -> None:
+    """torch can only reset its peaks, so they are raised again by asking for memory that is never touched."""
+    allocator = torch.get_device_module(device)
+    allocator.empty_cache()
+    take = partial(torch.UntypedStorage, device=device)
+    with suppress(torch.OutOfMemoryError):  # another process has taken it since
+        # The reset leaves the reserved peak at what is then cached, and the allocated one at what is held.
+        take(max(reserved - allocator.memory_reserved(device), 0))
+    allocator.reset_peak_memory_stats(device)
+    held = []
+    with suppress(torch.OutOfMemoryError):
+        while (missing := allocated - allocator.memory_allocated(device)) > 0:
+            # Halves fit in the gaps of the cache. Only a small request is given no more than it asks for.
+            held.append(take(missing if missing <= _EXACT_BYTES else max(missing // 2, _EXACT_BYTES)))
+    del held
+    allocator.empty_cache()

@@ -92,7 +92,7 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
         peak_phase=trace.peak_phase,
         resident_bytes=trace.resident_bytes,
         activation_bytes=trace.activation_bytes,
-        host_bytes=trace.offloaded.peak["cpu"],
+        host_bytes=trace.offloaded.host_peak,
         disk_bytes=trace.offloaded.peak["disk"],
         timeline=thin_timeline(trace.levels, [(tick - trace.start, phase) for tick, phase in trace.phases]),
         by_kind=dict((+kinds).most_common()),

@@ -131,7 +131,8 @@ class Limits:
             raise BudgetError(
                 f"{self._key('host')}: the {how} {format_size(host_bytes)} of host memory is "
                 f"{format_size(host_bytes - limit)} over the limit of {format_size(limit)}. "
-                "Offload fewer modules with `select`, or use `offload: disk`."
+                "That counts what is offloaded, and the regions' inputs, which their first two steps copy "
+                "there. `offload: disk` spares the host both."
             )
 
     def _key(self, key: str) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ckconf import runtime
-from ckconf.devices.gauges import check_measurable, empty_cache
+from ckconf.devices.gauges import check_measurable, empty_cache, peak_counters_kept
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.results import Measurement, Phase
 from ckconf.memory.state import clear_gradients, preserved
@@ -25,7 +25,7 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
 
     `policy` is whatever `load_policy` takes; `None` is the model as it is. The step runs until the optimizer
     has its state and the regions have passed their first checks: one to four times. Then weights, gradients,
-    buffers, wrappers and random state are put back, from copies that are not counted.
+    buffers, wrappers, random state and a GPU's peak counters are put back, from copies that are not counted.
     """
     check_arguments(model, step)
     trial = Trial.of(model, policy)
@@ -33,6 +33,7 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     check_measurable(device)
     empty_cache(device)
     with (
+        peak_counters_kept(device),
         torch.inference_mode(False),
         preserved(model, (step.batch, step.others)),
         _outsiders_spared(step) as step,
@@ -44,12 +45,13 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
         found = []
         for index in range(_MOST_STEPS):
             measurement, steady = _measure_once(model, step, optimizer, regions, is_first=index == 0)
+            found.append(measurement)
             # In the first step on an accelerator, its libraries take their workspaces.
             if steady and not in_lockstep and (index or device.type == "cpu"):
-                return measurement
-            found.append(measurement)
+                break
     # A collective's thread may be slow to let go of a buffer, which only ever adds to a step's peak.
-    return min(found[-2:], key=lambda each: each.peak_bytes) if in_lockstep else found[-1]
+    last = min(found[-2:], key=lambda each: each.peak_bytes) if in_lockstep else found[-1]
+    return replace(last, host_bytes=max(each.host_bytes for each in found))
 
 
 @contextmanager

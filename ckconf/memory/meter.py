@@ -71,7 +71,7 @@ class PeakMeter:
             activation_bytes=int(levels[starts["backward"]] - levels[starts["forward"]])
             if "backward" in starts
             else 0,
-            host_bytes=self._offloaded.peak["cpu"],
+            host_bytes=self._offloaded.host_peak,
             disk_bytes=self._offloaded.peak["disk"],
             timeline=thin_timeline(levels, [(index and index + 1, phase) for index, phase in phases]),
             reserved_bytes=max(

@@ -35,21 +35,21 @@ class Usage:
     peak_phase: Phase
     resident_bytes: int  # held before the step begins: parameters, buffers, batch, optimizer state
     activation_bytes: int  # what a forward leaves held on the device for backward
-    host_bytes: int  # the most that `offload: cpu` has moved out at one time
-    disk_bytes: int  # likewise for `offload: disk`
+    host_bytes: int  # the most on the host at one time: what is offloaded, and the first steps' copies
+    disk_bytes: int  # the most that `offload: disk` has moved out at one time
     timeline: tuple[Sample, ...] = field(repr=False)
     reserved_bytes: int | None = None  # the most that a GPU's allocator takes, its cache included
     by_device: Mapping[str, int] = field(default_factory=dict)  # each one's peak; the rest is of the highest
 
     def _lines(self, verb: str, place: str) -> list[str]:
-        offloaded = {"host": self.host_bytes, "disk": self.disk_bytes}
+        offloaded = {"in host memory": self.host_bytes, "on disk": self.disk_bytes}
         return [
             f"{verb} peak on {place}: {format_size(self.peak_bytes)}, in {self.peak_phase}",
             *([f"by device: {_listed(self.by_device)}"] if len(self.by_device) > 1 else []),
             *([f"reserved: {format_size(self.reserved_bytes)}"] if self.reserved_bytes is not None else []),
             f"held before the step: {format_size(self.resident_bytes)}",
             f"held for backward: {format_size(self.activation_bytes)}",
-            *(f"offloaded to {place}: {format_size(size)}" for place, size in offloaded.items() if size),
+            *(f"{place}: {format_size(size)}" for place, size in offloaded.items() if size),
         ]
 
 

@@ -135,7 +135,7 @@ def _summary(
             "Change": format_change(-saving(estimate.peak_bytes, baseline)),
             "Peak in": estimate.peak_phase,
             "Held for backward": format_size(estimate.activation_bytes),
-            "Offloaded": ", ".join(
+            "Off device": ", ".join(
                 f"{format_size(size)} to {place}" for place, size in offloaded.items() if size
             ),
             "FLOPs": format_change(estimate.recomputed_fraction),

@@ -117,9 +117,9 @@ class Terminal:
             *([row("Reserved", baseline.reserved_bytes or 0, reserved)] if reserved else []),
             row("Held for backward", baseline.activation_bytes, estimate.activation_bytes),
         ]
-        for place, size in (("host", estimate.host_bytes), ("disk", estimate.disk_bytes)):
+        for place, size in (("In host memory", estimate.host_bytes), ("On disk", estimate.disk_bytes)):
             if size:
-                rows.append(row(f"Offloaded to {place}", 0, size))
+                rows.append(row(place, 0, size))
         rows.append(("Recomputed FLOPs", "", "", format_change(estimate.recomputed_fraction)))
         self._table(("Estimate", ">No policy", ">This policy", ">Change"), rows)
 
@@ -186,7 +186,7 @@ class Terminal:
         if any(estimate.reserved_bytes for _, estimate in estimated):
             columns[">Reserved"] = lambda trial, estimate: _size(estimate.reserved_bytes)
         if any(estimate.host_bytes or estimate.disk_bytes for _, estimate in estimated):
-            columns[">Offloaded"] = lambda trial, estimate: _size(estimate.host_bytes + estimate.disk_bytes)
+            columns[">Off device"] = lambda trial, estimate: _size(estimate.host_bytes + estimate.disk_bytes)
         if any(trial.measured_peak_bytes for trial in trials):
             columns[">Measured"] = lambda trial, estimate: _size(trial.measured_peak_bytes)
             columns[">Step"] = lambda trial, estimate: _seconds(trial.step_seconds)

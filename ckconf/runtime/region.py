@@ -37,7 +37,7 @@ class Region:
         self._rule = rule
         self.offloader = offloader
         self.calls = 0
-        self.notices: list[str] = []
+        self.notices: list[str] = []  # what it has met, without its label
         self.habits = Habits()
         self._module = weakref.ref(module)
         self._schedules = Schedules()
@@ -87,12 +87,11 @@ class Region:
         return self._lock if module is self._module() else nullcontext()
 
     def notify(self, message: str) -> None:
-        notice = f"{self.label}: {message}"
-        if notice not in self.notices:
-            self.notices.append(notice)
+        if message not in self.notices:
+            self.notices.append(message)
         if message not in self._rule.warned:
             self._rule.warned.add(message)
-            warnings.warn(notice, CkconfWarning, stacklevel=2)
+            warnings.warn(f"{self.label}: {message}", CkconfWarning, stacklevel=2)
 
     def note_kept(self, entries: Iterable[KeptOps]) -> None:
         self._rule.useful_keep_entries.update(entry.label for entry in entries)
@@ -109,7 +108,8 @@ class Region:
         leave_out = "give this module `mode: none` in a later rule"
         remedy = f"{way_out}, or {leave_out}" if way_out else leave_out
         return RecomputeError(
-            f"{self.label} cannot be recomputed exactly: {cause}. {remedy[0].upper()}{remedy[1:]}."
+            f"{self.label} cannot be recomputed exactly: {cause}. {remedy[0].upper()}{remedy[1:]}.",
+            region=self.spec.path,
         )
 
 

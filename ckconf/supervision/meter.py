@@ -181,7 +181,7 @@ class RunMeter:
             return
         self._stretch = None
         stretch.stack.close()
-        self.host_bytes = max(self.host_bytes, stretch.offloaded.peak["cpu"])
+        self.host_bytes = max(self.host_bytes, stretch.offloaded.host_peak)
         self.disk_bytes = max(self.disk_bytes, stretch.offloaded.peak["disk"])
         reading = self._read_gauge(stretch, stretch.gauge) if stretch.gauge else self._read_counters(stretch)
         if reading is not None:

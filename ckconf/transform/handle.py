@@ -75,7 +75,7 @@ def fallback_notes(regions: list[runtime.Region]) -> list[Note]:
     met = defaultdict(list)
     for region in regions:
         for notice in region.notices:
-            met[region.spec.rule, notice.removeprefix(f"{region.label}: ")].append(region.spec)
+            met[region.spec.rule, notice].append(region.spec)
     return [
         Note(
             NoteKind.OPTIONAL if specs[0].optional else NoteKind.FALLBACK,

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ckconf import runtime
+from ckconf.devices.gauges import peak_counters_kept
 from ckconf.errors import CkconfError, RecomputeError
 from ckconf.memory.state import preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
@@ -91,12 +92,12 @@ def verify(model: nn.Module, step: Step, policy: PolicyLike | None = None) -> Ve
     left as it was.
     """
     check_arguments(model, step)
-    if device_of(model, step.batch).type == "meta":
+    if (device := device_of(model, step.batch)).type == "meta":
         raise CkconfError(
             "verify runs real steps, and the model is on the meta device. Give it real weights."
         )
     loaded = None if policy is None else load_policy(policy)
-    with preserved(model, step.batch), applied(model, loaded) as regions:
+    with peak_counters_kept(device), preserved(model, step.batch), applied(model, loaded) as regions:
         return _Trials(model, step, regions).run()
 
 
@@ -147,7 +148,7 @@ class _Trials:
                 return Verification(steps=number, failure="the loss is not finite, even without the policy.")
             differences = self._unexplained(compare(expected, self._outcome(plain=False)), expected)
         except RecomputeError as error:
-            return Verification(steps=number, failure=str(error), region=self._refusing(error))
+            return Verification(steps=number, failure=str(error), region=error.region)
         except _UnrepeatableError as error:
             return Verification(steps=number, failure=str(error))
         if not differences:
@@ -216,12 +217,7 @@ class _Trials:
         try:
             return first_divergence(self._record(plain=True), self._record(plain=False), differences, differ)
         except RecomputeError as error:
-            return self._refusing(error)
-
-    def _refusing(self, error: RecomputeError) -> str | None:
-        return next(
-            (region.spec.path for region in self.regions if str(error).startswith(region.label)), None
-        )
+            return error.region
 
     def _record(self, *, plain: bool) -> RegionRuns:
         recording = RegionRuns()

@@ -130,8 +130,9 @@ def test_offloaded_inputs_show_as_host_bytes():
     model, step = case(layers=6, seq_len=4096)
     full, offload = (on_cuda(model, step, policy) for policy in ("full", "offload"))
     one_input = 2 * 4096 * 32 * 4
-    assert full.host_bytes == 0
-    assert offload.host_bytes == 6 * one_input
+    assert full.host_bytes == 6 * one_input  # copied in the first two steps
+    assert offload.host_bytes == (6 + 2) * one_input  # a copy lasts while its input is on the device
+    assert on_cuda(model, step, "none").host_bytes == 0
     assert 4 * one_input <= full.activation_bytes - offload.activation_bytes <= 5 * one_input  # the last stay
 
 
@@ -164,7 +165,37 @@ def test_estimate_and_measure_against_the_cuda_allocator(policy, autocast, optim
     empty_device()
     measured = ckconf.measure(model, step, policy)
     assert measured.peak_bytes == pytest.approx(truth, rel=0.01)
-    assert measured.peak_bytes < measured.reserved_bytes == torch.cuda.memory_reserved()
+    assert measured.peak_bytes < measured.reserved_bytes
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("policy", ["full", "selective", "offload", "disk", "sqrt", "nested", "long_context"])
+def test_the_estimated_host_memory_is_what_the_first_steps_take(policy):
+    model, step = case(layers=12, width=256, seq_len=4096)
+    from_the_cpu = on_cuda(model, step, policy).host_bytes
+    model, step = model.cuda(), replace(step, batch=step.batch.cuda())
+    measured = ckconf.measure(model, step, policy).host_bytes
+    assert measured >= 2 * 4096 * 256 * 4
+    assert from_the_cpu == pytest.approx(measured, rel=0.02)
+    assert ckconf.estimate(model, step, policy).host_bytes == from_the_cpu
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+@pytest.mark.parametrize("earlier", [70_001_001, 3_000_000_001])
+def test_the_peak_counters_read_as_before(allocator, earlier, with_allocator):
+    with_allocator(allocator)
+    model, step = case(width=512, seq_len=2048, optimizer=None)
+    model, step = model.cuda(), replace(step, batch=step.batch.cuda())
+    step.loss(model, step.batch).backward()  # the libraries take their workspaces
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.empty(earlier, dtype=torch.uint8, device="cuda")
+    allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+    for trial in (ckconf.estimate, ckconf.measure):
+        trial(model, step, "full")
+        assert torch.cuda.max_memory_allocated() == allocated
+        assert torch.cuda.max_memory_reserved() == pytest.approx(reserved, abs=24 * 2**20)  # a segment
 
 
 @pytest.mark.cuda

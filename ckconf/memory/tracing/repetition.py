@@ -25,6 +25,7 @@ from ckconf.memory.tracing.likeness import Unlike, like_blocks
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of
 from ckconf.memory.tracing.tracer import TracedOp, Tracer
 from ckconf.runtime.layout import Layout
+from ckconf.runtime.offload.ledger import booked_copy, offloaded_bytes
 from ckconf.runtime.replay.containers import ATOMS
 
 FEWEST_BLOCKS = 10  # in a stack; fewer are traced quickly enough
@@ -62,6 +63,7 @@ class _Run:
     output_gradient: Allocation | None = None
     input_gradient: _Made = field(init=False)
     weight_gradients: dict[int, _Made] = field(default_factory=dict)
+    host_copies: list[object] = field(default_factory=list)  # that the blocks between would take in warm-up
 
     def requests(self, span: Span | None, offloads: bool) -> list[Hashable]:
         """The span's requests, in terms that are the same for a like block."""
@@ -98,11 +100,16 @@ class Repetition:
                 and all(s.offload == "none" or (each is block and s.mode == "full") for each, s in inner)
             )
 
-        groups = [  # the two at a stack's ends differ from the rest, by a gradient not needed or a workspace
+        # The two at a stack's ends differ from the rest, by a gradient not needed or a workspace. So tiled
+        # modules are studied again in the second block, which takes memory that later ones do not.
+        start = 1 + any(spec.mode == "tiled" for spec in specs.values())
+        groups = [
             group
             for stack in stacks.values()
             if len(stack) >= FEWEST_BLOCKS
-            for group in like_blocks((block for path, block in stack[1:-1] if can_repeat(path, block)), specs)
+            for group in like_blocks(
+                (block for path, block in stack[start:-1] if can_repeat(path, block)), specs
+            )
         ]
         # A region that offloads moves to an empty module, where it finds no state to guard.
         offloading = (b for group in groups for b in group[1:-1] if b in specs and specs[b].offload != "none")
@@ -127,7 +134,7 @@ class Repetition:
                 for region in (regions[path + like.spec.path.removeprefix(last)] for path in paths):
                     region.calls = like.calls
                     for notice in like.notices:
-                        region.notify(notice.removeprefix(f"{like.label}: "))
+                        region.notify(notice)
 
 
 class _Group:
@@ -176,7 +183,8 @@ class _Group:
         hidden, arguments = _split(args, kwargs)
         reads, start = self._tracer.reads, self._mark()
         run = _Run(self._paths[block], arguments, info_of(hidden).allocation, start)
-        result = forward(*args, **kwargs)
+        with offloaded_bytes() as host:
+            result = forward(*args, **kwargs)
         run.forward, run.since = self._ledger.span(start, self._mark()), None
         outputs = leaves([result], Tensor)
         _require(len(outputs) == 1)
@@ -194,6 +202,8 @@ class _Group:
             first = self._open_pass(arguments)[0]
             _require(first.requests(first.forward, True) == run.requests(run.forward, True))
             self._passes[-1].append(run)
+            if not self._offloads:
+                run.host_copies = [booked_copy(host.copied) for _ in self.blocks[1:-1]]
         if run.trains:
             outputs[0].register_hook(partial(self._begin_backward, run))
             hidden.register_hook(partial(self._end_backward, run, block))
@@ -249,6 +259,7 @@ class _Group:
         last = runs[-1]
         if len(runs) < 2 or last.backward is None or last.output_gradient is None:
             raise Unlike
+        del last.host_copies[-1:]
         freed = set(last.backward.order)
         copies = dict(zip(last.forward.made, made, strict=True))
         given = {last.output_gradient: gradient} | (

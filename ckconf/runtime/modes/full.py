@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.autograd import is_result_of_latest_kernel, next_node_number
+from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.jagged import Raggedness
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
@@ -66,10 +67,10 @@ def refusing_failures(region: Region) -> Iterator[None]:
     """A forward that ran once and fails the second time has met something that was not replayed."""
     try:
         yield
-    except (CkconfError, Overwritten, torch.OutOfMemoryError, MemoryError):
+    except (CkconfError, Overwritten):
         raise
     except Exception as error:
-        if "can't allocate memory" in str(error):  # the CPU's way to run out
+        if is_out_of_memory(error):
             raise
         raise region.refusal(
             f"running it again raised {type(error).__name__}: {error}", HIDDEN_STATE

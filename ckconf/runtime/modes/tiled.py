@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ckconf._torch.autograd import graph_is_retained, outside_batched_backward
 from ckconf._torch.compiler import never_compiled
+from ckconf._torch.failures import is_out_of_memory
 from ckconf.devices import backend_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.call import Call
@@ -77,7 +78,8 @@ class Tiled(Full):
             if isinstance(error, MixesRows) and self._may_refuse and torch.is_grad_enabled():
                 raise RecomputeError(
                     f"{self.region.label} cannot be tiled: {error}. Use `mode: full` for it, or "
-                    "`optional: true` to tile only the rule's modules that can be."
+                    "`optional: true` to tile only the rule's modules that can be.",
+                    region=self.region.spec.path,
                 ) from None
             self.region.notify(f"runs untiled: {error}")
             self.region.forget_call()
@@ -102,9 +104,12 @@ class _TiledCall:
         if not function.trained:
             return self._first_run(inputs, weights)
         # As in `h += mlp(h)`. An outer region would make the input again, and a CPU's is shared lazily.
-        if snapshot.check and snapshot.check.is_warm_up and not (function.saves_input or keeper.counts):
-            for guard in snapshot.inputs:
-                guard.prepare(WriteCheck.COPY)
+        if not (function.saves_input or keeper.counts):
+            if not snapshot.has_values:
+                snapshot.foresee_copies(keeper, inputs)
+            elif snapshot.check and snapshot.check.is_warm_up:
+                for guard in snapshot.inputs:
+                    guard.prepare(WriteCheck.COPY)
         # The inputs are held before any tile runs, so a replay of the block around it can stop there.
         snapshot.hold_inputs(keeper)
         snapshot.finish()
@@ -122,12 +127,10 @@ class _TiledCall:
         tiler = self._tiler(inputs, weights)
         try:
             output = tiler.forward(on_save)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:
             if self._draws is not None:
                 self._draws[0].set(self._draws[1])
-            if "can't allocate memory" in str(error) or isinstance(error, Untileable):
+            if is_out_of_memory(error) or isinstance(error, Untileable):
                 raise
             raise Untileable(f"on a tile it raised {type(error).__name__}: {error}") from error
         self._is_sampled = self._call.has_values and tiler.alike is None  # compiled code saves other tensors

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ckconf.runtime.offload.finalizer import finalizer
+
 Kind = Literal["cpu", "disk"]
 
 
@@ -20,6 +22,12 @@ class OffloadedBytes:
     held: dict[Kind, int] = field(default_factory=_zeros)
     peak: dict[Kind, int] = field(default_factory=_zeros)
     sent: dict[Kind, int] = field(default_factory=_zeros)
+    copied: int = 0  # on the host now, of tensors that also stay on their device
+    host_peak: int = 0  # of those and what is offloaded there
+
+    def note_peaks(self) -> None:
+        self.peak = {kind: max(peak, self.held[kind]) for kind, peak in self.peak.items()}
+        self.host_peak = max(self.host_peak, self.held["cpu"] + self.copied)
 
 
 # Not thread-local: autograd runs a GPU's backward on a thread of its own.
@@ -38,6 +46,22 @@ def offloaded_bytes() -> Iterator[OffloadedBytes]:
         _watching.remove(account)
 
 
+def booked_copy(nbytes: int) -> object:
+    """Counts a host copy in the open accounts, until the result is freed."""
+    with _lock:
+        accounts = list(_watching)
+        for account in accounts:
+            account.copied += nbytes
+            account.note_peaks()
+
+    def release() -> None:
+        with _lock:
+            while accounts:
+                accounts.pop().copied -= nbytes
+
+    return finalizer(release)
+
+
 class LedgerEntry:
     """One stored copy, as booked in `own` and in the accounts that are open when it is sent."""
 
@@ -52,7 +76,7 @@ class LedgerEntry:
                 account.sent[self._kind] += nbytes
                 account.held[self._kind] += nbytes
                 self._booked.append((account, nbytes))
-                account.peak[self._kind] = max(account.peak[self._kind], account.held[self._kind])
+                account.note_peaks()
 
     def close(self) -> None:
         with _lock:

@@ -352,11 +352,15 @@ def _choose_probe(
         return Probe(fingerprint(tensor)) if write_check else None
     if tensor.nbytes > SMALL_BYTES and (lazy := LazyCopy.of(tensor)) is not None:
         return lazy
-    # Quantized weights are buffers of integers or of 8-bit floats.
-    is_quantized = is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)
-    if can_watch and (is_quantized or is_parameter_itself(tensor)) and not is_cheap_to_probe(tensor):
+    if can_watch and is_weight(tensor, is_buffer=is_buffer) and not is_cheap_to_probe(tensor):
         return CopyBeforeWrite(tensor, fingerprint(tensor))
     return HostCopy(tensor)
+
+
+def is_weight(tensor: Tensor, *, is_buffer: bool) -> bool:
+    """Quantized weights are buffers of integers or of 8-bit floats."""
+    is_quantized = is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)
+    return is_quantized or is_parameter_itself(tensor)
 
 
 def _apart(tensor: Tensor) -> Tensor:

@@ -23,9 +23,11 @@ from ckconf._torch.tensors import (
 )
 from ckconf.graph.ops import OpFacts, facts_of, written_tensors
 from ckconf.runtime.offload.finalizer import finalizer
+from ckconf.runtime.offload.ledger import booked_copy
+from ckconf.runtime.offload.stores import fakes_are_cuda
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
-from ckconf.runtime.tensors import ByStorage, alias, bookkeeping, duplicate, is_parameter_itself
+from ckconf.runtime.tensors import ByStorage, alias, bookkeeping, duplicate, is_parameter_itself, is_strided
 
 # Up to this size, a tensor costs less to copy than to watch.
 SMALL_BYTES = 4096
@@ -76,17 +78,18 @@ class HostCopy(Probe):
         is_large = tensor.nbytes > _MOST_PINNED_BYTES
         shared = self._earlier_copy(tensor) if is_large else None
         self._copy: Tensor = (
-            duplicate(tensor, torch.device("cpu"), non_blocking=not is_large) if shared is None else shared
+            shared._copy if shared else duplicate(tensor, torch.device("cpu"), non_blocking=not is_large)
         )
+        self._booked: object = shared._booked if shared else tensor.is_cpu or booked_copy(tensor.nbytes)
 
-    def _earlier_copy(self, tensor: Tensor) -> Tensor | None:
+    def _earlier_copy(self, tensor: Tensor) -> "HostCopy | None":
         """Every block may be given the same attention mask, and one copy serves them all."""
         known = _host_copies.find(tensor)
         earlier = None if known is None else known()
         if earlier is None or earlier._view != self._view or differing([(earlier._before, self._before)]):
             _host_copies.add(tensor, weakref.ref(self))
             return None
-        return earlier._copy
+        return earlier
 
     def is_free(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu
@@ -96,6 +99,30 @@ class HostCopy(Probe):
 
 
 _host_copies: ByStorage[weakref.ref[HostCopy]] = ByStorage()
+
+
+class ForeseenCopy:
+    """For an estimate, which has no warm-up: counts the `HostCopy` that a real one would take of a tensor.
+
+    The count ends with this object, or with the tensor's memory.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        is_on_accelerator = fakes_are_cuda.get() or tensor.device.type not in ("cpu", "meta")
+        if not (is_on_accelerator and is_strided(tensor)):
+            return
+        view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        by_view = _foreseen.find(tensor)
+        if by_view is None:
+            by_view = _foreseen.add(tensor, weakref.WeakValueDictionary())
+        shared = by_view.get(view) if tensor.nbytes > _MOST_PINNED_BYTES else None
+        booked: list[object] = shared._booked if shared else [booked_copy(tensor.nbytes)]
+        self._booked = booked
+        self._storage = weakref.ref(tensor.untyped_storage(), lambda _: booked.clear())
+        by_view.setdefault(view, self)
+
+
+_foreseen: ByStorage[weakref.WeakValueDictionary[Any, ForeseenCopy]] = ByStorage()
 
 
 class LazyCopy(Probe):

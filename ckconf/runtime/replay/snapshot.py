@@ -1,7 +1,7 @@
 """The state that a region call found: restored for the recomputation, and then replaced by the present."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum, auto
@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from ckconf._torch.tensors import version_of
 from ckconf.runtime.call import Call
 from ckconf.runtime.region import Region, ReplayOf
-from ckconf.runtime.replay.guard import Guard, TensorPath, WriteCheck, compare_probes
+from ckconf.runtime.replay.guard import Guard, TensorPath, WriteCheck, compare_probes, is_weight
 from ckconf.runtime.replay.logs import cells_of
 from ckconf.runtime.replay.objects import Entered, Objects
-from ckconf.runtime.replay.probe import CopyBeforeWrite, WriteWatcher
+from ckconf.runtime.replay.probe import CopyBeforeWrite, ForeseenCopy, WriteWatcher
 from ckconf.runtime.replay.randomness import CpuDraws, MovedDraws, SharedDraws, device_streams, rewind
 from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.replay.schedule import CallCheck, argument_structure
@@ -63,6 +63,12 @@ class Snapshot:
             self.check = check = region.begin_call(self.situation)
             if not is_for_tiles:
                 write_check = WriteCheck.COPY if check.is_warm_up else WriteCheck(check.is_on)
+        self._foreseen: list[ForeseenCopy] = []
+        if not (self.has_values or is_for_tiles):
+            self.foresee_copies(
+                keeper,
+                (each for each, _, is_state, _ in walk.found if not is_weight(each, is_buffer=is_state)),
+            )
         if write_check is WriteCheck.COPY and walk.records:
             walk = CallWalk.of(call, in_bulk=False)
 
@@ -91,6 +97,11 @@ class Snapshot:
         self.cpu_draws = CpuDraws(region, may_be_shared=self.has_values and not is_for_tiles)
         self._shared_draws: SharedDraws | None = SharedDraws()  # until the first run is over
         self._moved_draws: MovedDraws | None = None
+
+    def foresee_copies(self, keeper: Keeper, tensors: Iterable[Tensor]) -> None:
+        """In an estimate, count the host copies that a warm-up would take of these tensors."""
+        if torch.is_grad_enabled() and not keeper.in_replay:
+            self._foreseen += map(ForeseenCopy, tensors)
 
     def _guard(self, walk: CallWalk, *, guards_parameters: bool) -> dict[int, Guard]:
         """Leave each tensor to `Weights`, or give it a `Guard`. Returns the guards by their tensors' ids."""

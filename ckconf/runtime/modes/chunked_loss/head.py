@@ -26,7 +26,7 @@ from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import fingerprint
-from ckconf.runtime.replay.probe import HostCopy, LazyCopy, Probe
+from ckconf.runtime.replay.probe import ForeseenCopy, HostCopy, LazyCopy, Probe
 from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
 
 
@@ -163,6 +163,7 @@ class _Weight:
         self._probe = lazy or (
             HostCopy(self._tensor) if can_copy and is_copied else Probe(fingerprint(weight))
         )
+        self._foreseen = ForeseenCopy(weight) if is_copied and is_shape_only(weight) else None
         self._copy: Tensor | None = None
 
     @property
@@ -190,7 +191,8 @@ class _Weight:
 def stale(region: Region, what: str) -> RecomputeError:
     return RecomputeError(
         f"{region.label}: its output is computed when it is read, and {what} has been changed in place or "
-        "freed since the forward. Read the output before that, or give this module `mode: none`."
+        "freed since the forward. Read the output before that, or give this module `mode: none`.",
+        region=region.spec.path,
     )
 
 

@@ -28,6 +28,7 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.comparison import measured
 from ckconf.runtime.replay.fingerprint import Fingerprint
 from ckconf.runtime.replay.guard import Guard, WriteCheck
+from ckconf.runtime.replay.probe import ForeseenCopy
 from ckconf.runtime.replay.sample import Sample, quick_sample
 from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.schedule import CallCheck, Schedule, argument_structure
@@ -110,6 +111,7 @@ class TapeCall(Packer):
         # Then every run must hold the same, whichever saved tensors die before it ends.
         self._is_counted = keeper.counts or keeper.records
         self._counted: list[Held] = []
+        self._foreseen: list[ForeseenCopy] = []
         self._saves = 0  # of tensors that are dropped or placed
         self.samples = SampleCheck(region, lambda _: unseen_write(region))
         self._awaits_backward = not self.in_replay
@@ -320,7 +322,10 @@ class TapeCall(Packer):
         if is_weight:
             value.weight = detached
         is_warm_up = self._check is not None and self._check.is_warm_up
-        is_exposed = self._check is not None and (name is not None or detached.untyped_storage() in exposed)
+        is_reachable = name is not None or detached.untyped_storage() in exposed
+        if is_reachable and self._check is None and not self.in_replay:
+            self._foreseen.append(ForeseenCopy(whole_storage(detached)))
+        is_exposed = is_reachable and self._check is not None
         is_probed = is_warm_up and is_exposed
         is_placed = is_activation and not self._keeper.is_idle
         # What one call writes to, such as a cache or a running mean, the next one will.

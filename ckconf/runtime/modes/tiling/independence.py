@@ -58,7 +58,7 @@ class Study:
                 raise known[0](known[1])
             for findings in (self._independent, self._dependent):
                 if len(findings) >= _MOST_REMEMBERED:
-                    findings.clear()
+                    findings.pop(next(iter(findings)), None)
             try:
                 unread = self._independent[key] = _study(call, function)
             except Untileable as error:
