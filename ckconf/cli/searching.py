@@ -45,6 +45,9 @@ def _largest(session: Session, policy: Policy, estimate: Estimate, options: dict
     found = Largest(batch=batch.size if batch else 0)
     if not isinstance(data := job.workload.data, TextData):
         return found
+    if found.batch > data.settings.batch_size:  # about as many tokens fit in a few long sequences
+        start = data.settings.seq_len * found.batch // data.settings.batch_size
+        options |= {"start": start, "known": None}
     try:
         sequence = _if_any(lambda: _longest(session, data, policy, options))
     except CkconfError as error:  # a model may refuse some lengths
@@ -54,13 +57,12 @@ def _largest(session: Session, policy: Policy, estimate: Estimate, options: dict
 
 
 def _longest(session: Session, data: TextData, policy: Policy, options: dict[str, Any]) -> LongestSequence:
-    job, start = session.job, data.settings.seq_len
+    job, options = session.job, {"start": data.settings.seq_len} | options
     if not isinstance(job.workload, GPTWorkload):
         return longest_sequence(
             job.outline,
             lambda length: job.step(data.at_length(length).sample()),
             policy,
-            start=start,
             **options,
         )
 
@@ -71,7 +73,7 @@ def _longest(session: Session, data: TextData, policy: Policy, options: dict[str
 
     room, most = Room.of(options["budget"], options["reserve"], options["capacity"]), 2**24
     length, found = largest_fitting(
-        estimate_at, room, start, options["known"], most=most, tolerance=0.01, smallest="one token"
+        estimate_at, room, options["start"], options["known"], most=most, tolerance=0.01, smallest="one token"
     )
     return LongestSequence(length=length, estimate=found, is_capped=length == most)
 

@@ -86,7 +86,6 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
         target=target.name,
         capacity_bytes=target.capacity,
         reservation=reservation,
-        reserved_bytes=reservation.reserved_bytes if reservation else None,
         by_device={f"cuda:{index}" if reservation else "cpu": peak for index, peak in trace.peaks.items()},
         peak_bytes=int(trace.levels.max()),
         peak_phase=trace.peak_phase,

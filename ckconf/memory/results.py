@@ -38,15 +38,14 @@ class Usage:
     host_bytes: int  # the most on the host at one time: what is offloaded, and the first steps' copies
     disk_bytes: int  # the most that `offload: disk` has moved out at one time
     timeline: tuple[Sample, ...] = field(repr=False)
-    reserved_bytes: int | None = None  # the most that a GPU's allocator takes, its cache included
     by_device: Mapping[str, int] = field(default_factory=dict)  # each one's peak; the rest is of the highest
 
-    def _lines(self, verb: str, place: str) -> list[str]:
+    def _lines(self, verb: str, place: str, reserved: int | None) -> list[str]:
         offloaded = {"in host memory": self.host_bytes, "on disk": self.disk_bytes}
         return [
             f"{verb} peak on {place}: {format_size(self.peak_bytes)}, in {self.peak_phase}",
             *([f"by device: {_listed(self.by_device)}"] if len(self.by_device) > 1 else []),
-            *([f"reserved: {format_size(self.reserved_bytes)}"] if self.reserved_bytes is not None else []),
+            *([f"reserved: {format_size(reserved)}"] if reserved is not None else []),
             f"held before the step: {format_size(self.resident_bytes)}",
             f"held for backward: {format_size(self.activation_bytes)}",
             *(f"{place}: {format_size(size)}" for place, size in offloaded.items() if size),
@@ -57,8 +56,10 @@ class Usage:
 class Measurement(Usage):
     """A real step, as the allocator saw it."""
 
+    reserved_bytes: int | None = None  # the most that a GPU's allocator took, its cache included
+
     def __str__(self) -> str:
-        return "\n".join(self._lines("measured", self.device))
+        return "\n".join(self._lines("measured", self.device, self.reserved_bytes))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,11 @@ class Estimate(Usage):
     target: str | None = None  # "cpu", "cuda" or a card
     capacity_bytes: int | None = None  # what torch's allocator may take
     reservation: Reservation | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def reserved_bytes(self) -> int | None:
+        """The most that a GPU's allocator takes, its cache included."""
+        return self.reservation.reserved_bytes if self.reservation else None
 
     @property
     def fits(self) -> bool | None:
@@ -125,7 +131,7 @@ class Estimate(Usage):
         return f"{_listed(self.by_kind, count)}; by module, {_listed(self.by_module, count)}"
 
     def __str__(self) -> str:
-        lines = self._lines("estimated", self.target or self.device)
+        lines = self._lines("estimated", self.target or self.device, self.reserved_bytes)
         if self.capacity_bytes is not None:
             verdict = "yes" if self.fits else f"no. {self.shortfall(self.capacity_bytes)}"
             lines.append(f"fits in {format_size(self.capacity_bytes)}: {verdict}")

@@ -94,7 +94,7 @@ def _by_interpolation(
             agrees &= isclose(foreseen.total_bytes, found.total_bytes, rel_tol=_AGREEMENT)
         (line, is_guess), last = _line(traced, tried, last), tried
         fits = max(fits, tried * holds)
-        if holds and (tried == most or (tried == size and agrees and not line(above).fits(capacity))):
+        if holds and (tried == most or (tried == size and agrees and not line(above).seems_to_fit(capacity))):
             return tried
         if not holds and tried == 1:
             return 0
@@ -133,11 +133,11 @@ def _largest_replayed(
 ) -> int:
     """Steps down from `size` as far as `fits`, since a size may fit and a smaller one not."""
     exceeds = size + 1
-    while size > fits and not line(size).fits(capacity):
+    while size > fits and not line(size).seems_to_fit(capacity):
         size, exceeds = max(min(_rounded(size * (1 - _STRIDE), tolerance / 3), size - 1), fits), size
     while exceeds - size > max(1, tolerance * size):
         middle = max(_rounded((size + exceeds) / 2, tolerance / 3), size + 1)
-        size, exceeds = (middle, exceeds) if line(middle).fits(capacity) else (size, middle)
+        size, exceeds = (middle, exceeds) if line(middle).seems_to_fit(capacity) else (size, middle)
     return size
 
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ckconf.devices.cuda.allocator import Block, CachingAllocator, Event
-from ckconf.devices.cuda.allocator_settings import AllocatorSettings
+from ckconf.devices.cuda.allocator_settings import MIB, AllocatorSettings
 
 _MOST_REPEATS = 6  # of the last step. The cache has settled long before in every run that was tried.
+_BRIEF = 200  # events
 
 
 class Replay(NamedTuple):
@@ -81,6 +82,18 @@ class History:
                 return None
             sizes = mine[chosen, 1]
             events[chosen, 1] = (sizes + share * (theirs[matching, 1] - sizes)).round().clip(min=1)
+        return new
+
+    def without_brief_requests(self) -> "History":
+        """Without the small requests that are soon freed. They are most, and hardly move the reserved bytes."""
+        keys, sizes, _ = self._first.T
+        places = np.arange(len(keys))
+        freed_at = np.full(keys.max(initial=0) + 1, np.inf)
+        freed_at[keys[sizes == 0]] = places[sizes == 0]
+        brief = keys[(sizes > 0) & (sizes <= MIB) & (freed_at[keys] - places < _BRIEF)]
+        new = copy(self)
+        new._first, new._replays = self._first[~np.isin(keys, brief)], {}
+        new._later = np.stack([events[~np.isin(events[:, 0], brief)] for events in self._later])
         return new
 
     def _results(self, events: np.ndarray) -> np.ndarray:

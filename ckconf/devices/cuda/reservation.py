@@ -48,6 +48,11 @@ class Reservation:
             history.replay(self.settings, room).completed for history in self._histories for room in rooms
         )
 
+    def seems_to_fit(self, capacity: int) -> bool:
+        """A quicker `fits` for a guess, which may be off by a few small segments."""
+        histories = [each.without_brief_requests() for each in self._histories]
+        return Reservation(histories, self.settings, self._headroom).fits(capacity)
+
     def least_capacity(self, tried: int) -> int:
         """A capacity that fits, just above one that doesn't. It is at most `tried` exactly if that fits."""
         low = self.allocated_bytes - 1

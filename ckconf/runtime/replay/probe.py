@@ -107,6 +107,8 @@ class ForeseenCopy:
     The count ends with this object, or with the tensor's memory.
     """
 
+    _booked: list[object]
+
     def __init__(self, tensor: Tensor) -> None:
         is_on_accelerator = fakes_are_cuda.get() or tensor.device.type not in ("cpu", "meta")
         if not (is_on_accelerator and is_strided(tensor)):
@@ -116,8 +118,7 @@ class ForeseenCopy:
         if by_view is None:
             by_view = _foreseen.add(tensor, weakref.WeakValueDictionary())
         shared = by_view.get(view) if tensor.nbytes > _MOST_PINNED_BYTES else None
-        booked: list[object] = shared._booked if shared else [booked_copy(tensor.nbytes)]
-        self._booked = booked
+        self._booked = booked = shared._booked if shared else [booked_copy(tensor.nbytes)]
         self._storage = weakref.ref(tensor.untyped_storage(), lambda _: booked.clear())
         by_view.setdefault(view, self)
 
