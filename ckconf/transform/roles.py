@@ -55,6 +55,9 @@ class Roles:
             return [block]
         if role == "mlp":
             return self._mlps(block)
+        if role == "paired_attention":
+            found = self._in_block(block, "attention")
+            return found if len(found) > 1 else []
         recognizers = {
             "attention": parts.is_attention,
             "experts": parts.is_experts,

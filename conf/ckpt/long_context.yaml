@@ -6,9 +6,13 @@ rules:
     match: {role: block}
     nested: true
     offload: cpu
-  attention:                    # `full` costs attention a third run, and pays where a block has two
+  attention:                    # `full` costs attention a third run, and seldom pays where a block has one
     match: {role: attention}
     mode: none
+    nested: true
+    optional: true
+  paired_attention:             # else both would hold their activations at once
+    match: {role: paired_attention}
     nested: true
     optional: true
   adapters:                     # a bare projection holds only its input as it is

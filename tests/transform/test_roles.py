@@ -304,3 +304,10 @@ def test_parametrized_weights_change_no_role():
     for layer in [each for each in model.modules() if isinstance(each, nn.Conv2d)]:
         nn.utils.parametrizations.weight_norm(layer)
     assert find_roles(model) == before
+
+
+def test_attention_is_paired_only_where_a_block_has_several():
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 16), 2)
+    assert list(find_roles(decoder)["paired_attention"]) == paths(decoder, r".*\.(self|multihead)_attn")
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    assert find_roles(encoder)["paired_attention"] == {}

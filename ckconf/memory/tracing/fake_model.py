@@ -16,6 +16,7 @@ from ckconf.memory.sharding import through_objective
 from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
 from ckconf.memory.tracing.copier import Copier
+from ckconf.memory.tracing.hosted import accelerate_offloads, follow_offloading
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.module_tracker import OUTSIDE, ROOT, raised_in
 from ckconf.memory.tracing.parallel import Distribution, Parallel, Parallelism, step_on_local_shards
@@ -120,7 +121,7 @@ def fake_model(
     tracer = Tracer(device, target_for(target, real_device, capacity, allocator), handler_for)
     modules, paths = list(nn.ModuleList([model, *step.others]).modules())[1:], canonical_names(model)
     given = [*step.parameters(model), *model.buffers(), *Holdings(step.batch).tensors]
-    tracer.meta_is_device = any(each.is_meta for each in given) and not _offloads_to_meta(modules)
+    tracer.meta_is_device = any(each.is_meta for each in given) and not any(map(accelerate_offloads, modules))
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(Holdings(given)))
         stack.enter_context(_failures_explained(tracer))
@@ -153,12 +154,6 @@ def fake_model(
         yield FakeModel(
             model, step, tracer, paths, parallelism, root, regions, trial.roles, originals, copier.optimizers
         )
-
-
-def _offloads_to_meta(modules: list[nn.Module]) -> bool:
-    """accelerate leaves a weight on the meta device while it is offloaded, and there it takes no room."""
-    hooks = (vars(module).get("_hf_hook") for module in modules)
-    return any(getattr(each, "offload", False) for hook in hooks for each in getattr(hook, "hooks", [hook]))
 
 
 def label_weights(paths: dict[nn.Module, str]) -> None:
@@ -230,12 +225,13 @@ def _book_tensors(
         owners.update((id(each), ("buffers", path or ROOT)) for each in module.buffers(recurse=False))
         owners.update((id(each), ("parameters", path or ROOT)) for each in module.parameters(recurse=False))
     states = [state for each in optimizers for state in vars(each).get("state", {}).values()]
-    of_optimizers = set(map(id, Holdings(states).tensors))
+    hosted = follow_offloading(tracer, paths) if tracer.stands_in else []
+    left_out = set(map(id, Holdings(states).tensors + hosted))
     batch_bytes, turns = storage_bytes_in_use(in_batch), _loading_order(nn.ModuleList([model, *step.others]))
     held = Holdings(model, step.batch, step.others).tensors
     for tensor in sorted(held, key=lambda each: turns.get(id(each), len(turns))):
         kind, path = owners.get(id(tensor), ("buffers", ROOT))
-        for part in dense_parts([tensor] if id(tensor) not in of_optimizers else []):
+        for part in dense_parts([tensor] if id(tensor) not in left_out else []):
             tracer.book(part, kind, path, batch_bytes[part.untyped_storage()] if kind == "batch" else None)
 
 
