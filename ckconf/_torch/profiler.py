@@ -3,13 +3,15 @@
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 
 from ckconf._torch.missing import CPU_MEASUREMENTS, needed_for
+
+OWN_LABEL = "ckconf::"
 
 _ERRORS_ONLY = 2
 _giving_way: list[Callable[[], None]] = []
@@ -62,9 +64,7 @@ def cpu_allocator_events(*, labels: bool = True) -> Iterator[list[AllocatorEvent
     """Fills the list, on exit, with this thread's allocations and labels in order.
 
     The public profiler records every op too, which slows the step, and hides the addresses.
-
-    A `record_function` that begins in a profile with `labels` must not end in a later one: torch would
-    write its end time to freed memory.
+    The labels are torch's native ones, such as a collective's, and those that begin with `OWN_LABEL`.
     """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # else it logs each start and stop
     config = torch.autograd.profiler.profile(profile_memory=True).config()
@@ -75,7 +75,7 @@ def cpu_allocator_events(*, labels: bool = True) -> Iterator[list[AllocatorEvent
     torch.autograd._prepare_profiler(config, activities)
     torch.autograd._enable_profiler(config, activities, scopes)  # type: ignore[call-arg]
     try:
-        with _native_warnings_off():
+        with _native_warnings_off(), _other_labels_off() if labels else nullcontext():
             yield events
     finally:
         pending: list[Any] = list(torch.autograd._disable_profiler().experimental_event_tree())
@@ -87,6 +87,23 @@ def cpu_allocator_events(*, labels: bool = True) -> Iterator[list[AllocatorEvent
         elif (fields := event.extra_fields).device.type == "cpu":
             events.append(AllocatorEvent(event.start_time_ns, fields.ptr, fields.alloc_size))
     events.sort(key=lambda event: event.time)
+
+
+@contextmanager
+@needed_for(CPU_MEASUREMENTS)
+def _other_labels_off() -> Iterator[None]:
+    """A `record_function` that began in this profile and ended in a later one would write to freed memory."""
+    enter = torch.profiler.record_function.__enter__
+
+    def unrecorded(label: Any) -> Any:
+        torch.autograd._enable_record_function(label.name.startswith(OWN_LABEL))
+        try:
+            return enter(label)
+        finally:
+            torch.autograd._enable_record_function(True)
+
+    with patch.object(torch.profiler.record_function, "__enter__", unrecorded):
+        yield
 
 
 @contextmanager

@@ -6,10 +6,15 @@ from functools import partial
 
 import torch
 
-from ckconf._torch.profiler import AllocatorEvent, cpu_allocator_events, make_way, profiler_is_running
+from ckconf._torch.profiler import (
+    OWN_LABEL,
+    AllocatorEvent,
+    cpu_allocator_events,
+    make_way,
+    profiler_is_running,
+)
 from ckconf.errors import CkconfError
 
-_PREFIX = "ckconf::"
 _EXACT_BYTES = 1 << 20
 
 Storages = Callable[[], dict[int, int]]
@@ -65,8 +70,8 @@ class _CpuGauge(Gauge):
             yield
         fleeting = _freed_by_gloo(events, held())
         for event in events:
-            if event.label is not None and event.label.startswith(_PREFIX):
-                self.marks.append((len(self.levels) - 1, event.label.removeprefix(_PREFIX)))
+            if event.label is not None and event.label.startswith(OWN_LABEL):
+                self.marks.append((len(self.levels) - 1, event.label.removeprefix(OWN_LABEL)))
             elif event in fleeting:
                 self.levels += [self.levels[-1] + event.nbytes, self.levels[-1]]
             elif event.label is None:
@@ -77,7 +82,7 @@ class _CpuGauge(Gauge):
                 self.levels.append(level + max(event.nbytes, 0))
 
     def mark(self, name: str) -> None:
-        with torch.profiler.record_function(_PREFIX + name):
+        with torch.profiler.record_function(OWN_LABEL + name):
             pass
 
 

@@ -138,8 +138,7 @@ class RunMeter:
     def _profiled(self, training: Training, batch: Any, is_step: bool) -> _Stretch | None:
         if not is_step and threading.current_thread() is not threading.main_thread():
             return None  # a profiler must end on its own thread, and this one may end first
-        # Collectives are known by their labels. An optimizer's label is still open as its step ends, and
-        # must not end in the next stretch.
+        # gloo's threads free memory out of the profiler's sight, so nothing is carried from step to step.
         if (has_ranks := torch.distributed.is_initialized()) and not is_step:
             self._left = {}
             self.gap = None if self.is_alone else "on several CPU ranks, only the steps are measured"

@@ -143,3 +143,25 @@ def test_language_models(estimate, family, policy):
     ids = torch.ones(1, 8192, dtype=torch.long)
     step = ckconf.Step(ids, lambda m, ids: m(ids, labels=ids, use_cache=False).loss, torch.optim.AdamW)
     assert estimate(model.train(), step, None if policy == "own" else policy, target="h100")[1]
+
+
+class Projected(Block):
+    """In the first block, the norm's input needs no gradient, so the second's is studied anew."""
+
+    def __init__(self, number):
+        super().__init__(number)
+        self.norm = Scaled()
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(32))
+
+    def forward(self, x):
+        return x * self.weight.exp()
+
+
+def test_blocks_with_tiles_are_spared_from_the_first_estimate_on(estimate):
+    policy = {"rules": {"norms": {"match": {"type": "Scaled"}, "mode": "tiled", "rows": 100}}}
+    assert estimate(Stack(Projected), step_of(), policy, target="h100")[1]

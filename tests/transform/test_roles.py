@@ -258,6 +258,7 @@ def test_parts_are_recognized_by_what_they_hold():
     assert {role: list(found) for role, found in roles.items()} == {
         "block": ["stack.0"],
         "attention": ["stack.0.b"],
+        "paired_attention": [],
         "mlp": ["stack.0.c"],
         "experts": [],
         "norm": ["stack.0.a"],

@@ -85,7 +85,7 @@ class History:
         return new
 
     def without_brief_requests(self) -> "History":
-        """Without the small requests that are soon freed. They are most, and hardly move the reserved bytes."""
+        """Without the many small requests that are soon freed, which hardly move the reserved bytes."""
         keys, sizes, _ = self._first.T
         places = np.arange(len(keys))
         freed_at = np.full(keys.max(initial=0) + 1, np.inf)
