@@ -27,6 +27,7 @@ STEPS = (
     "ckconf.runtime",
     "ckconf.supervision",
     "transformers",
+    "liger_kernel",
 )
 REPORTS_LOSSES = ("ckconf.jobs", "ckconf.cli")
 

@@ -74,3 +74,17 @@ def test_tiles_give_the_plain_gradients_with_the_fused_dropout():
         return cross_entropy(model(tokens().cuda()), tokens().cuda())
 
     assert_same(outcome(model, loss), outcome(plain, loss), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_trls_triton_kernel_gets_tiles():
+    utils = pytest.importorskip("trl.trainer.utils")
+    model = torch.nn.Sequential(torch.nn.Linear(64, 32768, bias=False, device="cuda"))
+    handle = ckconf.apply(model, {"rules": {"head": {"match": {"name": "0"}, "mode": "chunked_loss"}}})
+    batch, labels = torch.zeros(1, 8192, 64, device="cuda"), torch.zeros(1, 8192, device="cuda").long()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    utils.selective_log_softmax(model(batch), labels).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < 0.2 * 8192 * 32768 * 4
+    assert not handle.notes

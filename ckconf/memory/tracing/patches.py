@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -24,10 +25,11 @@ from ckconf._torch.stand_ins import (
 )
 from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_jagged_attention
+from ckconf.devices.triton import launches_offered_to
 from ckconf.memory.state import Holdings, dense_parts
-from ckconf.memory.tracing import cuda, flex, packed
-from ckconf.memory.tracing.arguments import leaves, mapped
-from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
+from ckconf.memory.tracing import cuda, flex, packed, triton
+from ckconf.memory.tracing.arguments import mapped
+from ckconf.memory.tracing.shape_tensor import ShapeTensor
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.offload import standing_in_for_cuda
@@ -36,7 +38,6 @@ _AS_EAGER = (
     "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
     "peak may be far from this one: check it with ckconf.measure"
 )
-_TRITON_NOT_RUN = "a Triton kernel only works on the tensors that it is given, and its FLOPs are few"
 _NOT_COPIED = "through something that cannot be copied, such as a library's global or a cached function"
 
 
@@ -134,7 +135,10 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
             if isinstance(op, OpOverload):  # it may have gone from this release
                 library.impl(op, partial(packed.with_real_batch_sizes, op), key)
     if find_spec("triton") is not None:
-        stack.enter_context(_triton_launches_skipped())
+        import_module("triton")  # the step may be the first to
+        stack.enter_context(launches_offered_to(triton.skip))
+        for owner, name, replacement in triton.as_on(card) if card is not None and tracer.stands_in else ():
+            stack.enter_context(patch.object(owner, name, replacement))
     prepare_jagged_tensors()
 
 
@@ -253,29 +257,3 @@ def moves_ignored() -> Any:
         return convert(module, dtypes[0]) if dtypes else module
 
     return patch.multiple(nn.Module, to=to, to_empty=to, cuda=to)
-
-
-@contextmanager
-def _triton_launches_skipped() -> Iterator[None]:
-    """A Triton kernel goes past the dispatcher, but its tensors come from torch."""
-    from triton.runtime.jit import KernelInterface  # also the base of autotuned kernels
-
-    usual = KernelInterface.__getitem__
-
-    def on_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            # A tensor descriptor has its tensor as `base`.
-            given = [getattr(each, "base", each) for each in (*args, *kwargs.values())]
-            infos = [info_of(tensor) for tensor in leaves(given, ShapeTensor)]
-            if not infos:
-                return usual(kernel, grid)(*args, **kwargs)
-            infos[0].tracer.assume(_TRITON_NOT_RUN)
-            for info in infos:  # the kernel may well have written to these
-                if info.recipe is not None and info.recipe.is_blank:
-                    info.recipe = None
-            return None
-
-        return launch
-
-    with patch.object(KernelInterface, "__getitem__", on_grid):
-        yield

@@ -320,7 +320,7 @@ class CallWalk(Walk):
 
 
 # Machinery, which keeps running through a recomputation: rolling back FSDP's or a logger's state breaks it.
-_MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "ckconf", "pybind11_builtins"}) - {
+_MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "triton", "ckconf", "pybind11_builtins"}) - {
     "__main__",
     "abc",
     "argparse",

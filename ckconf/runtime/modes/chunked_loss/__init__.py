@@ -16,6 +16,7 @@ from torch import nn
 
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call, Mode
+from ckconf.runtime.modes.chunked_loss import trl
 from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, RowIds
 from ckconf.runtime.modes.chunked_loss.head import Head, Uses, live_heads
 from ckconf.runtime.modes.chunked_loss.history import Origin
@@ -70,6 +71,7 @@ class ChunkedLoss(Mode):
             head = Head(row_call, function, size, is_linear=linear is not None)
             head.expected, self._uses[has_graph] = self._uses.get(has_graph), head.uses
             self._evaluated = None if has_graph or head.device.type == "cpu" else head.weights
+            trl.adapt()
             return _stand_in_for(head)
         finally:
             self.region.forget_call()

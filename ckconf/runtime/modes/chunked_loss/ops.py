@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf.runtime.modes.chunked_loss import history, losses, views
+from ckconf.runtime.modes.chunked_loss import history, losses, trl, views
 from ckconf.runtime.modes.chunked_loss.expression import Apply
 from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, note_whole
 from ckconf.runtime.modes.chunked_loss.use import Use, require, values_of
@@ -30,6 +30,9 @@ _SEPARABLE = ("sum", "mean", "amax", "amin", "logsumexp", "any", "all")
 
 def by_rows(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of `function`, which torch calls `name`. Raises `NotByRows` if it takes the whole."""
+    if function is trl.log_probs_and_entropy:
+        use = Use(name, function, args, kwargs)
+        return trl.reduce(use, *use.args)
     require(
         (getattr(function, "__module__", None) or "torch").startswith("torch") and kwargs.get("out") is None
     )

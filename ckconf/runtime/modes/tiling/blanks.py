@@ -15,12 +15,13 @@ from ckconf._torch.estimating import (
     no_torch_function,
     share_storage,
 )
-from ckconf._torch.ops import LeanDispatchMode, OpOverload, without_function_modes
+from ckconf._torch.ops import LeanDispatchMode, OpOverload, schema_of, without_function_modes
 from ckconf._torch.tensors import is_fake
+from ckconf.devices.triton import Launch
 from ckconf.errors import RecomputeError
 from ckconf.graph.ops import facts_of, flat_results, written_tensors
 from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
-from ckconf.runtime.modes.tiling.row_tracker import step_of
+from ckconf.runtime.modes.tiling.row_tracker import is_opaque, row_axes, step_of
 
 # What does not come from the rows is computed, so that forward may read it or leave it in a cache. These
 # limits are for a tensor of the module's own, and for one made from nothing.
@@ -66,7 +67,14 @@ def _made(value: Any) -> Any:
 @lru_cache(maxsize=1024)  # meta kernels are slow, and a model's layers are alike
 def _result_of(op: Any, args: Any, kwargs: Any, kinds: Hashable) -> Any:
     """`kinds` tells 1 from 1.0, and one default dtype from another."""
-    return _described(op(*_made(args), **dict(_made(kwargs))))
+    args, kwargs = _made(args), dict(_made(kwargs))
+    if is_opaque(op):
+        if not schema_of(op).returns:  # such an op often has no meta kernel
+            return None
+        for value in flat_results([args, list(kwargs.values())]):
+            if isinstance(value, Tensor):
+                forbid_data_access(value)  # its one kernel may serve every device, and take the address
+    return _described(op(*args, **kwargs))
 
 
 class OnBlanks(LeanDispatchMode):
@@ -76,6 +84,8 @@ class OnBlanks(LeanDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
+        self.rows = -1  # of the input
+        self.kernels: list[tuple[int, ...]] = []  # the integers that each opaque kernel was given
         self.ops: list[Hashable] = []
         self.steps: list[Hashable] = []
         self.read: set[torch.UntypedStorage] = set()  # of the tensors that were there before
@@ -93,6 +103,29 @@ class OnBlanks(LeanDispatchMode):
         self._blanks.append(weakref.ref(storage := tensor.untyped_storage()))
         self._numbers[id(storage)] = len(self._blanks)
         return tensor
+
+    def take(self, launch: Launch) -> bool:
+        """Note a Triton kernel that is given a blank, in place of running it."""
+        tensors, values = launch.tensors, flat_results([launch.args, list(launch.kwargs.values())])
+        if not (blanks := [each for each in tensors if isinstance(each, Blank)]):
+            return False
+        if len(tensors) != sum(isinstance(each, Tensor) for each in values):
+            raise Untileable(f"{launch.name} takes a tensor descriptor, so it cannot be tried")
+        self.read.update(each.untyped_storage() for each in tensors if not isinstance(each, Blank))
+        sources = [self._numbers.get(id(each.untyped_storage())) for each in tensors]
+        layouts = [_described(each) if isinstance(each, Tensor) else repr(each) for each in values]
+        self.ops.append((id(launch.kernel), *layouts, *sources))
+        self._note_kernel(launch.kernel, values)
+        has_rows = any(each.has_rows for each in blanks)
+        for each in blanks:
+            each.has_rows |= has_rows and bool(row_axes(each.shape, self.rows))
+        return True
+
+    def _note_kernel(self, kernel: object, values: list[Any]) -> None:
+        """Its integers may count the rows."""
+        self.kernels.append(tuple(each for each in values if type(each) is int))
+        others = (each for each in values if type(each) is not int and not isinstance(each, Tensor))
+        self.steps.append((id(kernel), *map(repr, others)))
 
     @never_traced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -129,7 +162,9 @@ class OnBlanks(LeanDispatchMode):
         ]
         self.ops.append((id(op), described, *sources))
         has_rows = "::new_" not in facts.name and any(getattr(t, "has_rows", False) for t in operands)
-        if not (has_rows or facts.ignorable or facts.is_factory or facts.name == "aten::_to_copy"):
+        if has_rows and is_opaque(op):
+            self._note_kernel(op, values)
+        elif not (has_rows or facts.ignorable or facts.is_factory or facts.name == "aten::_to_copy"):
             self.steps.append((facts.name, described))  # none of it may follow from the number of rows
         elif step := step_of(op, args, kwargs) or (has_rows and kwargs.get("dtype")):
             self.steps.append(step)
@@ -137,7 +172,13 @@ class OnBlanks(LeanDispatchMode):
             return op(*args, **kwargs)
         if not (is_real and operands and all(tensor.numel() <= _MOST_READ for tensor in found)):
             layouts = _result_of(op, *described, (kinds, torch.get_default_dtype()))
-            if operands or any(torch.Size(each.shape).numel() > _MOST_MADE for each in _layouts_in(layouts)):
+            # Memory for a kernel to fill with rows.
+            has_rows = has_rows or (facts.uninitialised and row_axes(layouts.shape, self.rows) > 0)
+            if (
+                operands
+                or has_rows
+                or any(torch.Size(each.shape).numel() > _MOST_MADE for each in _layouts_in(layouts))
+            ):
                 result = self._result(facts, args, kwargs, operands, layouts)
                 for each in flat_results(result):
                     if isinstance(each, Blank):

@@ -3,15 +3,19 @@
 On a few rows, every op must work within a row, and must be the op that runs at the real length.
 """
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor
 
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable
+from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
+from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.trace import KeepsTensors, RowFunction, trace
 
 _FEW_ROWS = ((2, 3), (3, 4))  # samples and tokens
+_MOST_TRIED = 261  # rows for an opaque kernel: more than two of its blocks, and no whole number of them
 _MOST_REMEMBERED = 64
 
 Findings = dict[Hashable, Mapping[int, RowMatmul]]
@@ -53,6 +57,7 @@ class Study:
 
     def _unread_products(self, call: RowCall, function: RowFunction) -> Mapping[int, RowMatmul]:
         key = type(call.module), function.ops, *(function.transcript or ()), function.trained
+        key += (bool(function.kernels) and call.has_values,)  # an estimate tries no kernel
         if (unread := self._independent.get(key)) is None:
             if (known := self._dependent.get(key)) is not None:
                 raise known[0](known[1])
@@ -70,9 +75,15 @@ class Study:
 def _study(call: RowCall, whole: RowFunction) -> Mapping[int, RowMatmul]:
     inputs: Sequence[Tensor] = call.snapshot.input_tensors
     ndim = inputs[0].ndim
+    sizes, trial = _FEW_ROWS, None
+    if whole.kernels:
+        tokens = min(row_count(inputs[0]), _MOST_TRIED) // (3 if ndim > 2 else 1)
+        sizes = (3, max(tokens, 4)), _FEW_ROWS[0]
+        trial = KernelTrial(math.prod(sizes[1][1 - ndim :]), has_values=call.has_values)
+    weights = call.snapshot.state_tensors
     few = [
-        trace(call, inputs, call.snapshot.state_tensors, (*[1] * ndim, *sizes)[1 - ndim :], follows_rows=True)
-        for sizes in _FEW_ROWS
+        trace(call, inputs, weights, (*[1] * ndim, *each)[1 - ndim :], follows_rows=True, trial=trial)
+        for each in sizes
     ]
     for each in few:
         if (each.steps, each.transcript, each.dropouts, each.trained) != (
@@ -84,6 +95,10 @@ def _study(call: RowCall, whole: RowFunction) -> Mapping[int, RowMatmul]:
             raise Untileable("its ops depend on the number of tokens")
         if [flag[1:] for flag in each.assignments] != [flag[1:] for flag in whole.assignments]:
             raise Untileable("its forward notes the number of tokens in an attribute")
+    # An integer that is the same at two lengths counts no rows, so it must be the same at the real one.
+    for calls in zip(whole.kernels, *(each.kernels for each in few), strict=True):
+        if any(one == other != real for real, one, other in zip(*calls, strict=False)):
+            raise Untileable("the arguments of one of its kernels depend on the number of tokens")
     return few[-1].unread
 
 

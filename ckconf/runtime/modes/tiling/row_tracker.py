@@ -1,12 +1,12 @@
 """Follows the rows of a module's input through its ops, and raises at the first op that could mix them.
 
 A tensor made from the input must keep the rows in order on its leading axes. Each op on such a tensor must be
-one that is known to work within a row.
+one that is known to work within a row, or an opaque kernel that passes its trial.
 """
 
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -17,8 +17,10 @@ from torch import Tensor
 
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.ops import LeanDispatchMode, OpOverload, schema_of, tree_leaves
+from ckconf.devices.triton import Launch
 from ckconf.graph.ops import facts_of
-from ckconf.runtime.modes.tiling.call import MixesRows
+from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
+from ckconf.runtime.modes.tiling.opaque import KernelTrial, OpaqueCall, Operand
 from ckconf.runtime.tensors import is_shape_only, is_wrapper
 
 
@@ -68,6 +70,18 @@ def bare_name(op: OpOverload) -> str:
     return schema_of(op).name.partition("::")[2].removesuffix("_")
 
 
+def is_opaque(op: OpOverload) -> bool:
+    """Whether only a trial can tell what the op does to rows. A custom op's name is no proof."""
+    facts = facts_of(op)
+    is_known = op.namespace == "bitsandbytes" or torch.Tag.pointwise in op.tags or facts.family == "attention"
+    return facts.is_custom and op.namespace != "profiler" and not is_known
+
+
+def row_axes(shape: Sequence[int], count: int) -> int:
+    """How many leading axes hold `count` rows, or 0."""
+    return next((axes for axes in range(1, len(shape) + 1) if math.prod(shape[:axes]) == count), 0)
+
+
 def step_of(op: OpOverload, args: Any, kwargs: Any) -> Hashable | None:
     """What must be the same about an op whatever the number of rows. None if even its presence may vary."""
     name, facts = bare_name(op), facts_of(op)
@@ -84,8 +98,10 @@ def step_of(op: OpOverload, args: Any, kwargs: Any) -> Hashable | None:
 
 
 class RowTracker(LeanDispatchMode):
-    def __init__(self, inputs: Sequence[Tensor]) -> None:
+    def __init__(self, inputs: Sequence[Tensor], trial: KernelTrial | None = None) -> None:
         super().__init__()
+        self._trial, self._kernels = trial, 0
+        self.protected = weakref.WeakSet(tensor.untyped_storage() for tensor in inputs)
         self._products: dict[int, RowMatmul] = {}  # by their place among all the matmuls
         self._count = math.prod(inputs[0].shape[:-1])
         self._matmuls = 0
@@ -121,17 +137,50 @@ class RowTracker(LeanDispatchMode):
             self._check_write(label, tree_leaves(named[written]), bool(carriers))
         if name.startswith("new_"):
             carriers = []
-        if carriers:
+        if carriers and not is_opaque(op):
             self._check_op(op, named, operands, carriers)
         result = op(*args, **kwargs)
         outputs = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
+        if facts.uninitialised and not carriers and getattr(result, "has_rows", False):
+            self.add_rows(outputs)  # for a kernel to fill
         known = {tensor.untyped_storage() for tensor in operands}
         fresh = [tensor.untyped_storage() for tensor in outputs if tensor.untyped_storage() not in known]
         self._constant.update(fresh if name in _CONSTANT else ())
-        if carriers and not facts.ignorable:
+        if carriers and is_opaque(op):
+            made = [tensor for tensor in outputs if tensor.untyped_storage() not in known and tensor.numel()]
+            self._follow_kernel(label, op, op, args, kwargs, made)
+        elif carriers and not facts.ignorable:
             self._note_rows(op, args, carriers, outputs)
         self._matmuls += facts.family == "matmul"
         return result
+
+    def follow_launch(self, launch: Launch) -> None:
+        if any(tensor.untyped_storage() in self._rows for tensor in launch.tensors):
+            self._follow_kernel(launch.name, launch.kernel, launch.run, launch.args, launch.kwargs, [])
+
+    def _follow_kernel(
+        self, name: str, kernel: object, run: Callable[..., Any], args: Any, kwargs: Any, made: list[Tensor]
+    ) -> None:
+        """Any of its operands that has rows may have been written to, from any other."""
+        tensors = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+        operands, carried = [], []
+        for tensor in tensors.values():
+            axes, storage = 0, tensor.untyped_storage()
+            if (rows := self._rows.get(storage)) is not None:
+                self._check_order(tensor, name)
+                axes = row_axes(tensor.shape, self._count)
+                carried.append(rows)
+            is_protected = not axes or storage in self.protected
+            operands.append(Operand(tensor, axes, hasattr(tensor, "has_rows"), is_protected))
+        products = frozenset().union(*(rows.products for rows in carried))
+        for rows in carried:
+            rows.products = products
+        for tensor in made:
+            self._rows[tensor.untyped_storage()] = _Rows(self._offsets(tensor, name), products)
+        if self._trial is None:
+            raise Untileable("its ops depend on the number of tokens")
+        self._trial.see(self._kernels, OpaqueCall(name, kernel, run, args, kwargs, operands, self._count))
+        self._kernels += 1
 
     def _check_write(self, label: str, targets: list[Any], from_rows: bool) -> None:
         for storage in (target.untyped_storage() for target in targets if isinstance(target, Tensor)):
@@ -189,9 +238,8 @@ class RowTracker(LeanDispatchMode):
                 )
 
     def _trailing_axes(self, tensor: Tensor, user: str) -> int:
-        for axes in range(1, tensor.ndim + 1):
-            if math.prod(tensor.shape[:axes]) == self._count:
-                return tensor.ndim - axes
+        if axes := row_axes(tensor.shape, self._count):
+            return tensor.ndim - axes
         raise MixesRows(f"{user} works across the tokens")
 
     def _offsets(self, tensor: Tensor, user: str) -> np.ndarray:

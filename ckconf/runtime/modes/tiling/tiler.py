@@ -144,6 +144,8 @@ class Tiler:
             for mode in (*modes, *[GivenMasks(row_count(rows[0]), masks)] * bool(masks), transcript):
                 stack.enter_context(mode)
             output: Tensor = call.forward(*args, **kwargs)
+        if output.dtype != function.dtype:  # a custom op obeys autocast, and its meta kernel does not
+            raise Untileable(f"it gives {output.dtype} on a tile, and {function.dtype} without data")
         if function.transcript is not None and transcript.entries not in (function.transcript, self.alike):
             # Compiled code shows no functions, so ask again on blanks.
             if trace(call, rows, self.weights, as_given=True).transcript != function.transcript:

@@ -14,12 +14,15 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ckconf._torch.autograd import node_has_hooks, output_layouts_of
+from ckconf._torch.ops import without_function_modes
 from ckconf._torch.settings import remove_function_modes
 from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import without_dispatch_modes
+from ckconf.devices.triton import Launch, launches_offered_to
 from ckconf.runtime.modes.tiling.blanks import Blank, OnBlanks
 from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
+from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
 from ckconf.runtime.modes.tiling.rows import counted, row_count
 from ckconf.runtime.replay.randomness import SharedDraws
@@ -53,6 +56,7 @@ class RowFunction:
     transcript: list[Hashable] | None = None
     ops: tuple[Hashable, ...] = ()
     steps: tuple[Hashable, ...] = ()
+    kernels: tuple[tuple[int, ...], ...] = ()  # the integers that each opaque kernel is given
     assignments: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)  # flags that it sets
 
 
@@ -95,10 +99,11 @@ def trace(
     *,
     follows_rows: bool = False,
     as_given: bool = False,
+    trial: KernelTrial | None = None,
 ) -> RowFunction:
     """The call on blanks like `inputs`. With `leading`, they have those axes before the last.
 
-    The weights are replaced by stand-ins, unless `as_given`.
+    The weights are replaced by stand-ins, unless `as_given`. Opaque kernels are shown to the `trial`.
     """
     first_moves: list[Any] = []
     for _ in range(_ATTEMPTS):
@@ -106,7 +111,7 @@ def trace(
             SharedDraws(with_torchs=True),
             [f.cache_info().misses for f in call.snapshot.objects.caches],
         )
-        run = _Trace(call, leading, follows_rows, as_given)
+        run = _Trace(call, leading, follows_rows, as_given, trial)
         outcome: Any = run.outcome(inputs, weights)
         if run.has_survivors() and all((gc.collect(age), run.has_survivors())[1] for age in (1, 2)):
             for function, before in zip(call.snapshot.objects.caches, misses, strict=True):
@@ -134,10 +139,17 @@ def _attributes_of(weights: Sequence[Tensor]) -> list[tuple[str, int]]:
 
 class _Trace:
     def __init__(
-        self, call: RowCall, leading: tuple[int, ...] | None, follows_rows: bool, as_given: bool
+        self,
+        call: RowCall,
+        leading: tuple[int, ...] | None,
+        follows_rows: bool,
+        as_given: bool,
+        trial: KernelTrial | None,
     ) -> None:
         self._follows_rows, self._as_given = follows_rows, as_given
         self._call, self._leading, self._mode = call, leading, OnBlanks()
+        self._trial, self._thread = trial, threading.current_thread()
+        self._tracker: RowTracker | None = None
         self._has_custom_backward = False
         self._stand_ins: list[weakref.ref[Tensor]] = []
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -151,7 +163,8 @@ class _Trace:
             # In inference mode, ops such as `matmul` would not be taken apart.
             with without_dispatch_modes(), torch.inference_mode(False), counted(0), Undo() as undo:
                 remove_function_modes("ckconf.runtime", undo.callback)
-                return self._run(inputs, weights, undo)
+                with launches_offered_to(self._take):
+                    return self._run(inputs, weights, undo)
         except Untileable as error:
             return type(error), str(error)
         except torch.OutOfMemoryError:
@@ -161,6 +174,15 @@ class _Trace:
                 Untileable,
                 f"without data it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}",
             )
+
+    def _take(self, launch: Launch) -> bool:
+        if threading.current_thread() is not self._thread:
+            return False
+        with without_function_modes():
+            is_taken = self._mode.take(launch)
+            if is_taken and self._tracker is not None:
+                self._tracker.follow_launch(launch)
+        return is_taken
 
     def _run(self, inputs: Sequence[Tensor], originals: Sequence[Tensor], undo: Undo) -> RowFunction:
         call, mode = self._call, self._mode
@@ -172,6 +194,7 @@ class _Trace:
             self._blank_like(t).requires_grad_(g.needs_grad)
             for t, g in zip(inputs, call.snapshot.inputs, strict=True)
         ]
+        mode.rows = row_count(leaves[0])
         with mode, torch.set_grad_enabled(call.has_graph):
             rows = [
                 leaf.clone() for leaf in leaves
@@ -179,7 +202,7 @@ class _Trace:
         args, kwargs, contents = call.enter(rows, weights, undo, is_probe=True)
         remove_function_modes("ckconf.runtime", undo.callback)
         attributes = _attributes_of(weights)
-        tracker = RowTracker(rows) if self._follows_rows else None
+        tracker = self._tracker = RowTracker(rows, self._trial) if self._follows_rows else None
         watching, masks = _Watching(), GivenMasks(row_count(rows[0]), None)
         transcript, generators = transcript_for(weights), self._generator_states()
         with mode, torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor):
@@ -200,6 +223,7 @@ class _Trace:
                 node, [*leaves, *weights], tracker, watching.asked_for_nodes
             )
             function.ops, function.steps = tuple(mode.ops), tuple(mode.steps)
+            function.kernels, self._tracker = tuple(mode.kernels), None
             function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
         if _attributes_of(weights) != attributes:
             raise Untileable("its forward sets an attribute of a weight")
@@ -266,6 +290,7 @@ class _Trace:
         try:
             if tracker is not None:
                 tracker.add_rows(cotangents)
+                tracker.protected.clear()  # as without tiles, backward may overwrite what it saved
             with torch.no_grad(), tracker or nullcontext(), _Watching():
                 gradients = node.apply(*cotangents)
             gradients = gradients if isinstance(gradients, tuple) else (gradients,)
