@@ -94,7 +94,7 @@ def check_saving(
             f"{policy.origin(None, 'min_saving')}: validate.min_saving: the policy saves "
             f"{result.saving:.1%}, less than {100 * limits.min_saving:g}%: {change}. {why}"
         )
-    has_regions = any(rule.mode != "none" or rule.offload != "none" for rule in policy.rules)
+    has_regions = any(rule.makes_regions for rule in policy.rules)
     if limits.min_saving is None and has_regions and result.saving <= 0:
         warnings.warn(f"{policy.source} saves no memory: {change}. {why}", CkconfWarning, stacklevel=2)
     return result

@@ -1,12 +1,13 @@
 """Layers, lowest first -> one Policy."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ckconf.policy.faults import Faults, Place, nearest, quote, suggest
 from ckconf.policy.layer import Layer
 from ckconf.policy.records import Setting
 from ckconf.policy.scalars import INVALID
-from ckconf.policy.schema import RULE, VALIDATE, Policy, Rule
+from ckconf.policy.schema import RULE, VALIDATE, WEIGHT_KEYS, Policy, Rule
 
 
 @dataclass
@@ -18,7 +19,16 @@ class _Draft:
 
     @property
     def mode(self) -> str:
-        return (self.keys["mode"].value if "mode" in self.keys else None) or Rule.mode
+        return self._value("mode") or ("none" if self._only_places_weights else Rule.mode)
+
+    @property
+    def _only_places_weights(self) -> bool:
+        """A head or an embedding is one layer, so recomputing it saves nothing."""
+        is_one_layer = getattr(self._value("match"), "role", None) in ("head", "embedding")
+        return is_one_layer and any(self._value(key) for key in WEIGHT_KEYS)
+
+    def _value(self, key: str) -> Any:
+        return self.keys[key].value if key in self.keys else None
 
     def misfits(self) -> list[str]:
         """The keys that are set, but do not apply to the mode."""
@@ -109,4 +119,5 @@ class Merger:
                 message = f"rules.{name}: the key 'match' is missing. Did you mean the rule {quote(close)}?"
                 self._faults.add(draft.place, message)
                 return INVALID
-        return RULE.build(draft.keys, draft.place, f"rules.{name}", self._faults, name=name)
+        keys = draft.keys | {"mode": Setting(draft.mode, draft.place)}
+        return RULE.build(keys, draft.place, f"rules.{name}", self._faults, name=name)

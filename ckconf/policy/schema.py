@@ -15,13 +15,14 @@ from ckconf.policy.scalars import Capacity, Choice, Flag, Integer, OpName, Patte
 VERSION = 1
 FAMILIES = ("matmul", "conv", "attention", "collective")
 
-Role = Literal["block", "attention", "paired_attention", "mlp", "experts", "norm", "activation", "head"]
+Role = Literal["block", "attention", "paired_attention", "mlp", "experts", "norm", "activation", "head", "embedding"]
 Mode = Literal["none", "full", "reentrant", "selective", "tiled", "chunked_loss"]
 Offload = Literal["none", "cpu", "disk"]
 
 _SELECTORS = ("first", "last", "every", "indices", "fraction")
 _REPLAYABLE = ("full", "selective")
 TILING_MODES = ("tiled", "chunked_loss")
+WEIGHT_KEYS = ("offload_weights",)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,11 @@ class Match:
         str | None, Key(Pattern(), "A regex for its class or a base class, bare or module-qualified.")
     ] = None
     role: Annotated[
-        Role | None, Key(Choice(get_args(Role)), "The model's repeated block, a part of one, or its head.")
+        Role | None,
+        Key(
+            Choice(get_args(Role)),
+            "The model's repeated block, a part of one, its head, or its table of tokens.",
+        ),
     ] = None
     trainable: Annotated[bool | None, Key(Flag(), "Whether it holds a parameter that needs a gradient.")] = (
         None
@@ -110,6 +115,9 @@ class Rule:
     offload: Annotated[
         Offload, Key(Choice(get_args(Offload)), "Where the tensors held for backward wait.")
     ] = "none"
+    offload_weights: Annotated[
+        Offload, Key(Choice(get_args(Offload)), "Where the module's frozen parameters wait between uses.")
+    ] = "none"
     nested: Annotated[bool, Key(Flag(), "Matched descendants get their own regions inside this one.")] = False
     group: Annotated[
         int | Literal["sqrt"] | None,
@@ -119,6 +127,14 @@ class Rule:
         bool, Key(Flag(), "Recompute the output too, where a later op saves it.", modes=_REPLAYABLE)
     ] = False
     optional: Annotated[bool, Key(Flag(), "The rule may come to nothing.")] = False
+
+    @property
+    def places_activations(self) -> bool:
+        return self.mode != "none" or self.offload != "none"
+
+    @property
+    def makes_regions(self) -> bool:
+        return self.places_activations or any(getattr(self, key) != "none" for key in WEIGHT_KEYS)
 
 
 @dataclass(frozen=True, kw_only=True)

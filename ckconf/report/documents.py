@@ -40,6 +40,7 @@ def assignment_document(*assignments: Assignment, policy: Policy | None = None) 
             "name": rule.name,
             "mode": rule.mode,
             "offload": rule.offload,
+            "offload_weights": rule.offload_weights,
             "modules": [ruling.name for ruling in rulings if ruling.rule.name == rule.name],
         }
         for rule in policy.rules

@@ -90,6 +90,7 @@ def _treatment(placement: Ruling) -> Treatment:
     rule = placement.rule
     details = [
         rule.offload != "none" and f"to {rule.offload}",
+        rule.offload_weights != "none" and f"weights to {rule.offload_weights}",
         rule.rows and f"{rule.rows:,} rows",
         rule.group and f"group {rule.group}",
         rule.drop_output and "drop output",

@@ -9,12 +9,15 @@ from pathlib import Path
 from torch import nn
 
 from ckconf.runtime.offload import Offloader
+from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.region import Region, RuleRecord
+from ckconf.runtime.residency.offloaded import Pager, place, placement_of, wanted_placement, window_for
 from ckconf.runtime.spec import RegionSpec
 from ckconf.runtime.wrapper import Wrapper, wrapper_of
 
 Specs = Mapping[nn.Module, RegionSpec]
 Directory = str | os.PathLike[str] | None
+_STORES: tuple[Kind, ...] = ("cpu", "disk")
 
 
 def regions(model: nn.Module) -> list[Region]:
@@ -28,6 +31,11 @@ def reinstate(model: nn.Module) -> None:
 
 
 def uninstall(model: nn.Module) -> None:
+    place(model, {})
+    _take_wrappers_off(model)
+
+
+def _take_wrappers_off(model: nn.Module) -> None:
     for wrapper in _wrappers(model):
         wrapper.take_off()
 
@@ -35,6 +43,7 @@ def uninstall(model: nn.Module) -> None:
 def remove(model: nn.Module, which: Iterable[Region]) -> None:
     """Take off those of `which` that are still on the model, and leave any other region."""
     going = set(which)
+    _place_weights(model, [region for region in regions(model) if region not in going])
     staying = {region.module for region in regions(model) if region not in going and region.spec.drop_output}
     ancestors = _ancestors(model, staying)
     for wrapper in _wrappers(model):
@@ -45,17 +54,25 @@ def remove(model: nn.Module, which: Iterable[Region]) -> None:
 
 
 def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) -> list[Region]:
-    """Replace whatever wrappers the model has. An error leaves those in place."""
+    """Replace whatever wrappers the model has. An error leaves those in place, and the weights too."""
     directory = None if offload_dir is None else Path(offload_dir)
     kinds = {spec.offload for spec in specs.values()}
     offloaders: dict[str, Offloader] = {kind: Offloader(kind, directory) for kind in kinds if kind != "none"}
     records: defaultdict[str, RuleRecord] = defaultdict(RuleRecord)
+    pagers: dict[str, Pager] = {
+        kind: Pager(kind, directory, window_for(modules))
+        for kind in _STORES
+        if (modules := [module for module, spec in specs.items() if spec.offload_weights == kind])
+    }
     made = {
-        module: Region(module, spec, offloaders.get(spec.offload), records[spec.rule])
+        module: Region(
+            module, spec, offloaders.get(spec.offload), records[spec.rule], pagers.get(spec.offload_weights)
+        )
         for module, spec in specs.items()
     }
     ancestors = _ancestors(model, {module for module, spec in specs.items() if spec.drop_output})
-    uninstall(model)
+    _place_weights(model, made.values())
+    _take_wrappers_off(model)
     for module in made.keys() | ancestors:
         Wrapper(module, made.get(module)).put_on()
     return list(made.values())
@@ -64,14 +81,20 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
 @contextmanager
 def installed(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) -> Iterator[list[Region]]:
     """`install` for the length of a block. The earlier wrappers come back with all that they had learnt."""
-    earlier = _wrappers(model)
+    earlier, placement = _wrappers(model), placement_of(model)
     made = install(model, specs, offload_dir=offload_dir)
     try:
         yield made
     finally:
-        uninstall(model)
+        _take_wrappers_off(model)
         for wrapper in earlier:
             wrapper.put_on()
+        place(model, placement)
+
+
+def _place_weights(model: nn.Module, regions: Iterable[Region]) -> None:
+    pagers = {region.module: region.pager for region in regions if region.pager is not None}
+    place(model, wanted_placement(model, pagers))
 
 
 def _wrappers(model: nn.Module) -> list[Wrapper]:

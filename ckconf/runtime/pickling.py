@@ -12,6 +12,7 @@ from typing import Any
 
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.region import Region, RuleRecord
+from ckconf.runtime.residency.offloaded import Pager
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
 from ckconf.runtime.wrapper import REDUCE_METHOD, Wrapper, _Reducer, _Replicator
 
@@ -19,6 +20,7 @@ _CLASSES: dict[str, type] = {
     "group": GroupPlace,
     "keep": KeptOps,
     "offloader": Offloader,
+    "pager": Pager,
     "reducer": _Reducer,
     "region": Region,
     "replicator": _Replicator,

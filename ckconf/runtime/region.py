@@ -14,6 +14,7 @@ from ckconf.errors import CkconfWarning, RecomputeError
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.replay.habits import Habits
 from ckconf.runtime.replay.schedule import CallCheck, Schedules
+from ckconf.runtime.residency.offloaded import Pager, load_weights, saved_weights
 from ckconf.runtime.spec import KeptOps, RegionSpec
 from ckconf.runtime.undo import replaying as replaying
 from ckconf.runtime.undo import set_replaying
@@ -31,11 +32,17 @@ class Region:
     """One wrapped module under one rule."""
 
     def __init__(
-        self, module: nn.Module, spec: RegionSpec, offloader: Offloader | None, rule: RuleRecord
+        self,
+        module: nn.Module,
+        spec: RegionSpec,
+        offloader: Offloader | None,
+        rule: RuleRecord,
+        pager: Pager | None = None,
     ) -> None:
         self.spec = spec
         self._rule = rule
         self.offloader = offloader
+        self.pager = pager
         self.calls = 0
         self.notices: list[str] = []  # what it has met, without its label
         self.habits = Habits()
@@ -45,10 +52,16 @@ class Region:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has the policy, and learns the rest afresh."""
-        return {"module": self.module, "spec": self.spec, "offloader": self.offloader, "rule": self._rule}
+        state = {"module": self.module, "spec": self.spec, "offloader": self.offloader, "rule": self._rule}
+        if self.pager is None:
+            return state
+        return state | {"pager": self.pager, "weights": saved_weights(self.module, self.pager)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        weights = state.pop("weights", ())
         Region.__init__(self, **state)
+        if self.pager is not None:
+            load_weights(weights, self.pager)
 
     @property
     def module(self) -> nn.Module:

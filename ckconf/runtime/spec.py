@@ -22,6 +22,7 @@ class RegionSpec:
     mode: str = "full"  # a key of `MODES`
     keep: tuple[KeptOps, ...] = ()
     offload: Literal["none", "cpu", "disk"] = "none"
+    offload_weights: Literal["none", "cpu", "disk"] = "none"
     group: GroupPlace | None = None
     drop_output: bool = False
     rows: int | None = None  # in a tile; None leaves it to the mode

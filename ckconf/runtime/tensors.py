@@ -3,7 +3,7 @@
 import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ckconf._torch.estimating import has_own_dispatch
 from ckconf._torch.ops import without_function_modes
 from ckconf._torch.tensors import any_mode_is_on, base_of, detach_unseen, hidden_from_modes, is_fake
+from ckconf._torch.tiling import without_dispatch_modes
 
 _REAL_TYPES = (Tensor, nn.Parameter)
 _NOTHING = nullcontext()
@@ -51,6 +52,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor's class handles every op itself, as DTensor does."""
     return has_own_dispatch(type(tensor))
+
+
+def is_offloaded(tensor: Tensor | type) -> bool:
+    """Whether the tensor is a weight that `offload_weights` keeps off the device, or a view of one."""
+    return hasattr(tensor, "is_offloaded")
 
 
 def plain_data(tensor: Tensor) -> Tensor:
@@ -100,6 +106,13 @@ def bookkeeping(tensor: Tensor) -> AbstractContextManager[None]:
     if type(tensor) in _REAL_TYPES:
         return hidden_from_modes() if any_mode_is_on() else _NOTHING
     return without_function_modes() if is_fake(tensor) else _NOTHING
+
+
+@contextmanager
+def unseen(is_fake: bool) -> Iterator[None]:
+    """Hides ckconf's own ops from every mode. Tensors without data still need their class's dispatch."""
+    with without_dispatch_modes() if is_fake else hidden_from_modes(), without_function_modes():
+        yield
 
 
 def alias(tensor: Tensor) -> Tensor:

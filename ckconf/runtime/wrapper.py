@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch.compiler import compiler_is_on
+from ckconf._torch.compiler import compiler_is_on, never_compiled
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
@@ -22,6 +22,7 @@ from ckconf.runtime.compiled import compiled_spec, note_uncompiled, trace_region
 from ckconf.runtime.eager import call_dropping, call_region
 from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
+from ckconf.runtime.residency.offloaded import Pager, is_running, running, take_late_weights
 
 REDUCE_METHOD = "__reduce_ex__"
 
@@ -30,7 +31,17 @@ class Wrapper:
     """With a region, runs it. With none, stands on an ancestor of a `drop_output` region."""
 
     # No __dict__, so that functools.wraps copies nothing out of it.
-    __slots__ = ("__weakref__", "_compiled", "_module", "active", "mode", "region", "shadowed")
+    __slots__ = (
+        "__weakref__",
+        "_compiled",
+        "_has_run",
+        "_module",
+        "_pager",
+        "active",
+        "mode",
+        "region",
+        "shadowed",
+    )
 
     def __init__(self, module: nn.Module, region: Region | None, shadowed: Forward | None = None) -> None:
         # Weak, so that deleting a model frees its memory at once, not at the next garbage collection.
@@ -39,9 +50,12 @@ class Wrapper:
         self.mode = None if region is None else MODES[region.spec.mode](region)
         self.shadowed = shadowed  # a `forward` that the instance had of its own
         self.active = True
+        self._pager, self._has_run = region and region.pager, False
         self._compiled = None if region is None else compiled_spec(region.spec)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._pager is not None and self.active and not is_running(self):
+            return self._call_paging(self._pager, args, kwargs)
         module = self.module
         # A partial, because torch.compile cannot trace the making of a bound method.
         forward = self.shadowed if self.shadowed is not None else partial(_class_forward(module), module)
@@ -62,6 +76,15 @@ class Wrapper:
         for _ in range(1):
             output = trace_region(self._compiled, forward, args, kwargs)
         return output
+
+    @never_compiled
+    def _call_paging(self, pager: Pager, args: Any, kwargs: Any) -> Any:
+        """A compiled graph would want all of its weights on the device, and hold them for backward."""
+        if not self._has_run:
+            take_late_weights(self.module, pager)
+            self._has_run = True
+        with running(self):
+            return self(*args, **kwargs)
 
     def _acts_without_gradients(self) -> bool:
         return (
@@ -156,7 +179,7 @@ class _Replicator:
         module = self.wrapper.module
         replica: nn.Module = getattr(type(module), REPLICATE_METHOD)(module)
         vars(replica)["forward"] = wrapper = Wrapper(replica, self.wrapper.region, self.wrapper.shadowed)
-        wrapper.mode = self.wrapper.mode
+        wrapper.mode, wrapper._has_run = self.wrapper.mode, True
         wrapper.intercept_copies()
         return replica
 

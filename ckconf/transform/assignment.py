@@ -6,6 +6,7 @@ from torch import nn
 
 from ckconf.notes import Note
 from ckconf.policy import Policy, Rule
+from ckconf.policy.schema import WEIGHT_KEYS
 from ckconf.runtime.spec import RegionSpec
 from ckconf.transform.folding import fold_names
 from ckconf.transform.keep import keep_label
@@ -21,7 +22,7 @@ class Ruling:
     type: str
     rule: Rule
     module: nn.Module = field(repr=False)
-    spec: RegionSpec | None  # None for `mode: none` without offload, which is no region
+    spec: RegionSpec | None  # None for `mode: none` that offloads nothing, which is no region
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,7 @@ def _treatment(rule: Rule, placements: list[Ruling]) -> str:
         words.append(counted(rule.rows, "row"))
     if rule.offload != "none":
         words.append(f"offload {rule.offload}")
+    words += [f"{key} {getattr(rule, key)}" for key in WEIGHT_KEYS if getattr(rule, key) != "none"]
     if sizes := sorted({p.spec.group.size for p in placements if p.spec and p.spec.group}, reverse=True):
         words.append(f"groups of {' and '.join(map(str, sizes))}")
     words += [key for key in ("nested", "drop_output") if getattr(rule, key)]

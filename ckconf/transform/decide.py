@@ -30,10 +30,6 @@ def assign(model: nn.Module, policy: Policy) -> Assignment:
     return _Decision(model, policy).assignment()
 
 
-def _is_region(rule: Rule) -> bool:
-    return rule.mode != "none" or rule.offload != "none"
-
-
 class _Decision:
     def __init__(self, model: nn.Module, policy: Policy) -> None:
         self.model = model
@@ -92,7 +88,7 @@ class _Decision:
 
     def _hides(self, node: Node) -> bool:
         rule = self.deciding.get(node)
-        return rule is not None and _is_region(rule) and not rule.nested
+        return rule is not None and rule.places_activations and not rule.nested
 
     def _hider(self, node: Node) -> Node:
         while node not in self.visible and node.parent:
@@ -139,6 +135,7 @@ class _Decision:
                 mode=rule.mode,
                 keep=keeps[node],
                 offload=rule.offload,
+                offload_weights=rule.offload_weights,
                 group=groups.get(node),
                 drop_output=rule.drop_output,
                 rows=rule.rows,
@@ -151,7 +148,7 @@ class _Decision:
                 type=node.cls.__name__,
                 rule=rule,
                 module=node.module,
-                spec=spec(node) if _is_region(rule) else None,
+                spec=spec(node) if rule.makes_regions else None,
             )
             for node in nodes
         ]
@@ -210,7 +207,7 @@ class _Decision:
         note = f"rule '{rule.name}' {finding}"
         if not rule.optional:
             self.warnings.append(note)
-        elif _is_region(rule):
+        elif rule.makes_regions:
             self.remarks.append(note)
 
     def _error(self, rule: Rule, key: str, fault: str) -> PolicyError:

@@ -99,7 +99,7 @@ def idle_notes(regions: list[runtime.Region]) -> list[Note]:
 
     idle = defaultdict(list)
     for region in regions:
-        if not region.calls:
+        if not region.calls and (region.spec.mode != "none" or region.spec.offload != "none"):
             idle[region.spec.rule].append(region.spec)
     return [
         Note(

@@ -1,7 +1,7 @@
-"""Finds `role: head`: the projection to the vocabulary or the classes."""
+"""Finds `role: head`, the projection to the vocabulary or the classes, and `role: embedding`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -9,6 +9,8 @@ from ckconf.transform.tree import Node
 
 # How transformers and timm have a model name its head.
 _GETTERS = ("get_output_embeddings", "get_classifier")
+_TABLE_GETTER = "get_input_embeddings"
+_POSITIONS_KEY = re.compile(r"pos|wpe|relative", re.IGNORECASE)
 _LINEAR_CLASS = re.compile(r"Linear(\d\w*)?$")
 _HEAD_KEY = re.compile(
     r"(\w+_)?(heads?|classifier|logits|unembed(ding)?|vocab)(_\w+|\d+)?|fc|score|out(put)?(_layer|_proj\w*)?"
@@ -21,7 +23,9 @@ def find_heads(root: Node, blocks: list[Node]) -> list[Node]:
     """What the model says is its head. Failing that, the last projection that looks like one."""
     nodes = {node.module: node for node in root.walk()}
     speakers = [node for node in nodes.values() if any(hasattr(node.cls, name) for name in _GETTERS)]
-    if declared := [_with_adapter(nodes[m]) for node in speakers for m in _declared(node) if m in nodes]:
+    if declared := [
+        _with_adapter(nodes[m]) for node in speakers for m in _declared(node, _GETTERS) if m in nodes
+    ]:
         return list(dict.fromkeys(declared))
     closed = {block for block in blocks if not _is_projection(block)}
     reached = root.walk(lambda node: node not in closed and not _is_projection(node))
@@ -34,8 +38,34 @@ def find_heads(root: Node, blocks: list[Node]) -> list[Node]:
     return ([node for node in named if node in wide] or named or wide or last)[-1:]
 
 
-def _declared(node: Node) -> Iterator[nn.Module]:
-    for name in _GETTERS:
+def find_embeddings(root: Node, blocks: list[Node]) -> list[Node]:
+    """The tables that the model says take its input tokens. Failing that, its largest outside the blocks."""
+    nodes = {node.module: node for node in root.walk()}
+    speakers = [node for node in nodes.values() if hasattr(node.cls, _TABLE_GETTER)]
+    declared = [nodes[m] for node in speakers for m in _declared(node, [_TABLE_GETTER]) if m in nodes]
+    closed = set(blocks)
+    if not declared:
+        tables = [node for node in root.walk(lambda node: node not in closed) if _is_table(node)]
+        tables = [node for node in tables if not _POSITIONS_KEY.search(node.name.rpartition(".")[2])]
+        declared = sorted(
+            tables, key=lambda node: -max((p.numel() for p in node.module.parameters()), default=0)
+        )[:1]
+    return list(dict.fromkeys(_with_table_adapter(node) for node in declared if _is_table(node)))
+
+
+def _is_table(node: Node) -> bool:
+    inner = node.children.get("base_layer") or node.children.get("original_module")
+    return isinstance(node.module, nn.Embedding | nn.EmbeddingBag) if inner is None else _is_table(inner)
+
+
+def _with_table_adapter(node: Node) -> Node:
+    while node.parent is not None and _is_table(node.parent):
+        node = node.parent
+    return node
+
+
+def _declared(node: Node, getters: Iterable[str]) -> Iterator[nn.Module]:
+    for name in getters:
         try:
             found = getattr(node.module, name)()
         except (AttributeError, NotImplementedError, TypeError):

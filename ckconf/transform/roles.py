@@ -8,7 +8,7 @@ from torch import nn
 
 from ckconf.policy.schema import Role
 from ckconf.transform.blocks import infer_blocks
-from ckconf.transform.heads import find_heads
+from ckconf.transform.heads import find_embeddings, find_heads
 from ckconf.transform.parts import Parts, named_half
 from ckconf.transform.tree import Node, build_tree, has_forward
 
@@ -40,6 +40,8 @@ class Roles:
     def _find(self, role: str) -> set[Node]:
         if role == "head":
             return set(find_heads(self._root, self.blocks))
+        if role == "embedding":
+            return set(find_embeddings(self._root, self.blocks))
         return {node for block in self.blocks for node in self._in_block(block, role)} | self._halves(role)
 
     def _halves(self, role: str) -> set[Node]:

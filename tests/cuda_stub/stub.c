@@ -176,7 +176,7 @@ static size_t room_on(int device) { return used[device] < capacity ? capacity - 
 // A device's memory is addresses alone. The host cannot read them, as on a real card, and they cost no RAM.
 static Status claim(void **start, size_t size, enum cudaMemoryType type, int device, size_t charged) {
     if (!size) return *start = NULL, 0;
-    int access = type == cudaMemoryTypeHost && size <= most_pinned ? PROT_READ | PROT_WRITE : PROT_NONE;
+    int access = type != cudaMemoryTypeHost ? PROT_NONE : size <= most_pinned ? PROT_READ | PROT_WRITE : PROT_READ;
     void *mapped = MAP_FAILED;
     pthread_mutex_lock(&lock);
     if (charged <= room_on(device))

@@ -27,6 +27,7 @@ from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
+from ckconf.runtime.residency.offloaded import kind_of
 from ckconf.transform import canonical_names
 from ckconf.transform.roles import Roles
 
@@ -203,9 +204,9 @@ def _stand_in(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
         return tracer.adopt(part, known=not is_weight or part.numel() <= _LARGEST_KNOWN_PARAMETER)
 
     fake = adopt(tensor)
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, ShapeTensor)
+    is_plain = kind_of(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, ShapeTensor)
     if not is_plain and not inner_tensors(tensor):
-        fake.__class__ = _shape_tensor_class(type(tensor))
+        fake.__class__ = _shape_tensor_class(kind_of(tensor))
     if isinstance(tensor, nn.Parameter):
         mark_as_parameter(fake)
     return fake.requires_grad_(tensor.requires_grad)

@@ -108,6 +108,10 @@ class ShapeTensor(torch.Tensor):
 
         return write
 
+    def leave_ledger(self) -> None:
+        """From now on the storage takes none of the device's memory, as a CPU's weight does in a file."""
+        info_of(self).tracer.ledger.release(info_of(self).allocation)
+
     # These read memory without going through the dispatcher.
 
     def _real(self) -> torch.Tensor:

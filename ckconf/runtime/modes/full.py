@@ -32,7 +32,7 @@ from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.tensors import alias, is_strided, storage_of, tensors_in
+from ckconf.runtime.tensors import alias, is_offloaded, is_strided, storage_of, tensors_in
 
 HIDDEN_STATE = (
     "Its forward depends on state that no snapshot reaches, such as an installed library's global or an "
@@ -169,7 +169,11 @@ class Frame(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
         self._count += 1
-        if type(tensor) is nn.Parameter or (storage := storage_of(tensor)) in self.snapshot.state_storages:
+        if (
+            type(tensor) is nn.Parameter
+            or (storage := storage_of(tensor)) in self.snapshot.state_storages
+            or (storage is None and is_offloaded(tensor))
+        ):
             self.resident.add(place)
             return Resident(tensor, is_input=True)
         if dropping.offers and not self.in_replay and (dropped := dropping.find_dropped(tensor)) is not None:

@@ -22,13 +22,7 @@ _LARGE_TEMPORARY_FILES = Path("/var/tmp")
 class PrivateDirectory:
     def __init__(self, parent: Path) -> None:
         parent.mkdir(parents=True, exist_ok=True)
-        if _is_in_ram(parent):
-            warnings.warn(
-                f"offload: disk writes to {parent}, which is held in RAM, so the files still take host "
-                "memory. Set the offload directory, or TMPDIR, to a directory on a disk.",
-                CkconfWarning,
-                stacklevel=2,
-            )
+        warn_if_in_ram(parent, "offload")
         self.path = Path(tempfile.mkdtemp(prefix=f"ckconf-{os.getpid()}-", dir=parent)).absolute()
         self._owner = self.path.stat().st_uid
         self._janitor = subprocess.Popen(
@@ -60,6 +54,16 @@ def default_parent() -> Path:
     if "TMPDIR" not in os.environ and _is_in_ram(usual) and os.access(_LARGE_TEMPORARY_FILES, os.W_OK):
         return _LARGE_TEMPORARY_FILES
     return usual
+
+
+def warn_if_in_ram(directory: Path, key: str) -> None:
+    if _is_in_ram(directory):
+        warnings.warn(
+            f"{key}: disk writes to {directory}, which is held in RAM, so the files still take host "
+            "memory. Set the offload directory, or TMPDIR, to a directory on a disk.",
+            CkconfWarning,
+            stacklevel=3,
+        )
 
 
 def _is_in_ram(directory: Path) -> bool:

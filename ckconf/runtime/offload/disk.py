@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -153,9 +154,13 @@ def _write(path: Path, pieces: Sequence[Tensor]) -> None:
     # Unbuffered, so that only the kernel reads the memory, and a storage resized meanwhile crashes nothing.
     with path.open("wb", buffering=0) as file:
         for piece in pieces:
-            rest = _bytes_of(piece)
-            while rest:
-                rest = rest[file.write(rest) :]
+            write_bytes(file, piece)
+
+
+def write_bytes(file: IO[bytes], data: Tensor) -> None:
+    rest = _bytes_of(data)
+    while rest:
+        rest = rest[file.write(rest) :]
 
 
 def _read(path: Path, pieces: Sequence[Tensor]) -> None:

@@ -24,6 +24,7 @@ from ckconf.runtime.replay.probe import (
     CopyBeforeWrite,
     HostCopy,
     LazyCopy,
+    OffloadedCopy,
     Probe,
     compare_at_once,
     is_cheap_to_probe,
@@ -33,6 +34,7 @@ from ckconf.runtime.saved.values import Held, Value, View
 from ckconf.runtime.tensors import (
     alias,
     duplicate,
+    is_offloaded,
     is_parameter_itself,
     is_shape_only,
     is_strided,
@@ -148,6 +150,8 @@ class Guard:
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
             self._live, self._copied = duplicate(tensor), True
+        elif is_offloaded(tensor):
+            self._probe = OffloadedCopy(tensor)
         elif region.habits.rebound and self.path in region.habits.rebound and is_strided(tensor):
             self._probe = CopyBeforeWrite(tensor, fingerprint(tensor) if write_check else None)
         elif not (write_check or is_buffer):

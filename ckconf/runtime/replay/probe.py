@@ -27,7 +27,16 @@ from ckconf.runtime.offload.ledger import booked_copy
 from ckconf.runtime.offload.stores import fakes_are_cuda
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
-from ckconf.runtime.tensors import ByStorage, alias, bookkeeping, duplicate, is_parameter_itself, is_strided
+from ckconf.runtime.tensors import (
+    ByStorage,
+    alias,
+    bookkeeping,
+    duplicate,
+    is_offloaded,
+    is_parameter_itself,
+    is_strided,
+    unseen,
+)
 
 # Up to this size, a tensor costs less to copy than to watch.
 SMALL_BYTES = 4096
@@ -61,7 +70,11 @@ class Probe:
 
 def compare_at_once(probed: Iterable[tuple[Probe, Tensor]]) -> None:
     """Set the `verdict` of each probe on an accelerator, with one wait in all."""
-    waiting = [(probe, tensor) for probe, tensor in probed if not tensor.is_cpu and probe.verdict is None]
+    waiting = [
+        (probe, tensor)
+        for probe, tensor in probed
+        if not (tensor.is_cpu or is_offloaded(tensor)) and probe.verdict is None
+    ]
     if waiting:
         changed = set(differing([(probe._before, fingerprint(tensor)) for probe, tensor in waiting]))
         for place, (probe, _) in enumerate(waiting):
@@ -186,6 +199,30 @@ class CopyBeforeWrite(Probe):
 
     def contents(self) -> Tensor | None:
         return self._copy
+
+
+class OffloadedCopy(Probe):
+    """For an offloaded weight, which sees every write to itself. It costs nothing until one comes."""
+
+    def __init__(self, tensor: Any) -> None:
+        super().__init__(None)
+        self._original: Any = alias(tensor)
+        self._copy: Tensor | None = None
+        tensor.before_write(self._take_copy)
+
+    def _take_copy(self) -> None:
+        with unseen(self._original.part.is_fake):
+            self._copy = self._original.plain_copy()
+
+    def differs_from(self, tensor: Tensor) -> bool:
+        return self._copy is not None
+
+    def contents(self) -> Tensor | None:
+        return self._copy
+
+    def earlier(self) -> Tensor:
+        """The values that the weight had when the probe was made."""
+        return self._original if self._copy is None else self._copy
 
 
 class WriteWatcher(LeanDispatchMode):

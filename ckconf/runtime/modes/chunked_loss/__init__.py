@@ -31,7 +31,7 @@ from ckconf.runtime.modes.tiling.sizes import head_tile_rows
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.walk import LazyParameters
-from ckconf.runtime.tensors import is_strided
+from ckconf.runtime.tensors import is_offloaded, is_strided
 
 Logits.by_rows, Logits.values_of = staticmethod(by_rows), staticmethod(values_of)
 
@@ -84,7 +84,9 @@ def _linear_function(call: RowCall) -> RowFunction | None:
     if getattr(call.forward, "func", None) is not nn.Linear.forward or list(module.children()):
         return None
     weights = [weight for weight in (module.weight, module.bias) if weight is not None]
-    if list(map(id, weights)) != list(map(id, found)) or not all(map(is_strided, found)):
+    if list(map(id, weights)) != list(map(id, found)) or not all(
+        is_strided(t) or is_offloaded(t) for t in found
+    ):
         return None
     with torch.no_grad():
         sample = call.forward(rows.new_empty(0, rows.shape[-1]))

@@ -12,6 +12,7 @@ from ckconf._torch.ops import without_autocast, without_function_modes
 from ckconf.devices import RandomState
 from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
+from ckconf.runtime.replay.probe import OffloadedCopy
 from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.dropping import withdraw_offers
@@ -133,5 +134,7 @@ def _thaw(arguments: Iterable[Any], bases: dict[Any, Tensor]) -> list[Any]:
             argument = tuple(_thaw(argument, bases))
         elif kind is Template:
             argument = argument.make()
+        elif kind is OffloadedCopy:
+            argument = argument.earlier()
         thawed.append(argument)
     return thawed

@@ -21,10 +21,11 @@ from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.graph.partition import Action
 from ckconf.runtime.modes.selective import batch_norm
 from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue, Template
+from ckconf.runtime.replay.probe import OffloadedCopy
 from ckconf.runtime.replay.settings import OpSettings, suspended_autocast, with_autocast
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.saved.values import View
-from ckconf.runtime.tensors import ByStorage, alias, is_parameter, is_strided, whole_storage
+from ckconf.runtime.tensors import ByStorage, alias, is_offloaded, is_parameter, is_strided, whole_storage
 
 
 class Track:
@@ -88,7 +89,7 @@ class OpMode(LeanDispatchMode):
             return with_autocast(devices, self.__torch_dispatch__, func, types, args, kwargs)
         if tape.paused or ((types or facts.is_factory) and compiler_is_tracing()):
             return facts.run(*args, **kwargs)
-        if types and not (facts.ignorable or all(kind is Tensor or is_fake(kind) for kind in types)):
+        if types and not (facts.ignorable or all(_is_plain(kind, facts) for kind in types)):
             return NotImplemented  # the subclass goes first, and the tape sees its plain ops
         tape.paused = True
         try:
@@ -259,7 +260,9 @@ class Tape:
     def _freeze(self, arguments: Iterable[Any], step: OpRecipe) -> list[Any]:
         frozen = []
         for argument in arguments:
-            if isinstance(argument, Tensor):
+            if isinstance(argument, Tensor) and is_offloaded(argument):
+                argument = OffloadedCopy(argument)
+            elif isinstance(argument, Tensor):
                 if not is_strided(argument):
                     raise _Unrecordable
                 track = self.track_of(argument)
@@ -308,6 +311,11 @@ class Tape:
             ]
         elif track.saved:
             self.value_of(tensor, track)
+
+
+def _is_plain(kind: type, facts: OpFacts) -> bool:
+    """A recipe holds an offloaded weight as it is. Its copy on the device would stay there until backward."""
+    return kind is Tensor or is_fake(kind) or (is_offloaded(kind) and not facts.writes)
 
 
 def is_whole(tensor: Tensor) -> bool:

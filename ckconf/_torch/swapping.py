@@ -1,0 +1,54 @@
+"""Giving a tensor another class and other memory while it stays the same object."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from ckconf._torch.missing import WEIGHTS, needed_for, private
+
+# The same memory under another class. That class's `__torch_dispatch__` is obeyed, as `as_subclass` is not.
+make_subclass = private("torch.Tensor._make_subclass", WEIGHTS)
+negated_view = private("torch._neg_view", WEIGHTS)
+PARAMETER_MARK = "_is_param"  # the attribute for which `isinstance` takes a subclass for a `Parameter`
+
+
+@needed_for(WEIGHTS)
+def become(tensor: Any, other: Any) -> None:
+    """`tensor` takes the memory and class of `other`, and keeps its attributes, version, gradient and hooks.
+
+    `torch.utils.swap_tensors` refuses a tensor that has a weak reference or a view. A graph or a view that
+    was made earlier goes on with the old memory.
+    """
+    kind, gradient, hooks = (
+        type(other),
+        tensor.grad,
+        (tensor._backward_hooks, tensor._post_accumulate_grad_hooks),
+    )
+    other.requires_grad_(tensor.requires_grad)
+    if not (tensor.is_inference() or other.is_inference()):
+        torch._C._autograd._unsafe_set_version_counter((other,), (tensor._version,))
+    target = other._cdata
+    try:
+        torch._C._swap_tensor_impl(tensor, other)
+    finally:  # an interrupt must not part the class from the memory
+        if tensor._cdata == target:
+            other.__class__, tensor.__class__ = type(tensor), kind
+    tensor.grad = gradient
+    for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
+        if table is not None:
+            setattr(tensor, name, table)
+
+
+@cache
+@needed_for(WEIGHTS)
+def may_decompose(op: Any) -> bool:
+    """In inference mode an op such as `reshape` arrives whole, and only its parts say whether it copies."""
+    return bool(op._can_decompose())
+
+
+@needed_for(WEIGHTS)
+def wait_for_collective(work: Any) -> None:
+    """`work` is the handle that a c10d op returns."""
+    if (unboxed := torch._C._distributed_c10d.Work.unbox(work)) is not None:
+        unboxed.wait()

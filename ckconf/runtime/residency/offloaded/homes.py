@@ -1,0 +1,288 @@
+"""Where the bytes of an offloaded storage wait, and how they get to the device and back."""
+
+import ctypes
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ckconf._torch.tensors import address_of, is_fake
+from ckconf.devices.link import Event, Link, Stream
+from ckconf.errors import CkconfError
+from ckconf.runtime.offload import host
+from ckconf.runtime.offload.directory import default_parent, warn_if_in_ram
+from ckconf.runtime.offload.disk import write_bytes
+from ckconf.runtime.offload.host import PinnedCopy
+from ckconf.runtime.offload.ledger import Kind
+from ckconf.runtime.offload.stores import Nowhere, fakes_are_cuda
+from ckconf.runtime.offload.worker import DiskTask, Worker
+from ckconf.runtime.residency.offloaded.pinned import Slabs, bytes_of
+from ckconf.runtime.residency.offloaded.room import require_disk, require_host_memory
+
+_CPU_ALIGNMENT = 64  # a CPU's kernels round by it, and weights that were mapped from a checkpoint may lack it
+_WRITTEN_AT_ONCE = 64 << 20
+
+
+class Home:
+    """Host memory that a CPU computes on as it is. `data` is what `fetch` gave: the bytes on the device."""
+
+    is_direct = True  # `data` is the home itself
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+
+    def bytes(self) -> Tensor:
+        return bytes_of(self.storage)
+
+    def fetch(self) -> Tensor:
+        """Start to bring the bytes to the device."""
+        return self.bytes()
+
+    def wait(self, data: Tensor) -> None:
+        """Order what the caller queues next after the fetch."""
+
+    def save(self, data: Tensor, stream: Stream | None) -> None:
+        """Write back `data`, which work on `stream` has changed."""
+
+    def release(self) -> None:
+        """Make it safe to free `data`. It may be called twice, and never fails."""
+
+    def settle(self) -> None:
+        """Wait until the host may read `storage`."""
+
+    def page_out(self) -> None:
+        """The host is done with `storage` for now."""
+
+
+class MappedFile(Home):
+    """A file without a name, so no cleaner can remove it and it goes when the process does."""
+
+    def fetch(self) -> Tensor:
+        _advise(self.storage, "MADV_WILLNEED")
+        return self.bytes()
+
+    def release(self) -> None:
+        self.page_out()
+
+    def page_out(self) -> None:
+        _advise(self.storage, "MADV_DONTNEED")  # of a shared mapping, this loses no write
+
+
+class Pinned(Home):
+    is_direct = False
+    _copy: PinnedCopy | None = None
+    _saved: Event | None = None
+
+    def __init__(
+        self, link: Link, device: torch.device, in_slab: Tensor, lease: torch.UntypedStorage
+    ) -> None:
+        super().__init__(lease)
+        self._link, self._device, self._in_slab = link, device, in_slab
+
+    def fetch(self) -> Tensor:
+        self.release()
+        data = torch.empty_like(self._in_slab, device=self._device)
+        if self._saved is not None:
+            self._link.inbound.wait_event(self._saved)
+        self._copy = PinnedCopy(self._link, data, [self._in_slab])
+        self._copy.start_in()
+        return data
+
+    def wait(self, data: Tensor) -> None:
+        if self._copy is not None:
+            self._copy.wait(data)
+
+    def save(self, data: Tensor, stream: Stream | None) -> None:
+        self.release()
+        self._copy = PinnedCopy(self._link, data, [self._in_slab], stream)
+        self._saved = self._copy.start_out()
+
+    def release(self) -> None:
+        if self._copy is not None:
+            self._copy.release()
+
+    def settle(self) -> None:
+        if self._saved is not None:
+            self._saved.synchronize()
+            self._saved = None
+
+
+class StagedFile(MappedFile):
+    """A GPU's file. A thread copies it into pinned memory, which is held only while the bytes pass through."""
+
+    is_direct = False
+    _stage: PinnedCopy | None = None
+    _job: DiskTask | None = None
+
+    def __init__(self, link: Link, device: torch.device, storage: torch.UntypedStorage) -> None:
+        super().__init__(storage)
+        self._link, self._device = link, device
+
+    def fetch(self) -> Tensor:
+        self.release()
+        data = torch.empty_like(super().fetch(), device=self._device)
+        self._stage = PinnedCopy(self._link, data)
+        self._job = DiskTask(partial(_stage_in, self.storage, self._stage, self._link))
+        _worker(os.getpid()).submit(self._job)
+        return data
+
+    def wait(self, data: Tensor) -> None:
+        assert self._job is not None and self._stage is not None
+        self._job.wait()
+        self._stage.wait(data)
+        self._stage.pieces = []
+        if (error := self._job.error) is not None:
+            raise CkconfError(f"offload_weights: disk could not bring a weight back: {error}") from error
+
+    def save(self, data: Tensor, stream: Stream | None) -> None:
+        assert stream is not None
+        stream.synchronize()
+        self.bytes().copy_(data)
+        self.page_out()
+
+    def release(self) -> None:
+        if self._job is not None:
+            self._job.cancel()
+        if self._stage is not None:
+            self._stage.release()
+            self._stage.pieces = []
+
+
+class Unreal(Home):
+    """Of a tensor without data. With `is_direct`, it takes none of the memory that an estimate counts."""
+
+    def __init__(self, source: Tensor, *, is_direct: bool, is_counted: bool) -> None:
+        super().__init__(torch.UntypedStorage(source.numel(), device="meta"))
+        self.is_direct, self._like, self._values = is_direct, source.new_empty(0), Nowhere()
+        self._kept = source if is_direct else None
+        self._values.write(source, None)
+        if is_direct and not is_counted and hasattr(source, "leave_ledger"):
+            source.leave_ledger()
+
+    def bytes(self) -> Tensor:
+        return self.fetch()
+
+    def fetch(self) -> Tensor:
+        if self._kept is not None:
+            return self._kept
+        self._values.read(data := self._like.new_empty(self.storage.nbytes()))
+        return data
+
+    def save(self, data: Tensor, stream: Stream | None) -> None:
+        self._values.write(data, None)
+
+
+class Store:
+    """Makes the homes of one kind."""
+
+    def __init__(self, kind: Kind, directory: Path | None) -> None:
+        self.kind, self.directory = kind, directory
+        self._slabs: dict[Link, Slabs] = {}
+        self._folder: Path | None = None
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(slabs.nbytes for slabs in self._slabs.values())
+
+    def require_room(self, sizes: list[tuple[torch.device, int]]) -> None:
+        """For storages of these devices and sizes."""
+        if self.kind == "cpu":
+            if nbytes := sum(size for device, size in sizes if host.link_for(device) is not None):
+                require_host_memory(nbytes)
+        elif sizes:
+            with self._explained():
+                require_disk(self._made_folder(), sum(size for _, size in sizes))
+
+    def home_for(self, source: Tensor, device: torch.device, expected: int) -> Home:
+        """A home with the bytes of `source`, for a tensor on `device`. A CPU's `cpu` home is `source` itself.
+
+        `expected` counts these bytes and those that are about to follow.
+        """
+        link = host.link_for(device)
+        if is_fake(source):
+            is_direct = link is None and not fakes_are_cuda.get()
+            return Unreal(source, is_direct=is_direct, is_counted=self.kind == "cpu")
+        if self.kind == "disk":
+            storage = self._mapped(source, address_of(source) % _CPU_ALIGNMENT if link is None else 0)
+            return MappedFile(storage) if link is None else StagedFile(link, device, storage)
+        if link is None:
+            start = int(source.storage_offset())
+            return Home(source.untyped_storage()[start : start + source.numel()])
+        slabs = self._slabs.get(link) or self._slabs.setdefault(link, Slabs(link))
+        home = Pinned(link, device, *slabs.take(source.numel(), expected))
+        if source.device == device:
+            home.save(source, None)
+            home.release()
+        else:
+            home.bytes().copy_(source)
+        return home
+
+    def _mapped(self, source: Tensor, lead: int) -> torch.UntypedStorage:
+        # Written before it is mapped, so that a full disk is an error and not a signal.
+        with (
+            self._explained(),
+            tempfile.NamedTemporaryFile(
+                buffering=0, prefix="ckconf-weight-", dir=self._made_folder()
+            ) as file,
+        ):
+            file.seek(lead)
+            for piece in source.split(_WRITTEN_AT_ONCE):
+                write_bytes(file, piece.cpu())
+            if os.name == "nt":  # where a temporary file cannot be opened a second time
+                return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).untyped_storage()[
+                    lead:
+                ]  # type: ignore[no-any-return]
+            return torch.UntypedStorage.from_file(file.name, True, lead + source.numel())[lead:]  # type: ignore[no-any-return]
+
+    def _made_folder(self) -> Path:
+        is_new = self._folder is None
+        if self._folder is None:
+            self._folder = default_parent() if self.directory is None else self.directory.expanduser()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if is_new:
+            warn_if_in_ram(self._folder, "offload_weights")
+        return self._folder
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CkconfError(
+                f"offload_weights: disk could not write in {self._folder}: {error.strerror or error}. Set the "
+                "offload directory, or TMPDIR, to a writable directory with room, or offload fewer modules."
+            ) from error
+
+
+@cache
+def _worker(pid: int) -> Worker:
+    return Worker()
+
+
+def _stage_in(storage: torch.UntypedStorage, stage: PinnedCopy, link: Link) -> None:
+    address = storage.data_ptr()
+    for piece in stage.pieces:
+        ctypes.memmove(address_of(piece), address, piece.numel())
+        address += piece.numel()
+    _advise(storage, "MADV_DONTNEED")
+    link.select_device()
+    stage.start_in()
+
+
+def _advise(storage: torch.UntypedStorage, advice: str) -> None:
+    """torch's mapping, unlike Python's, keeps no file open, and has no `madvise`."""
+    if hasattr(mmap, advice):
+        lead = storage.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(storage.data_ptr() - lead), ctypes.c_size_t(lead + storage.nbytes())
+        _libc().madvise(start, length, getattr(mmap, advice))
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

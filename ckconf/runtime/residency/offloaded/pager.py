@@ -1,0 +1,248 @@
+"""Which offloaded weights are on the device: those in use, those used last, and those expected next."""
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ckconf._torch.autograd import in_backward
+from ckconf._torch.estimating import running_node_number
+from ckconf.devices.link import Stream
+from ckconf.errors import CkconfError
+from ckconf.runtime.offload import host
+from ckconf.runtime.offload.finalizer import finalizer
+from ckconf.runtime.offload.ledger import Kind
+from ckconf.runtime.residency.offloaded.homes import Home, Store, Unreal
+from ckconf.runtime.residency.offloaded.order import Order
+from ckconf.runtime.tensors import unseen
+
+_LOOKAHEAD = 128  # weights
+
+
+class Weight:
+    """The parts that move together: a parameter, and its scales if it is quantized."""
+
+    def __init__(self) -> None:
+        self._parts: list[weakref.ref[Part]] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Weight":
+        return Weight()
+
+    @property
+    def parts(self) -> list["Part"]:
+        return [
+            part for reference in self._parts if (part := reference()) is not None and part.weight is self
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def add(self, part: "Part") -> None:
+        part.weight = self
+        self._parts = [weakref.ref(each) for each in dict.fromkeys([*self.parts, part])]
+
+
+class Part:
+    """One offloaded storage. It lives as long as any tensor lies in it."""
+
+    weight: Weight
+
+    def __init__(self, home: Home, device: torch.device, pager: "Pager", weight: Weight) -> None:
+        self._finalizer = finalizer(home.release)
+        self.home, self.device, self.pager, self.nbytes = home, device, pager, home.storage.nbytes()
+        self.is_fake = isinstance(home, Unreal)
+        self.data: Tensor | None = None  # the bytes on the device
+        self.watchers: list[weakref.WeakMethod[Callable[[], None]]] = []  # to call before the next write
+        self._is_changed = False
+        self._writer: Stream | None = None
+        weight.add(self)
+        pager.parts.add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
+        pager = copy.deepcopy(self.pager, memo)
+        with unseen(self.is_fake):
+            source = self.on_host()
+            if self.home.is_direct and pager.store.kind == "cpu":
+                source = source.clone()
+            home = pager.store.home_for(source, self.device, self.pager.nbytes - pager.nbytes)
+        self.home.page_out()
+        return Part(home, self.device, pager, copy.deepcopy(self.weight, memo))
+
+    def fetch(self) -> Tensor:
+        if self.data is None:
+            self.data = self.home.fetch()
+        return self.data
+
+    def ready(self) -> Tensor:
+        """The bytes on the device, for work that is queued next."""
+        data = self.fetch()
+        try:
+            self.home.wait(data)
+        except CkconfError:
+            self.data = None
+            raise
+        return data
+
+    def tell_watchers(self) -> None:
+        while self.watchers:
+            if (watcher := self.watchers[-1]()) is not None:
+                watcher()
+            self.watchers.pop()
+
+    def note_write(self) -> None:
+        """Call after `ready`, before an op writes to the bytes."""
+        link = None if self.is_fake else host.link_for(self.device)
+        self._is_changed, self._writer = True, link and link.compute_stream()
+
+    def on_host(self) -> Tensor:
+        """The home's bytes, up to date. A write to them must be followed by `release`."""
+        with self.pager.lock:
+            self._save()
+            self.home.settle()
+            return self.home.bytes()
+
+    def release(self) -> None:
+        with self.pager.lock:
+            self._save()
+            self.home.release()
+            self.data = None
+
+    def _save(self) -> None:
+        if self._is_changed and self.data is not None:
+            self.home.save(self.data, self._writer)
+        self._is_changed = False
+
+
+class Pager:
+    """Pages one model's weights from one kind of store. A copy of it starts empty.
+
+    Besides the weights of the running op, the device has at most `window` bytes of those used last, and those
+    expected next up to the one that fills another `window`. With a block in each, backward finds the weights
+    that the block's recomputation has just used, while the next block's arrive.
+    """
+
+    def __init__(self, kind: Kind, directory: Path | None = None, window: int = 0) -> None:
+        self.store = Store(kind, directory)
+        self.window = window
+        self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
+        self.lock = threading.RLock()  # each GPU's backward has a thread of its own
+        self._order: Order[Weight] = Order()
+        self._in_use: list[Weight] = []
+        self._recent: dict[
+            Weight, tuple[int, int]
+        ] = {}  # oldest first, with the pass that used it and its size
+        self._on_device: dict[Weight, None] = {}
+        self._lent: list[Tensor] = []
+        self._borrower: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"kind": self.store.kind, "directory": self.store.directory, "window": self.window}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Pager.__init__(self, **state)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all that it has offloaded."""
+        return sum(part.nbytes for part in self.parts)
+
+    def use(self, parts: Sequence[Part]) -> list[Tensor]:
+        """The bytes of these parts on the device, for one op."""
+        with self.lock:
+            if self._lent and not _is_same(self._borrower, _running_now()):
+                self._lent = []
+            weights = list(dict.fromkeys(part.weight for part in parts))
+            if weights != self._in_use:
+                self._in_use = []
+                self._move_window(weights)
+                self._in_use = weights
+            return [part.ready() for part in parts]
+
+    def lend(self, part: Part) -> Tensor | None:
+        """For a kernel that takes an address: bytes that stay until the module's call or the node is over.
+
+        None outside those, where no kernel of the model's is asking.
+        """
+        if (borrower := _running_now()) is None:
+            return None
+        with self.lock:
+            (data,) = self.use([part])
+            self._borrower = borrower
+            self._lent += [data] * all(each is not data for each in self._lent)
+            return data
+
+    def release_all(self) -> None:
+        with self.lock:
+            self._in_use, self._recent, self._lent = [], {}, []
+            self._release_all_but({})
+
+    def _move_window(self, weights: list[Weight]) -> None:
+        order, recent = self._order, self._recent
+        order.turn(is_backward=in_backward())
+        for weight in weights:
+            # A tile, or the backward of a recomputed block, comes back to a weight. That is no new visit.
+            used_in, nbytes = recent.pop(weight, (-1, 0))
+            if used_in != order.passes:
+                order.visit(weight)
+                nbytes = weight.nbytes
+            if nbytes <= self.window:
+                recent[weight] = order.passes, nbytes
+        excess = sum(nbytes for _, nbytes in recent.values()) - self.window
+        while excess > 0:
+            excess -= recent.pop(next(iter(recent)))[1]
+        wanted, room = dict.fromkeys(weights), self.window
+        for weight in islice(order.upcoming(), _LOOKAHEAD):
+            if room <= 0:
+                break
+            wanted[weight] = None
+            room -= weight.nbytes
+        self._release_all_but(wanted | recent)
+        for weight in wanted:
+            if weight not in self._on_device:
+                self._on_device[weight] = None
+                for part in weight.parts:
+                    part.fetch()
+
+    def _release_all_but(self, kept: dict[Weight, Any]) -> None:
+        for weight in [each for each in self._on_device if each not in kept]:
+            for part in weight.parts:
+                part.release()
+            del self._on_device[weight]
+
+
+class _Running(threading.local):
+    call: list[object] | None = None  # a new list for each call, with its wrapper
+
+
+_running = _Running()
+
+
+@contextmanager
+def running(wrapper: object) -> Iterator[None]:
+    """Around each call of a module whose weights are offloaded."""
+    outer = _running.call
+    try:
+        _running.call = [wrapper]
+        yield
+    finally:
+        _running.call = outer
+
+
+def _is_same(one: object, other: object) -> bool:
+    return one == other if isinstance(one, int) else one is other
+
+
+def is_running(wrapper: object) -> bool:
+    return _running.call is not None and _running.call[0] is wrapper
+
+
+def _running_now() -> object:
+    return running_node_number() if _running.call is None else _running.call

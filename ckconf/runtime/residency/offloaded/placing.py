@@ -1,0 +1,122 @@
+"""Puts a model's weights where its regions want them."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch.tensors import is_fake, tensors_sharing
+from ckconf.errors import CkconfError
+from ckconf.runtime.residency.offloaded.finding import held_by, is_movable, offloaded_weights, tensors_of
+from ckconf.runtime.residency.offloaded.moving import bring_back, extents_of, offload
+from ckconf.runtime.residency.offloaded.pager import Pager
+from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
+
+# The window is a block, but where a rule names single layers or the whole model, within these bounds.
+_FEWEST_WEIGHTS, _LARGEST_SHARE, _LARGEST_WINDOW = 4, 1 / 4, 2 << 30
+
+Placement = dict[Pager, list[list[Tensor]]]  # each pager's weights
+
+
+def placement_of(model: nn.Module) -> Placement:
+    """Where the model's offloaded weights are now."""
+    found = defaultdict(list)
+    for tensors in offloaded_weights(model):
+        found[part_of(tensors[0]).pager].append(tensors)
+    return found
+
+
+def wanted_placement(model: nn.Module, pagers: Mapping[nn.Module, Pager]) -> Placement:
+    """The frozen parameters inside each module go to its pager, the innermost if there are several."""
+    if not pagers:
+        return {}
+    wanted: dict[int, tuple[Pager, list[Tensor]]] = {}
+    for module in filter(pagers.__contains__, model.modules()):
+        for parameter in module.parameters():
+            if not parameter.requires_grad and (tensors := tensors_of(parameter)):
+                wanted[id(parameter)] = pagers[module], tensors
+    owners = {id(tensor): key for key, (_, tensors) in wanted.items() for tensor in tensors}
+    state = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+    others = [*state, *(tensor for module in model.modules() for tensor in held_by(module, 1))]
+    # A weight stays if it shares its bytes with what is trained or is a buffer. Any other alias goes with it.
+    fixed = {id(each) for each in model.buffers()} | {id(each) for each in others if each.requires_grad}
+    candidates = [*(tensor for _, tensors in wanted.values() for tensor in tensors), *others]
+    for extent in extents_of(each for each in candidates if isinstance(each, Offloaded) or is_movable(each)):
+        keys = [owners[id(each)] for each in extent.tensors if id(each) in owners]
+        if not fixed.isdisjoint(map(id, extent.tensors)):
+            for key in keys:
+                wanted.pop(key, None)
+        elif keys and keys[0] in wanted:
+            wanted[keys[0]][1].extend(each for each in extent.tensors if id(each) not in owners)
+    placement = defaultdict(list)
+    for pager, tensors in wanted.values():
+        placement[pager].append(tensors)
+    return placement
+
+
+def place(model: nn.Module, placement: Placement) -> None:
+    """Offload these weights, and bring back the model's others. After a failure they are where they were."""
+    before = placement_of(model)
+    try:
+        _place(model, placement)
+    except BaseException:
+        with suppress(CkconfError, torch.OutOfMemoryError):  # the weights are whole wherever they are
+            _place(model, before)
+        raise
+
+
+def _place(model: nn.Module, placement: Placement) -> None:
+    for pager, weights in placement.items():
+        offload(weights, pager)
+    away = {id(tensor) for weights in placement.values() for tensors in weights for tensor in tensors}
+    bring_back(tensor for tensors in offloaded_weights(model) for tensor in tensors if id(tensor) not in away)
+
+
+def take_late_weights(module: nn.Module, pager: Pager) -> None:
+    """Offload the parameters that were frozen, made or replaced after the policy went on."""
+    frozen = [tensors_of(parameter) for parameter in module.parameters() if not parameter.requires_grad]
+    late = [tensors for tensors in frozen if tensors and not any(isinstance(t, Offloaded) for t in tensors)]
+    offload([tensors for tensors in late if _has_no_other_alias(tensors)], pager)
+
+
+def saved_weights(module: nn.Module, pager: Pager) -> list[tuple[Tensor, list[list[Tensor]]]]:
+    """For a pickle, in which they are plain CPU tensors: the module's weights, after a marker of each device.
+
+    `torch.load` puts the marker where `map_location` says, and `load_weights` follows it.
+    """
+    by_device = defaultdict(list)
+    for tensors in placement_of(module).get(pager, ()):
+        by_device[tensors[0].device].append(tensors)
+    return [(torch.empty(0, device=device), weights) for device, weights in by_device.items()]
+
+
+def load_weights(saved: Iterable[tuple[Tensor, list[list[Tensor]]]], pager: Pager) -> None:
+    for marker, weights in saved:
+        plain = [tensors for tensors in weights if all(is_movable(t) and not is_fake(t) for t in tensors)]
+        offload(plain, pager, device=marker.device)
+
+
+def window_for(modules: Iterable[nn.Module]) -> int:
+    """The bytes of the largest block among the modules that share a pager."""
+    sizes = [
+        {
+            id(p): sum(t.numel() * t.element_size() for t in tensors_of(p))
+            for p in module.parameters()
+            if not p.requires_grad
+        }
+        for module in modules
+    ]
+    each = {key: size for unit in sizes for key, size in unit.items() if size}
+    if not each:
+        return 0
+    blocks = [sum(unit.values()) for unit in sizes if sum(map(bool, unit.values())) > 1]
+    block = max(blocks, default=_FEWEST_WEIGHTS * statistics.median_low(each.values()))
+    return int(min(block, _LARGEST_SHARE * sum(each.values()), _LARGEST_WINDOW))
+
+
+def _has_no_other_alias(tensors: list[Tensor]) -> bool:
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return all(tensors_sharing(each) <= sum(other is each for other in storages) for each in storages)

@@ -1,0 +1,382 @@
+"""The class of an offloaded tensor, which brings its bytes to the device for each op that reads them."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch.compiler import never_compiled, never_traced
+from ckconf._torch.estimating import make_wrapper_subclass, no_torch_function
+from ckconf._torch.swapping import (
+    PARAMETER_MARK,
+    become,
+    make_subclass,
+    may_decompose,
+    negated_view,
+    wait_for_collective,
+)
+from ckconf._torch.tensors import hidden_from_modes
+from ckconf._torch.tiling import forbid_reading
+from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
+from ckconf.runtime.layout import Layout
+from ckconf.runtime.offload.extents import view
+from ckconf.runtime.residency.offloaded.pager import Part
+from ckconf.runtime.tensors import duplicate, unseen
+
+aten = torch.ops.aten
+
+_CPU = torch.device("cpu")
+_GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_NO_ADDRESS = (
+    "This tensor has the memory of a weight that `offload_weights` keeps off the device, as after "
+    "`other.data = weight.data` or in an extension that torch's dispatcher does not call. Use `weight.clone()` "
+    "there, or leave the weight's module out of the rule."
+)
+
+
+class Offloaded(Tensor):
+    """Its storage leads to its `Part`, so views and `data` share that and `vars` has only the user's own."""
+
+    is_offloaded = True
+    kind: ClassVar[type[Tensor] | None] = None  # the class that it had, unless that is Tensor or Parameter
+    # Gives a tensor the values of a plain one, and leaves it offloaded. moving.py sets it.
+    assign: ClassVar[Callable[["Offloaded", Tensor], None]]
+    __torch_function__ = no_torch_function
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Libraries make a weight's successor with `type(weight)(data)`."""
+        if cls.kind is None:
+            return nn.Parameter(*args, **kwargs)
+        return cls.kind(*_mapped(args, Offloaded.plain_copy), **_mapped(kwargs, Offloaded.plain_copy))
+
+    @property
+    def part(self) -> Part:
+        return part_of(self)
+
+    @classmethod
+    @never_traced
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        facts, kwargs = facts_of(op), kwargs or {}
+        if args and isinstance(args[0], Offloaded) and (special := _handler_for(facts)) is not None:
+            if (result := special(facts, args, kwargs)) is not NotImplemented:
+                return result
+        return _run_on_copies(facts, args, kwargs)
+
+    def before_write(self, method: Callable[[], None]) -> None:
+        """Call a bound method, if its object still lives, before the bytes next change or are replaced."""
+        part = part_of(self)
+        part.watchers = [each for each in part.watchers if each() is not None] + [weakref.WeakMethod(method)]
+
+    def plain_copy(self) -> Tensor:
+        """A plain tensor on the device with these values and strides. It does not count as a use."""
+        part = part_of(self)
+        with unseen(part.is_fake):
+            return duplicate(host_view(self), part.device)
+
+    # What follows goes round the dispatcher.
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return _GET_DATA(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    @never_compiled
+    def data(self, value: Tensor) -> None:
+        _SET_DATA(self, self)  # which a function mode may refuse
+        if isinstance(value, Offloaded) and part_of(value) is part_of(self):
+            if Layout.of(value) == Layout.of(self):
+                return
+        with hidden_from_modes():
+            part = part_of(self)
+        part.tell_watchers()
+        if isinstance(value, Offloaded):
+            set_data(self, value)
+        else:
+            Offloaded.assign(self, value)
+
+    @never_compiled
+    def data_ptr(self) -> int:
+        """While the module or its backward runs, the address of the copy on the device, as Triton wants.
+
+        At other times it is the home's, which is stable and the weight's own, as code that looks for tied
+        weights wants.
+        """
+        part = part_of(self)
+        with unseen(part.is_fake):
+            data = part.pager.lend(part)
+            if part.is_fake and data is None:
+                return id(part) << 12
+            data = part.on_host() if data is None else data
+            return data.data_ptr() + int(self.storage_offset()) * self.element_size()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The home's bytes, for reading. Sharing them between processes must not move the home itself."""
+        own, part = _storage_of(self), part_of(self)
+        if part.is_fake:
+            return own  # type: ignore[no-any-return]
+        with hidden_from_modes():
+            storage = part.on_host().untyped_storage()
+        if (
+            shown := _shown[part]() if part in _shown else None
+        ) is None or shown.data_ptr() != storage.data_ptr():
+            _shown[part] = weakref.ref(shown := storage[:])
+        return shown
+
+    def tolist(self) -> Any:
+        return host_view(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._as_plain().numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._as_plain().__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> "Offloaded":
+        """A file's mapping is shared already, and a GPU's tensor needs nothing."""
+        if self.is_cpu and part_of(self).pager.store.kind == "cpu":
+            self.data = self.plain_copy().share_memory_()
+        return self
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        prefix = "Parameter containing:\n" * isinstance(self, nn.Parameter)
+        return f"{prefix}{host_view(self)!r}, offloaded from {self.device}"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        part = copy.deepcopy(part_of(self), memo)
+        twin = memo[id(self)] = offloaded_tensor(part, Layout.of(self), type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.requires_grad_(self.requires_grad)
+        return twin
+
+    def __copy__(self) -> Tensor:
+        twin = offloaded_tensor(part_of(self), Layout.of(self), type(self))
+        vars(twin).update(vars(self))
+        return twin.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As the plain tensor on a CPU, so that a saved state dict loads without ckconf."""
+        with hidden_from_modes():
+            values = Layout.of(self).on(self.untyped_storage())
+        return plain_twin(self, values).__reduce_ex__(protocol)
+
+    def _as_plain(self) -> Tensor:
+        values = host_view(self) if part_of(self).home.is_direct else self.plain_copy()
+        return values.requires_grad_(self.requires_grad)
+
+
+class _OfSubclass(Offloaded):
+    """For a subclass of `Parameter` that has methods of its own, as a bitsandbytes weight does."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Their `to` may quantize, and builds its result in a way that only a plain tensor allows."""
+        target = torch.empty((0,) * self.ndim, dtype=self.dtype, device=self.device)
+        if not self.is_floating_point() and target.to(*args, **kwargs) is target:
+            return self
+        twin = plain_twin(self, self.plain_copy())
+        if (result := twin.to(*args, **kwargs)) is not twin:
+            return result
+        vars(self).update(vars(twin))
+        self.data = twin.data
+        return self
+
+
+_shown: weakref.WeakKeyDictionary[Part, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
+
+
+def _storage_of(tensor: Tensor) -> Any:
+    with hidden_from_modes():
+        return Tensor.untyped_storage(tensor)
+
+
+def part_of(tensor: Tensor) -> Part:
+    return _storage_of(tensor).part  # type: ignore[no-any-return]
+
+
+def kind_of(tensor: Tensor) -> type[Tensor]:
+    """The class that a tensor has when it is not offloaded."""
+    if not isinstance(tensor, Offloaded):
+        return type(tensor)
+    return tensor.kind or (nn.Parameter if isinstance(tensor, nn.Parameter) else Tensor)
+
+
+@cache
+def class_for(kind: type[Tensor]) -> type[Offloaded]:
+    """The offloaded class for tensors of `kind`. It has that name, by which peft knows a quantized weight."""
+    kind = next(each for each in kind.__mro__ if not getattr(each, "is_shape_tensor", False))
+    if kind in (Tensor, nn.Parameter):
+        return Offloaded
+    return type(kind.__name__, (_OfSubclass, kind), {"kind": kind})
+
+
+def offloaded_tensor(part: Part, layout: Layout, cls: type[Offloaded] = Offloaded) -> Offloaded:
+    """A new tensor in `part`. On a CPU it has the home's memory, so code that takes its address works."""
+    shape, strides, offset, dtype, _ = layout
+    with hidden_from_modes(), torch.inference_mode(False):
+        if part.home.is_direct and not part.is_fake:
+            hollow = layout.on(part.home.storage[:])
+        else:
+            options = {"device": part.device, "storage_size": part.nbytes}
+            hollow = make_wrapper_subclass(Offloaded, shape, strides, offset, None, dtype, **options).detach()
+            forbid_reading(hollow, _NO_ADDRESS)
+        _storage_of(hollow).part = part
+        return make_subclass(cls, hollow)  # type: ignore[no-any-return]
+
+
+def plain_twin(tensor: Tensor, values: Tensor) -> Tensor:
+    """`values` with the class and the attributes that the offloaded tensor had."""
+    with hidden_from_modes():
+        twin: Tensor = make_subclass(kind_of(tensor), values, tensor.requires_grad)
+    vars(twin).update((name, value) for name, value in vars(tensor).items() if name != PARAMETER_MARK)
+    return twin
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    with hidden_from_modes():
+        _SET_DATA(tensor, value)
+
+
+def make_plain(tensor: Tensor, values: Tensor) -> None:
+    """The offloaded tensor gets its class back, and the memory of `values`."""
+    if getattr(type(values), "is_shape_tensor", False):
+        become(tensor, values.detach())
+        return
+    with hidden_from_modes():
+        become(tensor, make_subclass(kind_of(tensor), values))
+    vars(tensor).pop(PARAMETER_MARK, None)
+
+
+def host_view(tensor: Tensor) -> Tensor:
+    """An offloaded tensor's values in its home, as a plain CPU tensor. After a write, call `part.release`."""
+    part = part_of(tensor)
+    with unseen(part.is_fake):
+        return _in_bytes(tensor, part.on_host())
+
+
+def _in_bytes(tensor: Tensor, data: Tensor) -> Tensor:
+    values = view(Layout.of(tensor), data, data.untyped_storage(), int(data.storage_offset()))
+    values = values.conj() if tensor.is_conj() else values
+    return negated_view(values) if tensor.is_neg() else values  # type: ignore[no-any-return]
+
+
+def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Offloaded):
+        return function(value)
+    if type(value) in (tuple, list):
+        return type(value)([_mapped(each, function) for each in value])
+    return {key: _mapped(each, function) for key, each in value.items()} if type(value) is dict else value
+
+
+def _offloaded_among(values: Iterable[Any]) -> dict[int, Tensor]:
+    return {id(each): each for each in values if isinstance(each, Offloaded)}
+
+
+def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    tensors = _offloaded_among(flat_results([args, list(kwargs.values())]))
+    parts = {key: part_of(tensor) for key, tensor in tensors.items()}
+    written = _offloaded_among(written_tensors(facts, args, kwargs)) if facts.writes else {}
+    for key in written:
+        parts[key].tell_watchers()
+    copies: dict[int, Tensor] = {}
+    with ExitStack() as stack:
+        for pager in dict.fromkeys(part.pager for part in parts.values()):
+            if written:  # or another thread could release the copy before the write reaches it
+                stack.enter_context(pager.lock)
+            own = {key: part for key, part in parts.items() if part.pager is pager}
+            with unseen(any(part.is_fake for part in own.values())), torch.inference_mode(False):
+                for key, data in zip(own, pager.use(list(own.values())), strict=True):
+                    copies[key] = _in_bytes(tensors[key], data)
+                    if key in written:
+                        own[key].note_write()
+        result = facts.op(*_mapped(args, lambda t: copies[id(t)]), **_mapped(kwargs, lambda t: copies[id(t)]))  # type: ignore[operator]
+        if facts.family == "collective" and isinstance(work := flat_results(result)[-1], torch.ScriptObject):
+            wait_for_collective(work)  # it runs on another stream or thread, which the pager does not follow
+    if not written:
+        return result
+    for key, tensor in written.items():
+        if copies[key].shape != tensor.shape:  # an `out=` of another size
+            tensor.data = copies[key].clone()
+    return _restored(result, {id(copies[key]): tensor for key, tensor in written.items()})
+
+
+def _restored(result: Any, originals: dict[int, Tensor]) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)([_restored(each, originals) for each in result])
+    return originals.get(id(result), result)
+
+
+# Ops on an offloaded first argument that need no copy of it on the device.
+
+_Handler = Callable[[OpFacts, Any, Any], Any]
+
+
+@cache
+def _handler_for(facts: OpFacts) -> _Handler | None:
+    op: Any = facts.op
+    if facts.is_custom:
+        return None
+    if facts.name == "aten::_unsafe_view" or op.is_view:
+        return _view
+    if torch.Tag.inplace_view in op.tags:
+        return _reshape
+    if facts.is_factory and not may_decompose(op):
+        return _like
+    return {
+        aten.embedding.default: _look_up,
+        aten.record_stream.default: lambda *_: None,
+        aten._to_copy.default: _copy_to_host,
+    }.get(op)
+
+
+def _view(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    op: Any = facts.op
+    if may_decompose(op):
+        return op.decompose(*args, **kwargs)
+    with hidden_from_modes():
+        result = op(*args, **kwargs)
+        if isinstance(result, Tensor):
+            return result if result is args[0] else make_subclass(Offloaded, result)
+        return [make_subclass(Offloaded, each) for each in result]
+
+
+def _reshape(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    op: Any = facts.op
+    if facts.name.startswith(("aten::set_", "aten::resize")):
+        args[0].data = op(args[0].plain_copy(), *_mapped(args[1:], Offloaded.plain_copy), **kwargs)
+    else:
+        with hidden_from_modes():
+            op(*args, **kwargs)
+    return args[0]
+
+
+def _like(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    tensor = args[0]
+    with hidden_from_modes():
+        like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+    return facts.op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or tensor.device})  # type: ignore[operator]
+
+
+def _copy_to_host(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    part = part_of(args[0])
+    if part.is_fake or kwargs.get("device") != _CPU:
+        return NotImplemented
+    result = facts.run(host_view(args[0]), **kwargs)
+    part.home.page_out()
+    return result
+
+
+def _look_up(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    """A table's rows are gathered on the host, which sends a batch's worth of bytes and not a vocabulary's."""
+    table, ids, part = args[0], args[1], part_of(args[0])
+    if part.home.is_direct or ids.numel() >= len(table) or ids.is_nested or isinstance(ids, Offloaded):
+        return NotImplemented
+    if part.is_fake or getattr(type(ids), "is_shape_tensor", False):
+        return ids.new_empty((*ids.shape, *table.shape[1:]), dtype=table.dtype)
+    with hidden_from_modes():
+        rows = facts.run(host_view(table), ids.cpu(), *args[2:], **kwargs)
+    part.home.page_out()
+    return rows.to(table.device, copy=True)
