@@ -33,6 +33,7 @@ from ckconf.memory.tracing.shape_tensor import ShapeTensor
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.offload import standing_in_for_cuda
+from ckconf.runtime.residency.offloaded import Offloaded
 
 _AS_EAGER = (
     "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
@@ -103,7 +104,8 @@ class _Guarded:
 
 
 def _has_data(tensor: Tensor) -> bool:
-    return not all(isinstance(part, ShapeTensor) for part in dense_parts([tensor]))
+    parts = dense_parts([tensor])
+    return not all(t.part.is_fake if isinstance(t, Offloaded) else isinstance(t, ShapeTensor) for t in parts)
 
 
 def _resized(storage: Any, nbytes: int) -> Any:

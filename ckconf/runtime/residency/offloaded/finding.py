@@ -47,7 +47,7 @@ def held_by(owner: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
 
 
 def offloaded_weights(module: nn.Module) -> list[list[Tensor]]:
-    """For each offloaded parameter in the module, its offloaded tensors and the attributes that alias them."""
+    """For each offloaded parameter in the module, its offloaded tensors and their aliases."""
     found: dict[Any, dict[int, Tensor]] = {}
     for each in module.modules():
         for tensor in (*_parts_of(each.parameters(recurse=False)), *held_by(each, 1)):

@@ -114,7 +114,7 @@ class Pinned(Home):
 
 
 class StagedFile(MappedFile):
-    """A GPU's file. A thread copies it into pinned memory, which is held only while the bytes pass through."""
+    """A GPU's file. A thread copies it to pinned memory, which is held only while the bytes pass."""
 
     is_direct = False
     _stage: PinnedCopy | None = None
@@ -255,8 +255,8 @@ class Store:
             yield
         except OSError as error:
             raise CkconfError(
-                f"offload_weights: disk could not write in {self._folder}: {error.strerror or error}. Set the "
-                "offload directory, or TMPDIR, to a writable directory with room, or offload fewer modules."
+                f"offload_weights: disk could not write in {self._folder}: {error.strerror or error}. "
+                "Set the offload directory, or TMPDIR, to a writable directory with room."
             ) from error
 
 

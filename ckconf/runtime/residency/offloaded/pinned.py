@@ -1,4 +1,4 @@
-"""Pinned memory in exact sizes. torch's pool rounds each buffer up to a power of two, so weights share slabs."""
+"""Pinned memory in exact sizes. torch's pool rounds up to a power of two, so weights share slabs."""
 
 import weakref
 from collections import defaultdict

@@ -34,8 +34,8 @@ _CPU = torch.device("cpu")
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _NO_ADDRESS = (
     "This tensor has the memory of a weight that `offload_weights` keeps off the device, as after "
-    "`other.data = weight.data` or in an extension that torch's dispatcher does not call. Use `weight.clone()` "
-    "there, or leave the weight's module out of the rule."
+    "`other.data = weight.data` or in an extension that torch's dispatcher does not call. Use "
+    "`weight.clone()` there, or leave the weight's module out of the rule."
 )
 
 
@@ -62,10 +62,9 @@ class Offloaded(Tensor):
     @never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         facts, kwargs = facts_of(op), kwargs or {}
-        if args and isinstance(args[0], Offloaded) and (special := _handler_for(facts)) is not None:
-            if (result := special(facts, args, kwargs)) is not NotImplemented:
-                return result
-        return _run_on_copies(facts, args, kwargs)
+        handler = _handler_for(facts) if args and isinstance(args[0], Offloaded) else None
+        result = NotImplemented if handler is None else handler(facts, args, kwargs)
+        return _run_on_copies(facts, args, kwargs) if result is NotImplemented else result
 
     def before_write(self, method: Callable[[], None]) -> None:
         """Call a bound method, if its object still lives, before the bytes next change or are replaced."""
@@ -88,11 +87,9 @@ class Offloaded(Tensor):
     @never_compiled
     def data(self, value: Tensor) -> None:
         _SET_DATA(self, self)  # which a function mode may refuse
-        if isinstance(value, Offloaded) and part_of(value) is part_of(self):
-            if Layout.of(value) == Layout.of(self):
-                return
-        with hidden_from_modes():
-            part = part_of(self)
+        part = part_of(self)
+        if isinstance(value, Offloaded) and value.part is part and Layout.of(value) == Layout.of(self):
+            return
         part.tell_watchers()
         if isinstance(value, Offloaded):
             set_data(self, value)
@@ -370,7 +367,7 @@ def _copy_to_host(facts: OpFacts, args: Any, kwargs: Any) -> Any:
 
 
 def _look_up(facts: OpFacts, args: Any, kwargs: Any) -> Any:
-    """A table's rows are gathered on the host, which sends a batch's worth of bytes and not a vocabulary's."""
+    """A table's rows are gathered on the host, so the link carries a batch and not a vocabulary."""
     table, ids, part = args[0], args[1], part_of(args[0])
     if part.home.is_direct or ids.numel() >= len(table) or ids.is_nested or isinstance(ids, Offloaded):
         return NotImplemented
