@@ -25,7 +25,7 @@ from benchmarks import changing_model
 from benchmarks.changing_model import BLOCK_CHANGES, CLASSES, MLP_CHANGES, PLACES, WIDTH, Block, Mlp, Model
 from benchmarks.harness import RULES, Rule, Verdict, copied, judge, observe_step, seed
 from benchmarks.harness.holders import HOLDERS
-from benchmarks.harness.rules import TILE_MODES
+from benchmarks.harness.rules import TILE_MODES, freeze_matrices
 from benchmarks.harness.steering import STEERINGS, Steered
 from benchmarks.harness.sweeping import Tally, default_dtype, seeds
 
@@ -156,6 +156,9 @@ class Run:
             except RuntimeError:
                 return Verdict("invalid")
             training = Training(self, tiled_steps)
+            if rule.offloads_weights:  # each step thaws them, or not, as it does without a policy
+                freeze_matrices(training.model.blocks)
+                freeze_matrices(training.model.head)
             ckconf.apply(training.model, rule.policy(PLACES, int(ROWS[1] * TILE_SHARE)))
             rounding = 1e-9 if self.dtype == torch.float64 else 2e-5
             return judge(expected, training.steps(), 0.0 if rule.is_bitwise else rounding)

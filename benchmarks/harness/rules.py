@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 TILE_MODES = frozenset({"tiled", "chunked_loss"})
 ROUNDING_MODES = TILE_MODES | {"reentrant"}  # they may sum in another order; the others are bitwise
 
@@ -40,6 +42,10 @@ class Rule:
     def insists_on_tiles(self) -> bool:
         return any(keys["mode"] == "tiled" and not keys.get("optional") for keys in self.keys.values())
 
+    @property
+    def offloads_weights(self) -> bool:
+        return any("offload_weights" in keys for keys in self.keys.values())
+
     def with_full_for_tiles(self) -> "Rule":
         """What this trains exactly, the tile modes should too."""
         tiled = [place for place, keys in self.keys.items() if keys["mode"] in TILE_MODES]
@@ -52,6 +58,13 @@ class Rule:
             needed = {"rows": rows} if keys["mode"] in TILE_MODES else {"nested": True}
             rules[place] = {"match": {"name": getattr(places, place)}, **needed, **keys}
         return {"rules": rules}
+
+
+def freeze_matrices(model: nn.Module) -> None:
+    """Gives `offload_weights` something to move, and leaves the vectors to be trained."""
+    for parameter in model.parameters():
+        if not nn.parameter.is_lazy(parameter) and parameter.ndim > 1:
+            parameter.requires_grad_(False)
 
 
 _TILES_IF_POSSIBLE = {"mode": "tiled", "optional": True}
@@ -77,4 +90,11 @@ RULES = {
     "chunked_loss": Rule(head=_CHUNKED),
     "long_context": Rule(block={"mode": "full", "offload": "cpu"}, part=_TILES_IF_POSSIBLE, head=_CHUNKED),
     "selective-tiles": Rule(block={"mode": "selective"}, part=_TILES_IF_POSSIBLE, head=_CHUNKED),
+    "full-weights": Rule(block={"mode": "full", "offload_weights": "disk", "group": 2}),
+    "selective-weights": Rule(block={"mode": "selective", "keep": [], "offload_weights": "cpu"}),
+    "tiles-weights": Rule(
+        block={"mode": "none", "offload_weights": "cpu"},
+        part=_TILES_IF_POSSIBLE,
+        head={**_CHUNKED, "offload_weights": "cpu"},
+    ),
 }

@@ -15,7 +15,9 @@ from ckconf.policy.scalars import Capacity, Choice, Flag, Integer, OpName, Patte
 VERSION = 1
 FAMILIES = ("matmul", "conv", "attention", "collective")
 
-Role = Literal["block", "attention", "paired_attention", "mlp", "experts", "norm", "activation", "head", "embedding"]
+Role = Literal[
+    "block", "attention", "paired_attention", "mlp", "experts", "norm", "activation", "head", "embedding"
+]
 Mode = Literal["none", "full", "reentrant", "selective", "tiled", "chunked_loss"]
 Offload = Literal["none", "cpu", "disk"]
 

@@ -10,7 +10,7 @@ import pytest
 
 import ckconf
 from benchmarks.harness import RULES, Places, Rule, judge, observe, observing, seed
-from benchmarks.harness.rules import TILE_MODES
+from benchmarks.harness.rules import TILE_MODES, freeze_matrices
 from tests.hazards import CASES
 from tests.hazards.case import ROUNDING
 from tests.hazards.expectations import MAY_BE_REFUSED, REFUSED, UNTILEABLE, WRITTEN_LATE
@@ -22,9 +22,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
 ALWAYS_EXACT = sorted(CASES.keys() - REFUSED.keys() - MAY_BE_REFUSED.keys())
 
 
-def built(name):
+def built(name, is_frozen=False):
     seed()
-    return CASES[name]()
+    case = CASES[name]()
+    if is_frozen:
+        freeze_matrices(case.model)
+    return case
 
 
 def step_of(case):
@@ -32,9 +35,17 @@ def step_of(case):
 
 
 @cache
-def plain(name):
-    case = built(name)
+def plain(name, is_frozen=False):
+    case = built(name, is_frozen)
     return observe(case.model, step_of(case), case.steps)
+
+
+@cache
+def trains_when_frozen(name):
+    try:
+        return bool(plain(name, True))
+    except (RuntimeError, AttributeError, TypeError):  # it wants a matrix's gradient
+        return False
 
 
 @cache
@@ -57,8 +68,10 @@ def policy_for(name, case, rule):
 
 
 def verdict_of(name, rule, policy=policy_for):
-    expected, _ = plain(name), tile_rows(name)  # first, since they draw random numbers and set globals
-    case = built(name)
+    is_frozen = rule.offloads_weights and trains_when_frozen(name)
+    # First, since they draw random numbers and set globals.
+    expected, _ = plain(name, True) if is_frozen else plain(name), tile_rows(name)
+    case = built(name, is_frozen)
     ckconf.apply(case.model, policy(name, case, rule))
     found = observing(case.model, step_of(case), case.steps)
     rounding = case.tile_rounding if rule.modes & TILE_MODES else ROUNDING
@@ -165,7 +178,7 @@ def test_the_table_has_every_mode_and_key_of_a_rule():
     places = Places(block="a", part="b", head="c")
     rules = [each for rule in RULES.values() for each in rule.policy(places, 1)["rules"].values()]
     assert {key for rule in rules for key in rule} == known.keys() - {"select"}
-    for key in ("mode", "offload"):
+    for key in ("mode", "offload", "offload_weights"):
         values = next(each["enum"] for each in dicts_in(known[key]) if "enum" in each)
         assert {rule.get(key, "none") for rule in rules} == set(values)
 
