@@ -264,6 +264,7 @@ def test_parts_are_recognized_by_what_they_hold():
         "norm": ["stack.0.a"],
         "activation": ["stack.0.c.1"],
         "head": [],
+        "embedding": [],
     }
 
 

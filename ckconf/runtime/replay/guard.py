@@ -134,7 +134,7 @@ class Guard:
         # The object matters too: code looks parameters up by identity, and hangs attributes on tensors.
         self.itself = tensor if is_state and tensor.is_leaf else None
         # A subclass that wraps other tensors keeps them in attributes, and its own `detach` sees to those.
-        self._attributes = None if is_wrapper(tensor) else vars(tensor).copy()
+        self._attributes = None if is_wrapper(tensor) and not is_offloaded(tensor) else vars(tensor).copy()
         self._held: Held | None = None
         self._probe: Probe | None = None
         self._spare: Tensor | None = None  # during the first run, of a subclass, which no probe can read

@@ -39,6 +39,7 @@ from ckconf.runtime.replay.scope import (
     scope_of,
     scope_of_class,
 )
+from ckconf.runtime.tensors import is_offloaded
 
 # A value, its `TensorPath`, whether a module holds it, and how deep it lies.
 Found = tuple[Any, Hashable, bool, int]
@@ -168,7 +169,7 @@ class CallWalk(Walk):
             walk.add((("a hook", each) for each in filter(is_own_callable, hooks)), is_state=True)
         # A parameter's attributes that the code does not name may be DeepSpeed's or FSDP's.
         for weight, path, *_ in list(walk.found) if walk._asked else ():
-            if type(weight) is nn.Parameter and (
+            if (type(weight) is nn.Parameter or is_offloaded(weight)) and (
                 names := walk._assigned | (walk._asked & vars(weight).keys())
             ):
                 items: Any = (part := keyed_part(list(names))).read(vars(weight))

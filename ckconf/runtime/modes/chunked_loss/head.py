@@ -26,7 +26,8 @@ from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import fingerprint
-from ckconf.runtime.replay.probe import ForeseenCopy, HostCopy, LazyCopy, Probe
+from ckconf.runtime.replay.probe import ForeseenCopy, HostCopy, LazyCopy, OffloadedCopy, Probe
+from ckconf.runtime.residency.offloaded import Offloaded
 from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
 
 
@@ -78,6 +79,7 @@ class Head:
             and (
                 weight.requires_grad
                 or type(weight) is nn.Parameter
+                or type(weight) is Offloaded
                 or (type(weight) is Tensor and is_sharded)
             )
         }
@@ -159,7 +161,8 @@ class _Weight:
             weight.numel() * weight.element_size(),
         )
         can_copy = is_strided(weight) and not is_shape_only(weight)
-        lazy = LazyCopy.of(weight) if can_copy else None
+        lazy: Probe | None = LazyCopy.of(weight) if can_copy else None
+        lazy = OffloadedCopy(weight) if type(weight) is Offloaded else lazy
         self._probe = lazy or (
             HostCopy(self._tensor) if can_copy and is_copied else Probe(fingerprint(weight))
         )
@@ -174,7 +177,7 @@ class _Weight:
         """None if that is lost. Backward gets no earlier values, which autograd would not read either."""
         if self._copy is not None:
             return self._copy.to(self._tensor.device, non_blocking=True)
-        is_cheap = isinstance(self._probe, LazyCopy)
+        is_cheap = isinstance(self._probe, LazyCopy | OffloadedCopy)
         if not (self.is_changed or ((may_wait or is_cheap) and self._probe.differs_from(self._tensor))):
             return self._tensor
         return None if in_backward() else self._probe.contents()

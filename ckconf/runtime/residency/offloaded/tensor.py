@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.compiler import never_compiled, never_traced
 from ckconf._torch.estimating import make_wrapper_subclass, no_torch_function
+from ckconf._torch.ops import aten
 from ckconf._torch.swapping import (
     PARAMETER_MARK,
     become,
@@ -27,8 +28,6 @@ from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
 from ckconf.runtime.residency.offloaded.pager import Part
 from ckconf.runtime.tensors import duplicate, unseen
-
-aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
