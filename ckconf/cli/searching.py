@@ -1,7 +1,9 @@
 """The largest batch and the longest sequence that fit, with a policy and with none."""
 
+import gc
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -24,7 +26,9 @@ def with_largest(session: Session, trial: Candidate) -> Candidate:
     assert trial.estimate is not None
     if (options := _search_options(session, Limits(trial.policy))) is None:
         return trial
-    with warnings.catch_warnings(action="ignore", category=CkconfWarning):
+    with warnings.catch_warnings(action="ignore", category=CkconfWarning), ExitStack() as stack:
+        gc.freeze()  # or the collection after each trace walks the libraries and the model again
+        stack.callback(gc.unfreeze)
         plain = _largest(session, Policy(), session.baseline, options)
         is_plain = trial.estimate is session.baseline
         own = plain if is_plain else _largest(session, trial.policy, trial.estimate, options)

@@ -41,10 +41,6 @@ def tensors_of(batch: Batch) -> list[Tensor]:
     return found
 
 
-def shapes_of(batch: Batch) -> list[tuple[int, ...]]:
-    return [tuple(tensor.shape) for tensor in tensors_of(batch)]
-
-
 def bytes_of(batch: Batch) -> int:
     return sum(tensor.nbytes for tensor in tensors_of(batch))
 

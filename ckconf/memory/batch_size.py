@@ -18,7 +18,6 @@ from ckconf.memory.search import largest_fitting
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.fake_model import BATCH, FakeModel, fake_model
-from ckconf.memory.tracing.parallel import Parallel
 from ckconf.memory.tracing.shape_tensor import info_of
 from ckconf.memory.trial import Trial
 from ckconf.policy import format_size
@@ -43,28 +42,19 @@ def largest_batch(
     *,
     budget: int | str,
     reserve: int | str = 0,
-    target: str | None = None,
-    world_size: int = 1,
-    parallel: Parallel = None,
-    capacity: int | str | None = None,
-    allocator: str | None = None,
     known: Estimate | None = None,
     progress: Progress | None = None,
+    target: str | None = None,
+    **placement: Any,
 ) -> LargestBatch:
     """The most examples for which the estimated peak plus `reserve` is within `budget`, a size or a card.
 
     The step's batch is repeated or cut along the first dimension of its tensors. Raises `BudgetError` if not
     even one example fits. The search ends at 2**30 examples, and for a card it is to within 1%. `known`,
-    the estimate of the step as it is, spares a trace.
+    the estimate of the step as it is, spares a trace. The other keywords are those of `estimate`.
     """
     check_arguments(model, step)
-    room = Room.of(budget, reserve, capacity)
-    where: dict[str, Any] = {
-        "world_size": world_size,
-        "parallel": parallel,
-        "capacity": capacity,
-        "allocator": allocator,
-    }
+    room = Room.of(budget, reserve, placement.get("capacity"))
     target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
     if (given := batch_size_of(step.batch)) is None:
@@ -72,7 +62,7 @@ def largest_batch(
 
     @contextmanager
     def fake_at(size: int) -> Iterator[FakeModel]:
-        with fake_model(model, step, trial, target=target, **where) as fake:
+        with fake_model(model, step, trial, target=target, **placement) as fake:
             yield _rebatched(fake, given, size)
 
     def estimate_at(size: int) -> Estimate:
