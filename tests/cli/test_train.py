@@ -181,8 +181,13 @@ def test_the_built_in_models_are_exact_and_estimated_within_5_percent_under_ever
         policy: train(f"model={model}", f"+ckpt={policy}", "data.batch_size=4") for policy in BUILT_IN
     }
     for policy, summary in summaries.items():
-        rounding = 1e-4 if policy in ("chunked_loss", "long_context") else 0  # tiles sum in another order
-        assert summary["losses"] == pytest.approx(summaries["none"]["losses"], rel=rounding, abs=0), policy
+        # Tiles sum in another order, and Adam amplifies that. With no policy, noise of 1e-7 in the ResNet's
+        # gradients moves its third loss by 4e-4.
+        roundings = (1e-6, 1e-4, 2e-3) if policy in ("chunked_loss", "long_context") else (0, 0, 0)
+        for loss, plain, rounding in zip(
+            summary["losses"], summaries["none"]["losses"], roundings, strict=True
+        ):
+            assert loss == pytest.approx(plain, rel=rounding, abs=0), policy
         assert summary["measured_peak_bytes"] == pytest.approx(summary["estimated_peak_bytes"], rel=0.05), (
             policy
         )
