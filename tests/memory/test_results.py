@@ -80,6 +80,15 @@ def test_offloading_to_the_host_moves_nothing_on_a_cpu_and_says_so():
     assert "moves nothing" in str(offload)
 
 
+def test_offloading_to_the_host_costs_a_cpus_convolutions_nothing():
+    """A convolution asks for its input as if to write to it, which makes a lazy copy a real one."""
+    model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(4)))
+    step = ckconf.Step(torch.randn(4, 8, 32, 32), lambda model, x: model(x).square().mean())
+    policies = ({"rules": {"all": {"match": {"name": r"\d"}, "offload": to}}} for to in ("none", "cpu"))
+    full, offload = (ckconf.measure(model, step, policy).activation_bytes for policy in policies)
+    assert offload == full
+
+
 def test_disk_bytes_are_those_of_a_real_step():
     model, step = case(layers=3, seq_len=512)
     policy = on_blocks(mode="none", offload="disk")

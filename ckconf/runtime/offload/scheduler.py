@@ -72,7 +72,7 @@ class Offloader:
     def _put(self, tensor: Tensor, shipment: int) -> "Parked":
         store = self._store_for(tensor) if is_movable(tensor) else None
         if store is None:
-            return _InPlace(tensor)
+            return InPlace(tensor)
         with self._lock:
             # Autograd saves an op's inputs before it runs, and the op may yet fill one (RReLU's noise).
             op = next_node_number()
@@ -240,7 +240,9 @@ class Parked(Protocol):
         """The tensor, with its values, dtype, device, shape and strides. Do not change it in place."""
 
 
-class _InPlace:
+class InPlace:
+    """A tensor that the store does not take, as the host does not take a CPU's."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 

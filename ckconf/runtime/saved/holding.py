@@ -13,6 +13,7 @@ from ckconf._torch.autograd import after_backward, in_backward, saved_tensor_hoo
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import version_of
+from ckconf.runtime.offload.scheduler import InPlace
 from ckconf.runtime.region import Region
 from ckconf.runtime.saved.dropping import find_dropped, offers
 from ckconf.runtime.saved.pinning import DataWatcher
@@ -176,7 +177,8 @@ class Keeper(Packer):
             return self._outer.pack(tensor)
         if self._shipment is None or not self._is_activation(tensor):
             return Resident(tensor)
-        return Watched(tensor, self._shipment.put(alias(tensor)))
+        parked = self._shipment.put(alias(tensor))
+        return Resident(tensor) if isinstance(parked, InPlace) else Watched(tensor, parked)
 
     def skip(self, tensor: Tensor) -> None:
         if self._outer is not None:
