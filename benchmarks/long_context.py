@@ -38,22 +38,25 @@ _ALLOCATOR = "expandable_segments:True"
 _STEPS, _CHECKED_STEPS, _SHORT = 3, 2, 1024
 
 
-def qlora(device: str, layers: int = 32) -> nn.Module:
-    """In nf4, with adapters of rank 32 on every projection. On a GPU, its weights are zeros."""
+def qlora(device: str, layers: int = 32, *, rank: int = 32, in_nf4: bool = True, **sizes: int) -> nn.Module:
+    """With adapters on every projection. `sizes` change the 8B's. On a GPU, its weights are zeros."""
     import peft
     from transformers import BitsAndBytesConfig, LlamaConfig, LlamaForCausalLM
 
     with torch.device("meta"):
-        config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": layers}, use_cache=False)
+        config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": layers} | sizes, use_cache=False)
         model = LlamaForCausalLM(config).to(torch.bfloat16)
     options = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": torch.bfloat16}
-    quantize(model, BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{k}": v for k, v in options.items()}))
+    if in_nf4:
+        quantize(
+            model, BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{k}": v for k, v in options.items()})
+        )
     if device != "meta":
-        _materialize(model, device)
-    return peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules="all-linear")).train()
+        materialize(model, device)
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear")).train()
 
 
-def _materialize(model: nn.Module, device: str) -> None:
+def materialize(model: nn.Module, device: str) -> None:
     """One weight at a time, so that only one is ever whole."""
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):

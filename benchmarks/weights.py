@@ -1,0 +1,288 @@
+"""`offload_weights` on models that are larger than the card. Updates docs/weights.md.
+
+STUB_SM=89 STUB_PINNED_MIB=1 tests/cuda_stub/run python -m benchmarks.weights memory   # real steps
+STUB_SM=89 STUB_PINNED_MIB=1 tests/cuda_stub/run python -m benchmarks.weights clock    # the virtual clock
+python -m benchmarks.weights ram                                                       # on a CPU, with `disk`
+python -m benchmarks.weights time                                                      # on a real GPU
+"""
+
+import argparse
+import ctypes
+import gc
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import ckconf
+from benchmarks import measuring
+from benchmarks.long_context import materialize, qlora, step_of
+from benchmarks.publish import ROOT, Results, markdown, rewrite
+from ckconf.cards import CARDS
+from ckconf.memory import build_optimizer, run_step
+from ckconf.runtime import regions
+from tests import cuda_stub
+
+GIB = 2**30
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_STEPS = 3  # the first learns the order of use, and the first two are checked in full
+
+
+def flux(device: str) -> nn.Module:
+    """FLUX.1's transformer in bf16, with adapters of rank 16 on its attention."""
+    import peft
+    from diffusers import FluxTransformer2DModel
+
+    with torch.device("meta"):
+        model: Any = FluxTransformer2DModel(guidance_embeds=True).to(torch.bfloat16).requires_grad_(False)
+    if device != "meta":
+        materialize(model, device)
+    model.add_adapter(peft.LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
+    return model.train()
+
+
+def flux_step(device: str) -> ckconf.Step:
+    """One image of 1024 x 1024, which is 4,096 patches, and 512 tokens of text."""
+    shapes = {
+        "hidden_states": (1, 4096, 64),
+        "encoder_hidden_states": (1, 512, 4096),
+        "pooled_projections": (1, 768),
+        "timestep": (1,),
+        "guidance": (1,),
+        "img_ids": (4096, 3),
+        "txt_ids": (512, 3),
+    }
+    batch = {name: torch.zeros(shape, dtype=torch.bfloat16, device=device) for name, shape in shapes.items()}
+
+    def loss(model: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        return (model(**batch).sample.float() - batch["hidden_states"].float()).square().mean()
+
+    return ckconf.Step(batch, loss, torch.optim.AdamW, autocast=torch.bfloat16)
+
+
+class Job(NamedTuple):
+    model: Callable[[str], nn.Module]
+    step: Callable[[str], ckconf.Step]
+    follows: str | None  # the built-in that comes before `offload_weights`
+    capacity: float = 80 * GIB
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        return {"defaults": [*filter(None, [self.follows]), "offload_weights"]}
+
+
+_nf4, _bf16 = partial(qlora, rank=16), partial(qlora, rank=16, in_nf4=False)
+MEMORY = {
+    "Llama-3.3-70B, QLoRA, 32,768 tokens": Job(
+        partial(_nf4, layers=80, **LLAMA_70B),
+        partial(step_of, 32768),
+        "long_context",
+        CARDS["rtx4090"].capacity,
+    ),
+    "Llama-3.1-8B, QLoRA, 512 tokens": Job(_nf4, partial(step_of, 512), "chunked_loss", 2.5 * GIB),
+    "FLUX.1, LoRA, 1024 x 1024": Job(flux, flux_step, None, 8 * GIB),
+}
+CLOCK = {
+    f"{name}, {tokens:,} tokens, `{follows}`": Job(model, partial(step_of, tokens), follows)
+    for name, model, tokens, follows in (
+        ("nf4", _nf4, 512, "chunked_loss"),
+        ("nf4", _nf4, 2048, "chunked_loss"),
+        ("nf4", _nf4, 8192, "long_context"),
+        ("bf16", _bf16, 2048, "chunked_loss"),
+        ("bf16", _bf16, 4096, "chunked_loss"),
+        ("bf16", _bf16, 4096, "offload"),
+        ("bf16", _bf16, 8192, "chunked_loss"),
+    )
+}
+
+
+def memory(job: Job) -> dict[str, Any]:
+    """Real steps with AdamW, and the allocator held to the job's capacity. The last is checked for races."""
+    from tests.cuda_stub.timeline import Timeline
+
+    guess = ckconf.estimate(job.model("meta"), job.step("cpu"), job.policy, target="rtx4090")
+    model, step = job.model("cuda"), job.step("cuda")
+    ckconf.apply(model, job.policy)
+    (pager,) = {region.pager for region in regions(model) if region.pager is not None}
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(job.capacity / torch.cuda.get_device_properties().total_memory)
+    torch.cuda.reset_peak_memory_stats()
+    optimizer = build_optimizer(model, step)
+    for _ in range(_STEPS - 1):
+        run_step(model, step, optimizer)
+    with Timeline("rtx4090") as timeline:
+        run_step(model, step, optimizer)
+    return {
+        "capacity": job.capacity,
+        "estimated": guess.peak_bytes,
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+        "offloaded": pager.nbytes,
+        "pinned": pinned,
+        "races": len(timeline.races),
+    }
+
+
+def clock(job: Job) -> dict[str, Any]:
+    """Forward and backward as an RTX 4090."""
+    from tests.cuda_stub.timeline import Timeline
+
+    model, step = job.model("cuda"), job.step("cuda")
+    ckconf.apply(model, job.policy)
+    for _ in range(_STEPS - 1):
+        run_step(model, step, None)
+    with Timeline("rtx4090") as timeline:
+        run_step(model, step, None)
+    return {
+        "seconds": timeline.seconds,
+        "kernels": timeline.kernel_seconds,
+        "copies": max(timeline.copy_seconds.values()),
+        "races": len(timeline.races),
+    }
+
+
+def seconds(job: Job) -> dict[str, float]:
+    """On a real GPU: a step of eight layers, with the weights on the device and offloaded."""
+
+    def timed(model: nn.Module, step: ckconf.Step) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        run_step(model, step, None)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    timers = {}
+    for label, policy in (("resident", job.follows), ("offloaded", job.policy)):
+        ckconf.apply(model := job.model("cuda", layers=8), policy)
+        timers[label] = partial(timed, model, job.step("cuda"))
+        for _ in range(_STEPS):
+            timers[label]()
+    return measuring.best_seconds(timers, 3)
+
+
+def resident_bytes() -> int:
+    """Of this process, mapped files included."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def ram(name: str = SMOLLM) -> dict[str, Any]:
+    """A pretrained model with LoRA on a CPU: is training the same under `disk`, and how much RAM is freed?"""
+    import peft
+    from transformers import AutoModelForCausalLM
+
+    def loaded() -> nn.Module:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+        torch.manual_seed(0)
+        return peft.get_peft_model(
+            model, peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1)
+        ).train()
+
+    def trained(model: nn.Module) -> list[torch.Tensor]:
+        optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3)
+        for ids in torch.randint(1000, (_STEPS, 1, 16)):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [each.detach().clone() for each in model.parameters() if each.requires_grad]
+
+    def in_use() -> int:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return resident_bytes()
+
+    model = loaded()
+    expected, plain = trained(model), in_use()
+    del model
+    model = loaded()
+    blocks = sum(
+        p.nbytes for name, p in model.named_parameters() if ".layers." in name and not p.requires_grad
+    )
+    ckconf.apply(model, {"rules": {"blocks": {"match": {"role": "block"}, "offload_weights": "disk"}}})
+    is_equal = all(map(torch.equal, trained(model), expected))
+    return {"blocks": blocks, "freed": plain - in_use(), "bitwise": is_equal}
+
+
+def _gib(nbytes: float) -> str:
+    return f"{nbytes / GIB:.2f}"
+
+
+def tables(saved: dict[str, dict[str, Any]]) -> dict[str, str]:
+    sizes = ("capacity", "estimated", "allocated", "reserved", "offloaded", "pinned")
+    steps = (
+        [name, *(_gib(row[key]) for key in sizes), row["races"]] for name, row in saved["memory"].items()
+    )
+    clocked = (
+        [name, *(f"{row[key]:.2f}" for key in ("kernels", "copies", "seconds"))]
+        + [f"{row['seconds'] / max(row['kernels'], row['copies']):.3f}", row["races"]]
+        for name, row in saved["clock"].items()
+    )
+    freed = (
+        [name, f"{row['blocks'] >> 20} MiB", f"{row['freed'] >> 20} MiB", "yes" if row["bitwise"] else "no"]
+        for name, row in saved["ram"].items()
+    )
+    timed = [
+        [name, f"{row['resident']:.3f}", f"{row['offloaded']:.3f}"] for name, row in saved["time"].items()
+    ]
+    return {
+        "memory": markdown(["job", "capacity", "estimate", "peak", *sizes[3:], "races"], steps),
+        "clock": markdown(["job", "kernels", "copies", "both", "over the longer", "races"], clocked),
+        "ram": markdown(["model", "the blocks' frozen weights", "RAM freed", "bitwise"], freed),
+        "time": markdown(["job", "resident", "offloaded"], timed) if timed else "No GPU has run it yet.",
+    }
+
+
+PARTS: dict[str, tuple[Callable[[Any], Any], dict[str, Any]]] = {
+    "memory": (memory, MEMORY),
+    "clock": (clock, CLOCK),
+    "ram": (ram, {SMOLLM: SMOLLM}),
+    "time": (seconds, {name: job for name, job in CLOCK.items() if job.follows == "chunked_loss"}),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.weights",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--rows", nargs="+", type=int, help="of the part's table, from 0")
+    parser.add_argument("--output", type=Path, help="put the results here, and leave docs/ alone")
+    arguments = parser.parse_args()
+    part, (run, jobs) = arguments.part, PARTS[arguments.part]
+    if part in ("memory", "clock") and not cuda_stub.is_active():
+        parser.error(f"{part} runs under tests/cuda_stub/run")
+    if part == "time" and (not torch.cuda.is_available() or (cuda_stub.is_active() and not arguments.output)):
+        parser.error("time needs a real GPU")
+    rows = arguments.rows or range(len(jobs))
+    if part == "memory" and len(rows) > 1:  # each has an allocator and a pinned pool of its own
+        output = ["--output", str(arguments.output)] if arguments.output else []
+        for row in rows:
+            subprocess.run(
+                [sys.executable, "-m", __spec__.name, part, "--rows", str(row), *output], check=True
+            )
+        return
+    results = Results(arguments.output or ROOT / "benchmarks" / "results")
+    for name in [list(jobs)[row] for row in rows]:
+        found = run(jobs[name])
+        gc.collect()
+        saved = results.load("weights") or {each: {} for each in PARTS}
+        merged = saved[part] | {name: found}
+        saved[part] = {each: merged[each] for each in jobs if each in merged}
+        results.save("weights", f"torch {torch.__version__}", saved)
+    print(tables(saved)[part])
+    if arguments.output is None:
+        rewrite(ROOT / "docs" / "weights.md", tables(saved))
+
+
+if __name__ == "__main__":
+    main()
