@@ -221,8 +221,12 @@ def tables(saved: dict[str, dict[str, Any]]) -> dict[str, str]:
         [name, *(_gib(row[key]) for key in sizes), row["races"]] for name, row in saved["memory"].items()
     )
     clocked = (
-        [name, *(f"{row[key]:.2f}" for key in ("kernels", "copies", "seconds"))]
-        + [f"{row['seconds'] / max(row['kernels'], row['copies']):.3f}", row["races"]]
+        [
+            name,
+            *(f"{row[key]:.2f}" for key in ("kernels", "copies", "seconds")),
+            f"{row['seconds'] / max(row['kernels'], row['copies']):.3f}",
+            row["races"],
+        ]
         for name, row in saved["clock"].items()
     )
     freed = (

@@ -1,11 +1,13 @@
 """Giving a tensor another class and other memory while it stays the same object."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from ckconf._torch.missing import WEIGHTS, needed_for, private
+from ckconf._torch.ops import sharing_versions
 
 # The same memory under another class. That class's `__torch_dispatch__` is obeyed, as `as_subclass` is not.
 make_subclass = private("torch.Tensor._make_subclass", WEIGHTS)
@@ -45,6 +47,14 @@ def become(tensor: Any, other: Any) -> None:
 def may_decompose(op: Any) -> bool:
     """In inference mode an op such as `reshape` arrives whole, and only its parts say whether it copies."""
     return bool(op._can_decompose())
+
+
+@needed_for(WEIGHTS)
+def decomposed_view(op: Any, args: Any, kwargs: Any) -> Any:
+    """The op's parts tie the view to its base's version, unless the op will do so itself, as `chunk` does."""
+    ties_itself = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "ADInplaceOrView")
+    with nullcontext() if ties_itself else sharing_versions():
+        return op.decompose(*args, **kwargs)
 
 
 @needed_for(WEIGHTS)

@@ -12,10 +12,12 @@ from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
 from ckconf.runtime.modes.tiling.call import TileTranscript
+from ckconf.runtime.region import Region
 from ckconf.runtime.replay.sample_check import settle_samples
 from ckconf.runtime.replay.schedule import is_checked_step
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.walk import CallWalk, LazyParameters
+from ckconf.runtime.residency.offloaded import Pager, note_block, refuse_other_owners, take_late_weights
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.undo import interruptible
@@ -71,6 +73,19 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
             "recomputable output of an earlier one in the group"
         )
     return output
+
+
+def prepare_weights(region: Region, module: nn.Module, pager: Pager) -> None:
+    """Before the first call, and after a parameter was replaced. A trainer changes much after `apply`."""
+    if module is not region.module:  # a replica has copies
+        return
+    refuse_other_owners(module, region.label)
+    # A region around this one has taken note of the tensors as they are.
+    if needs_drop_hooks() and function_mode_of(Transcript) is None:
+        take_late_weights(module, pager)
+    note_block(module, pager)
+    if not pager.nbytes:
+        region.notify("`offload_weights` moves nothing, since no parameter is frozen but small vectors")
 
 
 def _takes_data(module: nn.Module) -> bool:

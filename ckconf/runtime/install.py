@@ -9,15 +9,19 @@ from pathlib import Path
 from torch import nn
 
 from ckconf.runtime.offload import Offloader
-from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.region import Region, RuleRecord
-from ckconf.runtime.residency.offloaded import Pager, place, placement_of, wanted_placement, window_for
+from ckconf.runtime.residency.offloaded import (
+    Pager,
+    place,
+    placement_of,
+    refuse_other_owners,
+    wanted_placement,
+)
 from ckconf.runtime.spec import RegionSpec
 from ckconf.runtime.wrapper import Wrapper, wrapper_of
 
 Specs = Mapping[nn.Module, RegionSpec]
 Directory = str | os.PathLike[str] | None
-_STORES: tuple[Kind, ...] = ("cpu", "disk")
 
 
 def regions(model: nn.Module) -> list[Region]:
@@ -59,11 +63,8 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
     kinds = {spec.offload for spec in specs.values()}
     offloaders: dict[str, Offloader] = {kind: Offloader(kind, directory) for kind in kinds if kind != "none"}
     records: defaultdict[str, RuleRecord] = defaultdict(RuleRecord)
-    pagers: dict[str, Pager] = {
-        kind: Pager(kind, directory, window_for(modules))
-        for kind in _STORES
-        if (modules := [module for module, spec in specs.items() if spec.offload_weights == kind])
-    }
+    stores = {spec.offload_weights for spec in specs.values()}
+    pagers: dict[str, Pager] = {kind: Pager(kind, directory) for kind in stores if kind != "none"}
     made = {
         module: Region(
             module, spec, offloaders.get(spec.offload), records[spec.rule], pagers.get(spec.offload_weights)
@@ -71,6 +72,9 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
         for module, spec in specs.items()
     }
     ancestors = _ancestors(model, {module for module, spec in specs.items() if spec.drop_output})
+    for region in made.values():
+        if region.pager is not None:
+            refuse_other_owners(region.module, region.label)
     _place_weights(model, made.values())
     _take_wrappers_off(model)
     for module in made.keys() | ancestors:

@@ -14,15 +14,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckconf._torch.autograd import in_backward
 from ckconf._torch.compiler import compiler_is_on, never_compiled
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
 from ckconf.runtime.compiled import compiled_spec, note_uncompiled, trace_region
-from ckconf.runtime.eager import call_dropping, call_region
+from ckconf.runtime.eager import call_dropping, call_region, prepare_weights
 from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
-from ckconf.runtime.residency.offloaded import Pager, is_running, running, take_late_weights
+from ckconf.runtime.residency.offloaded import (
+    Pager,
+    is_running,
+    running,
+)
 
 REDUCE_METHOD = "__reduce_ex__"
 
@@ -34,9 +39,9 @@ class Wrapper:
     __slots__ = (
         "__weakref__",
         "_compiled",
-        "_has_run",
         "_module",
         "_pager",
+        "_replacements",
         "active",
         "mode",
         "region",
@@ -50,7 +55,7 @@ class Wrapper:
         self.mode = None if region is None else MODES[region.spec.mode](region)
         self.shadowed = shadowed  # a `forward` that the instance had of its own
         self.active = True
-        self._pager, self._has_run = region and region.pager, False
+        self._pager, self._replacements = region and region.pager, -1
         self._compiled = None if region is None else compiled_spec(region.spec)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,9 +85,10 @@ class Wrapper:
     @never_compiled
     def _call_paging(self, pager: Pager, args: Any, kwargs: Any) -> Any:
         """A compiled graph would want all of its weights on the device, and hold them for backward."""
-        if not self._has_run:
-            take_late_weights(self.module, pager)
-            self._has_run = True
+        if self._replacements != pager.replacements and not in_backward():
+            assert self.region is not None
+            prepare_weights(self.region, self.module, pager)
+            self._replacements = pager.replacements
         with running(self):
             return self(*args, **kwargs)
 
@@ -179,7 +185,7 @@ class _Replicator:
         module = self.wrapper.module
         replica: nn.Module = getattr(type(module), REPLICATE_METHOD)(module)
         vars(replica)["forward"] = wrapper = Wrapper(replica, self.wrapper.region, self.wrapper.shadowed)
-        wrapper.mode, wrapper._has_run = self.wrapper.mode, True
+        wrapper.mode = self.wrapper.mode
         wrapper.intercept_copies()
         return replica
 

@@ -39,8 +39,9 @@ def within(module: str, packages: tuple[str, ...]) -> bool:
 
 
 def reader_of(modules: list[str]) -> str:
-    """The innermost module of a stack that is not torch passing a request on."""
-    return next((m for m in modules if within(m, TORCHS_READERS) or not within(m, ("torch",))), "")
+    """The innermost module of a stack that is not torch, or the clock, passing a request on."""
+    passers = ("torch", "tests.cuda_stub.timeline")
+    return next((m for m in modules if within(m, TORCHS_READERS) or not within(m, passers)), "")
 
 
 def may_read(modules: list[str]) -> bool:

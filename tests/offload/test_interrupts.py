@@ -14,7 +14,7 @@ from tests.offload.harness import all_equal, chain, files, forward, gradients
 
 
 @contextlib.contextmanager
-def interrupt_at(point):
+def interrupt_at(point, folders=("runtime/offload",)):
     """Raise where Python would run a signal's handler: as a function begins, or after a built-in one."""
     points, raised = itertools.count(), []
 
@@ -22,7 +22,7 @@ def interrupt_at(point):
         code = frame.f_code
         # Closing a generator counts as a call, but no handler runs there.
         may_signal = event == "c_return" or (event == "call" and not code.co_flags & inspect.CO_GENERATOR)
-        if may_signal and "runtime/offload" in code.co_filename and next(points) == point:
+        if may_signal and any(each in code.co_filename for each in folders) and next(points) == point:
             raised.append(f"{event} in {code.co_name}, line {frame.f_lineno}")
             raise KeyboardInterrupt
 

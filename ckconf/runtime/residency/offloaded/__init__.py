@@ -26,16 +26,16 @@ The rules:
 """
 
 from ckconf.runtime.residency.offloaded.finding import offloaded_weights
+from ckconf.runtime.residency.offloaded.late import note_block, take_late_weights
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
+from ckconf.runtime.residency.offloaded.owners import refuse_other_owners
 from ckconf.runtime.residency.offloaded.pager import Pager, is_running, running
 from ckconf.runtime.residency.offloaded.placing import (
     load_weights,
     place,
     placement_of,
     saved_weights,
-    take_late_weights,
     wanted_placement,
-    window_for,
 )
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, host_view, kind_of, part_of
 
@@ -47,14 +47,15 @@ __all__ = [
     "is_running",
     "kind_of",
     "load_weights",
+    "note_block",
     "offload",
     "offloaded_weights",
     "part_of",
     "place",
     "placement_of",
+    "refuse_other_owners",
     "running",
     "saved_weights",
     "take_late_weights",
     "wanted_placement",
-    "window_for",
 ]

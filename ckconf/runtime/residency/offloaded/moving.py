@@ -106,7 +106,7 @@ def _move(
         part = part_of(first) if isinstance(first, Offloaded) else None
         if part is None or not (_has_like_store(part, pager) and device in (None, part.device)):
             extents.append(extent)
-        elif part.pager is not pager:
+        else:
             kept.append((part, targets[id(first)][1]))
     extents.sort(key=lambda extent: -extent.nbytes)  # the small ones fill what the large ones leave of a slab
     real = [extent for extent in extents if not _is_fake(extent.tensors[0])]
@@ -122,10 +122,7 @@ def _move(
     for part, weight in kept:
         with unseen(part.is_fake):
             part.release()
-        part.pager.parts.discard(part)
-        part.pager = pager
-        pager.parts.add(part)
-        weight.add(part)
+        part.join(pager, weight)
     for extent, part in zip(extents, made, strict=True):
         for source in extent.tensors:
             layout = Layout.of(source)

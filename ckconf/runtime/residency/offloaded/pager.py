@@ -1,10 +1,12 @@
 """Which offloaded weights are on the device: those in use, those used last, and those expected next."""
 
 import copy
+import statistics
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,13 +19,14 @@ from ckconf._torch.estimating import running_node_number
 from ckconf.devices.link import Stream
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload import host
-from ckconf.runtime.offload.finalizer import finalizer
+from ckconf.runtime.offload.finalizer import finalizer, raise_interrupt
 from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.residency.offloaded.homes import Home, Store, Unreal
 from ckconf.runtime.residency.offloaded.order import Order
 from ckconf.runtime.tensors import unseen
 
 _LOOKAHEAD = 128  # weights
+_WEIGHTS_IN_NO_BLOCK, _LARGEST_SHARE, _LARGEST_WINDOW = 4, 1 / 4, 2 << 30
 
 
 class Weight:
@@ -63,8 +66,15 @@ class Part:
         self.watchers: list[weakref.WeakMethod[Callable[[], None]]] = []  # to call before the next write
         self._is_changed = False
         self._writer: Stream | None = None
-        weight.add(self)
+        self.join(pager, weight)
+
+    def join(self, pager: "Pager", weight: Weight) -> None:
+        """Call while the part is not on the device."""
+        self.pager.parts.discard(self)
+        self.pager = pager
         pager.parts.add(self)
+        pager.forget_window()
+        weight.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
         pager = copy.deepcopy(self.pager, memo)
@@ -112,8 +122,8 @@ class Part:
     def release(self) -> None:
         with self.pager.lock:
             self._save()
+            self.data = None  # first, since the home may cancel a fetch and keeps the memory until it has
             self.home.release()
-            self.data = None
 
     def _save(self) -> None:
         if self._is_changed and self.data is not None:
@@ -129,9 +139,10 @@ class Pager:
     that the block's recomputation has just used, while the next block's arrive.
     """
 
-    def __init__(self, kind: Kind, directory: Path | None = None, window: int = 0) -> None:
+    def __init__(self, kind: Kind, directory: Path | None = None) -> None:
         self.store = Store(kind, directory)
-        self.window = window
+        self.replacements = 0  # of its parameters by others
+        self._blocks: dict[int, list[Weight]] = {}
         self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
         self.lock = threading.RLock()  # each GPU's backward has a thread of its own
         self._order: Order[Weight] = Order()
@@ -144,7 +155,7 @@ class Pager:
         self._borrower: object = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"kind": self.store.kind, "directory": self.store.directory, "window": self.window}
+        return {"kind": self.store.kind, "directory": self.store.directory}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Pager.__init__(self, **state)
@@ -154,8 +165,24 @@ class Pager:
         """Of all that it has offloaded."""
         return sum(part.nbytes for part in self.parts)
 
+    @cached_property
+    def window(self) -> int:
+        """The largest block's bytes, within bounds, as a rule may name one layer or the whole model."""
+        sizes = [weight.nbytes for weight in {part.weight for part in self.parts}]
+        blocks = [sum(weight.nbytes for weight in block) for block in self._blocks.values() if len(block) > 1]
+        block = max(blocks, default=_WEIGHTS_IN_NO_BLOCK * statistics.median_low(sizes or [0]))
+        return int(min(block, _LARGEST_SHARE * sum(sizes), _LARGEST_WINDOW))
+
+    def forget_window(self) -> None:
+        vars(self).pop("window", None)
+
+    def note_block(self, key: int, weights: list[Weight]) -> None:
+        self._blocks[key] = weights
+        self.forget_window()
+
     def use(self, parts: Sequence[Part]) -> list[Tensor]:
         """The bytes of these parts on the device, for one op."""
+        raise_interrupt()
         with self.lock:
             if self._lent and not _is_same(self._borrower, _running_now()):
                 self._lent = []
@@ -238,6 +265,11 @@ def running(wrapper: object) -> Iterator[None]:
 
 def _is_same(one: object, other: object) -> bool:
     return one == other if isinstance(one, int) else one is other
+
+
+def is_any_running() -> bool:
+    """Whether this thread is in a backward, or in the call of a module whose weights are offloaded."""
+    return _running_now() is not None
 
 
 def is_running(wrapper: object) -> bool:

@@ -1,6 +1,5 @@
 """Puts a model's weights where its regions want them."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,15 +7,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.tensors import is_fake, tensors_sharing
+from ckconf._torch.tensors import is_fake
 from ckconf.errors import CkconfError
 from ckconf.runtime.residency.offloaded.finding import held_by, is_movable, offloaded_weights, tensors_of
+from ckconf.runtime.residency.offloaded.late import follow_replacements
 from ckconf.runtime.residency.offloaded.moving import bring_back, extents_of, offload
 from ckconf.runtime.residency.offloaded.pager import Pager
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
-
-# The window is a block, but where a rule names single layers or the whole model, within these bounds.
-_FEWEST_WEIGHTS, _LARGEST_SHARE, _LARGEST_WINDOW = 4, 1 / 4, 2 << 30
 
 Placement = dict[Pager, list[list[Tensor]]]  # each pager's weights
 
@@ -71,15 +68,10 @@ def place(model: nn.Module, placement: Placement) -> None:
 def _place(model: nn.Module, placement: Placement) -> None:
     for pager, weights in placement.items():
         offload(weights, pager)
+        if any(not part.is_fake for part in pager.parts):
+            follow_replacements()
     away = {id(tensor) for weights in placement.values() for tensors in weights for tensor in tensors}
     bring_back(tensor for tensors in offloaded_weights(model) for tensor in tensors if id(tensor) not in away)
-
-
-def take_late_weights(module: nn.Module, pager: Pager) -> None:
-    """Offload the parameters that were frozen, made or replaced after the policy went on."""
-    frozen = [tensors_of(parameter) for parameter in module.parameters() if not parameter.requires_grad]
-    late = [tensors for tensors in frozen if tensors and not any(isinstance(t, Offloaded) for t in tensors)]
-    offload([tensors for tensors in late if _has_no_other_alias(tensors)], pager)
 
 
 def saved_weights(module: nn.Module, pager: Pager) -> list[tuple[Tensor, list[list[Tensor]]]]:
@@ -97,26 +89,3 @@ def load_weights(saved: Iterable[tuple[Tensor, list[list[Tensor]]]], pager: Page
     for marker, weights in saved:
         plain = [tensors for tensors in weights if all(is_movable(t) and not is_fake(t) for t in tensors)]
         offload(plain, pager, device=marker.device)
-
-
-def window_for(modules: Iterable[nn.Module]) -> int:
-    """The bytes of the largest block among the modules that share a pager."""
-    sizes = [
-        {
-            id(p): sum(t.numel() * t.element_size() for t in tensors_of(p))
-            for p in module.parameters()
-            if not p.requires_grad
-        }
-        for module in modules
-    ]
-    each = {key: size for unit in sizes for key, size in unit.items() if size}
-    if not each:
-        return 0
-    blocks = [sum(unit.values()) for unit in sizes if sum(map(bool, unit.values())) > 1]
-    block = max(blocks, default=_FEWEST_WEIGHTS * statistics.median_low(each.values()))
-    return int(min(block, _LARGEST_SHARE * sum(each.values()), _LARGEST_WINDOW))
-
-
-def _has_no_other_alias(tensors: list[Tensor]) -> bool:
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return all(tensors_sharing(each) <= sum(other is each for other in storages) for each in storages)

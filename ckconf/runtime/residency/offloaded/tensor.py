@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from ckconf._torch.compiler import never_compiled, never_traced
 from ckconf._torch.estimating import make_wrapper_subclass, no_torch_function
-from ckconf._torch.ops import aten
+from ckconf._torch.ops import OpOverload, aten
 from ckconf._torch.swapping import (
     PARAMETER_MARK,
     become,
+    decomposed_view,
     make_subclass,
     may_decompose,
     negated_view,
@@ -26,7 +27,8 @@ from ckconf._torch.tiling import forbid_reading
 from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
-from ckconf.runtime.residency.offloaded.pager import Part
+from ckconf.runtime.residency.offloaded.pager import Part, Weight, is_any_running
+from ckconf.runtime.residency.offloaded.pinned import bytes_of
 from ckconf.runtime.tensors import duplicate, unseen
 
 _CPU = torch.device("cpu")
@@ -61,6 +63,8 @@ class Offloaded(Tensor):
     @never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         facts, kwargs = facts_of(op), kwargs or {}
+        if facts.name.startswith("aten::_foreach_") and len(args[0]) > 1:
+            return _one_by_one(facts, args, kwargs)
         handler = _handler_for(facts) if args and isinstance(args[0], Offloaded) else None
         result = NotImplemented if handler is None else handler(facts, args, kwargs)
         return _run_on_copies(facts, args, kwargs) if result is NotImplemented else result
@@ -299,6 +303,21 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     return _restored(result, {id(copies[key]): tensor for key, tensor in written.items()})
 
 
+def _one_by_one(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    """An average of the weights hands them all to one op, and they would not fit together."""
+    has_scalars = "addc" in facts.name  # which may come as a tensor, one for each item
+
+    def item(value: Any, at: int) -> Any:
+        is_sequence = isinstance(value, list | tuple) or (has_scalars and isinstance(value, Tensor))
+        return value[at : at + 1] if is_sequence else value
+
+    results = [
+        facts.run(*(item(each, at) for each in args), **{key: item(each, at) for key, each in kwargs.items()})
+        for at in range(len(args[0]))
+    ]
+    return None if results[0] is None else flat_results(results)
+
+
 def _restored(result: Any, originals: dict[int, Tensor]) -> Any:
     if type(result) in (tuple, list):
         return type(result)([_restored(each, originals) for each in result])
@@ -313,25 +332,25 @@ _Handler = Callable[[OpFacts, Any, Any], Any]
 @cache
 def _handler_for(facts: OpFacts) -> _Handler | None:
     op: Any = facts.op
-    if facts.is_custom:
+    if facts.is_custom or not isinstance(op, OpOverload):
         return None
     if facts.name == "aten::_unsafe_view" or op.is_view:
         return _view
     if torch.Tag.inplace_view in op.tags:
         return _reshape
-    if facts.is_factory and not may_decompose(op):
+    if facts.is_factory and not (facts.writes or may_decompose(op)):
         return _like
     return {
         aten.embedding.default: _look_up,
         aten.record_stream.default: lambda *_: None,
-        aten._to_copy.default: _copy_to_host,
+        aten._to_copy.default: _copy_across,
     }.get(op)
 
 
 def _view(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     op: Any = facts.op
     if may_decompose(op):
-        return op.decompose(*args, **kwargs)
+        return decomposed_view(op, args, kwargs)
     with hidden_from_modes():
         result = op(*args, **kwargs)
         if isinstance(result, Tensor):
@@ -356,13 +375,23 @@ def _like(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     return facts.op(like, *args[1:], **kwargs | {"device": kwargs.get("device") or tensor.device})  # type: ignore[operator]
 
 
-def _copy_to_host(facts: OpFacts, args: Any, kwargs: Any) -> Any:
-    part = part_of(args[0])
-    if part.is_fake or kwargs.get("device") != _CPU:
+def _copy_across(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    """A copy for the host is read from the home. In `model.to("cuda")` a weight stays offloaded."""
+    part, device = part_of(args[0]), kwargs.get("device")
+    is_moved = (
+        device is not None and (part.device.type, device.type) == ("cpu", "cuda") and not is_any_running()
+    )
+    if part.is_fake or not (device == _CPU or (is_moved and args[0].numel())):
         return NotImplemented
-    result = facts.run(host_view(args[0]), **kwargs)
+    result = facts.run(host_view(args[0]), **kwargs | {"device": _CPU})
     part.home.page_out()
-    return result
+    if not is_moved:
+        return result
+    pager, device = part.pager, torch.empty(0, device=device).device  # with its index
+    expected = sum(each.nbytes for each in pager.parts if each.device == _CPU)
+    with hidden_from_modes():
+        home = pager.store.home_for(bytes_of(result.untyped_storage()), device, expected)
+    return offloaded_tensor(Part(home, device, pager, Weight()), Layout.of(result))
 
 
 def _look_up(facts: OpFacts, args: Any, kwargs: Any) -> Any:

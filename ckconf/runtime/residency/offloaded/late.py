@@ -1,0 +1,59 @@
+"""Weights that are frozen, made or replaced after the policy has gone on."""
+
+from functools import cache
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from ckconf._torch.tensors import is_fake, tensors_sharing
+from ckconf.runtime.residency.offloaded.finding import offloaded_weights, tensors_of
+from ckconf.runtime.residency.offloaded.moving import offload
+from ckconf.runtime.residency.offloaded.pager import Pager, is_any_running
+from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
+
+
+def take_late_weights(module: nn.Module, pager: Pager) -> None:
+    """Call before a module's first forward, and again once `pager.replacements` has moved."""
+    frozen = [tensors_of(parameter) for parameter in module.parameters() if not parameter.requires_grad]
+    offload([tensors for tensors in frozen if _is_free(tensors) or _is_scattered(tensors, pager)], pager)
+
+
+def note_block(module: nn.Module, pager: Pager) -> None:
+    """The pager's window is to hold the weights of this module."""
+    parts = [part_of(tensors[0]) for tensors in offloaded_weights(module)]
+    pager.note_block(id(module), [part.weight for part in parts if part.pager is pager])
+
+
+@cache
+def follow_replacements() -> None:
+    """From now on, a parameter that takes an offloaded one's place is offloaded too.
+
+    peft merges adapters into quantized weights that way, and the results would otherwise fill the device.
+    """
+    register_module_parameter_registration_hook(_on_replacement)
+
+
+def _on_replacement(module: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
+    old = getattr(module, name, None)
+    if not isinstance(old, nn.Parameter) or type(old) is nn.Parameter or parameter is None:
+        return
+    if (part := next((each.part for each in tensors_of(old) if isinstance(each, Offloaded)), None)) is None:
+        return
+    part.pager.replacements += 1
+    if not (parameter.requires_grad or part.is_fake or is_fake(parameter) or is_any_running()):
+        tensors = tensors_of(parameter)
+        offload([tensors] if _is_free(tensors) else [], part.pager)
+
+
+def _is_free(tensors: list[Tensor]) -> bool:
+    """Whether they are plain, and no other tensor lies in their memory. That one might be trained."""
+    if not tensors or any(isinstance(tensor, Offloaded) for tensor in tensors):
+        return False
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    return all(tensors_sharing(each) <= sum(other is each for other in storages) for each in storages)
+
+
+def _is_scattered(tensors: list[Tensor], pager: Pager) -> bool:
+    """Whether a move to another device has left a quantized weight's parts to be paged one by one."""
+    parts = [tensor.part for tensor in tensors if isinstance(tensor, Offloaded)]
+    return len(parts) == len(tensors) and len({part.weight for part in parts if part.pager is pager}) > 1
