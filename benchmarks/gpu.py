@@ -1,4 +1,4 @@
-"""On a real GPU: run the CUDA tests, the offload benchmark and the accuracy table, and write their figures.
+"""On a real GPU: run the CUDA tests, the offload benchmarks and the accuracy table, and write their figures.
 
 Each part has a process of its own and a share of the time. One that fails does not stop the others.
 """
@@ -79,13 +79,22 @@ def _offload(seconds: float, output: list[object]) -> Outcome:
     return run_module(seconds, "benchmarks", "--models", "gpu", "--repeats", 3, *output)
 
 
+def _weights(seconds: float, output: list[object]) -> Outcome:
+    return run_module(seconds, "benchmarks.weights", "time", *output)
+
+
 def _accuracy(seconds: float, output: list[object]) -> Outcome:
     """It does as many steps as there is time for, and the next run goes on from there."""
     return run_module(seconds, "benchmarks.cards", "--seconds", max(seconds - _LAST_STEP_SECONDS, 0), *output)
 
 
 # Each part with its share of the time. What one leaves goes to those after it.
-PARTS = {"offload": (_offload, 0.25), "tests": (_tests, 0.55), "accuracy": (_accuracy, 0.2)}
+PARTS = {
+    "offload": (_offload, 0.2),
+    "weights": (_weights, 0.15),
+    "tests": (_tests, 0.5),
+    "accuracy": (_accuracy, 0.15),
+}
 
 
 def main() -> int:
