@@ -39,6 +39,14 @@ def stub():
 
 
 @pytest.fixture
+def timeline(stub):
+    """Makes a `Timeline`, the stub's virtual clock and race check."""
+    from tests.cuda_stub.timeline import Timeline
+
+    return lambda card="h100": Timeline(card)
+
+
+@pytest.fixture
 def no_blas_workspace(monkeypatch):
     """For estimates of a model so small that cuBLAS's workspace would be most of its peak on a GPU."""
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0")

@@ -29,6 +29,7 @@ STEPS = (
     "transformers",
     "liger_kernel",
 )
+ONLOOKERS = ("tests.cuda_stub.timeline", "tests.cuda_stub.watching")
 REPORTS_LOSSES = ("ckconf.jobs", "ckconf.cli")
 
 _rising = itertools.count(1)
@@ -64,6 +65,7 @@ def forbidden_reads() -> Iterator[list[str]]:
         caller = sys._getframe().f_back
         frames = [frame for frame, _ in traceback.walk_stack(caller)] if caller else []
         modules = [frame.f_globals.get("__name__", "") for frame in frames]
+        modules = [module for module in modules if module not in ONLOOKERS]
         if not may_read(modules):
             stacks.append("".join(traceback.format_stack(caller, limit=8)))
         elif nbytes == 4 and within(reader_of(modules), REPORTS_LOSSES):

@@ -294,6 +294,11 @@ static int is_on_device(const void *address) {
     return cudaPointerGetAttributes(&found, (char *)address), found.type == cudaMemoryTypeDevice;
 }
 
+int stub_is_pinned(const void *address) {
+    struct cudaPointerAttributes found;
+    return cudaPointerGetAttributes(&found, (char *)address), found.type == cudaMemoryTypeHost;
+}
+
 static int has_no_contents(const char *address) {
     pthread_mutex_lock(&lock);
     Range *range = ranges;
@@ -324,10 +329,7 @@ void stub_on_copy(CopyCallback callback) { on_copy = callback; }
 
 static void announce(const void *device, const void *host, size_t size, void *stream, int inbound) {
     CopyCallback callback = on_copy;
-    if (!callback) return;
-    struct cudaPointerAttributes found;
-    cudaPointerGetAttributes(&found, (char *)host);
-    callback(device, host, size, stream, inbound, found.type == cudaMemoryTypeHost);
+    if (callback) callback(device, host, size, stream, inbound, stub_is_pinned(host));
 }
 
 Status cudaMemcpyAsync(void *target, const void *source, size_t size, int kind, void *stream) {
@@ -367,6 +369,16 @@ MAKES_HANDLE(cuModuleLoadData)
 MAKES_HANDLE(cuModuleGetFunction)
 MAKES_HANDLE(cublasCreate_v2)
 MAKES_HANDLE(cudnnCreate)
+
+// The latest events that this thread has been told are over. `stub_take_queried` gives each once, then NULL.
+static _Thread_local void *queried[64];
+static _Thread_local size_t queries, taken;
+Status cudaEventQuery(void *event) { return queried[queries++ % COUNT(queried)] = event, 0; }
+
+void *stub_take_queried(void) {
+    if (queries - taken > COUNT(queried)) taken = queries - COUNT(queried);
+    return taken < queries ? queried[taken++ % COUNT(queried)] : NULL;
+}
 
 Status cudaDeviceSynchronize(void) { return tally(SYNCS, 1); }
 Status cudaStreamSynchronize(void) { return tally(SYNCS, 1); }
