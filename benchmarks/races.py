@@ -32,7 +32,7 @@ _BUILT_INS = sorted(path.stem for path in (Path(__file__).parents[1] / "conf" / 
 
 POLICIES: dict[str, Any] = {
     **{f"ckpt={name}": name for name in _BUILT_INS if name != "policy"},  # that one is for the command's GPT
-    "ckpt=[selective,offload]": ["selective", "offload"],
+    "ckpt=[selective,offload]": {"defaults": ["selective", "offload"]},
     **{name: rule.policy(_PLACES, rows=TOKENS // 2) for name, rule in RULES.items()},
 }
 
@@ -46,34 +46,38 @@ class Attention(nn.Linear):
 
 
 class Block(nn.Module):
-    """With `side`, it computes a gate on that stream, and joins the streams before it uses the gate."""
+    """With `side`, it computes a gate on that stream, and joins the streams before it uses the gate.
 
-    def __init__(self, side: torch.cuda.Stream | None = None) -> None:
+    If `gate_is_last`, backward begins on the side stream.
+    """
+
+    def __init__(self, side: torch.cuda.Stream | None, gate_is_last: bool) -> None:
         super().__init__()
         self.norm, self.self_attn, self.gate = nn.LayerNorm(WIDTH), Attention(), nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, WIDTH))
-        self.side = side
+        self.side, self.gate_is_last = side, gate_is_last
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = x + self.self_attn(self.norm(x))
         hidden = x.tanh()
         if self.side is None:
             return x + self.mlp(hidden) * self.gate(hidden).sin().sigmoid()
+        output = self.mlp(hidden) if self.gate_is_last else None
         self.side.wait_stream(current_stream())
         with torch.cuda.stream(self.side):
             gate = self.gate(hidden).sin().sigmoid()
         hidden.record_stream(self.side)
-        output = self.mlp(hidden)
+        output = self.mlp(hidden) if output is None else output
         current_stream().wait_stream(self.side)
         gate.record_stream(current_stream())
-        return x + output * gate
+        return x + (output + gate if self.gate_is_last else output * gate)
 
 
 class Decoder(nn.Module):
     def __init__(self, side: torch.cuda.Stream | None = None) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(VOCAB, WIDTH)
-        self.layers = nn.ModuleList(Block(side) for _ in range(DEPTH))
+        self.layers = nn.ModuleList(Block(side, place % 2 == 1) for place in range(DEPTH))
         self.lm_head = nn.Linear(WIDTH, VOCAB)
         self.devices: list[int] = []  # of each block, if they differ
 

@@ -4,6 +4,7 @@ import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from numbers import Number
 from unittest.mock import patch
 
 import torch
@@ -33,12 +34,21 @@ def _watched_op(name):
     return op if takes_tensors and not op.is_view and torch.Tag.inplace_view not in op.tags else None
 
 
+def _pass_on(op, keys, args, kwargs):
+    pairs = zip(args, op._schema.arguments, strict=False)
+    if not any(isinstance(value, Number) and str(each.type) == "Tensor" for value, each in pairs):
+        return op.redispatch(keys & _BELOW, *args, **kwargs)
+    # A number that stood for a tensor has reached Python as a number, which only a call from the top takes.
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)):
+        return op(*args, **kwargs)
+
+
 @contextmanager
 def every_op(callback):
     """`callback(op, run, args, kwargs)` takes each op's place, and `run()` gives the op's result."""
 
     def watched(op, keys, /, *args, **kwargs):
-        return callback(op, partial(op.redispatch, keys & _BELOW, *args, **kwargs), args, kwargs)
+        return callback(op, partial(_pass_on, op, keys, args, kwargs), args, kwargs)
 
     def allocating(op, usual, keys, /, *args, **kwargs):
         return callback(op, partial(usual.call_boxed, keys, *args, **kwargs), args, kwargs)

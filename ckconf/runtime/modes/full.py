@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ckconf._torch.autograd import is_result_of_latest_kernel, next_node_number
 from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.jagged import Raggedness
+from ckconf._torch.streams import StreamKey, on_stream, stream_key
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime.call import Call, Forward, Mode
@@ -98,7 +99,7 @@ class _Saved(Value):
     def get(self) -> Tensor:
         if self.source is not None and self.source[0].untyped_storage() is not self.source[1]():
             return self.source[0]  # it has been given other `data`, which autograd would read too
-        tensor = Value.get(self) if self.tensor is None else self.tensor
+        tensor = Value.get(self) if self.tensor is None or self.stream is not None else self.tensor
         if version_of(tensor) != self.version:
             raise Overwritten
         return tensor
@@ -119,6 +120,7 @@ class Frame(Packer):
         self.inputs: list[Value] = []
         self.on_replay: Callable[[], None] | None = None
         self._count = 0
+        self._stream: StreamKey | None = None  # of the first run
         self._running = True
         self._check = snapshot.check if snapshot.has_values else None
         self._first: FirstRunRecord | None = None  # of a fully checked call
@@ -135,6 +137,7 @@ class Frame(Packer):
         snapshot, keeper = self.snapshot, call.keeper
         self.in_replay, self.records = keeper.in_replay, keeper.records
         inputs = snapshot.input_tensors
+        self._stream = next(filter(None, map(stream_key, inputs)), None)
         self._held_inputs = set(map(id, inputs)) if keeper.is_idle else ()
         try:
             if self.in_replay:
@@ -204,6 +207,10 @@ class Frame(Packer):
         self.replay(saved=True, outputs=False)
 
     def replay(self, *, saved: bool, outputs: bool) -> None:
+        with on_stream(self._stream):  # a node of the module's own side stream may be the first to ask
+            self._replay(saved, outputs)
+
+    def _replay(self, saved: bool, outputs: bool) -> None:
         dropping.withdraw_offers()
         if self.on_replay is not None:
             self.on_replay()

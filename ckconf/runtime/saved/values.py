@@ -2,6 +2,9 @@
 
 A value refers to its recipe and a recipe to its inputs, never the other way round. Reference
 counting then frees whatever no saved tensor still depends on.
+
+Backward runs each node on its forward's stream, and autograd orders only the gradients between streams. So a
+value notes the stream that made it, and is handed over when another asks for it.
 """
 
 import threading
@@ -14,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, graph_is_retained, in_backward, outside_batched_backward
-from ckconf._torch.tensors import version_of
+from ckconf._torch.streams import StreamKey, stream_key, stream_with
+from ckconf._torch.tensors import hidden_from_modes, version_of
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.tensors import version_witness
 from ckconf.runtime.undo import mark, replaying, undo_since
@@ -44,10 +48,13 @@ class Value:
     # Every op makes one, so what is seldom set has its default on the class.
     held: Held | None = None
     original: "Original | None" = None
+    stream: StreamKey | None = None
 
     def __init__(self, recipe: Recipe | None = None, tensor: Tensor | None = None) -> None:
         self.recipe = recipe
         self.tensor = tensor  # any tensor on the storage
+        if tensor is not None:
+            self.stream = stream_key(tensor)
 
     def is_at_hand(self) -> bool:
         if self.tensor is None and self.original is not None and (found := self.original.find()) is not None:
@@ -55,7 +62,7 @@ class Value:
         return self.tensor is not None or self.held is not None
 
     def fill(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+        self.tensor, self.stream = tensor, stream_key(tensor)
         if graph_is_retained():
             _scratch.add(self)
         else:
@@ -64,10 +71,14 @@ class Value:
     def get(self) -> Tensor:
         if self.tensor is None and not self.is_at_hand():
             _make(self)
-        if self.held is not None:
-            return self.held.get()
-        assert self.tensor is not None
-        return self.tensor
+        tensor = self.tensor if self.held is None else self.held.get()
+        assert tensor is not None
+        if self.stream is not None and (key := stream_key(tensor)) not in (self.stream, None):
+            stream = stream_with(key)  # type: ignore[arg-type]
+            stream.wait_stream(stream_with(self.stream))
+            with hidden_from_modes():
+                tensor.record_stream(stream)
+        return tensor
 
 
 class Original:

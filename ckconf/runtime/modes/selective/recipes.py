@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.ops import without_autocast, without_function_modes
+from ckconf._torch.streams import stream_key
 from ckconf.devices import RandomState
 from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
@@ -117,7 +118,7 @@ class OpRecipe:
         value = reference()
         if value is not None and value.recipe is not None and value.tensor is None:
             if self.owner.keeps_recipes:
-                value.tensor = tensor
+                value.tensor, value.stream = tensor, stream_key(tensor)
             else:
                 value.fill(tensor)
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf._torch.ops import LeanDispatchMode, is_autocast_on, sharing_versions
+from ckconf._torch.streams import stream_key
 from ckconf._torch.tensors import is_fake, version_of
 from ckconf.devices import RandomState, backend_of, generator_state
 from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
@@ -158,7 +159,7 @@ class Tape:
 
     def hold(self, value: TapeValue, tensor: Tensor) -> None:
         """Keep the contents of a value that has a recipe, which the caller may yet drop."""
-        value.tensor, value.origin = alias(tensor), tensor
+        value.tensor, value.origin, value.stream = alias(tensor), tensor, stream_key(tensor)
         self.leaves.append((weakref.ref(value), Track(True)))
 
     def record_function(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Tensor) -> None:
