@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ckconf
-from benchmarks.harness.rules import RULES, Places
+from benchmarks.harness.rules import RULES, Places, freeze_matrices
 
 WIDTH, VOCAB, DEPTH, TOKENS = 32, 96, 4, 24
 STEPS = 4  # two of warm-up with their checks, and two like all later ones
@@ -120,7 +120,17 @@ def _join_a_fake_group(stack: ExitStack) -> None:
 
 def _ddp(apply: Any, stack: ExitStack) -> nn.Module:
     _join_a_fake_group(stack)
-    return nn.parallel.DistributedDataParallel(_alone(apply, stack), init_sync=False)
+    model = nn.parallel.DistributedDataParallel(_alone(apply, stack), init_sync=False)
+    model.register_comm_hook(None, _averaged)
+    return model
+
+
+def _averaged(state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP's own hook wants a result from the collective, and a fake group gives none."""
+    dist.all_reduce(bucket.buffer().div_(2))
+    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
 
 
 def _fsdp1(apply: Any, stack: ExitStack) -> nn.Module:
@@ -147,6 +157,8 @@ def train(setting: str, policy: str, before_step: Callable[[nn.Module], None] = 
     """Trains for a few steps, and returns the parameters."""
 
     def apply(model: nn.Module) -> nn.Module:
+        if "offload_weights" in str(POLICIES[policy]):
+            freeze_matrices(model)
         ckconf.apply(model, POLICIES[policy])
         return model
 
@@ -176,8 +188,8 @@ def main(settings: list[str]) -> int:
         for policy in POLICIES:
             try:
                 found = races(setting, policy)
-            except ckconf.PolicyError as error:
-                print(f"{setting}, {policy}: refused beforehand: {error}", flush=True)
+            except ckconf.CkconfError as error:
+                print(f"{setting}, {policy}: refused: {error}", flush=True)
                 continue
             faults += bool(found)
             for race, count in found.most_common(3):

@@ -380,6 +380,28 @@ void *stub_take_queried(void) {
     return taken < queries ? queried[taken++ % COUNT(queried)] : NULL;
 }
 
+// As it frees memory, torch's allocator records an event on each stream that `record_stream` has named, and
+// tells no trace. So the latest records wait here, each with the address that its thread was said to be freeing.
+typedef struct { void *event, *stream, *freed; int device; } Record;
+static Record records[4096];
+static size_t records_made, records_taken;
+static _Thread_local void *freeing;
+void stub_note_free(void *address) { freeing = address; }
+
+Status cudaEventRecord(void *event, void *stream) {
+    pthread_mutex_lock(&lock);
+    records[records_made++ % COUNT(records)] = (Record){event, stream, freeing, current};
+    return pthread_mutex_unlock(&lock), 0;
+}
+
+int stub_take_record(Record *found) {
+    pthread_mutex_lock(&lock);
+    if (records_made - records_taken > COUNT(records)) records_taken = records_made - COUNT(records);
+    int is_left = records_taken < records_made;
+    if (is_left) *found = records[records_taken++ % COUNT(records)];
+    return pthread_mutex_unlock(&lock), is_left;
+}
+
 Status cudaDeviceSynchronize(void) { return tally(SYNCS, 1); }
 Status cudaStreamSynchronize(void) { return tally(SYNCS, 1); }
 Status cudaEventSynchronize(void) { return counters[SYNCS]++, 0; }  // an event knows its own device

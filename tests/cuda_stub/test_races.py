@@ -1,4 +1,4 @@
-"""No policy races, and each does once one of ckconf's waits is taken out. benchmarks/races.py has every pair."""
+"""No policy races, until one of ckconf's waits is taken out. benchmarks/races.py has every pair."""
 
 import pytest
 import torch

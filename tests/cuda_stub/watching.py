@@ -34,13 +34,18 @@ def _watched_op(name):
     return op if takes_tensors and not op.is_view and torch.Tag.inplace_view not in op.tags else None
 
 
-def _pass_on(op, keys, args, kwargs):
+def _with_tensors(op, args):
+    """A number that stood for a tensor reaches Python as a number. It gets a tensor that promotes alike."""
+
+    def tensor_for(number):
+        other = next(each for each in args if isinstance(each, torch.Tensor))
+        is_wide = other.dim() and other.is_floating_point() and not isinstance(number, complex)
+        return torch.tensor(
+            number, dtype=torch.float64 if is_wide else torch.result_type(other, number), device="cpu"
+        )
+
     pairs = zip(args, op._schema.arguments, strict=False)
-    if not any(isinstance(value, Number) and str(each.type) == "Tensor" for value, each in pairs):
-        return op.redispatch(keys & _BELOW, *args, **kwargs)
-    # A number that stood for a tensor has reached Python as a number, which only a call from the top takes.
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect)):
-        return op(*args, **kwargs)
+    return [tensor_for(v) if isinstance(v, Number) and str(each.type) == "Tensor" else v for v, each in pairs]
 
 
 @contextmanager
@@ -48,7 +53,8 @@ def every_op(callback):
     """`callback(op, run, args, kwargs)` takes each op's place, and `run()` gives the op's result."""
 
     def watched(op, keys, /, *args, **kwargs):
-        return callback(op, partial(_pass_on, op, keys, args, kwargs), args, kwargs)
+        args = _with_tensors(op, args)
+        return callback(op, partial(op.redispatch, keys & _BELOW, *args, **kwargs), args, kwargs)
 
     def allocating(op, usual, keys, /, *args, **kwargs):
         return callback(op, partial(usual.call_boxed, keys, *args, **kwargs), args, kwargs)
