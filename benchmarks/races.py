@@ -120,7 +120,10 @@ def _join_a_fake_group(stack: ExitStack) -> None:
 
 def _ddp(apply: Any, stack: ExitStack) -> nn.Module:
     _join_a_fake_group(stack)
-    model = nn.parallel.DistributedDataParallel(_alone(apply, stack), init_sync=False)
+    # So it keeps its first buckets. It would read the new ones from the device, and the stub has no values.
+    model = nn.parallel.DistributedDataParallel(
+        _alone(apply, stack), init_sync=False, find_unused_parameters=True
+    )
     model.register_comm_hook(None, _averaged)
     return model
 

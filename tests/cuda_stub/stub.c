@@ -218,7 +218,8 @@ Status cudaHostAlloc(void **start, size_t size) {
     return error ? fail(error) : 0;
 }
 
-Status cudaFree(void *start) { return tally(SYNCS, start != NULL), release(start); }
+Status cudaDeviceSynchronize(void);
+Status cudaFree(void *start) { return start ? cudaDeviceSynchronize() : touch(), release(start); }
 Status cudaFreeHost(void *start) { return release(start); }
 
 Status cudaMemGetInfo(size_t *free, size_t *total) {
@@ -370,41 +371,39 @@ MAKES_HANDLE(cuModuleGetFunction)
 MAKES_HANDLE(cublasCreate_v2)
 MAKES_HANDLE(cudnnCreate)
 
-// The latest events that this thread has been told are over. `stub_take_queried` gives each once, then NULL.
-static _Thread_local void *queried[64];
-static _Thread_local size_t queries, taken;
-Status cudaEventQuery(void *event) { return queried[queries++ % COUNT(queried)] = event, 0; }
+// Each call that puts work in order waits in a log for timeline.py. A callback would not do: some are made under
+// the allocator's lock, or while Python unwinds an exception.
+enum { RECORD, WAIT, QUERY, EVENT_SYNC, STREAM_SYNC, DEVICE_SYNC };
+typedef struct { void *event, *stream, *freed; pthread_t thread; int kind, device; } Entry;
+static Entry entries[1 << 16];
+static size_t entries_made, entries_taken;
 
-void *stub_take_queried(void) {
-    if (queries - taken > COUNT(queried)) taken = queries - COUNT(queried);
-    return taken < queries ? queried[taken++ % COUNT(queried)] : NULL;
-}
-
-// As it frees memory, torch's allocator records an event on each stream that `record_stream` has named, and
-// tells no trace. So the latest records wait here, each with the address that its thread was said to be freeing.
-typedef struct { void *event, *stream, *freed; int device; } Record;
-static Record records[4096];
-static size_t records_made, records_taken;
-static _Thread_local void *freeing;
-void stub_note_free(void *address) { freeing = address; }
-
-Status cudaEventRecord(void *event, void *stream) {
+static Status note(int kind, void *event, void *stream, void *freed) {
     pthread_mutex_lock(&lock);
-    records[records_made++ % COUNT(records)] = (Record){event, stream, freeing, current};
+    entries[entries_made++ % COUNT(entries)] = (Entry){event, stream, freed, pthread_self(), kind, current};
     return pthread_mutex_unlock(&lock), 0;
 }
 
-int stub_take_record(Record *found) {
+int stub_take_entry(Entry *found) {
     pthread_mutex_lock(&lock);
-    if (records_made - records_taken > COUNT(records)) records_taken = records_made - COUNT(records);
-    int is_left = records_taken < records_made;
-    if (is_left) *found = records[records_taken++ % COUNT(records)];
+    if (entries_made - entries_taken > COUNT(entries)) entries_taken = entries_made - COUNT(entries);
+    int is_left = entries_taken < entries_made;
+    if (is_left) *found = entries[entries_taken++ % COUNT(entries)];
     return pthread_mutex_unlock(&lock), is_left;
 }
 
-Status cudaDeviceSynchronize(void) { return tally(SYNCS, 1); }
-Status cudaStreamSynchronize(void) { return tally(SYNCS, 1); }
-Status cudaEventSynchronize(void) { return counters[SYNCS]++, 0; }  // an event knows its own device
+// As it frees memory, torch's allocator records an event on each stream that `record_stream` has named.
+static _Thread_local void *freeing;
+void stub_note_free(void *address) { freeing = address; }
+
+Status cudaEventRecord(void *event, void *stream) { return note(RECORD, event, stream, freeing); }
+Status cudaEventRecordWithFlags(void *event, void *stream) { return note(RECORD, event, stream, NULL); }
+Status cudaStreamWaitEvent(void *stream, void *event) { return note(WAIT, event, stream, NULL); }
+Status cudaEventQuery(void *event) { return note(QUERY, event, NULL, NULL); }
+Status cudaDeviceSynchronize(void) { return tally(SYNCS, 1), note(DEVICE_SYNC, NULL, NULL, NULL); }
+Status cudaStreamSynchronize(void *stream) { return tally(SYNCS, 1), note(STREAM_SYNC, NULL, stream, NULL); }
+// An event knows its own device, so this makes no context.
+Status cudaEventSynchronize(void *event) { return counters[SYNCS]++, note(EVENT_SYNC, event, NULL, NULL); }
 Status cudaEventElapsedTime(float *milliseconds) { return *milliseconds = 1, 0; }
 Status cudaStreamGetPriority(void *stream, int *priority) { return *priority = 0, 0; }
 Status cudaStreamIsCapturing(void *stream, int *status) { return *status = cudaStreamCaptureStatusNone, 0; }
