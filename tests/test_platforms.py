@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import ckconf
+from ckconf.devices.cuda.allocator_settings import allocator_settings
 from ckconf.devices.local import usable_bytes
 
 SOURCES = sorted(Path(ckconf.__file__).parent.rglob("*.py"))
@@ -59,6 +60,13 @@ def test_advice_on_windows_names_no_setting_that_it_ignores(monkeypatch):
         patch.setattr(sys, "platform", "win32")
         advice = estimate.shortfall(estimate.peak_bytes)
     assert "fragmentation" in advice and "expandable_segments" not in advice
+
+
+def test_and_an_estimate_there_ignores_it_too(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    assert allocator_settings(None).expandable
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert not allocator_settings(None).expandable
 
 
 @pytest.mark.slow

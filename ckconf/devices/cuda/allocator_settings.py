@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ckconf.devices.local import has_expandable_segments
 from ckconf.errors import CkconfError
 from ckconf.policy.faults import quote, suggest
 
@@ -65,6 +66,8 @@ def allocator_settings(text: str | None) -> AllocatorSettings:
         if not colon:
             raise CkconfError(f"{origin}: {quote(entry)} is not key:value, as in expandable_segments:True.")
         if key.startswith("pinned_") or key in _NO_EFFECT or entry == "backend:native":
+            continue
+        if key == "expandable_segments" and text is None and not has_expandable_segments():
             continue
         if key not in _KEYS and text is not None:
             raise CkconfError(f"{origin}: {quote(key)} is not a setting. {suggest(key, _KEYS)}")
