@@ -1,19 +1,30 @@
 """CUDA's current stream, at a tenth of the public function's cost."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ckconf._torch.missing import private_or
+
 StreamKey = tuple[int, int, int]  # the stream's id, and its device's index and type
+
+
+def _public_key(index: int) -> StreamKey:
+    stream = torch.cuda.current_stream(index)
+    return stream.stream_id, stream.device_index, stream.device_type
+
+
+_current_key: Callable[[int], StreamKey] = private_or("torch._C._cuda_getCurrentStream", _public_key)
 
 
 def stream_key(tensor: Tensor) -> StreamKey | None:
     """The stream on which an op would read the tensor now. None unless it is a plain tensor on a GPU."""
     if type(tensor) is not Tensor or not tensor.is_cuda:
         return None
-    return torch._C._cuda_getCurrentStream(tensor.get_device())
+    return _current_key(tensor.get_device())
 
 
 def stream_with(key: StreamKey) -> Any:
@@ -21,6 +32,6 @@ def stream_with(key: StreamKey) -> Any:
 
 
 def on_stream(key: StreamKey | None) -> AbstractContextManager[Any]:
-    if key is None or key == torch._C._cuda_getCurrentStream(key[1]):
+    if key is None or key == _current_key(key[1]):
         return nullcontext()
     return torch.cuda.stream(stream_with(key))
