@@ -166,7 +166,7 @@ def test_fake_tensors_take_and_free_memory_in_the_allocators_order(kind, tmp_pat
 
 
 ON_THE_SECOND_GPU = """
-import sys, torch
+import os, sys, torch
 from ckconf.runtime.offload import Offloader
 from tests import cuda_stub
 from tests.offload.harness import *
@@ -175,7 +175,8 @@ torch.cuda.set_device(1)
 model, x = chain().to("cuda:1"), torch.randn(64, 32, device="cuda:1")
 for kind in ("cpu", "disk"):
     gradients(model, forward(model, x, Offloader(kind, sys.argv[1])))
-print(cuda_stub.contexts())
+print(cuda_stub.contexts(), flush=True)
+os._exit(0)  # Python's own exit can abort in autograd's thread, straight after a backward
 """
 
 
