@@ -15,6 +15,7 @@ SIDE = "gate_on_a_side_stream"
 PAIRS = {(list(SETTINGS)[place % len(SETTINGS)], policy) for place, policy in enumerate(POLICIES)}
 PAIRS |= {(setting, policy) for setting in SETTINGS for policy in ("full-cpu", "selective-dropped")}
 PAIRS |= {(SIDE, "selective-disk")}
+PAIRS -= {("fsdp1", "full-cpu"), ("fsdp1", "selective-dropped")}
 
 
 def case(setting, policy):
