@@ -42,6 +42,7 @@ def without_waits_of(monkeypatch, owner, name):
 FAULTS = {
     "a copy waits for no kernel": ("alone", "full-cpu", host.PinnedCopy, "_start"),
     "no kernel waits for a copy": ("alone", "full-cpu", host.PinnedCopy, "release"),
+    "no kernel waits for a weight": ("alone", "ckpt=offload_weights", host.PinnedCopy, "release"),
     "no stream waits for a recomputed tensor": (SIDE, "selective", values.Value, "get"),
 }
 

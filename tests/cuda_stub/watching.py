@@ -1,5 +1,6 @@
 """Shows a timeline what dispatch modes miss: the ops of every thread, and the hand-overs between threads."""
 
+import ctypes
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
@@ -9,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 
+from ckconf._torch.tensors import address_of
 from ckconf.runtime.offload import disk
 from ckconf.runtime.offload.worker import DiskTask
 
@@ -78,10 +80,11 @@ def hand_overs(now, follow, touch):
     """Orders the threads where one starts or joins another, and around each of the disk store's tasks.
 
     `now()` gives the running thread's clock, and `follow(clock)` puts the thread after one.
-    `touch(tensor, is_write, name)` is told what a file is read into or written from.
+    `touch(address, nbytes, is_write, name)` is told of the host's memory that files and `memmove` use.
     """
     start, join, bytes_of = threading.Thread.start, threading.Thread.join, disk._bytes_of
     make, wait, cancel = DiskTask.__init__, DiskTask.wait, DiskTask.cancel
+    memmove = ctypes.memmove
 
     def ordered(owner, work):
         begun = now()
@@ -109,10 +112,22 @@ def hand_overs(now, follow, touch):
 
     def touching(data):
         is_read_into = "read" in sys._getframe(1).f_code.co_name
-        touch(data, is_read_into, "reading a file" if is_read_into else "writing a file")
+        touch(
+            address_of(data),
+            data.nbytes,
+            is_read_into,
+            "reading a file" if is_read_into else "writing a file",
+        )
         return bytes_of(data)
 
+    def moving(target, source, nbytes):
+        for address, is_write in ((source, False), (target, True)):
+            if isinstance(address, int):
+                touch(address, nbytes, is_write, "memmove")
+        return memmove(target, source, nbytes)
+
     with (
+        patch.object(ctypes, "memmove", moving),
         patch.multiple(threading.Thread, start=starting, join=after(join)),
         patch.multiple(DiskTask, wait=after(wait), cancel=after(cancel)),
         patch.object(DiskTask, "__init__", lambda task, work: make(task, ordered(task, work))),
