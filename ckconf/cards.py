@@ -12,6 +12,10 @@ from difflib import get_close_matches
 _GIB = 2**30
 
 CONTEXT_BYTES = _GIB  # for the CUDA context and its kernels, which torch's allocator cannot have
+# What NCCL takes beside that for one communicator. It grows with the speed of the links between GPUs
+# (github.com/NVIDIA/nccl/issues/986). Issue 964 there measures 688 MB on A100s with NVLink, and issue 864
+# reports 1.6 GB, which is taken for the faster links of compute capability 9 and 10.
+_NCCL_BYTES, _FAST_NCCL_BYTES = 688 * 2**20, int(1.6 * _GIB)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,12 @@ class Card:
     @property
     def capacity(self) -> int:
         """What torch's allocator may take."""
-        return self.memory - CONTEXT_BYTES
+        return self.capacity_among(1)
+
+    def capacity_among(self, ranks: int) -> int:
+        """What torch's allocator may take on each of that many ranks."""
+        nccl = _FAST_NCCL_BYTES if self.capability[0] in (9, 10) else _NCCL_BYTES
+        return self.memory - CONTEXT_BYTES - (nccl if ranks > 1 else 0)
 
 
 _PCIE = {3: 15.75e9, 4: 31.5e9, 5: 63e9}  # 16 lanes, by generation

@@ -1,5 +1,7 @@
 """`nn.Module`'s internals."""
 
+from typing import Any
+
 from torch import nn
 
 from ckconf._torch.missing import REENTRANT, needed_for, private_or
@@ -48,6 +50,11 @@ def remove_forward_hooks(module: nn.Module, *hooks: object) -> None:
         for key in [key for key, hook in table.items() if hook in hooks]:
             module._forward_hooks_always_called.pop(key, None)
             del table[key]
+
+
+def forward_hook_tables(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The module's hooks from before its forward and from after it, by their handles' ids."""
+    return module._forward_pre_hooks, module._forward_hooks
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

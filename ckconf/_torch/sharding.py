@@ -1,8 +1,8 @@
-"""A process group that connects nothing, and FSDP2's record of how it sharded a model."""
+"""Process groups, one of which connects nothing, and FSDP2's record of how it sharded a model."""
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.missing import ESTIMATES, SHARDING, explained, needed_for
 
+_RANKS = "training on several ranks"
 _MESHES = "estimates for several ranks"
 # Groups are named by a counter, and C++ keeps one table of names for the whole process.
 _NAMES_SKIPPED = 10**9
@@ -56,6 +57,23 @@ def _meshes_on(device: torch.device) -> Any:
         mesh._thread_id = ("fake", *names) if root is None else root._thread_id
 
     return patch.object(mesh_class, "__init__", init)
+
+
+@explained(_RANKS)
+def collectives_begun() -> int:
+    """By this process, in all its groups. NCCL leaves sends and receives out of its count."""
+    count = 0
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    for group in groups:
+        with suppress(RuntimeError):  # a backend that keeps no count
+            count += group._get_sequence_number_for_group()
+    return count
+
+
+@explained(_RANKS)
+def default_store() -> Any:
+    """Where the ranks met."""
+    return dist.distributed_c10d._get_default_store()
 
 
 @needed_for(ESTIMATES)

@@ -40,6 +40,9 @@ class Outcome:
         except Exception as error:
             self._record(error, speak=True)
             if self._ranks.launched:  # the others may be waiting for this rank, and its leaving ends them
+                from ckconf.runtime.ranks import announce_refusal
+
+                announce_refusal(error)
                 sys.exit(self.status)
 
     def _record(self, error: Exception, *, speak: bool) -> None:

@@ -75,7 +75,8 @@ def _longest(session: Session, data: TextData, policy: Policy, options: dict[str
         longer = Job(settings, job.ranks, session.request.launched_from)
         return longer.estimate(policy, card=options["target"])
 
-    room, most = Room.of(options["budget"], options["reserve"], options["capacity"]), 2**24
+    room = Room.of(options["budget"], options["reserve"], options["capacity"], options["world_size"])
+    most = 2**24
     length, found = largest_fitting(
         estimate_at, room, options["start"], options["known"], most=most, tolerance=0.01, smallest="one token"
     )

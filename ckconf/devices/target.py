@@ -40,7 +40,11 @@ class Target:
 
 
 def target_for(
-    name: str | None, device: torch.device, capacity: int | str | None = None, allocator: str | None = None
+    name: str | None,
+    device: torch.device,
+    capacity: int | str | None = None,
+    allocator: str | None = None,
+    ranks: int = 1,
 ) -> Target:
     """The target that a user names, by default the device that the model is on."""
     text = str(name or ("cpu" if device.type == "meta" else device.type)).strip()
@@ -62,7 +66,7 @@ def target_for(
         raise CkconfError(f"target: {quote(text)} is not one of cpu, cuda or a card. {nearest_cards(text)}")
     settings = allocator_settings(allocator)
     if room is None and card is not _ANY_GPU:
-        room = max(min(card.capacity, int(settings.memory_fraction * card.memory)), 0)
+        room = max(min(card.capacity_among(ranks), int(settings.memory_fraction * card.memory)), 0)
     return Target(card=card, capacity=room, allocator=settings)
 
 

@@ -15,6 +15,7 @@ from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.step import Step
+from ckconf.memory.tracing.parallel import world_size_of
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import Policy, format_size, load_layers
 
@@ -55,7 +56,9 @@ def advise(
     for other settings of the command line, so that LoRA and fewer bits for the weights can be tried too.
     The other keywords are those of `estimate`.
     """
-    room = Room.of(budget, reserve, placement.get("capacity"))
+    room = Room.of(
+        budget, reserve, placement.get("capacity"), world_size_of(model, placement.get("world_size", 1))
+    )
     placement["target"] = target_of_budget(budget, target)
     build = rebuild or partial(changed_step, model, step)
 

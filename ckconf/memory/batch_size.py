@@ -18,6 +18,7 @@ from ckconf.memory.search import largest_fitting
 from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.fake_model import BATCH, FakeModel, fake_model
+from ckconf.memory.tracing.parallel import world_size_of
 from ckconf.memory.tracing.shape_tensor import info_of
 from ckconf.memory.trial import Trial
 from ckconf.policy import format_size
@@ -54,7 +55,9 @@ def largest_batch(
     the estimate of the step as it is, spares a trace. The other keywords are those of `estimate`.
     """
     check_arguments(model, step)
-    room = Room.of(budget, reserve, placement.get("capacity"))
+    room = Room.of(
+        budget, reserve, placement.get("capacity"), world_size_of(model, placement.get("world_size", 1))
+    )
     target = target_of_budget(budget, target)
     trial = Trial.of(model, policy)
     if (given := batch_size_of(step.batch)) is None:

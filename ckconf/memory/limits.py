@@ -11,6 +11,7 @@ from ckconf.errors import BudgetError, CkconfWarning
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room
 from ckconf.policy import Policy, format_size
+from ckconf.runtime.ranks import world_size
 
 _SMALLEST_CARD = 2**30
 _WORTH_A_WORD = 2**26  # bytes
@@ -77,14 +78,20 @@ class Limits:
     def capacity(self, estimate: Estimate | None = None) -> Room | None:
         """What `fits` names, or else the estimate's own target, if that has a capacity."""
         fits = self.policy.validate.fits
+        # A rank of a real job has NCCL's buffers, even where its estimate is of the model by itself.
+        ranks = max(world_size(), 1 if estimate is None else estimate.world_size)
         if isinstance(fits, str):
-            return Room.of(fits, self.reserve + self.stranded)
+            return Room.of(fits, self.reserve + self.stranded, ranks=ranks)
         if fits is not None:
             return Room(capacity=fits, reserve=self.reserve + self.stranded)
         if estimate is None or estimate.capacity_bytes is None:
             return None
         card = CARDS.get(estimate.target or "")
-        name = card.name if card and card.capacity == estimate.capacity_bytes else None
+        name = (
+            card.name
+            if card and card.capacity_among(estimate.world_size) == estimate.capacity_bytes
+            else None
+        )
         return Room(capacity=estimate.capacity_bytes, card=name, reserve=self.reserve)
 
     def check_estimate(
@@ -109,7 +116,7 @@ class Limits:
                 warnings.warn(f"{self._key('fits')}: {unchecked}", CkconfWarning, stacklevel=3)
                 return self.check_host(estimate.host_bytes, "estimated")
             estimate = on_card(self.card)
-        if (room := self.capacity()) and not room.holds(estimate):
+        if (room := self.capacity() and self.capacity(estimate)) and not room.holds(estimate):
             raise refuse("fits", f"the step does not fit {room}. {room.refusal(estimate)}", room, estimate)
         if room is None and self.policy.validate.budget is not None:
             self._warn_of_fragmentation(self.policy.validate.budget, estimate)

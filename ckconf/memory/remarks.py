@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from ckconf import runtime
-from ckconf.cards import CONTEXT_BYTES
 from ckconf.memory.tiling_advice import tiling_advice
 from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import Allocation
@@ -36,10 +35,11 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
     lines += _left_unquantized(fake)
     if target.is_any_gpu:
         lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
-    if target.kind == "cuda":
+    if target.card is not None:
+        left = target.card.memory - target.card.capacity_among(fake.parallelism.world_size)
         lines.append(
             "the CUDA context, NCCL's buffers and other processes lie outside these figures. A card's "
-            f"capacity leaves {format_size(CONTEXT_BYTES)} for them: add `reserve` if they need more."
+            f"capacity leaves {format_size(left)} for them: add `reserve` if they need more."
         )
     if target.allocator.not_modelled:
         lines.append(f"the allocator behaves as it does without {', '.join(target.allocator.not_modelled)}.")

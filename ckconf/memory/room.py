@@ -18,13 +18,17 @@ class Room:
     reserve: int = 0
 
     @classmethod
-    def of(cls, budget: int | str, reserve: int | str = 0, capacity: int | str | None = None) -> Self:
+    def of(
+        cls, budget: int | str, reserve: int | str = 0, capacity: int | str | None = None, ranks: int = 1
+    ) -> Self:
         """`budget` is a size or a card. A `capacity` replaces the card's, or holds beside the size."""
         card, spare = find_card(str(budget)), _size("reserve", reserve)
         given = None if capacity is None else _size("capacity", capacity)
         if card is not None:
             named = card.name if given is None else None
-            return cls(capacity=card.capacity if given is None else given, card=named, reserve=spare)
+            return cls(
+                capacity=card.capacity_among(ranks) if given is None else given, card=named, reserve=spare
+            )
         refuse_unknown_card(budget)
         return cls(budget=_size("budget", budget), capacity=given, reserve=spare)
 

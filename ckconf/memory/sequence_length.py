@@ -15,6 +15,7 @@ from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.search import largest_fitting
 from ckconf.memory.step import Step, check_arguments
 from ckconf.memory.tracing.fake_model import fake_model
+from ckconf.memory.tracing.parallel import world_size_of
 from ckconf.memory.trial import Trial
 from ckconf.policy import format_size
 
@@ -67,7 +68,9 @@ def longest_sequence(
     for name, length in (("start", start), ("most", 1 if most is None else most)):
         if type(length) is not int or length < 1:
             raise CkconfError(f"{name} must be a whole number of tokens from 1 up, not {length!r}.")
-    room = Room.of(budget, reserve, placement.get("capacity"))
+    room = Room.of(
+        budget, reserve, placement.get("capacity"), world_size_of(model, placement.get("world_size", 1))
+    )
     target = target_of_budget(budget, target)
     trial = cache(partial(Trial.of, model, policy))
     most = most or _positions(model) or _LONGEST

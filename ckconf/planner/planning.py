@@ -16,7 +16,7 @@ from ckconf.memory import Estimate, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
 from ckconf.memory.tracing.fake_model import fake_model
-from ckconf.memory.tracing.parallel import Parallel
+from ckconf.memory.tracing.parallel import Parallel, world_size_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
@@ -155,7 +155,9 @@ class Planner:
 
     def plan(self, budget: int | str, reserve: int = 0) -> Outcome:
         """`budget` is a size, or the card that is the target. Raises `BudgetError` if nothing fits."""
-        room = Room.of(budget, reserve, self._capacity)
+        room = Room.of(
+            budget, reserve, self._capacity, world_size_of(self._model, self._placement["world_size"])
+        )
         if room.card not in (None, self._target.name):
             raise CkconfError(f"budget is the card {room.card}, but the target is {self._target.name}.")
         for planner in self._widening():

@@ -26,6 +26,7 @@ class Mode:
     """How a region runs its calls. Each region has an instance, which holds what that mode has learnt."""
 
     rounds: ClassVar[Literal["nothing", "gradients", "values"]] = "nothing"  # by summing otherwise
+    repeats_forward: ClassVar[bool] = False  # in a replay, or for each tile
     acts_without_gradients: ClassVar[bool] = False
     takes_logits: ClassVar[bool] = False  # else a chunked head's output is made whole for it
     recomputes_when_compiled: ClassVar[bool] = True

@@ -1,6 +1,7 @@
 """One call of a wrapped module, outside torch.compile."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +13,17 @@ from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
 from ckconf.runtime.modes.tiling.call import TileTranscript
+from ckconf.runtime.ranks import watch_for_refusals
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.sample_check import settle_samples
 from ckconf.runtime.replay.schedule import is_checked_step
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.walk import CallWalk, LazyParameters
+from ckconf.runtime.residency import residency_of
 from ckconf.runtime.residency.offloaded import Pager, note_block, refuse_other_owners, take_late_weights
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.saved.pinning import DataWatcher
+from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import interruptible
 
 
@@ -44,12 +48,17 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
         settle_samples()
         if is_checked_step(region.calls):
             region.habits.takes_data = _takes_data(module)
+            watch_for_refusals()  # the group may have been formed since `apply`
     try:
         if not mode.takes_logits:
             args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
         call = Call(module, forward, args, kwargs, keeper)
         is_watched = region.habits.takes_data and function_mode_of(DataWatcher) is None
-        output = _run_watched(mode, call) if is_watched else mode.run(call)
+        run = partial(_run_watched, mode, call) if is_watched else partial(mode.run, call)
+        residency = residency_of(module) if mode.repeats_forward else None
+        output = (
+            run() if residency is None else residency.run_whole(module, [*tensors_in((args, kwargs))], run)
+        )
     except RuntimeError as error:
         if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
             raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error

@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from ckconf.runtime.offload import Offloader
+from ckconf.runtime.ranks import watch_for_refusals
 from ckconf.runtime.region import Region, RuleRecord
 from ckconf.runtime.residency.offloaded import (
     Pager,
@@ -77,6 +78,7 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
             refuse_other_owners(region.module, region.label)
     _place_weights(model, made.values())
     _take_wrappers_off(model)
+    watch_for_refusals()
     for module in made.keys() | ancestors:
         Wrapper(module, made.get(module)).put_on()
     return list(made.values())

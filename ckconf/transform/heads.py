@@ -31,8 +31,11 @@ def find_heads(root: Node, blocks: list[Node]) -> list[Node]:
     reached = root.walk(lambda node: node not in closed and not _is_projection(node))
     projections = [node for node in reached if _is_projection(node)]
     vocabularies = {m.num_embeddings for m in nodes if isinstance(m, nn.Embedding)}
-    named = [node for node in projections if any(map(_HEAD_KEY.fullmatch, node.name.split(".")))]
     wide = [node for node in projections if getattr(node.module, "out_features", None) in vocabularies]
+    # A stage of a U-Net has blocks between projections of its own, which lead on to the next stage.
+    stages = {each for block in closed for each in _ancestors(block) if _is_listed(each)}
+    projections = [node for node in projections if node in wide or stages.isdisjoint(_ancestors(node))]
+    named = [node for node in projections if any(map(_HEAD_KEY.fullmatch, node.name.split(".")))]
     # A library's model without a head ends in something else, such as a pooler.
     last = [] if root in speakers else [node for node in projections[-1:] if _follows(node, blocks, root)]
     return ([node for node in named if node in wide] or named or wide or last)[-1:]
@@ -72,6 +75,15 @@ def _declared(node: Node, getters: Iterable[str]) -> Iterator[nn.Module]:
             continue
         parts = found if isinstance(found, tuple | list | nn.ModuleList) else [found]
         yield from (part for part in parts if isinstance(part, nn.Module) and list(part.parameters()))
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    while node.parent is not None:
+        yield (node := node.parent)
+
+
+def _is_listed(node: Node) -> bool:
+    return node.parent is not None and isinstance(node.parent.module, nn.ModuleList)
 
 
 def _is_projection(node: Node) -> bool:

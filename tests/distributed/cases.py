@@ -55,6 +55,8 @@ WITH_COLLECTIVES = [
     for parallel, model in [("ddp", "all_reduce"), ("ddp", "functional"), ("fsdp", "all_gather")]
     for policy in ("full", "selective")
 ]
+WITH_UNEQUAL_CHECKS = [Case("ddp", "unwritten", "full"), Case("fsdp", "unwritten", "reentrant")]
+READING_A_WEIGHT = Case("fsdp", "post_norm", "selective_sqrt")
 APPLIED_LAST = [
     Case(parallel, "perceiver", policy, apply_first=False)
     for parallel, policy in product(PARALLEL, ("sqrt", "reentrant"))
@@ -72,6 +74,9 @@ WITH_OPTIONS = [
 ON_CPU = [
     *SIZED,
     *WITH_COLLECTIVES,
+    *WITH_UNEQUAL_CHECKS,
+    READING_A_WEIGHT,
+    Case("fsdp", "kept", "sqrt"),
     *APPLIED_LAST,
     *WITH_OPTIONS,
     *(Case("fsdp", policy=policy) for policy in FURTHER_POLICIES),

@@ -1,5 +1,7 @@
 """Small models whose activations outweigh their weights. Each returns its loss from `loss(model, batch)`."""
 
+import threading
+import time
 from dataclasses import dataclass
 
 import torch
@@ -128,6 +130,46 @@ class SharedStatisticsBlock(Block):
         return super().forward(x - mean)
 
 
+class _SavesUnwrittenMemory(torch.autograd.Function):
+    """As flash-attn saves a random state that it has not filled. Only rank 0's is the same in each run."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, torch.full((2,), time.perf_counter_ns() * dist.get_rank()))
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+class UnwrittenBlock(Block):
+    """It ends in a collective, as under tensor parallelism."""
+
+    def forward(self, x):
+        return _SumOverRanks.apply(super().forward(_SavesUnwrittenMemory.apply(x)), _reduce_in_place)
+
+
+class KeptStack(Stack):
+    """Rank 0 alone keeps the blocks' outputs and has another thread, as for a logger."""
+
+    def forward(self, x):
+        if dist.get_rank() == 0:
+            threading.Timer(1, list).start()
+        self.kept, x = [], self.embed(x)
+        for block in self.blocks:
+            x = block(x)
+            self.kept += [x.detach()] * (dist.get_rank() == 0)
+        return self.head(x).square().mean()
+
+
+class PostNormBlock(Block):
+    """A selective region needs a weight to make its output again."""
+
+    def forward(self, x):
+        return self.norm(super().forward(x))
+
+
 class BatchNormBlock(Block):
     def __init__(self):
         super().__init__()
@@ -141,6 +183,9 @@ MODELS = {
     "stack": Stack,
     "perceiver": Perceiver,
     "routed": lambda: Stack(RoutedBlock),
+    "unwritten": lambda: Stack(UnwrittenBlock),
+    "kept": KeptStack,
+    "post_norm": lambda: Stack(PostNormBlock),
     "sync_batch_norm": lambda: Stack(BatchNormBlock),
     **{name: lambda name=name: Stack(lambda: SharedStatisticsBlock(name)) for name in COLLECTIVES},
 }

@@ -49,6 +49,7 @@ def collectives_so_far():
 
 def train(model, case, batch, scratch):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    counts = []
     for _ in range(STEPS):
         optimizer.zero_grad()
         before = collectives_so_far()
@@ -59,7 +60,8 @@ def train(model, case, batch, scratch):
         directories = {path.parent.name for path in scratch.glob(f"ckconf-{os.getpid()}-*/*")}
         loss.backward()
         optimizer.step()
-    return {"collectives": collectives_so_far() - before, "directories": directories}
+        counts.append(collectives_so_far() - before)
+    return {"collectives": counts[-1], "collectives_by_step": counts, "directories": directories}
 
 
 def run(case, mesh, scratch):

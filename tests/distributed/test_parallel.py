@@ -5,7 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.distributed.cases import ON_CPU, ON_GPUS, SIZED, WITH_COLLECTIVES, Case
+from tests.distributed.cases import (
+    ON_CPU,
+    ON_GPUS,
+    READING_A_WEIGHT,
+    SIZED,
+    WITH_COLLECTIVES,
+    WITH_UNEQUAL_CHECKS,
+    Case,
+)
 from tests.distributed.launching import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchrun")]
@@ -65,6 +73,17 @@ def test_a_collective_is_repeated_once_unless_it_is_kept(results, case):
     repeated = 0 if case.policy == "selective" else BLOCKS
     for result, plain in zip(results(case), results(case.baseline), strict=True):
         assert result["collectives"] == plain["collectives"] + repeated
+
+
+@pytest.mark.parametrize("case", WITH_UNEQUAL_CHECKS, ids=str)
+def test_a_check_that_finds_a_difference_on_one_rank_repeats_no_more_collectives_there(results, case):
+    for result, plain in zip(results(case), results(case.baseline), strict=True):
+        assert result["collectives_by_step"] == [count + BLOCKS for count in plain["collectives_by_step"]]
+
+
+def test_a_selective_group_gathers_no_block_again_for_a_norm(results):
+    for result, plain in zip(results(READING_A_WEIGHT), results(READING_A_WEIGHT.baseline), strict=True):
+        assert result["collectives_by_step"] == plain["collectives_by_step"]
 
 
 @pytest.mark.parametrize("policy", ["full", "selective", "disk"])

@@ -13,6 +13,7 @@ import ckconf
 from ckconf.cards import CARDS, CONTEXT_BYTES
 from ckconf.devices.cuda.allocator_settings import allocator_settings
 from ckconf.memory import largest_batch, longest_sequence, validate
+from ckconf.policy import format_size
 from tests.memory.truth import mean_square
 
 MIB, GIB = 2**20, 2**30
@@ -59,6 +60,24 @@ def test_a_card_is_named_in_any_case_and_gives_the_capacity(name):
     assert estimate.capacity_bytes == CARDS["h100"].memory - CONTEXT_BYTES
     assert estimate.by_device == {"cuda:0": estimate.peak_bytes}
     assert estimate.peak_bytes < estimate.reserved_bytes
+
+
+@pytest.mark.parametrize(("card", "nccl"), [("a100-80gb", 688 * MIB), ("h100", int(1.6 * 1024 * MIB))])
+def test_several_ranks_leave_room_for_nccl_wherever_a_card_is_named(card, nccl):
+    ranks = {"world_size": 8, "parallel": "ddp"}
+    estimate = ckconf.estimate(*mlp(8, 2, 32), target=card, **ranks)
+    assert estimate.capacity_bytes == CARDS[card].memory - CONTEXT_BYTES - nccl
+    # This leaves one rank room for the step, and eight none.
+    reserve = CARDS[card].capacity - nccl - MIB
+    policy = {"validate": {"fits": card, "reserve": f"{reserve}B"}}
+    validate(*mlp(8, 2, 32), policy)
+    for refused in (
+        partial(validate, *mlp(8, 2, 32), policy),
+        partial(largest_batch, *mlp(8, 2, 32), budget=card, reserve=reserve),
+        partial(ckconf.plan, *mlp(8, 2, 32), budget=card, reserve=reserve),
+    ):
+        with pytest.raises(ckconf.BudgetError, match=f"{card}'s capacity of {format_size(reserve + MIB)}"):
+            refused(**ranks)
 
 
 def test_a_cpu_reserves_nothing_and_has_a_verdict_only_with_a_capacity():

@@ -64,6 +64,39 @@ def test_a_model_that_spans_two_devices_keeps_its_logits_chunked(moved):
     assert not [note for note in handle.notes if "adapters" not in note]
 
 
+def sixteen_bit_head(width, words, rows):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(width, words, bias=False, device="cuda", dtype=torch.bfloat16)
+    )
+    ckconf.apply(model, {"rules": {"head": {"match": {"name": "0"}, "mode": "chunked_loss", "rows": 64}}})
+    x = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+    return model, (x, torch.randint(words, (rows,), device="cuda"))
+
+
+def float_loss(model, batch):
+    return torch.nn.functional.cross_entropy(model(batch[0]).float(), batch[1])
+
+
+@pytest.mark.cuda
+def test_a_tile_adds_to_a_sixteen_bit_heads_gradient_inside_its_matmul():
+    model, batch = sixteen_bit_head(4096, 32768, 256)
+    before, weight = torch.cuda.memory_allocated(), model[0].weight
+    torch.cuda.reset_peak_memory_stats()
+    float_loss(model, batch)
+    # The sum in float32 is twice the weight, and a product beside it would be once more.
+    assert 2 * weight.nbytes < torch.cuda.max_memory_allocated() - before < 2.5 * weight.nbytes
+
+
+@pytest.mark.gpu
+def test_that_gradient_is_the_plain_one():
+    model, batch = sixteen_bit_head(128, 1000, 1024)
+    float_loss(model, batch).backward()
+    exact = model[0].weight.detach().double().requires_grad_()
+    torch.nn.functional.cross_entropy(batch[0].double() @ exact.T, batch[1]).backward()
+    assert (model[0].weight.grad - exact.grad).norm() < 0.02 * exact.grad.norm()
+
+
 @pytest.mark.gpu
 def test_tiles_give_the_plain_gradients_with_the_fused_dropout():
     plain = Tiny()

@@ -268,6 +268,15 @@ def test_parts_are_recognized_by_what_they_hold():
     }
 
 
+def test_a_projection_around_the_blocks_of_a_stage_is_no_head():
+    def stage():
+        return module("Stage", proj_in=linear(), blocks=listed(block, 2), proj_out=linear())
+
+    assert not find_roles(module(stages=listed(stage, 2), conv_out=nn.Conv1d(4, 4, 1)))["head"]
+    assert list(find_roles(module(stages=listed(stage, 2), proj_out=linear()))["head"]) == ["proj_out"]
+    assert list(find_roles(stage())["head"]) == ["proj_out"]
+
+
 def test_halves_with_no_module_around_them_are_blocks_and_parts():
     def pair():
         halves = (module(name, norm=nn.LayerNorm(4), a=linear(), b=linear()) for name in ("Attn", "FFN"))

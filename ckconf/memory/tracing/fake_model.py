@@ -119,7 +119,9 @@ def fake_model(
     real_device = device_of(model, step.batch)
     # Only a real GPU runs backward on CUDA shape tensors.
     device = real_device if real_device.type == "cuda" else torch.device("cpu")
-    tracer = Tracer(device, target_for(target, real_device, capacity, allocator), handler_for)
+    tracer = Tracer(
+        device, target_for(target, real_device, capacity, allocator, distribution.world_size), handler_for
+    )
     modules, paths = list(nn.ModuleList([model, *step.others]).modules())[1:], canonical_names(model)
     given = [*step.parameters(model), *model.buffers(), *Holdings(step.batch).tensors]
     tracer.meta_is_device = any(each.is_meta for each in given) and not any(map(accelerate_offloads, modules))

@@ -28,12 +28,18 @@ class Parallelism:
     world_size: int = 1
 
 
+def world_size_of(model: nn.Module, world_size: int) -> int:
+    """The number that was asked for, or else that of the ranks over which the model is spread."""
+    if type(world_size) is not int or world_size < 1:
+        raise CkconfError(f"world_size must be a whole number from 1 up, not {world_size!r}.")
+    return world_size if world_size > 1 else _ranks_of(model)
+
+
 class Distribution:
     """What `parallel` and `world_size` ask of a model. One that is already spread speaks for itself."""
 
     def __init__(self, model: nn.Module, parallel: Parallel, world_size: int) -> None:
-        if type(world_size) is not int or world_size < 1:
-            raise CkconfError(f"world_size must be a whole number from 1 up, not {world_size!r}.")
+        self.world_size = world_size_of(model, world_size)
         self._model, self._calls = model, FsdpCall.all_in(model)
         self._placements: list[dict[Any, Any]] = []
         self._function = parallel if callable(parallel) else None
@@ -41,13 +47,12 @@ class Distribution:
         if self._asked not in (None, "ddp", "fsdp"):
             raise CkconfError(f"parallel: '{parallel}' is not one of ddp, fsdp, or a function of the model.")
         self._found, self._ranks = _kinds_in(model), _ranks_of(model)
-        self._world_size = world_size if world_size > 1 else self._ranks
         if self._found and (self._function or self._asked not in (None, *self._found)):
             raise CkconfError(
                 f"parallel: the model is already wrapped for {'+'.join(self._found)}, not "
                 f"{self._asked or 'for this function'}. Leave parallel out, or pass the plain model."
             )
-        if "tp" in self._found and self._world_size != self._ranks:
+        if "tp" in self._found and self.world_size != self._ranks:
             raise CkconfError(
                 f"world_size: the model is already split over {self._ranks} ranks by tensor parallelism. "
                 f"For {world_size}, pass the plain model and parallel=function."
@@ -72,8 +77,8 @@ class Distribution:
         if self._calls:
             self._shard_as_before(tracer.device, stack)
         elif self._function or self._asked == "fsdp":
-            stack.enter_context(fake_world(self._world_size, tracer.device))
-            root = self._called(self._function or partial(_fully_sharded, step, self._world_size), stack)
+            stack.enter_context(fake_world(self.world_size, tracer.device))
+            root = self._called(self._function or partial(_fully_sharded, step, self.world_size), stack)
         kinds = _kinds_in(root) or [self._asked or "custom"][: bool(self._asked or self._function)]
         for module in root.modules():
             if isinstance(module, DistributedDataParallel | nn.DataParallel):
@@ -85,7 +90,7 @@ class Distribution:
         if tracer.stands_in and any(map(offloads_to_host, fsdp_modules(root))):
             tracer.assume("the shards, gradients and state that FSDP offloads are counted on the device")
         tracer.meta_is_device &= "tp" not in kinds  # DTensor uses that device for shapes
-        return root, Parallelism(kind="+".join(kinds) or None, world_size=self._world_size)
+        return root, Parallelism(kind="+".join(kinds) or None, world_size=self.world_size)
 
     def _called(self, function: Callable[[Any], Any], stack: ExitStack) -> nn.Module:
         try:
@@ -98,7 +103,7 @@ class Distribution:
         except Exception as error:
             name = self._asked or getattr(getattr(function, "func", function), "__name__", "the function")
             raise CkconfError(
-                f"parallel: {name} failed on a stand-in for the model, as rank 0 of {self._world_size} "
+                f"parallel: {name} failed on a stand-in for the model, as rank 0 of {self.world_size} "
                 f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})."
             ) from error
         return result if isinstance(result, nn.Module) else self._model
@@ -107,15 +112,15 @@ class Distribution:
         from torch.distributed.device_mesh import init_device_mesh
 
         mesh = next((call.mesh for call in self._calls if call.mesh is not None), None)
-        is_other = mesh is None or mesh.device_type != device.type or self._world_size != self._ranks
+        is_other = mesh is None or mesh.device_type != device.type or self.world_size != self._ranks
         if is_other:
-            stack.enter_context(fake_world(self._world_size, device))
-            shards = self._world_size if mesh is None or mesh.ndim == 1 else mesh.size(-1)
-            if self._world_size % shards:
+            stack.enter_context(fake_world(self.world_size, device))
+            shards = self.world_size if mesh is None or mesh.ndim == 1 else mesh.size(-1)
+            if self.world_size % shards:
                 raise CkconfError(
-                    f"world_size: {self._world_size} is no multiple of the model's {shards} shards."
+                    f"world_size: {self.world_size} is no multiple of the model's {shards} shards."
                 )
-            shape = (shards,) if shards == self._world_size else (self._world_size // shards, shards)
+            shape = (shards,) if shards == self.world_size else (self.world_size // shards, shards)
             mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
         managed: set[Tensor] = set()
         for call, placements in zip(self._calls, self._placements, strict=True):

@@ -17,6 +17,7 @@ from ckconf._torch.streams import StreamKey, on_stream, stream_key
 from ckconf._torch.tensors import version_of
 from ckconf.errors import CkconfError
 from ckconf.runtime.call import Call, Forward, Mode
+from ckconf.runtime.ranks import collectives_so_far
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.comparison import (
     Changed,
@@ -34,6 +35,7 @@ from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
 from ckconf.runtime.tensors import alias, is_offloaded, is_strided, storage_of, tensors_in
+from ckconf.runtime.undo import Undo
 
 HIDDEN_STATE = (
     "Its forward depends on state that no snapshot reaches, such as an installed library's global or an "
@@ -42,6 +44,7 @@ HIDDEN_STATE = (
 
 
 class Full(Mode):
+    repeats_forward = True
     may_stop_early = True  # a replay ends at the last tensor that backward wants
     changes_saved_tensors = False  # unseen by autograd, so a replay must sample each as it is saved
 
@@ -136,7 +139,7 @@ class Frame(Packer):
     def first_run(self, call: Call) -> Any:
         snapshot, keeper = self.snapshot, call.keeper
         self.in_replay, self.records = keeper.in_replay, keeper.records
-        inputs = snapshot.input_tensors
+        inputs, collectives = snapshot.input_tensors, collectives_so_far()
         self._stream = next(filter(None, map(stream_key, inputs)), None)
         self._held_inputs = set(map(id, inputs)) if keeper.is_idle else ()
         try:
@@ -152,6 +155,7 @@ class Frame(Packer):
             raise
         finally:
             self._running, self._held_inputs = False, ()
+        self.region.habits.communicates |= collectives_so_far() != collectives
         self.inputs = [guard.dropped for guard in snapshot.inputs if guard.dropped is not None]
         if self._check is not None:
             self._check.end_first_run(self._count)
@@ -173,7 +177,7 @@ class Frame(Packer):
         place = self._count
         self._count += 1
         if (
-            type(tensor) is nn.Parameter
+            (type(tensor) is nn.Parameter and not self.snapshot.weights_swap)
             or (storage := storage_of(tensor)) in self.snapshot.state_storages
             or (storage is None and is_offloaded(tensor))
         ):
@@ -215,23 +219,30 @@ class Frame(Packer):
         if self.on_replay is not None:
             self.on_replay()
         wanted = self._wanted() if saved else {}
-        replay, output = self.snapshot.cpu_draws.attempt(partial(self._checked_replay, wanted, outputs))
+        with Undo() as undo:
+            checked_replay = partial(self._checked_replay, wanted, outputs, undo)
+            replay, output = self.snapshot.cpu_draws.attempt(checked_replay)
         if self.snapshot.check is not None and not self._running:
             self.snapshot.check.note_backward(is_conclusive=bool(wanted) or not self.saved)
         replay.deliver()
         if outputs:
             self._deliver_outputs(output)
 
-    def _checked_replay(self, wanted: dict[int, _Saved], outputs: bool) -> tuple["_Replay", Any]:
+    def _checked_replay(self, wanted: dict[int, _Saved], outputs: bool, undo: Undo) -> tuple["_Replay", Any]:
         first = None if self._running else self._first
-        stop_early = self._running or (self.mode.may_stop_early and not outputs)
-        comparison = None if first is None else Comparison(first, self.region.module, outputs_matter=outputs)
+        # What a check finds differs from rank to rank, so it must not decide which collectives run again.
+        is_only = self.region.habits.communicates
+        stop_early = self._running or (self.mode.may_stop_early and not (outputs or is_only))
+        comparison = None
+        if first is not None:
+            comparison = Comparison(first, self.region.module, outputs_matter=outputs, is_only=is_only)
         samples = SampleCheck(self.region, partial(_other_values, self.region, self._count))
         # An accelerator's samples are judged later, when there can be no second try.
         is_careful = self.mode.changes_saved_tensors or any(type(s.sample) is Tensor for s in wanted.values())
+        is_careful |= is_only
         while True:
             replay = _Replay(self, wanted, stop_early, first, samples if is_careful else None)
-            output = self._run_again(replay)
+            output = self._run_again(replay, undo)
             if replay.went_on and not self._running:
                 self.mode.may_stop_early = False
             elif not (is_careful or replay.matches(samples)):
@@ -248,8 +259,8 @@ class Frame(Packer):
                     raise samples.refusal(self._count if replay.suspect is None else replay.suspect)
         return replay, output
 
-    def _run_again(self, replay: "_Replay") -> Any:
-        output, inputs = self.snapshot.run_again(partial(replay.call, self.forward))
+    def _run_again(self, replay: "_Replay", undo: Undo) -> Any:
+        output, inputs = self.snapshot.run_again(partial(replay.call, self.forward), undo)
         replay.finish(output, self._recomputed(inputs))
         return output
 
@@ -358,6 +369,7 @@ class _Replay(Packer):
         if place not in self.wanted:
             held = Resident(tensor, is_input=place in self._resident)
         else:
+            tensor = alias(tensor) if type(tensor) is nn.Parameter else tensor  # its owner will swap it
             if self._first is not None:
                 self._as_saved[place] = alias(tensor)
             # Of an op's own result, autograd keeps the memory and not the tensor.

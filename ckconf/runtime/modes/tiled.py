@@ -29,12 +29,14 @@ from ckconf.runtime.modes.tiling.independence import Findings, Study
 from ckconf.runtime.modes.tiling.sizes import module_tile_rows
 from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.modes.tiling.trace import RowFunction
+from ckconf.runtime.ranks import has_other_ranks
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, WriteCheck
 from ckconf.runtime.replay.randomness import rewind
 from ckconf.runtime.replay.sample import Sample, sample
 from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.walk import LazyParameters
+from ckconf.runtime.residency import held_for_tiles
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.undo import Undo
 
@@ -42,7 +44,7 @@ _independent: Findings = {}  # for all regions, since a model's layers are alike
 
 
 class Tiled(Full):
-    """A call that fits in one tile is a call under `full`."""
+    """A call that fits in one tile is a call under `full`, unless there are other ranks."""
 
     rounds = "values"
     acts_without_gradients = True
@@ -58,12 +60,15 @@ class Tiled(Full):
         size = self.region.spec.rows or module_tile_rows(width, rows)
         if not rows or (rows <= size and not torch.is_grad_enabled()):
             return call.run()
-        if rows > size or self._may_refuse:
-            with nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module):
-                output = self._run_tiles(call, size if rows > size else None)
+        # Ranks must take the same path whatever their lengths: DeepSpeed reduces gradients as they arrive.
+        is_tiled = rows > size or has_other_ranks()
+        if is_tiled or self._may_refuse:
+            lock = nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module)
+            with lock, held_for_tiles(call.module):
+                output = self._run_tiles(call, size if is_tiled else None)
             if output is not None:
                 return output
-        return call.run() if rows > size else super().run(call)
+        return call.run() if is_tiled else super().run(call)
 
     def _run_tiles(self, call: Call, size: int | None) -> Tensor | None:
         """None if the call has yet to run. With no `size`, it only finds whether the rule is mistaken."""
@@ -139,9 +144,17 @@ class _TiledCall:
         return output
 
     def gradients(self, ctx: Any, cotangent: Tensor) -> list[Tensor | None]:
-        call, snapshot, trained = self._call, self._call.snapshot, ctx.saved_tensors
+        snapshot, trained = self._call.snapshot, ctx.saved_tensors
         fetched = dict(zip(self._function.trained, trained, strict=True))
         inputs = [fetched[at] if at in fetched else g.contents() for at, g in enumerate(snapshot.inputs)]
+        with held_for_tiles(self._call.module), Undo() as undo:
+            snapshot.bring_weights(undo)
+            return self._gradients(inputs, fetched, cotangent)
+
+    def _gradients(
+        self, inputs: list[Tensor], fetched: dict[int, Tensor], cotangent: Tensor
+    ) -> list[Tensor | None]:
+        call, snapshot, trained = self._call, self._call.snapshot, list(fetched.values())
         weights = call.stand_ins([guard.restore() for guard in snapshot.state])
         if self._function.saves_input:
             call.check_sources()

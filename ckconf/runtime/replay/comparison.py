@@ -112,10 +112,15 @@ class Changed(Exception):
 
 
 class Comparison:
-    """Takes whole replays of one call until they show that it can be replayed, or that it cannot."""
+    """Takes whole replays of one call until they show that it can be replayed, or that it cannot.
 
-    def __init__(self, first: FirstRunRecord, module: nn.Module, *, outputs_matter: bool) -> None:
-        self._first, self._module = first, module
+    If the first replay `is_only`, none can measure noise, and any difference that may be noise is accepted.
+    """
+
+    def __init__(
+        self, first: FirstRunRecord, module: nn.Module, *, outputs_matter: bool, is_only: bool
+    ) -> None:
+        self._first, self._module, self._is_only = first, module, is_only
         self._outputs_matter = outputs_matter
         self._replays: list[RunRecord] = []
         self.found_noise = False
@@ -141,7 +146,7 @@ class Comparison:
             self.found_noise = True
             return True
         is_cpu = all(each.is_cpu for each in (*first.saved.values(), *first.outputs) if each)
-        if is_cpu or len(self._replays) == noise.MOST_REPLAYS:
+        if is_cpu or self._is_only or len(self._replays) == noise.MOST_REPLAYS:
             raise Changed(cause)
         return False
 
@@ -151,10 +156,11 @@ class Comparison:
         places = [place for place in latest.saved if place in first.needs_grad]
         outputs = list(zip(*(run.outputs for run in runs), strict=False))
         inherited = noise.inherited_noise(list(zip(first.inputs, latest.inputs, strict=False)), rounding)
+        unmeasured = noise.loudest_noise(rounding, is_known=False) if self._is_only else 0.0
         at = noise.first_change(
             [*([run.saved.get(place) for run in runs] for place in places), *outputs],
             rounding,
-            max(inherited, noise.between_algorithms(self._module, rounding)),
+            max(inherited, unmeasured, noise.between_algorithms(self._module, rounding)),
         )
         if at is not None and at < len(places):
             return self._saved_cause(places[at])

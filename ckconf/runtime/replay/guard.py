@@ -35,6 +35,7 @@ from ckconf.runtime.tensors import (
     alias,
     duplicate,
     is_offloaded,
+    is_parameter,
     is_parameter_itself,
     is_shape_only,
     is_strided,
@@ -145,7 +146,7 @@ class Guard:
         """Take whatever copy is called for, before the first run. Returns a probe for a `WriteWatcher`."""
         region, tensor = self._region, self._live
         assert tensor is not None
-        is_buffer = self.itself is not None and not self.needs_grad and not is_parameter_itself(tensor)
+        is_buffer = self.itself is not None and not self.needs_grad and not is_parameter(tensor)
         if (region.habits.written and self.path in region.habits.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
@@ -199,7 +200,7 @@ class Guard:
         if self.itself is None:
             self._held = hold(_apart(tensor))
         stays = self._held is None or isinstance(self._held, Resident)
-        if is_parameter_itself(tensor) or not probe.has_copy:
+        if is_parameter(tensor) or not probe.has_copy:
             return
         if is_small or (is_free and stays):
             self._probe = probe
@@ -364,7 +365,7 @@ def _choose_probe(
 def is_weight(tensor: Tensor, *, is_buffer: bool) -> bool:
     """Quantized weights are buffers of integers or of 8-bit floats."""
     is_quantized = is_buffer and not (tensor.is_floating_point() and tensor.element_size() > 1)
-    return is_quantized or is_parameter_itself(tensor)
+    return is_quantized or is_parameter(tensor)
 
 
 def _apart(tensor: Tensor) -> Tensor:

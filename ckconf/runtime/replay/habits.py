@@ -21,6 +21,7 @@ class Habits:
     touches_parameters: bool = False  # so each is guarded in every call, not only in checked ones
     # Inputs that an outer region makes again: the path, a tensor with its version counter, and its version.
     lent: deque[tuple[Hashable, Tensor, int]] = field(default_factory=lambda: deque(maxlen=16))
+    communicates: bool = False  # with other ranks, so each call is replayed once and to its end
     takes_data: bool = False  # its code has `x.data`
     draws_from_python: bool = False
     draws_from_torch: bool = False  # from the CPU's generator

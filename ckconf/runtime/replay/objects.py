@@ -3,6 +3,7 @@
 import ast
 import copy
 import itertools
+import operator
 import weakref
 from typing import Any, NamedTuple, NoReturn
 
@@ -66,6 +67,8 @@ class _Iterator:
 def _copy_of(iterator: Any) -> Any:
     if type(iterator) is itertools.count:  # Python 3.14 cannot copy one
         return itertools.count(*ast.literal_eval(f"{repr(iterator)[5:-1]},)"))
+    if type(iterator) is itertools.repeat and operator.length_hint(iterator, -1) < 0:
+        return iterator  # it has no end, and so no state
     return copy.copy(iterator) if type(iterator) in _COPIED_ITERATORS else None
 
 

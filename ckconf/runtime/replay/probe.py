@@ -25,6 +25,7 @@ from ckconf.graph.ops import OpFacts, facts_of, written_tensors
 from ckconf.runtime.offload.finalizer import finalizer
 from ckconf.runtime.offload.ledger import booked_copy
 from ckconf.runtime.offload.stores import fakes_are_cuda
+from ckconf.runtime.ranks import note_collective
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
 from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
 from ckconf.runtime.tensors import (
@@ -33,7 +34,7 @@ from ckconf.runtime.tensors import (
     bookkeeping,
     duplicate,
     is_offloaded,
-    is_parameter_itself,
+    is_parameter,
     is_strided,
     unseen,
 )
@@ -153,11 +154,7 @@ class LazyCopy(Probe):
     def of(tensor: Tensor) -> "LazyCopy | None":
         if not _can_share(tensor):
             return None
-        if (
-            is_parameter_itself(tensor)
-            and torch.distributed.is_available()
-            and torch.distributed.is_initialized()
-        ):
+        if torch.distributed.is_available() and torch.distributed.is_initialized() and is_parameter(tensor):
             return None  # FSDP resizes a weight's storage, which torch cannot do to a shared one
         try:
             with bookkeeping(tensor):
@@ -251,6 +248,8 @@ class WriteWatcher(LeanDispatchMode):
             for tensor in written_tensors(facts, args, kwargs):
                 for probe in self._probes.pop(tensor.untyped_storage(), ()):
                     probe.take_copy()
+        if facts.family == "collective":
+            note_collective()
         self.before(facts, args, kwargs)
         return facts.run(*args, **kwargs)
 

@@ -179,13 +179,17 @@ class CpuDraws:
         habits = self._region.habits
         if self._end is None or habits.draws_from_torch:
             return replay()
+        if habits.communicates and self._has_moved():  # the other ranks would not join in a second try
+            return replay()
         present, self._is_left_alone = _CPU.get(), True
         try:
             result = replay()
-            if not habits.draws_from_torch and torch.initial_seed() == present.initial_seed():
+            is_enough = not habits.draws_from_torch and torch.initial_seed() == present.initial_seed()
+            if is_enough or habits.communicates:
                 return result
         except RecomputeError:
-            pass
+            if habits.communicates:
+                raise
         finally:
             self._is_left_alone = False
         habits.draws_from_torch = True
@@ -197,8 +201,10 @@ class CpuDraws:
         if not self._is_left_alone:
             rewind(*self.start, undo)
             return nullcontext()
-        has_moved = _torchs_stamp(self.start[1]) != _torchs_stamp(self._end)
-        return _StopAtDraw(self._region) if has_moved else nullcontext()
+        return _StopAtDraw(self._region) if self._has_moved() else nullcontext()
+
+    def _has_moved(self) -> bool:
+        return _torchs_stamp(self.start[1]) != _torchs_stamp(self._end)
 
 
 class _StopAtDraw(WriteWatcher):

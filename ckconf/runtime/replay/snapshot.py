@@ -24,7 +24,14 @@ from ckconf.runtime.replay.walk import CallWalk, Found
 from ckconf.runtime.replay.weights import Weights
 from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.holding import Keeper
-from ckconf.runtime.tensors import alias, any_is_shape_only, is_strided, storage_of, version_witness
+from ckconf.runtime.tensors import (
+    alias,
+    any_is_shape_only,
+    is_parameter_itself,
+    is_strided,
+    storage_of,
+    version_witness,
+)
 from ckconf.runtime.undo import Undo, interruptible
 
 # A key/value cache hands each layer the tensors of all earlier ones. Probing them all would be quadratic.
@@ -50,6 +57,10 @@ class Snapshot:
             habits.written.update([path] * (version_of(witness) != version))
         walk = CallWalk.of(call, in_bulk=is_plain and keeper.is_idle and not habits.written)
         tensors = [entry[0] for entry in walk.found]
+        self.residency, self._has_weights = residency_of(call.module), False
+        self.weights_swap = self.residency is not None and self.residency.swaps
+        if self.weights_swap:  # between its uses, one may be on the meta device
+            tensors = [tensor for tensor, _, is_state, _ in walk.found if not (is_state and tensor.is_meta)]
         self.has_values = not any_is_shape_only(tensors)
         self.check: CallCheck | None = None
         write_check = WriteCheck.VERSION
@@ -72,8 +83,9 @@ class Snapshot:
         if write_check is WriteCheck.COPY and walk.records:
             walk = CallWalk.of(call, in_bulk=False)
 
+        probes_parameters = bool(write_check) and not self.weights_swap
         guards = self._guard(
-            walk, guards_parameters=bool(write_check or habits.touches_parameters or not is_plain)
+            walk, guards_parameters=probes_parameters or habits.touches_parameters or not is_plain
         )
         self._attributes = [
             TensorAttribute(module, name, tensor, guards[id(tensor)])
@@ -113,7 +125,8 @@ class Snapshot:
         self._unguarded: list[tuple[Tensor, TensorPath]] = []
         guards: dict[int, Guard] = {}
         for tensor, path, is_state, _ in walk.found:
-            if is_state and (storage := storage_of(tensor)) is not None:
+            stays = is_state and not (self.weights_swap and is_parameter_itself(tensor))
+            if stays and (storage := storage_of(tensor)) is not None:
                 self.state_storages.add(storage)
             if is_state and type(tensor) is nn.Parameter and not guards_parameters:
                 self._unguarded.append((tensor, path))
@@ -189,25 +202,35 @@ class Snapshot:
             {id(guard): each for guard, each in tensors.items()}, undo, is_probe=is_probe
         )
 
-    @interruptible
-    def run_again(self, run: Callable[[list[Any], dict[str, Any]], _Result]) -> tuple[_Result, list[Tensor]]:
-        """Call `run` with the call's arguments, in the state that the call found. Also gives its inputs."""
-        is_first_running = self._shared_draws is not None
-        if is_first_running:  # so its forward has started a backward, perhaps on the device's thread
+    def run_again(
+        self, run: Callable[[list[Any], dict[str, Any]], _Result], outer: Undo | None = None
+    ) -> tuple[_Result, list[Tensor]]:
+        """Call `run` with the call's arguments, in the state that the call found. Also gives its inputs.
+
+        The weights stay until `outer`, so that their owner is asked once however many runs a check takes.
+        """
+        if self._shared_draws is not None:  # the first run has started a backward, perhaps on another thread
             self._weights.watch_gradients()
             self.objects.settings.read_lazy_ones()
         elif self._is_probed:
             compare_probes(self.inputs + self.state)
         # Fetching an input may recompute other regions, which must find the present in place.
         inputs = {guard: guard.restore() for guard in self.inputs}
-        draws = self._draws_so_far()
+        if outer is not None:
+            self.bring_weights(outer)
+        return self._run_on(inputs, run), list(inputs.values())
+
+    @interruptible
+    def _run_on(
+        self, inputs: dict[Guard, Tensor], run: Callable[[list[Any], dict[str, Any]], _Result]
+    ) -> _Result:
+        is_first_running, draws = self._shared_draws is not None, self._draws_so_far()
         with (
             nullcontext() if is_first_running else self._region.lock_for(self._module),
             nullcontext() if draws is None else draws.excluding_other_threads(),
             Undo() as undo,
         ):
-            if (residency := residency_of(self._module)) is not None:
-                residency.bring(self._module, self._weights.tensors, undo)
+            self.bring_weights(undo)
             self._weights.restore(undo)
             args, kwargs, _ = self.enter(inputs | {guard: guard.restore() for guard in self.state}, undo)
             for stream, state in self._streams:
@@ -221,7 +244,14 @@ class Snapshot:
                 WriteWatcher() if self._is_watched else nullcontext(),
                 self.cpu_draws.rewound(undo),
             ):
-                return run(args, kwargs), list(inputs.values())
+                return run(args, kwargs)
+
+    def bring_weights(self, undo: Undo) -> None:
+        """Have the module's weights there until `undo`. Fetch the inputs first: that may send them away."""
+        if self.residency is not None and not self._has_weights:
+            undo.callback(setattr, self, "_has_weights", False)
+            self._has_weights = True
+            self.residency.bring(self._module, self._weights.tensors, undo)
 
     def _draws_so_far(self) -> MovedDraws | None:
         if self._shared_draws is None:

@@ -17,6 +17,7 @@ class Fsdp2(Residency):
         return hasattr(type(module), "unshard") and hasattr(type(module), "reshard")
 
     def bring(self, module: Any, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        if any(each is not None and was_freed(each) for each in weights) or has_resharded_splits(module):
+        given = [each for each in weights if each is not None]
+        if given and (any(map(was_freed, given)) or has_resharded_splits(module)):
             undo.callback(module.reshard)
             module.unshard()

@@ -1,6 +1,7 @@
 """The interface of whatever moves a module's weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -10,6 +11,10 @@ from ckconf.runtime.undo import Undo
 class Residency:
     """One kind of owner of weights. It has no state: that is on the modules, where the owner keeps it."""
 
+    # It gives a weight other `data`, or another `Parameter`, for each use. So a replay makes again what the
+    # first run saved of a weight, which would otherwise stay on the device or be the wrong tensor.
+    swaps: ClassVar[bool] = False
+
     def moves(self, module: nn.Module) -> bool:
         """Whether the module's weights may be away when backward wants to run it again."""
         raise NotImplementedError
@@ -17,3 +22,16 @@ class Residency:
     def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
         """Make `weights`, which are the module's, whole and on their device until `undo`."""
         raise NotImplementedError
+
+    def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
+        """Return `run()`, a call that may repeat `forward`, with the weights of all the module's parts there.
+
+        `inputs` are the tensors among the call's arguments. The weights must be there for its backward too.
+        """
+        return run()
+
+    def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
+        """Until `undo`, keep the weights there that `forward` itself would bring for each tile."""
+
+    def prepare_tile(self, undo: Undo) -> None:
+        """Until `undo`, set aside what the owner has changed in torch that a tile cannot follow."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import version_of
+from ckconf.runtime.ranks import has_other_ranks
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.values import Original, Value, View
 from ckconf.runtime.spec import GroupPlace
 from ckconf.runtime.tensors import ByStorage, is_strided, tensors_in, whole_storage
@@ -50,7 +52,10 @@ def own_outputs(output: Any, foreign: Collection[torch.UntypedStorage] = ()) -> 
 
 def offer(region: Region, tensor: Tensor, value: Value, *, checking: bool) -> None:
     """Say that `value` can make `tensor`'s storage again."""
-    value.original = Original(tensor)
+    # Whether the tensor outlives forward is up to each rank's cycle collector. If making it again
+    # communicates, all ranks must do so.
+    is_shared = region.habits.communicates or (has_other_ranks() and residency_of(region.module) is not None)
+    value.original = Original(tensor, may_be_found=not is_shared)
     contents = fingerprint(whole_storage(tensor)) if checking else None
     offers.add(tensor, _Offer(region, value, version_of(tensor), contents))
 

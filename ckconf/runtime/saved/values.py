@@ -86,9 +86,9 @@ class Original:
 
     __slots__ = ("_storage", "_version", "_witness")
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, *, may_be_found: bool) -> None:
         self._storage = weakref.ref(tensor.untyped_storage())
-        self._witness = version_witness(tensor)
+        self._witness = version_witness(tensor) if may_be_found else None
         self._version = version_of(tensor)
 
     def find(self) -> Tensor | None:

@@ -31,6 +31,7 @@ from ckconf.runtime.modes.tiling.sizes import head_tile_rows
 from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.walk import LazyParameters
+from ckconf.runtime.residency import held_for_tiles
 from ckconf.runtime.tensors import is_offloaded, is_strided
 
 Logits.by_rows, Logits.values_of = staticmethod(by_rows), staticmethod(values_of)
@@ -38,6 +39,7 @@ Logits.by_rows, Logits.values_of = staticmethod(by_rows), staticmethod(values_of
 
 class ChunkedLoss(Mode):
     rounds = "values"
+    repeats_forward = True
     recomputes_when_compiled = False
     acts_without_gradients = True
     lost_when_compiled = "`chunked_loss`"
@@ -57,6 +59,13 @@ class ChunkedLoss(Mode):
         for earlier in list(live_heads()):
             if earlier.region is self.region and earlier.stand_ins:
                 earlier.settle()
+        with held_for_tiles(call.module):
+            logits = self._stand_in(call, rows, size)
+        return call.run() if logits is None else logits
+
+    def _stand_in(self, call: Call, rows: int, size: int) -> Logits | None:
+        """None if the call has yet to run."""
+        has_graph = torch.is_grad_enabled()
         try:
             row_call = RowCall(self.region, call)
             linear = _linear_function(row_call)
@@ -75,7 +84,7 @@ class ChunkedLoss(Mode):
             return _stand_in_for(head)
         finally:
             self.region.forget_call()
-        return call.run()
+        return None
 
 
 def _linear_function(call: RowCall) -> RowFunction | None:

@@ -7,6 +7,7 @@ hand theirs straight to the head, whose node runs after them all.
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -23,6 +24,7 @@ from ckconf.runtime.modes.chunked_loss.head import Head
 from ckconf.runtime.modes.chunked_loss.history import Invocation, Origin, Provenance
 from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
 from ckconf.runtime.modes.tiling.row_tracker import names
+from ckconf.runtime.region import Region
 
 SECOND_BACKWARD = (
     "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
@@ -38,6 +40,10 @@ _FACTS = names("""
 _WATCHING = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
 # Their hooks only want to know that backward has come this far.
 _SIGNALS = ("torch.distributed.fsdp.", "ckconf.")
+# The hook that DeepSpeed's engine puts on every output. It also scales a gradient that the engine has not.
+_ENGINE_HOOK = "deepspeed.runtime.utils"
+# Functions that return their argument, and pass its gradient on as it is: DDP's and ZeRO-3's.
+_PASSING_NODES = (DDP_OUTPUT_NODE, "PreBackwardFunctionForModuleBackward")
 
 
 class NotByRows(Exception):
@@ -102,9 +108,9 @@ class Logits(Tensor):
         ):
             return _watch_both(split, func, args, kwargs)
         if all(each.whole is None for each in operands):
-            if func is Tensor.register_hook and _is_signal(args[1]):
+            if func is Tensor.register_hook and (signal := _as_signal(args[1], args[0].meaning.head.region)):
                 anchor = args[0].meaning.anchor
-                return (anchor if anchor.requires_grad else _Relay.apply(args[0])).register_hook(args[1])
+                return (anchor if anchor.requires_grad else _Relay.apply(args[0])).register_hook(signal)
             heads = frozenset().union(*(each.meaning.heads for each in operands))
             if func in _WATCHING and any(head.reductions for head in heads):
                 for head in heads:  # too late to put the whole tensor in the graph, but not its gradient
@@ -249,10 +255,11 @@ def _relink(logits: Logits) -> None:
             logits.whole = Fill.apply(place, whole.detach)
             return
     node, earlier = logits.meaning.node, logits.meaning.history
-    # DDP returns a detached clone, and lets the absence of a gradient pass.
     is_transparent = (
-        isinstance(node, Apply) and logits.link is not None and logits.link.name() == DDP_OUTPUT_NODE
+        isinstance(node, Apply) and logits.link is not None and logits.link.name() in _PASSING_NODES
     )
+    if is_transparent:  # or the absence of a gradient would become zeros, as many as the whole output has
+        logits.link.set_materialize_grads(False)
     logits.meaning = replace(
         logits.meaning,
         node=node.operands[0] if node is not None and is_transparent else None,
@@ -260,8 +267,20 @@ def _relink(logits: Logits) -> None:
     )
 
 
-def _is_signal(hook: Any) -> bool:
-    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_SIGNALS)
+def _as_signal(hook: Any, region: Region) -> Any:
+    """What to call in its place as backward reaches the head. None if the hook wants the gradient."""
+    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    if module == _ENGINE_HOOK:
+        return partial(_signal_engine, hook, region)
+    return hook if module.startswith(_SIGNALS) else None
+
+
+def _signal_engine(hook: Callable[[Tensor], Tensor], region: Region, gradient: Tensor | None) -> None:
+    if hook(torch.ones((), device="cpu")) != 1:
+        raise region.refusal(
+            "DeepSpeed would scale its output's gradient, as `loss.backward()` has it do under accumulation",
+            "Call `engine.backward(loss)`",
+        )
 
 
 class _Relay(torch.autograd.Function):

@@ -113,7 +113,8 @@ class Use:
     ) -> Logits:
         require(rows is self.source.rows or rows.are_distinct)
         is_inexact = like.is_floating_point() or like.is_complex()
-        if not (torch.is_grad_enabled() and is_inexact):
+        is_detached = isinstance(node, Apply) and node.function is Tensor.detach
+        if not (is_detached or (torch.is_grad_enabled() and is_inexact)):
             node = Apply(Tensor.detach, node)
         aliases = self.source.aliases if is_view else weakref.WeakValueDictionary()
         meaning = replace(self._meaning(self.function), node=node, rows=rows, axis=axis, aliases=aliases)

@@ -16,7 +16,7 @@ from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.replay.probe import OffloadedCopy
 from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.residency import residency_of
-from ckconf.runtime.saved.dropping import withdraw_offers
+from ckconf.runtime.saved.dropping import offers_outputs, withdraw_offers
 from ckconf.runtime.saved.values import Value, View
 from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.undo import Undo
@@ -28,6 +28,9 @@ class RecipeOwner:
     def __init__(self, region: Region, module: nn.Module) -> None:
         self.region = region
         self.module, self.residency = module, residency_of(module)
+        # An offered output is made again while the weights are away. Copies of the vectors among them spare
+        # a gather for each op, and one rank's check may run an op more often than another's.
+        self.copies_vectors = self.residency is not None and offers_outputs(region)
         self.keeps_recipes = False  # so that a check can make a value several times
 
 

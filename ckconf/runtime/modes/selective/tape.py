@@ -26,7 +26,15 @@ from ckconf.runtime.replay.probe import OffloadedCopy
 from ckconf.runtime.replay.settings import OpSettings, suspended_autocast, with_autocast
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.saved.values import View
-from ckconf.runtime.tensors import ByStorage, alias, is_offloaded, is_parameter, is_strided, whole_storage
+from ckconf.runtime.tensors import (
+    ByStorage,
+    alias,
+    duplicate,
+    is_offloaded,
+    is_parameter,
+    is_strided,
+    whole_storage,
+)
 
 
 class Track:
@@ -269,6 +277,8 @@ class Tape:
                 track = self.track_of(argument)
                 if track.value is None and track.name is None and _may_be_an_array(argument):
                     value = TapeValue(None, whole_storage(argument).clone())
+                elif self._call.copies_vectors and argument.ndim < 2 and is_parameter(argument):
+                    value = TapeValue(None, argument := duplicate(argument))
                 else:
                     value = self.value_of(argument, track)
                 value.read = True

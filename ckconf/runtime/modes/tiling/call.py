@@ -110,6 +110,8 @@ class RowCall:
         entered = self.snapshot.enter(
             dict(zip(guards, (*inputs, *weights), strict=True)), undo, is_probe=is_probe
         )
+        if self.snapshot.residency is not None:
+            self.snapshot.residency.prepare_tile(undo)
         without_autocast_cache(undo)
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         torch.set_grad_enabled(self.has_graph)

@@ -10,12 +10,22 @@ from torch import Tensor
 from ckconf._torch.autograd import outside_batched_backward, saved_tensor_hooks
 from ckconf._torch.tensors import has_storage
 from ckconf.runtime.modes.tiling.rows import Places, as_index
-from ckconf.runtime.tensors import alias
+from ckconf.runtime.offload.stores import fakes_are_cuda
+from ckconf.runtime.tensors import alias, is_shape_only
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which sums of `dtype` are kept."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def _widens_products(matrix: Tensor) -> bool:
+    """Whether a matmul can add its product to a float32 sum. cuBLAS's can, from Ampere on."""
+    if matrix.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    if not matrix.is_cuda:
+        return is_shape_only(matrix) and fakes_are_cuda.get()
+    return torch.version.hip is None and torch.cuda.get_device_capability(matrix.device) >= (8, 0)
 
 
 class GradientSums(dict[int, Tensor]):
@@ -31,7 +41,11 @@ class GradientSums(dict[int, Tensor]):
 
     def add_product(self, place: int, left: Tensor, right: Tensor) -> None:
         """Add `left @ right`, if possible with no temporary of its size."""
-        if place not in self:
+        if _widens_products(left):
+            if place not in self:
+                self[place] = left.new_zeros((len(left), right.shape[1]), dtype=torch.float32)
+            torch.addmm(self[place], left, right, out_dtype=torch.float32, out=self[place])
+        elif place not in self:
             self[place] = torch.mm(left, right).to(wide(left.dtype))
         elif self[place].dtype == left.dtype:
             torch.addmm(self[place], left, right, out=self[place])

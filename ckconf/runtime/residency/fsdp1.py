@@ -1,0 +1,45 @@
+"""Regions inside FSDP1's units, and regions with units inside them, as PEFT's wrapping gives each adapter."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckconf._torch import flat_sharding
+from ckconf._torch.tiling import is_managed_by_fsdp
+from ckconf.runtime.residency.interface import Residency
+from ckconf.runtime.tensors import tensors_in
+from ckconf.runtime.undo import Undo
+
+# The units around each module that has been called.
+_around: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+
+
+class Fsdp1(Residency):
+    def moves(self, module: nn.Module) -> bool:
+        if not is_managed_by_fsdp(module):
+            return False
+        if not _around.get(module):  # a call under `summon_full_params` may go past the units
+            _around[module] = list(map(weakref.ref, flat_sharding.running_units()))
+        return bool(_around[module])
+
+    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
+        if any(weight is not None for weight in weights):
+            around = (reference() for reference in _around[module])
+            for unit in (*(each for each in around if each is not None), *flat_sharding.units_in(module)):
+                flat_sharding.gather_out_of_turn(unit, undo.callback)
+
+    def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
+        # A region around this one has seen to those that have a `forward` of their own.
+        units = [unit for unit in flat_sharding.units_in(module) if "forward" not in vars(unit)]
+        outputs: list[Tensor] = []
+        with Undo() as undo:
+            for unit in units:
+                undo.callback(vars(unit).pop, "forward", None)
+                vars(unit)["forward"] = flat_sharding.bare_forward(unit)
+                flat_sharding.begin_forward(unit, tuple(inputs))
+                undo.callback(flat_sharding.end_forward, unit, outputs)
+            output = run()
+            outputs += tensors_in(output) if units else ()
+        return output

@@ -1,0 +1,122 @@
+"""The hooks by which accelerate and diffusers offload weights. Both stand in a module's `forward`.
+
+Those on a region's submodules run again in a replay, and bring their own weights. They would do so for each
+tile too, so there they are called once and then made idle. A snapshot notes them as idle.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ckconf.runtime.residency.interface import Residency
+from ckconf.runtime.undo import Undo
+
+# By a module that accelerate offloads: the parameters that its tiles see, which have no data between calls.
+_lasting: weakref.WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = weakref.WeakKeyDictionary()
+# By a module inside one that diffusers offloads as a whole: the hook on that one.
+_hook_around: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+
+class AccelerateHooks(Residency):
+    """`dispatch_model`, `cpu_offload` and `disk_offload` leave a weight on the meta device between uses."""
+
+    swaps = True
+
+    def moves(self, module: nn.Module) -> bool:
+        return "accelerate.hooks" in sys.modules and any(map(_accelerates_hook, module.modules()))
+
+    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
+        """Nothing to do. Where the hook is outside the wrapper, the snapshot holds the weights it loaded."""
+
+    def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
+        for each in module.modules():
+            if (hook := _accelerates_hook(each)) is not None:
+                weights = dict(each.named_parameters(recurse=hook.place_submodules))
+                if all(weight.is_meta and not weight.requires_grad for weight in weights.values()):
+                    _load_and_idle(each, hook, list(weights), undo)
+
+
+def _accelerates_hook(module: nn.Module) -> Any:
+    if (hook := vars(module).get("_hf_hook")) is None:
+        return None
+    return next(
+        (each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", 0) is True), None
+    )
+
+
+def _load_and_idle(module: nn.Module, hook: Any, names: list[str], undo: Undo) -> None:
+    """The hook makes a new `Parameter` each time, and backward must find those that the snapshot has."""
+    emptied: list[Tensor] = []
+    undo.callback(_empty, emptied)
+    undo.callback(hook.post_forward, module, None)
+    hook.pre_forward(module)
+    undo.callback(setattr, hook, "offload", True)
+    hook.offload = False
+    for name in names:
+        loaded = module.get_parameter(name)
+        lasting = _lasting.setdefault(module, {}).get(name)
+        if lasting is None or (lasting.dtype, lasting.device) != (loaded.dtype, loaded.device):
+            lasting = _lasting[module][name] = loaded
+        if name not in hook.tied_params_names:  # or another module may be using it
+            emptied.append(lasting)
+        lasting.data = loaded.data
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, lasting)
+
+
+def _empty(weights: list[Tensor]) -> None:
+    for weight in weights:
+        weight.data = weight.data.new_empty(0)
+
+
+class DiffusersHooks(Residency):
+    """Group offloading gives each weight of a group its `data` on the device, and then on the host."""
+
+    swaps = True
+
+    def moves(self, module: nn.Module) -> bool:
+        if "diffusers.hooks.group_offloading" not in sys.modules:
+            return False
+        if (hook := _diffusers_hook(module)) is not None and module in hook.group.modules:
+            _hook_around.update(dict.fromkeys(module.modules(), weakref.ref(hook)))
+        return module in _hook_around or any(map(_diffusers_hook, module.modules()))
+
+    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
+        # An alias of a weight keeps the device's memory.
+        if module in _hook_around and any(isinstance(weight, nn.Parameter) for weight in weights):
+            hook = _hook_around[module]()
+            if hook is not None and hook.group.modules:
+                _load(hook.group, undo)
+
+    def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
+        inside = set(module.modules())
+        is_outside = isinstance(vars(module).get("forward"), partial)  # its own hook, around the wrapper
+        for hook in filter(None, map(_diffusers_hook, list(module.modules())[is_outside:])):
+            if (group := hook.group).modules and inside.issuperset(group.modules):
+                _load(group, undo)
+                undo.callback(setattr, hook, "group", group)
+                # A hook moves a group only for its leader, and still sends the arguments to the device.
+                hook.group = SimpleNamespace(
+                    modules=(),
+                    onload_leader=False,
+                    offload_leader=False,
+                    onload_device=group.onload_device,
+                    non_blocking=group.non_blocking,
+                )
+
+
+def _diffusers_hook(module: nn.Module) -> Any:
+    registry = vars(module).get("_diffusers_hook")
+    return None if registry is None else registry.get_hook("group_offloading")
+
+
+def _load(group: Any, undo: Undo) -> None:
+    undo.callback(group.offload_)
+    group.onload_()
+    if group.stream is not None:
+        group.stream.synchronize()

@@ -1,0 +1,150 @@
+"""DeepSpeed's ZeRO-3, whose hooks on every submodule gather its weights and give them empty `data` after.
+
+Each such hook communicates, and moves DeepSpeed along the order of modules that it prefetches by. Here the
+hooks inside a region stand aside, and what they would call is called once for each part, around the call.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ckconf._torch.autograd import node_number
+from ckconf._torch.modules import forward_hook_tables
+from ckconf.runtime.residency.interface import Residency
+from ckconf.runtime.tensors import is_strided, tensors_in
+from ckconf.runtime.undo import Undo
+
+_HOOKS = "deepspeed.runtime.zero.parameter_offload"
+_HOOK_MODULES = (_HOOKS, "deepspeed.utils.nvtx")  # the second's decorator hides a function's own module
+
+
+class Zero3(Residency):
+    swaps = True
+
+    def moves(self, module: nn.Module) -> bool:
+        return "ds_id" in vars(module) or (
+            # Inside a leaf module, which DeepSpeed gathers whole, only the weights are marked.
+            _HOOKS in sys.modules and hasattr(next(module.parameters(), None), "ds_id")
+        )
+
+    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
+        # An alias of a weight keeps the gathered memory.
+        if any(hasattr(weight, "ds_id") for weight in weights):
+            for part in _parts_of(module.modules()):
+                if not part.is_in_use:
+                    part.gather(undo)
+
+    def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
+        inner = list(module.modules())[1:]
+        parts = _parts_of(inner)
+        with Undo() as undo:
+            for part in parts:
+                part.gather(undo)
+            for each in inner:
+                _set_hooks_aside(each, undo)
+            output = run()
+        if parts:
+            _gather_for_backward(parts, inputs, output)
+        return output
+
+    def prepare_tile(self, undo: Undo) -> None:
+        """`zero.Init` makes `linear` a custom Function, whose weight's gradient is not known to add up."""
+        functional = torch.nn.functional
+        if functional.linear.__module__ == "deepspeed.runtime.zero.linear":
+            undo.callback(setattr, functional, "linear", functional.linear)
+            partitioning = sys.modules["deepspeed.runtime.zero.partition_parameters"]
+            functional.linear = partitioning.InsertPostInitMethodToModuleSubClasses.linear_bk
+
+
+class _Part:
+    """A module whose hooks gather some weights, and the `DeepSpeedZeRoOffload` that they call."""
+
+    def __init__(self, module: Any, owner: Any, weights: list[Any]) -> None:
+        self.module, self.owner, self._weights = module, owner, weights
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.module.ds_id in self._weights[0].ds_active_sub_modules
+
+    def gather(self, undo: Undo) -> None:
+        undo.callback(self._release)
+        self.owner.pre_sub_module_forward_function(self.module)
+
+    def _release(self) -> None:
+        running = sys.modules[_HOOKS].FWD_MODULE_STACK
+        if running[-1] is self.module:
+            running.pop()
+            self.owner.post_sub_module_forward_function(self.module)
+
+
+def _parts_of(modules: Iterable[Any]) -> list[_Part]:
+    """Those that have weights, and whose hooks are not set aside."""
+    parts, owner = [], None
+    for module in modules:
+        if hooks := list(filter(_is_zeros, forward_hook_tables(module)[0].values())):
+            owner = owner or next(filter(None, map(_owner_of, hooks)))
+            own = module.parameters(recurse=getattr(module, "_z3_leaf", False))
+            if weights := [*own, *module._external_params.values()]:
+                parts.append(_Part(module, owner, weights))
+    return parts
+
+
+def _is_zeros(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) in _HOOK_MODULES
+
+
+def _owner_of(hook: Any) -> Any:
+    function = inspect.unwrap(hook)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return cells["self"].cell_contents if "self" in cells else None
+
+
+def _set_hooks_aside(module: nn.Module, undo: Undo) -> None:
+    """A snapshot notes the hooks that stand in, so DeepSpeed's stay out of the call's replays too."""
+    for table, stand_in in zip(forward_hook_tables(module), (_view_inputs, _view_output), strict=True):
+        keys = [key for key, hook in table.items() if _is_zeros(hook)]
+        for key in keys:
+            undo.callback(table.__setitem__, key, table[key])
+            table[key] = stand_in if key == keys[-1] else _do_nothing
+
+
+def _view_inputs(module: nn.Module, args: Any) -> Any:
+    """DeepSpeed gives each input and output a node, which sets the order in which gradients are summed."""
+    return sys.modules[_HOOKS].apply_to_tensors_only(_view, args)
+
+
+def _view_output(module: nn.Module, args: Any, output: Any) -> Any:
+    return _view_inputs(module, output)
+
+
+def _view(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor) if tensor.requires_grad and is_strided(tensor) else tensor
+
+
+def _do_nothing(*_: Any) -> None:
+    pass
+
+
+def _gather_for_backward(parts: list[_Part], inputs: list[Tensor], output: Any) -> None:
+    """From the first gradient of an output until autograd leaves the call. DeepSpeed frees any left over."""
+
+    def gather(_: Any) -> None:
+        for part in reversed(parts):
+            if not part.is_in_use:
+                part.owner.pre_sub_module_backward_function(part.module)
+
+    def release(_: Any) -> None:
+        for part in parts:
+            if part.is_in_use:
+                part.owner.post_sub_module_backward_function(part.module)
+
+    # Autograd takes the latest node first, so it reaches this one as soon as it is done with the call.
+    if nodes := [tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None]:
+        max(nodes, key=node_number).register_prehook(release)
+    for tensor in tensors_in(output):
+        if tensor.grad_fn is not None and not any(tensor is each for each in inputs):
+            tensor.register_hook(gather)

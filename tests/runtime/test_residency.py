@@ -1,0 +1,197 @@
+"""Weights that accelerate's and diffusers' hooks offload."""
+
+import weakref
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+from tests import zoo
+
+WIDTH = 16
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Mlp(nn.Module):
+    """Frozen, but for an adapter."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(WIDTH, 4 * WIDTH).requires_grad_(False)
+        self.down = nn.Linear(4 * WIDTH, WIDTH).requires_grad_(False)
+        self.adapter = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.down(nn.functional.dropout(self.up(x).relu(), 0.1)) + self.adapter(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(WIDTH).requires_grad_(False), Mlp()
+
+    def forward(self, x):
+        return x + self.mlp(self.norm(x))
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+
+def rule(kind, **keys):
+    return {"rules": {"rule": {"match": {"type": kind}, **keys}}}
+
+
+POLICIES = {
+    "full": rule("Block"),
+    "group": rule("Block", group=2),
+    "reentrant": rule("Block", mode="reentrant"),
+    "tiled": rule("Mlp", mode="tiled", rows=8),
+}
+
+
+def gradients(model, device, after_forward=lambda: None):
+    torch.manual_seed(1)
+    found = []
+    for _ in range(3):
+        x = torch.randn(2, 12, WIDTH, device=device, requires_grad=True)
+        loss = model(x)
+        after_forward()
+        loss.backward()
+        found += [
+            x.grad,
+            *(each.grad.to(device, copy=True) for each in model.parameters() if each.requires_grad),
+        ]
+    return found
+
+
+def assert_trains_as_the_plain_model(model, policy, device, after_forward):
+    tolerance = {} if policy == "tiled" or device == "cuda" else {"rtol": 0, "atol": 0}
+    plain = Stack().to(device)
+    for theirs, ours in zip(plain.parameters(), model.parameters(), strict=True):
+        theirs.requires_grad_(ours.requires_grad)
+    expected = gradients(plain, device)
+    torch.testing.assert_close(gradients(model, device, after_forward), expected, **tolerance)
+
+
+class Reloaded(dict):
+    """Gives a new copy of a weight each time, as a disk does, and knows which of them are alive."""
+
+    alive = property(lambda self: sum(each() is not None for each in self.given))
+
+    def __init__(self, weights):
+        super().__init__(weights)
+        self.given = []
+
+    def __getitem__(self, name):
+        copy = super().__getitem__(name).clone()
+        self.given.append(weakref.ref(copy.untyped_storage()))
+        return copy
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as `full`")
+@pytest.mark.filterwarnings("error:.*untiled")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_applied_first", [False, True])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_weights_that_accelerate_offloads_stay_away_until_backward(policy, is_applied_first, device):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, stores = Stack().to(device), []
+    if is_applied_first:
+        ckconf.apply(model, POLICIES[policy])
+    for block in model.blocks:
+        for layer in (block.mlp.up, block.mlp.down):
+            stores.append(Reloaded({name: each.cpu() for name, each in layer.state_dict().items()}))
+            hooks.add_hook_to_module(
+                layer, hooks.AlignDevicesHook(device, offload=True, weights_map=stores[-1])
+            )
+    if not is_applied_first:
+        ckconf.apply(model, POLICIES[policy])
+
+    def none_is_held():
+        assert all(store.given and not store.alive for store in stores)
+
+    assert_trains_as_the_plain_model(model, policy, device, none_is_held)
+    assert all(block.mlp.up.weight.is_meta for block in model.blocks)
+
+
+def test_a_replay_that_differs_is_refused_though_weights_are_on_the_meta_device():
+    accelerate = pytest.importorskip("accelerate")
+    model = accelerate.cpu_offload(Stack().requires_grad_(False), torch.device("cpu"))
+    ckconf.apply(model, "full")
+    loss = model(torch.randn(4, WIDTH, requires_grad=True))
+    with mock.patch.object(torch.Tensor, "relu", torch.Tensor.sigmoid), pytest.raises(ckconf.RecomputeError):
+        loss.backward()
+
+
+def test_a_head_that_accelerate_offloads_keeps_its_logits_chunked():
+    accelerate = pytest.importorskip("accelerate")
+    plain, offloaded = (zoo.build("llama", layers=1, tie_word_embeddings=False) for _ in range(2))
+    accelerate.cpu_offload(offloaded.model.requires_grad_(False), torch.device("cpu"))
+    handle = ckconf.apply(offloaded.model, "long_context")
+    found = []
+    for model, batch, _ in (plain, offloaded):
+        embedded = torch.linspace(-1, 1, 2 * 32 * model.config.hidden_size).view(2, 32, -1).requires_grad_()
+        output = model(inputs_embeds=embedded, labels=batch["labels"])
+        found.append((output.loss, *torch.autograd.grad(output.loss, embedded)))
+    torch.testing.assert_close(*found)
+    assert all("matches no module" in note for note in handle.notes)
+    assert type(output.logits) is not torch.Tensor and model.lm_head.weight.is_meta
+
+
+def moves_for_real(monkeypatch, group_class):
+    """On a CPU a group's weights go nowhere. With this they are NaN while away, and copied when loaded."""
+    values = {}
+
+    def move(group, *, is_loading):
+        for weight in (
+            each for module in group.modules for each in module.parameters() if not each.requires_grad
+        ):
+            saved = values.setdefault(weight, weight.data)
+            weight.data = saved.clone() if is_loading else torch.full_like(saved, torch.nan)
+
+    monkeypatch.setattr(group_class, "onload_", lambda group: move(group, is_loading=True))
+    monkeypatch.setattr(group_class, "offload_", lambda group: move(group, is_loading=False))
+
+
+@pytest.mark.filterwarnings("ignore:.*runs as `full`")
+@pytest.mark.filterwarnings("error:.*untiled")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_applied_first", [False, True])
+@pytest.mark.parametrize("blocks_per_group", [1, 2, None])
+@pytest.mark.parametrize("policy", ["full", "group", "reentrant", "nested"])
+def test_weights_that_diffusers_offloads_come_back_for_a_replay(
+    policy, blocks_per_group, is_applied_first, device, monkeypatch
+):
+    offloading = pytest.importorskip("diffusers.hooks.group_offloading")
+    model = Stack()
+    nested = {"rules": {"blocks": {"match": {"type": "Block"}, "nested": True}} | POLICIES["tiled"]["rules"]}
+    apply = partial(ckconf.apply, model, POLICIES.get(policy, nested))
+    if device == "cpu":
+        moves_for_real(monkeypatch, offloading.ModuleGroup)
+    else:  # autograd cannot give a gradient to a weight that has left the device
+        model.requires_grad_(False)
+    if is_applied_first:
+        apply()
+    kind = "block_level" if blocks_per_group else "leaf_level"
+    offloading.apply_group_offloading(model, device, offload_type=kind, num_blocks_per_group=blocks_per_group)
+    if not is_applied_first:
+        apply()
+
+    def all_are_away():
+        weights = [block.mlp.up.weight for block in model.blocks]
+        assert all(each.isnan().all() if device == "cpu" else each.is_cpu for each in weights)
+
+    assert_trains_as_the_plain_model(model, "tiled" if policy == "nested" else policy, device, all_are_away)
+    all_are_away()
