@@ -2,7 +2,8 @@
 
     STUB_GPUS=2 tests/cuda_stub/run python -m benchmarks.races [SETTING ...]
 
-The exit status is 1 if two accesses to the same bytes, one of them a write, are in no order.
+The exit status is 1 if two accesses to the same bytes, one of them a write, are in no order, or if a
+replay is refused.
 """
 
 import sys
@@ -192,6 +193,7 @@ def main(settings: list[str]) -> int:
             try:
                 found = races(setting, policy)
             except ckconf.CkconfError as error:
+                faults += isinstance(error, ckconf.RecomputeError)
                 print(f"{setting}, {policy}: refused: {error}", flush=True)
                 continue
             faults += bool(found)

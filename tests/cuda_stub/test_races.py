@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.races import POLICIES, SETTINGS, races, train
+from ckconf._torch import flat_sharding
 from ckconf.devices.link import Link
 from ckconf.runtime.offload import disk, host
 from ckconf.runtime.saved import values
@@ -14,8 +15,9 @@ SIDE = "gate_on_a_side_stream"
 # Each policy in one setting, by turns, and in every setting those that move or share the most.
 PAIRS = {(list(SETTINGS)[place % len(SETTINGS)], policy) for place, policy in enumerate(POLICIES)}
 PAIRS |= {(setting, policy) for setting in SETTINGS for policy in ("full-cpu", "selective-dropped")}
-PAIRS |= {(SIDE, "selective-disk")}
-PAIRS -= {("fsdp1", "full-cpu"), ("fsdp1", "selective-dropped")}
+PAIRS |= {(SIDE, "selective-disk"), ("fsdp1", "ckpt=sqrt")}
+# FSDP moves the weights itself, so `offload_weights` is refused.
+PAIRS = {(setting, policy) for setting, policy in PAIRS if not ("fsdp" in setting and "weights" in policy)}
 
 
 def case(setting, policy):
@@ -43,6 +45,7 @@ FAULTS = {
     "a copy waits for no kernel": ("alone", "full-cpu", host.PinnedCopy, "_start"),
     "no kernel waits for a copy": ("alone", "full-cpu", host.PinnedCopy, "release"),
     "no kernel waits for a weight": ("alone", "ckpt=offload_weights", host.PinnedCopy, "release"),
+    "no replay waits for FSDP1's gather": ("fsdp1", "ckpt=sqrt", flat_sharding, "gather_out_of_turn"),
     "no stream waits for a recomputed tensor": (SIDE, "selective", values.Value, "get"),
 }
 

@@ -25,7 +25,8 @@ class Fsdp1(Residency):
         return bool(_around[module])
 
     def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        if any(weight is not None for weight in weights):
+        # A whole replay names none if all are trained: they are then views of the flat parameter, not leaves.
+        if not (named := list(weights)) or any(weight is not None for weight in named):
             around = (reference() for reference in _around[module])
             for unit in (*(each for each in around if each is not None), *flat_sharding.units_in(module)):
                 flat_sharding.gather_out_of_turn(unit, undo.callback)

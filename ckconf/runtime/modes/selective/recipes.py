@@ -88,7 +88,7 @@ class OpRecipe:
 
     def _run_as_recorded(self) -> None:
         with Undo() as undo:
-            if self.owner.residency is not None:
+            if self.owner.residency is not None and self.inputs:
                 self.owner.residency.bring(self.owner.module, [value.weight for value in self.inputs], undo)
             bases = {value: value.get() for value in self.inputs}
             if self.settings is not None:
