@@ -27,9 +27,13 @@ from torch import Tensor, nn
 
 import ckconf
 from benchmarks.architectures import NotTiny, Tiny, build, causal_classes, timm_families, transformers_classes
+from benchmarks.harness.rules import freeze_matrices
+from ckconf.runtime.offload import host
+from tests.offload.stand_ins import StandInLink
 
 RESULTS = Path(__file__).parent / "results" / "coverage.jsonl"
 POLICIES = ("full", "selective")
+WEIGHTS = "offload_weights"  # examined when `--policies` names it
 STEPS = 5  # a region checks itself in steps 1, 2 and 4, and takes its usual path in 3 and 5
 MEMORY = ("peak", "held")
 MOST_OVER_OWN = 1.02
@@ -43,14 +47,17 @@ def examine(name: str, policies: Sequence[str] = POLICIES) -> Row:
         tiny = build(name)
     except NotTiny:
         return {"name": name}
-    expected = _train(copy.deepcopy(tiny.model), tiny)
     row: Row = {"name": name, "inputs": sorted(tiny.batch.keys() - {"labels"})}
-    row |= {policy: _verdict(tiny, policy, expected) for policy in policies}
+    if others := [policy for policy in policies if policy != WEIGHTS]:
+        expected = _train(copy.deepcopy(tiny.model), tiny)
+        row |= {policy: _verdict(tiny, policy, expected) for policy in others}
+    if WEIGHTS in policies:
+        row[WEIGHTS] = _verdict_with_frozen_matrices(tiny)
     return row | (_memory_over_own(tiny) if row.get("full") == "exact" else {})
 
 
 def has_fault(row: Row) -> bool:
-    is_inexact = any(row.get(policy, "exact") != "exact" for policy in POLICIES)
+    is_inexact = any(row.get(policy, "exact") != "exact" for policy in (*POLICIES, WEIGHTS))
     return is_inexact or any(row.get(key, 0) > MOST_OVER_OWN for key in MEMORY)
 
 
@@ -97,6 +104,17 @@ def _verdict(tiny: Tiny, policy: str, expected: list[Tensor]) -> str:
         if _equal(expected, _train(copy.deepcopy(tiny.model), tiny))
         else "differs with no policy too"
     )
+
+
+def _verdict_with_frozen_matrices(tiny: Tiny) -> str:
+    """The CPU stands in for a GPU, so each weight is really copied, and as late as its events allow."""
+    freeze_matrices(model := copy.deepcopy(tiny.model))
+    if not any(each.requires_grad for each in model.parameters()):
+        next(model.parameters()).requires_grad_()
+    tiny, link = tiny._replace(model=model), StandInLink()
+    expected = _train(copy.deepcopy(model), tiny)
+    with mock.patch.object(host, "link_for", lambda device: link):
+        return _verdict(tiny, WEIGHTS, expected)
 
 
 def _memory_over_own(tiny: Tiny) -> Row:
@@ -153,6 +171,10 @@ def summary(rows: list[Row]) -> str:
         within = [sum(row[key] <= MOST_OVER_OWN for row in compared) for key in MEMORY]
         counts = [len(tried), len(built), *exact, len(compared), *within]
         lines.append(f"| {library} | {' | '.join(map(str, counts))} |")
+    if verdicts := [row[WEIGHTS] for row in rows if WEIGHTS in row]:
+        lines.append(
+            f"`{WEIGHTS}` is exact in {verdicts.count('exact')} of the {len(verdicts)} that it has met"
+        )
     return "\n".join([*lines, *(json.dumps(row) for row in rows if has_fault(row))])
 
 

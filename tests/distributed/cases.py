@@ -20,6 +20,10 @@ POLICIES = {
     "drop_output": on_blocks(drop_output=True),
     "nested": "nested",
     "offload": "offload",
+    "weights": {
+        "defaults": ["full"],
+        "rules": {"all": {"match": {"name": ""}, "mode": "none", "offload_weights": "disk"}},
+    },
 }
 
 
@@ -29,7 +33,7 @@ class Case:
     model: str = "stack"
     policy: str | None = None
     apply_first: bool = True  # before the parallel wrapper
-    option: str | None = None  # "no_sync", "mixed_precision", or a flag of DistributedDataParallel
+    option: str | None = None  # "link", "no_sync", "mixed_precision", or a flag of DistributedDataParallel
     sized: bool = False  # whether to estimate and measure it too
 
     def __str__(self):
@@ -71,7 +75,14 @@ WITH_OPTIONS = [
     ]
     for policy in ("selective", "sqrt")
 ]
+WITH_WEIGHTS = [
+    Case("ddp", "frozen", "weights"),
+    Case("ddp", "frozen", "weights", option="link"),
+    Case("ddp", "frozen", "weights", apply_first=False),
+]
+REFUSED = [Case("fsdp", "stack", "weights", apply_first=first) for first in (True, False)]
 ON_CPU = [
+    *WITH_WEIGHTS,
     *SIZED,
     *WITH_COLLECTIVES,
     *WITH_UNEQUAL_CHECKS,
@@ -86,4 +97,4 @@ ON_GPUS = [
     Case(parallel, "sync_batch_norm", policy)
     for parallel, policy in product(PARALLEL, (*MAIN_POLICIES, "reentrant", "offload"))
 ]
-CASES = {"cpu": ON_CPU, "cuda": ON_GPUS}
+CASES = {"cpu": ON_CPU + REFUSED, "cuda": ON_GPUS}

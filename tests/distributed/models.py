@@ -179,7 +179,21 @@ class BatchNormBlock(Block):
         return super().forward(self.batch_norm(x.mT).mT)
 
 
+class Frozen(Stack):
+    """Each rank has frozen matrices of its own, until DDP sends it rank 0's."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixer = nn.Parameter(torch.randn(WIDTH, WIDTH, dtype=torch.float64))  # alone in its bucket
+        for matrix in (each for each in self.parameters() if each.ndim > 1):
+            matrix.requires_grad_(False).add_(dist.get_rank())
+
+    def forward(self, x):
+        return super().forward(x @ self.mixer.float())
+
+
 MODELS = {
+    "frozen": Frozen,
     "stack": Stack,
     "perceiver": Perceiver,
     "routed": lambda: Stack(RoutedBlock),

@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import ckconf
+from ckconf.runtime.offload import host
 from tests.distributed.cases import CASES, POLICIES
 from tests.distributed.models import MODELS, WIDTH
+from tests.offload.stand_ins import StandInLink
 
 STEPS = 5
 
@@ -41,6 +44,16 @@ def without_sync(model):
         model.set_requires_gradient_sync(False)
         yield
         model.set_requires_gradient_sync(True)
+
+
+def link_for(case):
+    """With the option `link`, the CPU stands in for a GPU, and offloaded weights are really copied."""
+    link = StandInLink()
+    return (
+        mock.patch.object(host, "link_for", lambda device: link)
+        if case.option == "link"
+        else contextlib.nullcontext()
+    )
 
 
 def collectives_so_far():
@@ -102,7 +115,7 @@ def main(device, directory, name_part=""):
     results = {}
     for case in dict.fromkeys([*(case.baseline for case in chosen), *chosen]):
         print(case, file=sys.stderr)  # to tell which one took a process down
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, link_for(case):
             warnings.simplefilter("always", ckconf.CkconfWarning)
             try:
                 result = run(case, mesh, Path(directory) / "scratch")

@@ -9,6 +9,7 @@ from tests.distributed.cases import (
     ON_CPU,
     ON_GPUS,
     READING_A_WEIGHT,
+    REFUSED,
     SIZED,
     WITH_COLLECTIVES,
     WITH_UNEQUAL_CHECKS,
@@ -25,10 +26,10 @@ def launch(device, directory):
     """Run every case, and return a function from a case to each rank's result."""
     ranks = on_ranks(2, "tests.distributed.rank", directory, device)
 
-    def results(case):
+    def results(case, is_refused=False):
         found = [rank[str(case)] for rank in ranks]
         for result in found:
-            assert "error" not in result, result["error"]
+            assert ("error" in result) == is_refused, result.get("error")
         return found
 
     return results
@@ -91,6 +92,12 @@ def test_a_selective_group_gathers_no_block_again_for_a_norm(results):
 def test_a_policy_adds_no_traffic(results, parallel, policy):
     case = Case(parallel, policy=policy, sized=True)
     assert results(case)[0]["collectives"] == results(replace(case, policy=None))[0]["collectives"] > 0
+
+
+@pytest.mark.parametrize("case", REFUSED, ids=str)
+def test_offloading_the_weights_that_fsdp_shards_names_its_own_setting(results, case):
+    for result in results(case, is_refused=True):
+        assert "CkconfError" in result["error"] and "CPUOffloadPolicy" in result["error"]
 
 
 def test_reentrant_says_why_it_gives_way_under_ddp(results):

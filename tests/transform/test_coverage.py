@@ -39,3 +39,9 @@ def test_it_sees_a_gradient_that_is_off_by_a_rounding(monkeypatch):
     monkeypatch.setattr(coverage.ckconf, "apply", apply_wrongly)
     row = coverage.examine("GPT2LMHeadModel")
     assert (row["full"], row["selective"]) == ("differs", "differs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "AlbertForMaskedLM", "timm/resnet"])
+def test_offloaded_weights_are_exact(name):
+    assert coverage.examine(name, [coverage.WEIGHTS])[coverage.WEIGHTS] == "exact"
