@@ -12,6 +12,7 @@ from torch import nn
 
 import ckconf
 from tests.runtime.support import Chain, policy, train
+from tests.runtime.test_noise import Convolutions
 from tests.runtime.test_selective import Layer
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
@@ -177,3 +178,22 @@ def test_verify_allows_for_the_devices_noise(mode):
     )
     verification = ckconf.verify(model, ckconf.Step(x, lambda model, x: model(x)), policy(mode=mode))
     assert verification.ok, str(verification)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", [{}, {"mode": "selective", "keep": ["attention"]}, {"mode": "reentrant"}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_cudnns_own_benchmark_causes_no_refusal(rule, dtype):
+    def gradient(rule):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv2d(3, 32, 1), Convolutions(lambda x: x)).to("cuda", dtype)
+        ckconf.apply(model, {"rules": {"block": {"match": {"type": "Convolutions"}, **rule}}})
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            for size in (28, 28, 28, 56, 64, 96):  # each new size is timed anew
+                model(torch.randn(16, 3, size, size).to("cuda", dtype)).float().square().sum().div(
+                    size
+                ).backward()
+        return model[0].weight.grad.float()
+
+    expected = gradient({"mode": "none"})
+    assert (gradient(rule) - expected).norm() < 0.05 * expected.norm()

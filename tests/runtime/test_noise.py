@@ -249,22 +249,3 @@ def test_cudnn_may_choose_another_algorithm_for_a_replay(rule):
 def test_a_change_is_still_refused_under_cudnn_benchmark():
     with pytest.raises(ckconf.RecomputeError):
         train_convolutions({}, lambda x: x * torch.full_like(x, 1.1 if in_backward() else 1))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rule", [{}, {"mode": "selective", "keep": ["attention"]}, {"mode": "reentrant"}])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_cudnns_own_benchmark_causes_no_refusal(rule, dtype):
-    def gradient(rule):
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Conv2d(3, 32, 1), Convolutions(lambda x: x)).to("cuda", dtype)
-        ckconf.apply(model, {"rules": {"block": {"match": {"type": "Convolutions"}, **rule}}})
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            for size in (28, 28, 28, 56, 64, 96):  # each new size is timed anew
-                model(torch.randn(16, 3, size, size).to("cuda", dtype)).float().square().sum().div(
-                    size
-                ).backward()
-        return model[0].weight.grad.float()
-
-    expected = gradient({"mode": "none"})
-    assert (gradient(rule) - expected).norm() < 0.05 * expected.norm()
