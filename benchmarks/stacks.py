@@ -15,6 +15,8 @@ CASES = [Case(*each) for each in product(STACKS, POLICIES, ((), ("lora",)))]
 
 
 def _cell(outcomes: list[Outcome]) -> str:
+    if all(each.refusal for each in outcomes):
+        return "refused"
     distance = max(each.distance for each in outcomes)
     savings = " / ".join("n/a" if each.saving is None else f"{each.saving:.0%}" for each in outcomes)
     return f"{f'{distance:.0e}' if distance else 'bitwise'}, {savings}"
@@ -46,7 +48,13 @@ def main() -> int:
             failures += 1
             continue
         faults = [f"FAILED: {fault}" for fault in outcome.faults(case, arguments.device)]
-        print(f"{case}: {_cell([outcome])}", *faults, *outcome.warnings, sep="\n  ")
+        print(
+            f"{case}: {_cell([outcome])}",
+            *faults,
+            *outcome.warnings,
+            *filter(None, [outcome.refusal]),
+            sep="\n  ",
+        )
         failures += bool(faults)
     print(f"{len(cases) - failures} of {len(cases)} cases pass")
     if not (arguments.cases or failures) and arguments.device == "cpu":

@@ -13,6 +13,7 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from unittest import mock
 
@@ -29,14 +30,20 @@ from tests.distributed.cases import POLICIES
 from tests.distributed.launching import on_ranks
 
 STACKS = {"ddp": "DDP", "fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
-OPTIONS = {
+OF_MODELS = {
     "lora",
     "bf16",
-    "late",  # the policy is applied after the stack
+    "tied",  # the head and the embedding share a weight
+    "experts",  # a Mixtral in the Llama's place
     "own_loss",  # computed from the logits, outside the model
+    "evaluate",  # between the steps, with gradients off
+    "accumulate",  # over two batches
+}
+OF_STACKS = {
+    "direct",  # `loss.backward()` in place of DeepSpeed's `engine.backward(loss)`
+    "late",  # the policy is applied after the stack
     "orig",  # FSDP1's `use_orig_params`
     "keep",  # FSDP keeps weights from forward to backward, and ZeRO-3 has its default thresholds
-    "init",  # built under `zero.Init`, as `from_pretrained` does
     "split",  # FSDP2 shards each adapter by itself, as FSDP1 must
 }
 ROUNDING = ("chunked_loss", "long_context", "reentrant")
@@ -54,7 +61,7 @@ class Case:
     @classmethod
     def of(cls, text):
         stack, policy, *options = text.split("/")
-        assert stack in STACKS and set(options) <= OPTIONS, text
+        assert stack in STACKS and set(options) <= OF_MODELS | OF_STACKS, text
         return cls(stack, policy, tuple(options))
 
     def __str__(self):
@@ -69,7 +76,7 @@ class Case:
 
     @property
     def alone(self):
-        shared = tuple(each for each in self.options if each in ("lora", "bf16", "own_loss"))
+        shared = tuple(each for each in self.options if each not in OF_STACKS)
         return replace(self, stack="alone", options=shared)
 
 
@@ -79,9 +86,9 @@ def build(case):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 1, "num_hidden_layers": 4}
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(vocab_size=VOCABULARY, use_cache=False, **sizes)
-    )
+    sizes |= {"num_key_value_heads": 1, "vocab_size": VOCABULARY, "tie_word_embeddings": "tied" in case}
+    kind = transformers.MixtralConfig if "experts" in case else transformers.LlamaConfig
+    model = transformers.AutoModelForCausalLM.from_config(kind(use_cache=False, **sizes))
     blocks = list(model.model.layers)
     if "lora" in case:
         targets = ["q_proj", "v_proj", "up_proj", "down_proj"]
@@ -100,7 +107,7 @@ class Trainer:
 
     def __init__(self, case, model, blocks, device, stack):
         self.model = self.wrap(case, model, blocks, device)
-        self.optimizer = sgd(self.model)
+        self.optimizer, self.batches = sgd(self.model), cycle(range(1 + ("accumulate" in case), 0, -1))
 
     def wrap(self, case, model, blocks, device):
         return model.to(device)
@@ -109,8 +116,9 @@ class Trainer:
         loss.backward()
 
     def step(self):
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        if next(self.batches) == 1:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
 
     def trained(self):
         """This rank's share of the trained weights."""
@@ -156,7 +164,6 @@ class Fsdp1(Trainer):
 class Zero(Trainer):
     def __init__(self, case, model, blocks, device, stack):
         import deepspeed
-        from deepspeed.runtime.zero.linear import zero3_linear_wrap
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # which it would compile
         deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -167,12 +174,11 @@ class Zero(Trainer):
             zero |= {"stage3_prefetch_bucket_size": 5_000}
         config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
         config |= {"zero_allow_untested_optimizer": True, "bf16": {"enabled": "bf16" in case}}
-        if "init" in case:
-            stack.enter_context(mock.patch.object(F, "linear", F.linear))  # DeepSpeed leaves it patched
-            with deepspeed.zero.Init(module=model.to(device), config_dict_or_path=config):
-                assert F.linear is zero3_linear_wrap
+        config |= {"gradient_accumulation_steps": 1 + ("accumulate" in case)}
+        stack.enter_context(mock.patch.object(F, "linear", F.linear))  # ZeRO-3 leaves it replaced
         self.model = deepspeed.initialize(model=model, optimizer=sgd(model), config=config)[0]
-        self.backward, self.step = self.model.backward, self.model.step
+        self.backward = torch.Tensor.backward if "direct" in case else self.model.backward
+        self.step = self.model.step
         stack.callback(self.model.destroy)
 
     def trained(self):
@@ -209,11 +215,16 @@ def run(case, device, scratch, stack):
         ids = torch.randint(VOCABULARY, (1, lengths[dist.get_rank()])).to(device)
         with ExitStack() as measuring:
             if lengths is LENGTHS[-1]:
-                measuring.enter_context(gauge.reading(dict, labels=False))
+                measuring.enter_context(gauge.reading(dict))
             trainer.backward(loss := loss_of(case, trainer.model, ids))
         losses.append(loss.item())
         gathered = trainer.gathered()
         trainer.step()
+        if "evaluate" in case:
+            trainer.model.eval()
+            with torch.no_grad():
+                losses.append(loss_of(case, trainer.model, ids).item())
+            trainer.model.train()
     update = weights() - before
     return {"losses": torch.tensor(losses), "update": update, "peak": max(gauge.levels), "gathered": gathered}
 
@@ -233,8 +244,10 @@ def main(kind, *arguments):
             warnings.simplefilter("always", ckconf.CkconfWarning)
             try:
                 result = run(case, device, Path(directory) / "scratch", stack)
-            except Exception:  # it fails its own tests, and the other cases still run
-                result = {"error": traceback.format_exc()}
+            except Exception as error:  # it fails its own tests, and the other cases still run
+                frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+                is_beforehand = type(error) is ckconf.CkconfError and "backward" not in frames
+                result = {"refusal": str(error)} if is_beforehand else {"error": traceback.format_exc()}
         result["warnings"] = sorted({str(w.message) for w in caught if w.category is ckconf.CkconfWarning})
         results[str(case)] = result
     torch.save(results, Path(directory) / f"rank{dist.get_rank()}.pt")
@@ -249,9 +262,12 @@ class Outcome:
     saving: float | None  # the bytes off the peak, over those that the policy takes off alone
     more_gathered: int
     warnings: list[str]  # that the policy does not give alone
+    refusal: str | None = None  # that came before the first backward
 
     @classmethod
     def of(cls, case, ranks):
+        if all(refusals := [results[str(case)].get("refusal") for results in ranks]):
+            return cls(0.0, None, 0, [], refusals[0])
         distances, savings, gathered, warned = [], [], [], set()
         for results in ranks:
             found = [results[str(each)] for each in (case, case.plain, case.alone, case.alone.plain)]
@@ -273,6 +289,8 @@ class Outcome:
             f"it is {self.distance:.1e} from the plain model": self.distance <= tolerance,
             f"it has {self.saving} of its saving": self.saving is None or self.saving >= 0.95,
             f"{self.more_gathered} more elements stay gathered": self.more_gathered <= 0,
+            # The stack shards the weights, and has an offloading of its own.
+            f"it is refused: {self.refusal}": not self.refusal or case.policy.startswith("offload_"),
             f"it warns: {self.warnings}": not self.warnings or "split" in case,
         }
         return [fault for fault, passes in checks.items() if not passes]

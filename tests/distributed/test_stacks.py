@@ -20,7 +20,7 @@ SAMPLE = [
     Case.of(text)
     for text in (
         "zero2/long_context",
-        "zero3/long_context/init/late",
+        "zero3/long_context/tied/evaluate/late",
         "zero3/sqrt/lora",
         "zero3/selective/lora",
         "fsdp1/sqrt/lora",
@@ -28,13 +28,14 @@ SAMPLE = [
         "fsdp2/long_context",
     )
 ]
+SCALED_BY_A_HOOK = Case.of("zero2/chunked_loss/accumulate/direct")
 # What only streams and NCCL can get wrong: prefetched weights, copies to the host, and pairing.
 ON_GPUS = [
     Case.of(text)
     for text in (
         "zero2/long_context",
-        "zero3/long_context/lora/init",
-        "zero3/sqrt/lora/init",
+        "zero3/long_context/lora",
+        "zero3/sqrt/lora",
         "fsdp1/sqrt/orig",
         "fsdp1/long_context/lora",
         "fsdp1/offload/bf16",
@@ -49,7 +50,9 @@ def outcome_of(tmp_path_factory):
         if find_spec(library) is None:
             pytest.skip(f"needs {library}")
     return cache(
-        lambda kind: launch(kind, SAMPLE if kind == "cpu" else ON_GPUS, tmp_path_factory.mktemp(kind))
+        lambda kind: launch(
+            kind, [*SAMPLE, SCALED_BY_A_HOOK] if kind == "cpu" else ON_GPUS, tmp_path_factory.mktemp(kind)
+        )
     )
 
 
@@ -60,6 +63,11 @@ def test_ranks_with_unequal_lengths_train_as_without_the_policy_and_save_what_it
     outcome = outcome_of("cpu")(case)
     assert outcome.saving is not None
     assert outcome.faults(case, "cpu") == []
+
+
+def test_a_gradient_that_deepspeed_would_scale_at_the_logits_is_refused(outcome_of):
+    with pytest.raises(AssertionError, match=r"RecomputeError: lm_head .* Call `engine.backward\(loss\)`"):
+        outcome_of("cpu")(SCALED_BY_A_HOOK)
 
 
 @pytest.mark.gpu(devices=2)

@@ -72,7 +72,7 @@ def run(model, layout, kind, truth):
     errors = [(gradients(distribute(each, layout), kind) - truth).norm().item() for each in (tiled, plain)]
     return {
         "ratio": errors[0] / errors[1],
-        "notes": [note for note in handle.notes if "adapters" not in note],
+        "notes": [str(note) for note in handle.notes if "matches no module" not in note],
     }
 
 

@@ -32,6 +32,3 @@ class Residency:
 
     def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
         """Until `undo`, keep the weights there that `forward` itself would bring for each tile."""
-
-    def prepare_tile(self, undo: Undo) -> None:
-        """Until `undo`, set aside what the owner has changed in torch that a tile cannot follow."""

@@ -51,13 +51,14 @@ class Zero3(Residency):
             _gather_for_backward(parts, inputs, output)
         return output
 
-    def prepare_tile(self, undo: Undo) -> None:
-        """`zero.Init` makes `linear` a custom Function, whose weight's gradient is not known to add up."""
-        functional = torch.nn.functional
-        if functional.linear.__module__ == "deepspeed.runtime.zero.linear":
-            undo.callback(setattr, functional, "linear", functional.linear)
-            partitioning = sys.modules["deepspeed.runtime.zero.partition_parameters"]
-            functional.linear = partitioning.InsertPostInitMethodToModuleSubClasses.linear_bk
+
+def restore_linear(undo: Undo) -> None:
+    """ZeRO-3 makes `linear` a custom Function in the whole process, and tiles cannot follow that."""
+    functional = torch.nn.functional
+    if getattr(functional.linear, "__module__", None) == "deepspeed.runtime.zero.linear":
+        undo.callback(setattr, functional, "linear", functional.linear)
+        partitioning = sys.modules["deepspeed.runtime.zero.partition_parameters"]
+        functional.linear = partitioning.InsertPostInitMethodToModuleSubClasses.linear_bk
 
 
 class _Part:

@@ -20,6 +20,7 @@ from ckconf.runtime.replay.objects import Entered
 from ckconf.runtime.replay.scope import function_behind
 from ckconf.runtime.replay.snapshot import Purpose, Snapshot
 from ckconf.runtime.replay.transcript import Transcript
+from ckconf.runtime.residency.zero3 import restore_linear
 from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.tensors import is_strided
 from ckconf.runtime.undo import Undo
@@ -110,8 +111,7 @@ class RowCall:
         entered = self.snapshot.enter(
             dict(zip(guards, (*inputs, *weights), strict=True)), undo, is_probe=is_probe
         )
-        if self.snapshot.residency is not None:
-            self.snapshot.residency.prepare_tile(undo)
+        restore_linear(undo)
         without_autocast_cache(undo)
         undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         torch.set_grad_enabled(self.has_graph)
