@@ -206,3 +206,16 @@ def test_fake_tensors_may_stand_for_cuda_ones(context, host_bytes):
     with FakeTensorMode(), context(), offloaded_bytes() as account:
         assert ship(Offloader("cpu"), torch.ones(1024))[0].get().shape == (1024,)
     assert account.peak["cpu"] == host_bytes
+
+
+def test_nothing_comes_back_twice_when_an_op_reads_its_tensors_in_the_order_of_saving(disk, monkeypatch):
+    reads = []
+    slow_down(monkeypatch, "_read", lambda: reads.append(None))
+    regions = [ship(disk, *(torch.randn(64, 32) for _ in range(8))) for _ in range(3)]
+    while regions:
+        parked = regions.pop()
+        while parked:  # an op with two tensors, such as attention, reads the earlier one first
+            later, earlier = parked.pop(), parked.pop()
+            earlier.get(), later.get()
+            del earlier, later
+    assert len(reads) == 24

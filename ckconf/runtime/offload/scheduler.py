@@ -116,7 +116,9 @@ class Offloader:
             behind = self._window(
                 [storage for storage in self._recent(parked.shipment) if storage not in wanted]
             )
-            self._release_all_but([*wanted, *behind])
+            # So the window may draw back for a moment. What it has sent for stays, or it would come twice.
+            sent_for = [storage for storage in upcoming if storage.is_fetched]
+            self._release_all_but([*wanted, *behind, *sent_for])
             for storage in wanted:
                 storage.fetch()
             for storage in reversed(ahead):

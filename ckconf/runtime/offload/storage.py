@@ -41,6 +41,11 @@ class OffloadedStorage:
         self._sent_from = 0
         entry.open(self.nbytes)
 
+    @property
+    def is_fetched(self) -> bool:
+        """Whether a copy is on the device, or on its way there."""
+        return self._fetched and self._data is not None
+
     def contains(self, tensor: Tensor, layout: Layout) -> bool:
         """Whether another tensor in the same storage lies within these bytes, unchanged since."""
         return (
