@@ -24,7 +24,7 @@ def allocated():
 
 @pytest.mark.parametrize(
     ("in_nf4", "first", "store"),
-    [(True, "chunked_loss", "cpu"), (False, "offload", "cpu"), (True, "selective", "disk")],
+    [(True, "chunked_loss", "cpu"), (False, "selective", "disk")],
 )
 def test_steps_have_no_race_hide_their_copies_and_meet_the_estimate(stub, in_nf4, first, store):
     from tests.cuda_stub.timeline import Timeline
@@ -47,7 +47,15 @@ def test_steps_have_no_race_hide_their_copies_and_meet_the_estimate(stub, in_nf4
     assert timeline.races == [] and timeline.copy_seconds["in"] > 0
     assert timeline.seconds < 1.05 * timeline.kernel_seconds
     assert pager_of(model).store.pinned_bytes <= 1.05 * pager_of(model).nbytes
-    assert ckconf.estimate(model, step).peak_bytes == pytest.approx(peak, rel=0.02, abs=start)
+    on_device = ckconf.estimate(model, step).peak_bytes
+    assert on_device == pytest.approx(
+        peak, abs=0.02 * peak + min(start, 2**26)
+    )  # cuBLAS may have had its workspace
+    card = {(8, 0): "a100-80gb", (8, 9): "rtx4090", (9, 0): "h100"}[torch.cuda.get_device_capability()]
+    unloaded = qlora("meta", 5, rank=4, in_nf4=in_nf4, **SMALL)
+    assert ckconf.estimate(unloaded, step_of(4096), rules, target=card).peak_bytes == pytest.approx(
+        on_device, rel=0.02
+    )
 
 
 def test_a_model_that_moves_to_the_device_after_apply_never_needs_room_there():

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -182,12 +183,19 @@ def _attention_of(card: Card) -> Iterator[None]:
 @contextmanager
 def _cuda_taken_for_cpu() -> Iterator[None]:
     """Code for a GPU names it: in autocast blocks of its own, and to move a batch there."""
-    make_autocast = torch.autocast.__init__
+    make_autocast, is_enabled = torch.autocast.__init__, torch.is_autocast_enabled
+    thread = threading.get_ident()  # others go on with real tensors
 
     def autocast(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
         make_autocast(self, device_type, dtype, *args, **kwargs)
+
+    def is_autocast_enabled(device_type: str | None = None) -> bool:
+        """With no argument it asks about CUDA, as peft does before it casts a quantized layer's input."""
+        if device_type is None and threading.get_ident() == thread:
+            device_type = "cpu"
+        return is_enabled(device_type or "cuda")
 
     def to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         args, kwargs = mapped((args, kwargs), (str, torch.device), _cpu_for_cuda)
@@ -195,6 +203,7 @@ def _cuda_taken_for_cpu() -> Iterator[None]:
 
     with (
         patch.object(torch.autocast, "__init__", autocast),
+        patch.object(torch, "is_autocast_enabled", is_autocast_enabled),
         patch.multiple(ShapeTensor, to=to, cuda=lambda self, *args, **kwargs: self),
     ):
         yield
