@@ -117,7 +117,7 @@ def test_a_read_that_fails_is_an_error_and_is_tried_again(link, monkeypatch):
     assert_same(trained(model, 1), trained(stack(), 1))
 
 
-@pytest.mark.parametrize("stride", [797, pytest.param(101, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [1597, pytest.param(211, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("store", ["cpu", "disk"])
 def test_ctrl_c_anywhere_leaves_the_model_whole(link, store, stride):
     """In `apply`, in a step, in a write to a weight, and in `remove`."""

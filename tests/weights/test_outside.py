@@ -189,7 +189,7 @@ def test_reading_past_the_dispatcher_gives_the_values(store):
     assert ctypes.string_at(weight[2].data_ptr(), 8) == ctypes.string_at(plain[2].data_ptr(), 8)
     assert weight.tolist() == plain.tolist() and (weight.numpy() == plain.numpy()).all()
     assert torch.equal(torch.from_dlpack(weight), plain) and torch.equal(nn.Parameter(weight), plain)
-    assert repr(plain.data) in repr(weight)
+    assert repr(plain.data) in repr(weight) and f"{weight[0, 0]:.3f}" == f"{plain[0, 0]:.3f}"
 
 
 def test_an_address_that_a_kernel_takes_stays_valid_through_the_call(link):

@@ -142,6 +142,9 @@ class Offloaded(Tensor):
             self.data = self.plain_copy().share_memory_()
         return self
 
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.ndim else format(self.item(), spec)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         prefix = "Parameter containing:\n" * isinstance(self, nn.Parameter)
         return f"{prefix}{host_view(self)!r}, offloaded from {self.device}"
