@@ -60,7 +60,8 @@ class Wrapper:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._pager is not None and self.active and not is_running(self):
-            return self._call_paging(self._pager, args, kwargs)
+            is_compiled = torch.compiler.is_compiling() or compiler_is_on()
+            return self._call_paging(self._pager, is_compiled, args, kwargs)
         module = self.module
         # A partial, because torch.compile cannot trace the making of a bound method.
         forward = self.shadowed if self.shadowed is not None else partial(_class_forward(module), module)
@@ -83,10 +84,12 @@ class Wrapper:
         return output
 
     @never_compiled
-    def _call_paging(self, pager: Pager, args: Any, kwargs: Any) -> Any:
+    def _call_paging(self, pager: Pager, is_compiled: bool, args: Any, kwargs: Any) -> Any:
         """A compiled graph would want all of its weights on the device, and hold them for backward."""
+        assert self.region is not None
+        if is_compiled:
+            self.region.notify("runs uncompiled, with its whole rule, since its weights are offloaded")
         if self._replacements != pager.replacements and not in_backward():
-            assert self.region is not None
             prepare_weights(self.region, self.module, pager)
             self._replacements = pager.replacements
         with running(self):

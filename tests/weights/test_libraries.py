@@ -98,11 +98,12 @@ def test_a_model_with_adapters_trains_generates_merges_and_saves(name, tmp_path)
 @pytest.mark.slow
 @pytest.mark.parametrize("inner", [False, True], ids=["the model", "its parts"])
 def test_compiling_changes_nothing(link, inner):
-    model = offloaded("cpu")
+    handle = ckconf.apply(model := stack(), policy("cpu"))
     for each in [block.mlp for block in model.blocks] if inner else [model]:
         each.compile(backend="aot_eager")
     try:
         assert_same(results(model), results(stack()))
+        assert inner or any("runs uncompiled" in str(note) for note in handle.notes)
     finally:
         torch.compiler.reset()
 

@@ -47,6 +47,15 @@ def test_parameters_stay_the_same_objects_and_come_back_with_remove(store):
     assert vars(model.head.weight) == {"tag": "mine"}
 
 
+def test_on_a_cpu_the_cpu_store_moves_nothing():
+    model = stack()
+    addresses = [each.data_ptr() for each in model.parameters()]
+    handle = ckconf.apply(model, policy("cpu"))
+    assert [each.data_ptr() for each in model.parameters()] == addresses
+    handle.remove()
+    assert [each.data_ptr() for each in model.parameters()] == addresses
+
+
 def test_another_policy_moves_the_weights_that_differ(link):
     model = offloaded("cpu")
     ckconf.apply(model, {"rules": {"b": {"match": {"name": r"blocks\.[01]"}, "offload_weights": "disk"}}})

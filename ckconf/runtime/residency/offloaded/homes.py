@@ -30,7 +30,7 @@ _WRITTEN_AT_ONCE = 64 << 20
 
 
 class Home:
-    """Host memory that a CPU computes on as it is. `data` is what `fetch` gave: the bytes on the device."""
+    """By default, memory that a CPU computes on. `data` is what `fetch` gave: the bytes on the device."""
 
     is_direct = True  # `data` is the home itself
 
@@ -58,6 +58,22 @@ class Home:
 
     def page_out(self) -> None:
         """The host is done with `storage` for now."""
+
+    def for_keeps(self, on_host: Tensor, device: torch.device) -> Tensor:
+        """The bytes in ordinary memory, for a tensor that is offloaded no longer."""
+        return on_host.to(device, copy=True)
+
+
+class InPlace(Home):
+    """A CPU tensor's own memory."""
+
+    def __init__(self, source: Tensor) -> None:
+        start = int(source.storage_offset())
+        super().__init__(source.untyped_storage()[start : start + source.numel()])
+        self._source = source
+
+    def for_keeps(self, on_host: Tensor, device: torch.device) -> Tensor:
+        return self._source
 
 
 class MappedFile(Home):
@@ -212,8 +228,7 @@ class Store:
             storage = self._mapped(source, address_of(source) % _CPU_ALIGNMENT if link is None else 0)
             return MappedFile(storage) if link is None else StagedFile(link, device, storage)
         if link is None:
-            start = int(source.storage_offset())
-            return Home(source.untyped_storage()[start : start + source.numel()])
+            return InPlace(source)
         slabs = self._slabs.get(link) or self._slabs.setdefault(link, Slabs(link))
         home = Pinned(link, device, *slabs.take(source.numel(), expected))
         if source.device == device:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,12 @@ class Extent:
         )
 
 
+class _Move(NamedTuple):
+    source: Tensor  # has the values
+    target: Tensor  # is to have them, offloaded
+    weight: Weight
+
+
 def extents_of(tensors: Iterable[Tensor]) -> list[Extent]:
     """Weights that were mapped from one checkpoint, or cut from one buffer, share a storage but no bytes."""
     sharing: defaultdict[Any, dict[int, Tensor]] = defaultdict(dict)
@@ -87,27 +93,24 @@ def offload(
     fit there. `expected` is how many more bytes later calls will bring, which helps to pack pinned memory.
     """
     groups = [(Weight(), tensors) for tensors in weights]
-    _move(
-        {id(t): (t, weight) for weight, tensors in reversed(groups) for t in tensors}, pager, device, expected
+    _carry_out(
+        [_Move(each, each, weight) for weight, tensors in groups for each in tensors], pager, device, expected
     )
 
 
-def _move(
-    targets: dict[int, tuple[Tensor, Weight]],
-    pager: Pager,
-    device: torch.device | None,
-    expected: int,
-    values: dict[int, Tensor] | None = None,
-) -> None:
-    """`targets` are by the id of the tensor that has their values: themselves, or one of `values`."""
-    extents, kept = [], []
-    for extent in extents_of((values or {}).get(key, tensor) for key, (tensor, _) in targets.items()):
+def _carry_out(moves: list[_Move], pager: Pager, device: torch.device | None, expected: int) -> None:
+    """Every new home has its bytes before any tensor changes."""
+    by_source = {id(move.source): move for move in reversed(moves)}
+    extents: list[Extent] = []
+    at_home: list[Extent] = []
+    for extent in extents_of(move.source for move in moves):
         first = extent.tensors[0]
-        part = part_of(first) if isinstance(first, Offloaded) else None
-        if part is None or not (_has_like_store(part, pager) and device in (None, part.device)):
-            extents.append(extent)
-        else:
-            kept.append((part, targets[id(first)][1]))
+        stays = (
+            isinstance(first, Offloaded)
+            and _has_like_store(first.part, pager)
+            and device in (None, first.device)
+        )
+        (at_home if stays else extents).append(extent)
     extents.sort(key=lambda extent: -extent.nbytes)  # the small ones fill what the large ones leave of a slab
     real = [extent for extent in extents if not _is_fake(extent.tensors[0])]
     pager.store.require_room([(device or extent.tensors[0].device, extent.nbytes) for extent in real])
@@ -117,17 +120,15 @@ def _move(
         first = extent.tensors[0]
         with unseen(_is_fake(first)), torch.inference_mode(False):
             home = pager.store.home_for(extent.bytes(), device or first.device, expected)
-        made.append(Part(home, device or first.device, pager, targets[id(first)][1]))
+        made.append(Part(home, device or first.device, pager, by_source[id(first)].weight))
         expected -= extent.nbytes
-    for part, weight in kept:
-        with unseen(part.is_fake):
-            part.release()
-        part.join(pager, weight)
+    for first in (extent.tensors[0] for extent in at_home):
+        part_of(first).join(pager, by_source[id(first)].weight)
     for extent, part in zip(extents, made, strict=True):
         for source in extent.tensors:
             layout = Layout.of(source)
             layout = layout._replace(offset=layout.offset - extent.start // layout.dtype.itemsize)
-            _rebind(targets[id(source)][0], part, layout)
+            _rebind(by_source[id(source)].target, part, layout)
 
 
 def _rebind(tensor: Tensor, part: Part, layout: Layout) -> None:
@@ -151,12 +152,14 @@ def bring_back(tensors: Iterable[Tensor]) -> None:
     for extent in extents:
         part = part_of(extent.tensors[0])
         with unseen(part.is_fake), torch.inference_mode(False):
-            arrived.append(part.on_host().to(part.device, copy=True))
+            arrived.append(part.home.for_keeps(part.on_host(), part.device))
         part.home.page_out()
     for extent, data in zip(extents, arrived, strict=True):
         for tensor in extent.tensors:
             with unseen(is_fake(data)), torch.inference_mode(False):
-                make_plain(tensor, view(Layout.of(tensor), data, data.untyped_storage()))
+                make_plain(
+                    tensor, view(Layout.of(tensor), data, data.untyped_storage(), int(data.storage_offset()))
+                )
 
 
 def _assign(tensor: Offloaded, value: Tensor) -> None:
@@ -171,11 +174,9 @@ def _assign(tensor: Offloaded, value: Tensor) -> None:
     # When a model is moved or cast, the weights that are like this one follow.
     is_converted = (value.device, value.dtype) != (tensor.device, tensor.dtype)
     expected = sum(part.nbytes for part in pager.parts if part.device != value.device) if is_converted else 0
-    targets = {id(each): (each, weight) for each in scales_of(tensor) if not isinstance(each, Offloaded)}
-    _move(targets | {id(value): (tensor, weight)}, pager, None, expected, {id(value): value})
-    with unseen(old.is_fake):
-        old.release()
-    Weight().add(old)  # it may live on in a backup, which must not be fetched with the weight
+    scales = [_Move(each, each, weight) for each in scales_of(tensor) if not isinstance(each, Offloaded)]
+    _carry_out([_Move(value, tensor, weight), *scales], pager, None, expected)
+    old.join(pager, Weight())  # it may live on in a backup, which must not be fetched with the weight
 
 
 def _has_like_store(part: Part, pager: Pager) -> bool:

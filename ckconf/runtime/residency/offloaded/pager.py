@@ -69,7 +69,9 @@ class Part:
         self.join(pager, weight)
 
     def join(self, pager: "Pager", weight: Weight) -> None:
-        """Call while the part is not on the device."""
+        if self.data is not None:  # its window would lose track of it
+            with unseen(self.is_fake):
+                self.release()
         self.pager.parts.discard(self)
         self.pager = pager
         pager.parts.add(self)
