@@ -13,6 +13,7 @@ from ckconf._torch.modules import is_compiled_in_place, registered_children
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
+    "DeepSpeedEngine": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "OptimizedModule": "_orig_mod",

@@ -26,6 +26,7 @@ from torch.nn import functional as F
 
 import ckconf
 from ckconf.devices.gauges import gauge_for
+from ckconf.runtime import regions
 from tests.distributed.cases import POLICIES
 from tests.distributed.launching import on_ranks
 
@@ -41,7 +42,7 @@ OF_MODELS = {
 }
 OF_STACKS = {
     "direct",  # `loss.backward()` in place of DeepSpeed's `engine.backward(loss)`
-    "late",  # the policy is applied after the stack
+    "late",  # the policy is applied to the stack's wrapper
     "orig",  # FSDP1's `use_orig_params`
     "keep",  # FSDP keeps weights from forward to backward, and ZeRO-3 has its default thresholds
     "split",  # FSDP2 shards each adapter by itself, as FSDP1 must
@@ -199,12 +200,14 @@ def loss_of(case, model, ids):
 
 def run(case, device, scratch, stack):
     model, blocks = build(case)
-    apply = partial(ckconf.apply, model, POLICIES.get(case.policy, case.policy), offload_dir=scratch)
+    apply = partial(ckconf.apply, policy=POLICIES.get(case.policy, case.policy), offload_dir=scratch)
     if case.policy != "plain" and "late" not in case:
-        apply()
+        apply(model)
     trainer = TRAINERS[case.stack](case, model, blocks, device, stack)
     if "late" in case:
-        apply()
+        apply(trainer.model)
+        names = [region.spec.path for region in regions(trainer.model)]
+        assert names and not any(name.startswith(("module.", "_fsdp")) for name in names), names
 
     def weights():
         return torch.cat([each.detach().float().flatten() for each in trainer.trained()]).cpu()

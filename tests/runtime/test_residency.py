@@ -195,3 +195,17 @@ def test_weights_that_diffusers_offloads_come_back_for_a_replay(
 
     assert_trains_as_the_plain_model(model, "tiled" if policy == "nested" else policy, device, all_are_away)
     all_are_away()
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("error:.*untiled")
+@pytest.mark.parametrize("policy", ["full", "long_context"])
+def test_no_layer_that_diffusers_prefetches_stays_on_the_device_after_backward(policy):
+    offloading = pytest.importorskip("diffusers.hooks.group_offloading")
+    model = Stack().requires_grad_(False)
+    offloading.apply_group_offloading(model, "cuda", offload_type="leaf_level", use_stream=True)
+    ckconf.apply(model, policy)
+    for _ in range(3):
+        x = torch.zeros(1, 1100, WIDTH, device="cuda", requires_grad=True)
+        model(x).backward()
+    assert x.grad is not None and not any(each.is_cuda for each in model.parameters())

@@ -8,7 +8,6 @@ import sys
 import weakref
 from collections.abc import Iterable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -87,32 +86,42 @@ class DiffusersHooks(Residency):
         return module in _hook_around or any(map(_diffusers_hook, module.modules()))
 
     def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        # An alias of a weight keeps the device's memory.
-        if module in _hook_around and any(isinstance(weight, nn.Parameter) for weight in weights):
-            hook = _hook_around[module]()
-            if hook is not None and hook.group.modules:
-                _load(hook.group, undo)
+        if not any(isinstance(weight, nn.Parameter) for weight in weights):
+            return  # an alias of a weight keeps the device's memory
+        around: Any = _hook_around[module]() if module in _hook_around else None
+        for hook in dict.fromkeys(filter(_is_active, (around, _diffusers_hook(module)))):
+            _load(hook.group, undo)
+        # A replay may stop inside a submodule, whose hook has loaded its group and prefetched the next.
+        for hook in filter(_is_active, map(_diffusers_hook, list(module.modules())[1:])):
+            for group in filter(None, (hook.group, hook.next_group)):
+                undo.callback(group.offload_)
 
     def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
-        inside = set(module.modules())
+        inside = list(module.modules())
         is_outside = isinstance(vars(module).get("forward"), partial)  # its own hook, around the wrapper
-        for hook in filter(None, map(_diffusers_hook, list(module.modules())[is_outside:])):
-            if (group := hook.group).modules and inside.issuperset(group.modules):
+        for hook in filter(_is_active, map(_diffusers_hook, inside[is_outside:])):
+            if set(inside).issuperset((group := hook.group).modules):
                 _load(group, undo)
                 undo.callback(setattr, hook, "group", group)
-                # A hook moves a group only for its leader, and still sends the arguments to the device.
-                hook.group = SimpleNamespace(
-                    modules=(),
-                    onload_leader=False,
-                    offload_leader=False,
-                    onload_device=group.onload_device,
-                    non_blocking=group.non_blocking,
-                )
+                hook.group = _IdleGroup(group)
+
+
+class _IdleGroup:
+    """A hook moves a group only for its leader. With this one it still sends the arguments to the device."""
+
+    modules, onload_leader, offload_leader = (), False, False
+
+    def __init__(self, group: Any) -> None:
+        self.onload_device, self.non_blocking = group.onload_device, group.non_blocking
 
 
 def _diffusers_hook(module: nn.Module) -> Any:
     registry = vars(module).get("_diffusers_hook")
     return None if registry is None else registry.get_hook("group_offloading")
+
+
+def _is_active(hook: Any) -> bool:
+    return hook is not None and not isinstance(hook.group, _IdleGroup)
 
 
 def _load(group: Any, undo: Undo) -> None:
