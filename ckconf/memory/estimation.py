@@ -10,6 +10,7 @@ from torch import nn
 
 from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
 from ckconf.errors import CkconfError
+from ckconf.memory.away import weights_away
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.remarks import assumptions_of, remarks_on
 from ckconf.memory.results import Estimate, thin_timeline
@@ -81,6 +82,7 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
     if trace.histories:
         headroom = CUDNN_WORKSPACE_BYTES if fake.tracer.convolved else 0
         reservation = Reservation(trace.histories, target.allocator, headroom)
+    away = weights_away(fake.regions, fake.other_pagers)
     return Estimate(
         device=target.kind,
         target=target.name,
@@ -91,8 +93,8 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
         peak_phase=trace.peak_phase,
         resident_bytes=trace.resident_bytes,
         activation_bytes=trace.activation_bytes,
-        host_bytes=trace.offloaded.host_peak,
-        disk_bytes=trace.offloaded.peak["disk"],
+        host_bytes=trace.offloaded.host_peak + away["cpu"],
+        disk_bytes=trace.offloaded.peak["disk"] + away["disk"],
         timeline=thin_timeline(trace.levels, [(tick - trace.start, phase) for tick, phase in trace.phases]),
         by_kind=dict((+kinds).most_common()),
         by_module=by_module(trace.at_peak, fake.paths, fake.blocks),

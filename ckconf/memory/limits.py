@@ -139,7 +139,7 @@ class Limits:
                 f"{self._key('host')}: the {how} {format_size(host_bytes)} of host memory is "
                 f"{format_size(host_bytes - limit)} over the limit of {format_size(limit)}. "
                 "That counts what is offloaded, and the regions' inputs, which their first two steps copy "
-                "there. `offload: disk` spares the host both."
+                "there. `offload: disk` and `offload_weights: disk` spare the host those."
             )
 
     def _key(self, key: str) -> str:

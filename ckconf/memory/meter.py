@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from ckconf import runtime
 from ckconf.devices.gauges import gauge_for
+from ckconf.memory.away import weights_away
 from ckconf.memory.results import Measurement, Phase, thin_timeline
 from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use
 from ckconf.memory.step import device_of
@@ -63,6 +65,7 @@ class PeakMeter:
         marks = [(0, "forward"), *gauge.marks]
         phases = [(index, cast(Phase, name)) for index, name in marks if name in get_args(Phase)]
         peak, starts = int(levels.argmax()), {phase: index for index, phase in phases}
+        away = weights_away(runtime.regions(self._model))
         self.measurement = Measurement(
             device=device.type,
             peak_bytes=int(levels[peak]),
@@ -71,8 +74,8 @@ class PeakMeter:
             activation_bytes=int(levels[starts["backward"]] - levels[starts["forward"]])
             if "backward" in starts
             else 0,
-            host_bytes=self._offloaded.host_peak,
-            disk_bytes=self._offloaded.peak["disk"],
+            host_bytes=self._offloaded.host_peak + away["cpu"],
+            disk_bytes=self._offloaded.peak["disk"] + away["disk"],
             timeline=thin_timeline(levels, [(index and index + 1, phase) for index, phase in phases]),
             reserved_bytes=max(
                 (each.reserved_bytes for each in self._gauges.values() if each.reserved_bytes is not None),

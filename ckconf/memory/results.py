@@ -36,7 +36,7 @@ class Usage:
     resident_bytes: int  # held before the step begins: parameters, buffers, batch, optimizer state
     activation_bytes: int  # what a forward leaves held on the device for backward
     host_bytes: int  # the most on the host at one time: what is offloaded, and the first steps' copies
-    disk_bytes: int  # the most that `offload: disk` has moved out at one time
+    disk_bytes: int  # the most that is offloaded to disk at one time
     timeline: tuple[Sample, ...] = field(repr=False)
     by_device: Mapping[str, int] = field(default_factory=dict)  # each one's peak; the rest is of the highest
 

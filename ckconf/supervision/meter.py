@@ -6,6 +6,7 @@ import math
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Set
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -14,10 +15,13 @@ from typing import Any
 
 import torch
 
+from ckconf import runtime
 from ckconf._torch.profiler import before_other_profilers, make_way, wanting_way
 from ckconf.devices.gauges import Gauge, check_measurable, gauge_for
 from ckconf.errors import CkconfError
+from ckconf.memory.away import weights_away
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
+from ckconf.runtime.offload.ledger import Kind
 from ckconf.supervision.training import Training
 
 # With no limit to hold, a CPU's run is followed for this many allocations, which cost a few seconds.
@@ -44,6 +48,7 @@ class _Stretch:
     live: dict[int, int] = field(default_factory=dict)  # both, and by its end what it has left itself
     thread: int = field(default_factory=threading.get_ident)
     offloaded: OffloadedBytes = field(default_factory=OffloadedBytes)
+    weights: Counter[Kind] = field(default_factory=Counter)  # that are offloaded
     stack: ExitStack = field(default_factory=ExitStack)
 
 
@@ -99,6 +104,7 @@ class RunMeter:
             self.gap = str(error).rstrip(".")
         if self._stretch is not None:  # not for the whole run, since a trace's offloads are booked too
             self._stretch.offloaded = self._stretch.stack.enter_context(offloaded_bytes())
+            self._stretch.weights = weights_away(r for each in training.models for r in runtime.regions(each))
 
     def close(self) -> Reading | None:
         """Ends the stretch. Gives the highest reading since this was last called."""
@@ -180,8 +186,8 @@ class RunMeter:
             return
         self._stretch = None
         stretch.stack.close()
-        self.host_bytes = max(self.host_bytes, stretch.offloaded.host_peak)
-        self.disk_bytes = max(self.disk_bytes, stretch.offloaded.peak["disk"])
+        self.host_bytes = max(self.host_bytes, stretch.offloaded.host_peak + stretch.weights["cpu"])
+        self.disk_bytes = max(self.disk_bytes, stretch.offloaded.peak["disk"] + stretch.weights["disk"])
         reading = self._read_gauge(stretch, stretch.gauge) if stretch.gauge else self._read_counters(stretch)
         if reading is not None:
             self.peak_bytes = max(self.peak_bytes or 0, reading.peak_bytes)

@@ -1,5 +1,6 @@
 """A fake model: a copy of the user's model and step, with shape tensors in place of their tensors."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -27,7 +28,8 @@ from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
-from ckconf.runtime.residency.offloaded import kind_of
+from ckconf.runtime.residency.offloaded import Offloaded, Pager, kind_of, offload
+from ckconf.runtime.residency.offloaded.finding import tensors_of
 from ckconf.transform import canonical_names
 from ckconf.transform.roles import Roles
 
@@ -49,6 +51,7 @@ class FakeModel:
     roles: Roles  # of the user's model, whose paths are the copy's
     originals: dict[nn.Module, nn.Module]  # the user's module for each of the copy's
     held_optimizers: list[torch.optim.Optimizer]  # copies of those that the step can reach, as from a hook
+    other_pagers: list[Pager]  # of the weights that the step's other models have offloaded
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:
@@ -154,9 +157,34 @@ def fake_model(
         regions = stack.enter_context(Trial(specs, own, trial.roles).on(model))
         step = replace(step, loss=partial(through_objective, step.loss))
         originals = dict(zip(copies, modules, strict=True))
+        inside = set(model.modules())
+        pagers = _offload_alike({each: originals[each] for each in copies if each not in inside})
         yield FakeModel(
-            model, step, tracer, paths, parallelism, root, regions, trial.roles, originals, copier.optimizers
+            model,
+            step,
+            tracer,
+            paths,
+            parallelism,
+            root,
+            regions,
+            trial.roles,
+            originals,
+            copier.optimizers,
+            pagers,
         )
+
+
+def _offload_alike(originals: dict[nn.Module, nn.Module]) -> list[Pager]:
+    """The trial is not for the step's other models, so their copies' weights go where their own are."""
+    away: defaultdict[Pager, list[list[torch.Tensor]]] = defaultdict(list)
+    for copy, original in originals.items():
+        for name, weight in original.named_parameters(recurse=False):
+            if part := next((each.part for each in tensors_of(weight) if isinstance(each, Offloaded)), None):
+                away[part.pager].append(tensors_of(copy.get_parameter(name)))
+    pagers = [Pager(pager.store.kind) for pager in away]
+    for weights, pager in zip(away.values(), pagers, strict=True):
+        offload(weights, pager)
+    return pagers
 
 
 def label_weights(paths: dict[nn.Module, str]) -> None:

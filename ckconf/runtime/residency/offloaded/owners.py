@@ -9,7 +9,7 @@ from ckconf.errors import CkconfError
 def refuse_other_owners(module: nn.Module, label: str) -> None:
     """`label` names the module and its rule."""
     for each in module.modules():
-        if found := _owner_of(each):
+        if found := other_owner_of(each):
             owner, way_out = found
             raise CkconfError(
                 f"{label} cannot have `offload_weights`, since {owner} moves its weights. Take the key "
@@ -17,7 +17,7 @@ def refuse_other_owners(module: nn.Module, label: str) -> None:
             )
 
 
-def _owner_of(module: nn.Module) -> tuple[str, str] | None:
+def other_owner_of(module: nn.Module) -> tuple[str, str] | None:
     attributes = vars(module)
     if is_managed_by_fsdp(module):
         return "FSDP", (

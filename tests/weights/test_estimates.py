@@ -1,0 +1,52 @@
+"""What estimates, limits and advice make of offloaded weights."""
+
+import pytest
+import torch
+
+import ckconf
+from tests.weights.support import BLOCK_BYTES, DEPTH, VOCABULARY, WIDTH, batch, offloaded, policy, stack
+
+pytestmark = pytest.mark.usefixtures("no_blas_workspace")
+
+FROZEN_BYTES = DEPTH * BLOCK_BYTES + VOCABULARY * WIDTH * 4
+
+
+def loss(model, ids):
+    return model(ids)
+
+
+STEP = ckconf.Step(batch(), loss)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_host_and_the_disk_count_offloaded_weights(device):
+    model = stack().to(device)
+    model.head.weight = model.embedding.weight
+    kept, on_host, on_disk = (
+        ckconf.estimate(model, STEP, policy(store, mode="none"), target="h100")
+        for store in ("none", "cpu", "disk")
+    )
+    assert (kept.host_bytes, kept.disk_bytes) == (0, 0)
+    assert (on_host.host_bytes, on_host.disk_bytes) == (FROZEN_BYTES, 0)
+    assert (on_disk.host_bytes, on_disk.disk_bytes) == (0, FROZEN_BYTES)
+    assert ckconf.estimate(model, STEP, policy("cpu", mode="none"), target="cpu").host_bytes == 0
+
+
+def test_a_measurement_counts_them_and_a_limit_on_the_host_holds():
+    assert ckconf.measure(offloaded("disk"), STEP).disk_bytes == FROZEN_BYTES
+    limited = policy("cpu") | {"validate": {"fits": "h100", "host": f"{FROZEN_BYTES - 1}B"}}
+    with pytest.raises(ckconf.BudgetError, match=r"validate\.host"):
+        ckconf.apply(stack(), limited, step=STEP)
+
+
+def test_another_models_offloaded_weights_are_not_counted_on_the_device():
+    def with_teacher(teacher):
+        def distil(model, ids):
+            with torch.no_grad():
+                target = teacher(ids)
+            return model(ids) - target
+
+        return ckconf.estimate(stack(), ckconf.Step(batch(), distil, others=[teacher]), target="h100")
+
+    whole, away = with_teacher(stack()), with_teacher(offloaded("cpu"))
+    assert away.host_bytes == FROZEN_BYTES and away.peak_bytes < whole.peak_bytes - FROZEN_BYTES / 2
