@@ -33,7 +33,7 @@ from tests.offload.stand_ins import StandInLink
 
 RESULTS = Path(__file__).parent / "results" / "coverage.jsonl"
 POLICIES = ("full", "selective")
-WEIGHTS = "offload_weights"  # examined when `--policies` names it
+WEIGHTS, OPTIMIZER = "offload_weights", "offload_optimizer"  # examined when `--policies` names them
 STEPS = 5  # a region checks itself in steps 1, 2 and 4, and takes its usual path in 3 and 5
 MEMORY = ("peak", "held")
 MOST_OVER_OWN = 1.02
@@ -48,22 +48,24 @@ def examine(name: str, policies: Sequence[str] = POLICIES) -> Row:
     except NotTiny:
         return {"name": name}
     row: Row = {"name": name, "inputs": sorted(tiny.batch.keys() - {"labels"})}
-    if others := [policy for policy in policies if policy != WEIGHTS]:
+    if others := [policy for policy in policies if policy not in (WEIGHTS, OPTIMIZER)]:
         expected = _train(copy.deepcopy(tiny.model), tiny)
         row |= {policy: _verdict(tiny, policy, expected) for policy in others}
     if WEIGHTS in policies:
         row[WEIGHTS] = _verdict_with_frozen_matrices(tiny)
+    if OPTIMIZER in policies:
+        row[OPTIMIZER] = _verdict_with_an_optimizer(tiny)
     return row | (_memory_over_own(tiny) if row.get("full") == "exact" else {})
 
 
 def has_fault(row: Row) -> bool:
-    is_inexact = any(row.get(policy, "exact") != "exact" for policy in (*POLICIES, WEIGHTS))
+    is_inexact = any(row.get(policy, "exact") != "exact" for policy in (*POLICIES, WEIGHTS, OPTIMIZER))
     return is_inexact or any(row.get(key, 0) > MOST_OVER_OWN for key in MEMORY)
 
 
-def _train(model: nn.Module, tiny: Tiny) -> list[Tensor]:
+def _train(model: nn.Module, tiny: Tiny, *, updates: bool = False) -> list[Tensor]:
     """Each step's loss, gradients, buffers and random state."""
-    results = []
+    results, optimizer = [], torch.optim.AdamW(model.parameters()) if updates else None
     for step in range(STEPS):
         torch.manual_seed(step)
         np.random.seed(step)  # speech models mask with it
@@ -71,6 +73,9 @@ def _train(model: nn.Module, tiny: Tiny) -> list[Tensor]:
         model.zero_grad()
         loss = tiny.loss(model, tiny.batch)
         loss.backward()
+        if optimizer is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
         gradients = [torch.empty(0) if each.grad is None else each.grad for each in model.parameters()]
         results += [
             loss.detach(),
@@ -88,11 +93,11 @@ def _equal(expected: list[Tensor], found: list[Tensor]) -> bool:
     )
 
 
-def _verdict(tiny: Tiny, policy: str, expected: list[Tensor]) -> str:
+def _verdict(tiny: Tiny, policy: Any, expected: list[Tensor], *, updates: bool = False) -> str:
     model = copy.deepcopy(tiny.model)
     try:
         ckconf.apply(model, policy)
-        found = _train(model, tiny)
+        found = _train(model, tiny, updates=updates)
     except Exception as error:
         return f"{type(error).__name__}: {error}"[:300]
     if not any(region.calls for region in ckconf.runtime.regions(model)):
@@ -101,7 +106,7 @@ def _verdict(tiny: Tiny, policy: str, expected: list[Tensor]) -> str:
         return "exact"
     return (
         "differs"
-        if _equal(expected, _train(copy.deepcopy(tiny.model), tiny))
+        if _equal(expected, _train(copy.deepcopy(tiny.model), tiny, updates=updates))
         else "differs with no policy too"
     )
 
@@ -115,6 +120,13 @@ def _verdict_with_frozen_matrices(tiny: Tiny) -> str:
     expected = _train(copy.deepcopy(model), tiny)
     with mock.patch.object(host, "link_for", lambda device: link):
         return _verdict(tiny, WEIGHTS, expected)
+
+
+def _verdict_with_an_optimizer(tiny: Tiny) -> str:
+    """Likewise, with every weight trained, and updated on the host."""
+    expected, link = _train(copy.deepcopy(tiny.model), tiny, updates=True), StandInLink()
+    with mock.patch.object(host, "link_for", lambda device: link):
+        return _verdict(tiny, {"defaults": [WEIGHTS, OPTIMIZER]}, expected, updates=True)
 
 
 def _memory_over_own(tiny: Tiny) -> Row:
@@ -171,10 +183,11 @@ def summary(rows: list[Row]) -> str:
         within = [sum(row[key] <= MOST_OVER_OWN for row in compared) for key in MEMORY]
         counts = [len(tried), len(built), *exact, len(compared), *within]
         lines.append(f"| {library} | {' | '.join(map(str, counts))} |")
-    if verdicts := [row[WEIGHTS] for row in rows if WEIGHTS in row]:
-        lines.append(
-            f"`{WEIGHTS}` is exact in {verdicts.count('exact')} of the {len(verdicts)} that it has met"
-        )
+    for key in (WEIGHTS, OPTIMIZER):
+        if verdicts := [row[key] for row in rows if key in row]:
+            lines.append(
+                f"`{key}` is exact in {verdicts.count('exact')} of the {len(verdicts)} that it has met"
+            )
     return "\n".join([*lines, *(json.dumps(row) for row in rows if has_fault(row))])
 
 

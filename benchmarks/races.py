@@ -161,7 +161,7 @@ def train(setting: str, policy: str, before_step: Callable[[nn.Module], None] = 
     """Trains for a few steps, and returns the parameters."""
 
     def apply(model: nn.Module) -> nn.Module:
-        if "offload_weights" in str(POLICIES[policy]):
+        if "offload_weights" in (text := str(POLICIES[policy])) and "offload_optimizer" not in text:
             freeze_matrices(model)
         ckconf.apply(model, POLICIES[policy])
         return model
@@ -169,10 +169,14 @@ def train(setting: str, policy: str, before_step: Callable[[nn.Module], None] = 
     torch.manual_seed(0)
     with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
         model = SETTINGS[setting](apply, stack)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        is_on_host = "offload_optimizer" in str(POLICIES[policy])
         for _ in range(STEPS):
             before_step(model)
-            model(torch.randint(VOCAB, (2, TOKENS), device="cuda")).backward()
+            for _ in range(1 + is_on_host):  # a gradient comes back to be added to
+                model(torch.randint(VOCAB, (2, TOKENS), device="cuda")).backward()
+            if is_on_host:
+                nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
     return list(model.parameters())

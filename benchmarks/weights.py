@@ -22,7 +22,7 @@ from torch import nn
 
 import ckconf
 from benchmarks import measuring
-from benchmarks.long_context import materialize, qlora, step_of
+from benchmarks.long_context import LLAMA_8B, materialize, qlora, step_of
 from benchmarks.publish import ROOT, Results, markdown, rewrite
 from ckconf.cards import CARDS
 from ckconf.memory import build_optimizer, run_step
@@ -46,6 +46,18 @@ def flux(device: str) -> nn.Module:
         materialize(model, device)
     model.add_adapter(peft.LoraConfig(r=16, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
     return model.train()
+
+
+def llama(device: str, layers: int = 32, **sizes: int) -> nn.Module:
+    """In bf16, with every weight trained. `sizes` change the 8B's. On a GPU, its weights are zeros."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    with torch.device("meta"):
+        config = LlamaConfig(**LLAMA_8B | {"num_hidden_layers": layers} | sizes, use_cache=False)
+        model = LlamaForCausalLM(config).to(torch.bfloat16)
+    if device != "meta":
+        materialize(model, device)
+    return model.requires_grad_(True).train()
 
 
 def flux_step(device: str) -> ckconf.Step:

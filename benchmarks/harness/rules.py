@@ -44,7 +44,13 @@ class Rule:
 
     @property
     def offloads_weights(self) -> bool:
-        return any("offload_weights" in keys for keys in self.keys.values())
+        """Frozen ones. Beside `offload_optimizer`, the key has the trained ones to move."""
+        return any("offload_weights" in k and "offload_optimizer" not in k for k in self.keys.values())
+
+    @property
+    def offloads_trained_weights(self) -> bool:
+        """Under autocast, one that is used twice is then cast twice, and its gradient rounds otherwise."""
+        return any({"offload_weights", "offload_optimizer"} <= keys.keys() for keys in self.keys.values())
 
     def with_full_for_tiles(self) -> "Rule":
         """What this trains exactly, the tile modes should too."""
@@ -69,6 +75,7 @@ def freeze_matrices(model: nn.Module) -> None:
 
 _TILES_IF_POSSIBLE = {"mode": "tiled", "optional": True}
 _CHUNKED = {"mode": "chunked_loss"}
+_TRAINED_AWAY = {"offload_weights": "cpu", "offload_optimizer": "cpu"}
 
 RULES = {
     "full": Rule(block={"mode": "full"}),
@@ -96,5 +103,10 @@ RULES = {
         block={"mode": "none", "offload_weights": "cpu"},
         part=_TILES_IF_POSSIBLE,
         head={**_CHUNKED, "offload_weights": "cpu"},
+    ),
+    "full-optimizer": Rule(block={"mode": "full", "offload_optimizer": "cpu"}),
+    "selective-trained": Rule(block={"mode": "selective", **_TRAINED_AWAY}),
+    "tiles-trained": Rule(
+        block={"mode": "full", **_TRAINED_AWAY}, part=_TILES_IF_POSSIBLE, head={**_CHUNKED, **_TRAINED_AWAY}
     ),
 }

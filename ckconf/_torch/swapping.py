@@ -1,7 +1,7 @@
 """Giving a tensor another class and other memory while it stays the same object."""
 
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def become(tensor: Any, other: Any) -> None:
     """`tensor` takes the memory and class of `other`, and keeps its attributes, version, gradient and hooks.
 
     `torch.utils.swap_tensors` refuses a tensor that has a weak reference or a view. A graph or a view that
-    was made earlier goes on with the old memory.
+    was made earlier goes on with the old memory, and its gradient is passed on to `tensor`.
     """
     kind, gradient, hooks = (
         type(other),
@@ -40,6 +40,15 @@ def become(tensor: Any, other: Any) -> None:
     for name, table in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
         if table is not None:
             setattr(tensor, name, table)
+    if other.requires_grad and other.is_leaf and other._use_count() > 1:
+        other.grad, other._backward_hooks = None, {}
+        other._post_accumulate_grad_hooks = {0: partial(_pass_gradient_on, tensor)}
+
+
+def _pass_gradient_on(tensor: Any, earlier: Any) -> None:
+    gradient, earlier.grad = earlier.grad, None
+    if gradient is not None and tensor.requires_grad:
+        tensor.backward(gradient, create_graph=torch.is_grad_enabled())
 
 
 @cache

@@ -9,9 +9,14 @@ from ckconf.runtime.residency.offloaded import Pager
 
 
 def weights_away(regions: Iterable[runtime.Region], others: Iterable[Pager] = ()) -> Counter[Kind]:
-    """Their bytes by kind of store. On a CPU, `cpu` moves nothing."""
+    """Their bytes by kind of store. On a CPU, `cpu` moves nothing.
+
+    `cpu` also has the most that `offload_optimizer` has held: gradients, state and an update's temporaries.
+    """
     found: Counter[Kind] = Counter()
-    for pager in {*(region.pager for region in regions if region.pager is not None), *others}:
+    regions = list(regions)
+    found["cpu"] += sum(host.store.peak_bytes for host in {each.host for each in regions if each.host})
+    for pager in {*(pager for region in regions for pager in region.pagers), *others}:
         kind = pager.store.kind
         found[kind] += sum(part.nbytes for part in pager.parts if kind == "disk" or not part.home.is_direct)
     return found

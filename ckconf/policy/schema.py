@@ -24,7 +24,7 @@ Offload = Literal["none", "cpu", "disk"]
 _SELECTORS = ("first", "last", "every", "indices", "fraction")
 _REPLAYABLE = ("full", "selective")
 TILING_MODES = ("tiled", "chunked_loss")
-WEIGHT_KEYS = ("offload_weights",)
+WEIGHT_KEYS = ("offload_weights", "offload_optimizer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +119,12 @@ class Rule:
     ] = "none"
     offload_weights: Annotated[
         Offload, Key(Choice(get_args(Offload)), "Where the module's frozen parameters wait between uses.")
+    ] = "none"
+    offload_optimizer: Annotated[
+        Literal["none", "cpu"],
+        Key(
+            Choice(("none", "cpu")), "Where the gradients and optimizer state of its trained parameters stay."
+        ),
     ] = "none"
     nested: Annotated[bool, Key(Flag(), "Matched descendants get their own regions inside this one.")] = False
     group: Annotated[

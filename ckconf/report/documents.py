@@ -41,6 +41,7 @@ def assignment_document(*assignments: Assignment, policy: Policy | None = None) 
             "mode": rule.mode,
             "offload": rule.offload,
             "offload_weights": rule.offload_weights,
+            "offload_optimizer": rule.offload_optimizer,
             "modules": [ruling.name for ruling in rulings if ruling.rule.name == rule.name],
         }
         for rule in policy.rules

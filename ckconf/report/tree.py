@@ -91,6 +91,7 @@ def _treatment(placement: Ruling) -> Treatment:
     details = [
         rule.offload != "none" and f"to {rule.offload}",
         rule.offload_weights != "none" and f"weights to {rule.offload_weights}",
+        rule.offload_optimizer != "none" and f"optimizer to {rule.offload_optimizer}",
         rule.rows and f"{rule.rows:,} rows",
         rule.group and f"group {rule.group}",
         rule.drop_output and "drop output",

@@ -9,6 +9,7 @@ from torch import nn
 
 from ckconf._torch.autograd import inside_function_transform
 from ckconf._torch.compiler import never_compiled
+from ckconf._torch.optimizers import is_held_by_autograd
 from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
@@ -20,7 +21,16 @@ from ckconf.runtime.replay.schedule import is_checked_step
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.walk import CallWalk, LazyParameters
 from ckconf.runtime.residency import residency_of
-from ckconf.runtime.residency.offloaded import Pager, note_block, refuse_other_owners, take_late_weights
+from ckconf.runtime.residency.offloaded import (
+    Host,
+    Pager,
+    hostable,
+    note_block,
+    refuse_other_optimizers,
+    refuse_other_owners,
+    take_late_weights,
+    watch,
+)
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.tensors import tensors_in
@@ -49,6 +59,8 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
         if is_checked_step(region.calls):
             region.habits.takes_data = _takes_data(module)
             watch_for_refusals()  # the group may have been formed since `apply`
+            if region.host is not None and module is region.module:
+                _prepare_gradients(region, region.host)
     try:
         if not mode.takes_logits:
             args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
@@ -88,13 +100,30 @@ def prepare_weights(region: Region, module: nn.Module, pager: Pager) -> None:
     """Before the first call, and after a parameter was replaced. A trainer changes much after `apply`."""
     if module is not region.module:  # a replica has copies
         return
+    if region.host is not None:
+        refuse_other_optimizers(module, region.label)
     refuse_other_owners(module, region.label)
     # A region around this one has taken note of the tensors as they are.
     if needs_drop_hooks() and function_mode_of(Transcript) is None:
-        take_late_weights(module, pager)
-    note_block(module, pager)
-    if not pager.nbytes:
-        region.notify("`offload_weights` moves nothing, since no parameter is frozen but small vectors")
+        take_late_weights((each for each in module.parameters() if not each.requires_grad), pager)
+        if region.trained_pager is not None:  # one that a graph has already would be in it twice
+            trained = (each for each in hostable(module) if each.requires_grad)
+            take_late_weights(
+                (each for each in trained if not is_held_by_autograd(each)), region.trained_pager
+            )
+    for each in region.pagers:
+        note_block(module, each)
+    if not any(each.nbytes for each in region.pagers):
+        region.notify(
+            "`offload_weights` moves nothing, since no parameter is frozen but small vectors. "
+            "With `offload_optimizer`, it moves the trained ones too"
+        )
+
+
+def _prepare_gradients(region: Region, host: Host) -> None:
+    """Parameters may have been made, thawed, moved or sharded since `apply`."""
+    refuse_other_optimizers(region.module, region.label)
+    watch(region.module.parameters(), host)
 
 
 def _takes_data(module: nn.Module) -> bool:

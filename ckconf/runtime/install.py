@@ -12,11 +12,20 @@ from ckconf.runtime.offload import Offloader
 from ckconf.runtime.ranks import watch_for_refusals
 from ckconf.runtime.region import Region, RuleRecord
 from ckconf.runtime.residency.offloaded import (
+    Host,
     Pager,
+    Placement,
+    bring_back_gradients,
+    follow_optimizers,
+    hostable,
     place,
     placement_of,
+    refuse_other_optimizers,
     refuse_other_owners,
+    require_room_to_train,
+    unwatch,
     wanted_placement,
+    watch,
 )
 from ckconf.runtime.spec import RegionSpec
 from ckconf.runtime.wrapper import Wrapper, wrapper_of
@@ -36,7 +45,7 @@ def reinstate(model: nn.Module) -> None:
 
 
 def uninstall(model: nn.Module) -> None:
-    place(model, {})
+    _place_weights(model, [])
     _take_wrappers_off(model)
 
 
@@ -65,15 +74,19 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
     offloaders: dict[str, Offloader] = {kind: Offloader(kind, directory) for kind in kinds if kind != "none"}
     records: defaultdict[str, RuleRecord] = defaultdict(RuleRecord)
     stores = {spec.offload_weights for spec in specs.values()}
-    pagers: dict[str, Pager] = {kind: Pager(kind, directory) for kind in stores if kind != "none"}
-    made = {
-        module: Region(
-            module, spec, offloaders.get(spec.offload), records[spec.rule], pagers.get(spec.offload_weights)
+    pagers: dict[str, Pager] = {kind: Pager(kind, directory) for kind in {*stores, "cpu"} if kind != "none"}
+    hosts = {"cpu": Host()}
+    made = {}
+    for module, spec in specs.items():
+        pager, host = pagers.get(spec.offload_weights), hosts.get(spec.offload_optimizer)
+        trained_pager = pager and host and pagers["cpu"]  # a file would be written in every step
+        made[module] = Region(
+            module, spec, offloaders.get(spec.offload), records[spec.rule], pager, host, trained_pager
         )
-        for module, spec in specs.items()
-    }
     ancestors = _ancestors(model, {module for module, spec in specs.items() if spec.drop_output})
     for region in made.values():
+        if region.host is not None:
+            refuse_other_optimizers(region.module, region.label)
         if region.pager is not None:
             refuse_other_owners(region.module, region.label)
     _place_weights(model, made.values())
@@ -95,12 +108,34 @@ def installed(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) 
         _take_wrappers_off(model)
         for wrapper in earlier:
             wrapper.put_on()
-        place(model, placement)
+        _place_all(model, placement, [each.region for each in earlier if each.region is not None])
 
 
 def _place_weights(model: nn.Module, regions: Iterable[Region]) -> None:
+    regions = list(regions)
     pagers = {region.module: region.pager for region in regions if region.pager is not None}
-    place(model, wanted_placement(model, pagers))
+    trained = {
+        parameter: region.trained_pager
+        for region in regions
+        if region.trained_pager is not None
+        for parameter in hostable(region.module)
+    }
+    placement = wanted_placement(model, pagers, trained)
+    require_room_to_train((each for r in regions if r.host for each in hostable(r.module)), placement)
+    _place_all(model, placement, regions)
+
+
+def _place_all(model: nn.Module, placement: Placement, regions: list[Region]) -> None:
+    """The weights, and then where their gradients go."""
+    hosted = {parameter for region in regions if region.host for parameter in hostable(region.module)}
+    others = [parameter for parameter in model.parameters() if parameter not in hosted]
+    bring_back_gradients(others)
+    place(model, placement)
+    unwatch(others)
+    for region in regions:
+        if region.host is not None:
+            watch(region.module.parameters(), region.host)
+            follow_optimizers()
 
 
 def _wrappers(model: nn.Module) -> list[Wrapper]:

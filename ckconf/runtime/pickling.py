@@ -12,12 +12,13 @@ from typing import Any
 
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.region import Region, RuleRecord
-from ckconf.runtime.residency.offloaded import Pager
+from ckconf.runtime.residency.offloaded import Host, Pager
 from ckconf.runtime.spec import GroupPlace, KeptOps, RegionSpec
 from ckconf.runtime.wrapper import REDUCE_METHOD, Wrapper, _Reducer, _Replicator
 
 _CLASSES: dict[str, type] = {
     "group": GroupPlace,
+    "host": Host,
     "keep": KeptOps,
     "offloader": Offloader,
     "pager": Pager,

@@ -14,7 +14,14 @@ from ckconf.errors import CkconfWarning, RecomputeError
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.replay.habits import Habits
 from ckconf.runtime.replay.schedule import CallCheck, Schedules
-from ckconf.runtime.residency.offloaded import Pager, load_weights, saved_weights
+from ckconf.runtime.residency.offloaded import (
+    Host,
+    Pager,
+    follow_optimizers,
+    load_weights,
+    saved_weights,
+    watch,
+)
 from ckconf.runtime.spec import KeptOps, RegionSpec
 from ckconf.runtime.undo import replaying as replaying
 from ckconf.runtime.undo import set_replaying
@@ -38,11 +45,15 @@ class Region:
         offloader: Offloader | None,
         rule: RuleRecord,
         pager: Pager | None = None,
+        host: Host | None = None,
+        trained_pager: Pager | None = None,
     ) -> None:
         self.spec = spec
         self._rule = rule
         self.offloader = offloader
-        self.pager = pager
+        self.pager = pager  # of the frozen parameters
+        self.host = host  # of the gradients and the optimizer's state
+        self.trained_pager = trained_pager  # of the trained parameters, if it has both of those
         self.calls = 0
         self.notices: list[str] = []  # what it has met, without its label
         self.habits = Habits()
@@ -53,15 +64,31 @@ class Region:
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model has the policy, and learns the rest afresh."""
         state = {"module": self.module, "spec": self.spec, "offloader": self.offloader, "rule": self._rule}
-        if self.pager is None:
-            return state
-        return state | {"pager": self.pager, "weights": saved_weights(self.module, self.pager)}
+        if self.pager is not None:
+            state |= {"pager": self.pager, "weights": saved_weights(self.module, self.pager)}
+        if self.host is not None:
+            state |= {"host": self.host, "parameters": list(self.module.parameters())}
+        if self.trained_pager is not None:
+            state["trained_pager"] = self.trained_pager
+            if self.trained_pager is not self.pager:
+                state["trained_weights"] = saved_weights(self.module, self.trained_pager)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        weights = state.pop("weights", ())
+        weights, trained = state.pop("weights", ()), state.pop("trained_weights", ())
+        parameters = state.pop("parameters", ())
         Region.__init__(self, **state)
-        if self.pager is not None:
-            load_weights(weights, self.pager)
+        for saved, pager in ((weights, self.pager), (trained, self.trained_pager)):
+            if pager is not None:
+                load_weights(saved, pager)
+        if self.host is not None:
+            watch(parameters, self.host)
+            follow_optimizers()
+
+    @property
+    def pagers(self) -> list[Pager]:
+        """Of its weights."""
+        return [*dict.fromkeys(filter(None, (self.pager, self.trained_pager)))]
 
     @property
     def module(self) -> nn.Module:

@@ -23,7 +23,13 @@ class RegionSpec:
     keep: tuple[KeptOps, ...] = ()
     offload: Literal["none", "cpu", "disk"] = "none"
     offload_weights: Literal["none", "cpu", "disk"] = "none"
+    offload_optimizer: Literal["none", "cpu"] = "none"
     group: GroupPlace | None = None
     drop_output: bool = False
     rows: int | None = None  # in a tile; None leaves it to the mode
     optional: bool = False  # a module that cannot be tiled runs whole, and is not refused
+
+    @property
+    def places_weights(self) -> bool:
+        """Or their gradients."""
+        return self.offload_weights != "none" or self.offload_optimizer != "none"

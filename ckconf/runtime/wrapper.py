@@ -92,7 +92,7 @@ class Wrapper:
         if self._replacements != pager.replacements and not in_backward():
             prepare_weights(self.region, self.module, pager)
             self._replacements = pager.replacements
-        with running(self):
+        with running(self, caches_casts=self.region.trained_pager is None):
             return self(*args, **kwargs)
 
     def _acts_without_gradients(self) -> bool:

@@ -136,6 +136,7 @@ class _Decision:
                 keep=keeps[node],
                 offload=rule.offload,
                 offload_weights=rule.offload_weights,
+                offload_optimizer=rule.offload_optimizer,
                 group=groups.get(node),
                 drop_output=rule.drop_output,
                 rows=rule.rows,

@@ -123,6 +123,8 @@ class _Trials:
         self.regions = regions
         self.compiled = is_compiled(model)
         self.rounded = {runtime.MODES[region.spec.mode].rounds for region in regions} - {"nothing"}
+        if step.autocast and any(region.trained_pager for region in regions):
+            self.rounded.add("gradients")  # a weight that is used twice is cast twice
         self.allowed: dict[str, None] = {}
 
     def run(self) -> Verification:

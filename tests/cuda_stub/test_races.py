@@ -16,8 +16,9 @@ SIDE = "gate_on_a_side_stream"
 PAIRS = {(list(SETTINGS)[place % len(SETTINGS)], policy) for place, policy in enumerate(POLICIES)}
 PAIRS |= {(setting, policy) for setting in SETTINGS for policy in ("full-cpu", "selective-dropped")}
 PAIRS |= {(SIDE, "selective-disk"), ("fsdp1", "ckpt=sqrt")}
-# FSDP moves the weights itself, so `offload_weights` is refused.
-PAIRS = {(setting, policy) for setting, policy in PAIRS if not ("fsdp" in setting and "weights" in policy)}
+PAIRS |= {(setting, "selective-trained") for setting in (SIDE, "ddp", "two_devices")}
+# FSDP moves the weights itself, so `offload_weights` and `offload_optimizer` are refused.
+PAIRS = {(each, name) for each, name in PAIRS if not ("fsdp" in each and "offload_" in str(POLICIES[name]))}
 
 
 def case(setting, policy):
@@ -45,6 +46,7 @@ FAULTS = {
     "a copy waits for no kernel": ("alone", "full-cpu", host.PinnedCopy, "_start"),
     "no kernel waits for a copy": ("alone", "full-cpu", host.PinnedCopy, "release"),
     "no kernel waits for a weight": ("alone", "ckpt=offload_weights", host.PinnedCopy, "release"),
+    "no kernel waits for a gradient": ("alone", "ckpt=offload_optimizer", host.PinnedCopy, "release"),
     "no replay waits for FSDP1's gather": ("fsdp1", "ckpt=sqrt", flat_sharding, "gather_out_of_turn"),
     "no stream waits for a recomputed tensor": (SIDE, "selective", values.Value, "get"),
 }
@@ -60,6 +62,12 @@ def test_a_wait_that_is_removed_shows(stub, monkeypatch, fault):
 def test_so_does_a_copy_that_waits_for_the_wrong_stream(stub, monkeypatch):
     monkeypatch.setattr(Link, "compute_stream", lambda link: torch.cuda.default_stream())
     assert races(SIDE, "ckpt=[selective,offload]")
+
+
+def test_and_an_update_on_the_host_that_waits_for_no_gradient(stub, monkeypatch):
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: None)
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: None)  # which waits for the norm
+    assert races("alone", "selective-trained")
 
 
 def test_and_a_file_that_is_written_before_its_copy_has_arrived(stub, monkeypatch):

@@ -24,6 +24,8 @@ POLICIES = {
         "defaults": ["full"],
         "rules": {"all": {"match": {"name": ""}, "mode": "none", "offload_weights": "disk"}},
     },
+    "optimizer": "offload_optimizer",
+    "trained": {"defaults": ["offload_weights", "offload_optimizer"]},
 }
 
 
@@ -33,13 +35,17 @@ class Case:
     model: str = "stack"
     policy: str | None = None
     apply_first: bool = True  # before the parallel wrapper
-    option: str | None = None  # "link", "no_sync", "mixed_precision", or a flag of DistributedDataParallel
+    option: str | None = None  # "link", "no_sync", "mixed_precision" or a flag of DDP's; `+` joins two
     sized: bool = False  # whether to estimate and measure it too
 
     def __str__(self):
         values = ((field, getattr(self, field.name)) for field in fields(self))
         changed = ((field.name, value) for field, value in values if value != field.default)
         return "-".join(value if isinstance(value, str) else f"{name}={value}" for name, value in changed)
+
+    @property
+    def options(self):
+        return set((self.option or "").split("+"))
 
     @property
     def baseline(self):
@@ -79,8 +85,17 @@ WITH_WEIGHTS = [
     Case("ddp", "frozen", "weights"),
     Case("ddp", "frozen", "weights", option="link"),
     Case("ddp", "frozen", "weights", apply_first=False),
+    Case("ddp", policy="optimizer", option="link"),
+    *(Case("ddp", policy="trained", apply_first=first, option="link") for first in (True, False)),
+    *(
+        Case("ddp", policy="trained", apply_first=False, option=f"link+{flag}")
+        for flag in ("no_sync", "gradient_as_bucket_view", "static_graph", "find_unused_parameters")
+    ),
 ]
-REFUSED = [Case("fsdp", "stack", "weights", apply_first=first) for first in (True, False)]
+REFUSED = [
+    Case("fsdp", "stack", policy, apply_first=first)
+    for policy, first in product(("weights", "optimizer"), (True, False))
+]
 ON_CPU = [
     *WITH_WEIGHTS,
     *SIZED,

@@ -27,8 +27,8 @@ STEPS = 5
 
 def distribute(model, case, mesh):
     if case.parallel == "ddp":
-        flags = {case.option: True} if case.option in ("find_unused_parameters", "static_graph") else {}
-        return DistributedDataParallel(model, **flags)
+        flags = case.options & {"find_unused_parameters", "static_graph", "gradient_as_bucket_view"}
+        return DistributedDataParallel(model, **dict.fromkeys(flags, True))
     dtype = torch.bfloat16 if case.option == "mixed_precision" else None
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
@@ -51,7 +51,7 @@ def link_for(case):
     link = StandInLink()
     return (
         mock.patch.object(host, "link_for", lambda device: link)
-        if case.option == "link"
+        if "link" in case.options
         else contextlib.nullcontext()
     )
 
@@ -66,7 +66,7 @@ def train(model, case, batch, scratch):
     for _ in range(STEPS):
         optimizer.zero_grad()
         before = collectives_so_far()
-        if case.option == "no_sync":
+        if "no_sync" in case.options:
             with without_sync(model):
                 model(batch()).backward()
         loss = model(batch())

@@ -11,9 +11,11 @@ import pytest
 import ckconf
 from benchmarks.harness import RULES, Places, Rule, judge, observe, observing, seed
 from benchmarks.harness.rules import TILE_MODES, freeze_matrices
+from ckconf.runtime.offload import host
 from tests.hazards import CASES
 from tests.hazards.case import ROUNDING
 from tests.hazards.expectations import MAY_BE_REFUSED, REFUSED, UNTILEABLE, WRITTEN_LATE
+from tests.offload.stand_ins import StandInLink
 from tests.runtime.support import as_on_an_accelerator
 from tests.tiles.support import Watch
 
@@ -74,6 +76,8 @@ def verdict_of(name, rule, policy=policy_for):
     case = built(name, is_frozen)
     ckconf.apply(case.model, policy(name, case, rule))
     found = observing(case.model, step_of(case), case.steps)
+    if rule.offloads_trained_weights and case.tile_rounding != ROUNDING:  # it computes in 16 bits
+        return judge(expected, found, case.tile_rounding)
     rounding = case.tile_rounding if rule.modes & TILE_MODES else ROUNDING
     return judge(expected, found, 0.0 if rule.is_bitwise else rounding)
 
@@ -138,6 +142,13 @@ def test_with_an_accelerators_checks(name, key):
         assert_ends(verdict_of(name, RULES[key]), "exact")
 
 
+@pytest.mark.parametrize(("name", "key"), list(pairs(ALWAYS_EXACT, ["selective-trained"], one_in=10)))
+def test_with_gradients_that_really_leave(name, key, monkeypatch):
+    link = StandInLink()
+    monkeypatch.setattr(host, "link_for", lambda device: link)
+    assert_ends(verdict_of(name, RULES[key]), "exact")
+
+
 def test_an_accelerator_refuses_a_late_write_through_data():
     name = "large_buffer_first_written_late"
     plain(name), tile_rows(name)
@@ -178,7 +189,7 @@ def test_the_table_has_every_mode_and_key_of_a_rule():
     places = Places(block="a", part="b", head="c")
     rules = [each for rule in RULES.values() for each in rule.policy(places, 1)["rules"].values()]
     assert {key for rule in rules for key in rule} == known.keys() - {"select"}
-    for key in ("mode", "offload", "offload_weights"):
+    for key in ("mode", "offload", "offload_weights", "offload_optimizer"):
         values = next(each["enum"] for each in dicts_in(known[key]) if "enum" in each)
         assert {rule.get(key, "none") for rule in rules} == set(values)
 

@@ -44,4 +44,5 @@ def test_it_sees_a_gradient_that_is_off_by_a_rounding(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["T5ForConditionalGeneration", "AlbertForMaskedLM", "timm/resnet"])
 def test_offloaded_weights_are_exact(name):
-    assert coverage.examine(name, [coverage.WEIGHTS])[coverage.WEIGHTS] == "exact"
+    row = coverage.examine(name, [coverage.WEIGHTS, coverage.OPTIMIZER])
+    assert (row[coverage.WEIGHTS], row[coverage.OPTIMIZER]) == ("exact", "exact")

@@ -1,6 +1,8 @@
 """Memory, copies and their order on a GPU or the stub."""
 
 import gc
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,10 @@ from torch import nn
 
 import ckconf
 from benchmarks.long_context import qlora, step_of
+from benchmarks.weights import llama
 from ckconf.memory import build_optimizer, run_step
+from ckconf.memory.away import weights_away
+from ckconf.runtime import regions
 from tests.weights.support import Stack, away, batch, pager_of, policy, stack
 
 pytestmark = pytest.mark.cuda
@@ -100,3 +105,104 @@ def test_gradients_are_those_without_the_policy(store):
             model(batch("cuda")).backward()
         found.append([each.grad for each in model.parameters() if each.requires_grad])
     torch.testing.assert_close(*found)
+
+
+def tuned(device, dtype=torch.bfloat16):
+    return llama(device, 5, **SMALL).to(dtype)
+
+
+@pytest.mark.parametrize(
+    ("defaults", "dtype", "options", "accumulate"),
+    [
+        (["chunked_loss", "offload_weights"], torch.bfloat16, {"fused": True}, 2),
+        (["offload_weights"], torch.float32, {}, 1),
+        ([], torch.bfloat16, {}, 1),
+    ],
+)
+def test_full_fine_tuning_has_no_race_and_meets_the_estimate(stub, defaults, dtype, options, accumulate):
+    from tests.cuda_stub.timeline import Timeline
+
+    ones = torch.ones(8, 8, device="cuda", requires_grad=True)
+    (ones @ ones).sum().backward()
+    start, rules = allocated(), {"defaults": [*defaults, "offload_optimizer"]}
+    options = {
+        "optimizer": partial(torch.optim.AdamW, **options),
+        "accumulate": accumulate,
+        "max_grad_norm": 1,
+    }
+    model, step = tuned("cuda", dtype), replace(step_of(512, "cuda"), **options)
+    ckconf.apply(model, rules)
+    optimizer = build_optimizer(model, step)
+    allocated()
+    for _ in range(2):
+        run_step(model, step, optimizer)
+    with Timeline("rtx4090") as timeline:
+        run_step(model, step, optimizer)
+    # At this size, the ends of blocks that the allocator does not split off are 2% themselves.
+    peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - start
+    assert timeline.races == []
+    guess = ckconf.estimate(model, step)
+    assert guess.peak_bytes == pytest.approx(peak, rel=0.02)
+    assert guess.host_bytes >= weights_away(regions(model))["cpu"] > 0.95 * guess.host_bytes
+    card = {(8, 0): "a100-80gb", (8, 9): "rtx4090", (9, 0): "h100"}[torch.cuda.get_device_capability()]
+    unloaded = ckconf.estimate(tuned("meta", dtype), replace(step_of(512), **options), rules, target=card)
+    assert unloaded.peak_bytes == pytest.approx(guess.peak_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_trained_model_moves_to_the_device_scales_its_loss_and_resumes_without_room_there(fused):
+    model = stack().requires_grad_(True)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler()
+    ckconf.apply(model, {"defaults": ["offload_weights", "offload_optimizer"]})
+    model.cuda()
+    for _ in range(2):
+        with torch.autocast("cuda"):
+            loss = model(batch("cuda"))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    saved = {
+        key: {name: torch.zeros(each.shape) for name, each in state.items()}
+        for key, state in optimizer.state_dict()["state"].items()
+    }
+    start = allocated()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
+    assert torch.cuda.max_memory_allocated() - start < pager_of(model).nbytes
+    assert optimizer.state[model.head.weight]["exp_avg"].is_cuda and model.head.weight.grad.is_cuda
+
+
+def test_an_8_bit_optimizer_gets_one_tensor_at_a_time_on_the_device():
+    bnb = pytest.importorskip("bitsandbytes")
+    ckconf.apply(model := tuned("cuda"), {"defaults": ["offload_weights", "offload_optimizer"]})
+    optimizer, step = bnb.optim.AdamW8bit(model.parameters()), step_of(16, "cuda")
+    run_step(model, step, None)
+    start = allocated()
+    for _ in range(2):
+        optimizer.step()
+    assert torch.cuda.max_memory_allocated() - start < pager_of(model).nbytes
+    assert (
+        allocated() - start < pager_of(model).nbytes / 3
+        and optimizer.state[model.lm_head.weight]["state1"].is_cuda
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("first", ["full", "offload_weights"])
+def test_training_on_the_host_is_that_on_the_device(first, fused):
+    found = []
+    for rules in (None, {"defaults": [first, "offload_optimizer"]}):
+        ckconf.apply(model := stack().requires_grad_(True).cuda(), rules)
+        optimizer = torch.optim.AdamW(model.parameters(), eps=1e-4, fused=fused)
+        scaler = torch.amp.GradScaler()
+        for _ in range(4):
+            optimizer.zero_grad()
+            for _ in range(2):
+                torch.cuda._sleep(10**7)  # so that the host runs ahead of the copies
+                scaler.scale(model(batch("cuda"))).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            scaler.step(optimizer)
+            scaler.update()
+        found.append([each.detach().clone() for each in model.parameters()])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)

@@ -126,6 +126,8 @@ class Copier:
         if vars(tensor) and not inner_tensors(tensor):  # an 8-bit weight has its scales there
             self._part(new, ATTRIBUTES, dict(vars(tensor)), lambda _, items: vars(new).update(items))
         for register, hook in gradient_hooks(tensor) if tensor.requires_grad else ():
+            if type(hook).__module__.startswith("ckconf.runtime"):  # the copy's regions add their own
+                continue
             self._queue([hook])
             self._items.append(partial(lambda add, hook: add(new, self._copy_of(hook)), register, hook))
 

@@ -30,6 +30,8 @@ from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
 from ckconf.runtime.residency.offloaded import Offloaded, Pager, kind_of, offload
 from ckconf.runtime.residency.offloaded.finding import tensors_of
+from ckconf.runtime.residency.offloaded.tensor import has_no_data
+from ckconf.runtime.tensors import is_offloaded
 from ckconf.transform import canonical_names
 from ckconf.transform.roles import Roles
 
@@ -63,7 +65,7 @@ class FakeModel:
 
     def _check_and_prepare(self, optimizer: torch.optim.Optimizer) -> None:
         weights = dense_parts(weight for group in optimizer.param_groups for weight in group["params"])
-        if not all(isinstance(part, ShapeTensor) for part in weights):
+        if not all(map(has_no_data, weights)):
             raise CkconfError(
                 "Step: optimizer must build a new optimizer from the parameters that it is given, "
                 "or from the model's as they are when it is called."
@@ -81,6 +83,7 @@ def _prepare(tracer: Tracer, optimizer: torch.optim.Optimizer) -> None:
             and group.get("foreach", False) is None
             and not group.get("fused")
             and not isinstance(optimizer, torch.optim.Adafactor)
+            and not any(is_offloaded(each) and each.requires_grad for each in group["params"])
         ):
             group["foreach"] = True  # torch's default there
     if getattr(optimizer, "is_paged", False):  # bitsandbytes would allocate past torch
@@ -94,7 +97,8 @@ def _count_from_first_step(tracer: Tracer, optimizer: torch.optim.Optimizer) -> 
 
     def book_state(*_: object) -> None:
         for tensor in dense_parts(Holdings(optimizer.state).tensors):
-            tracer.book(tensor, "optimizer state", ROOT)
+            if not is_offloaded(tensor):
+                tracer.book(tensor, "optimizer state", ROOT)
 
     if "param_groups" in vars(optimizer):  # else it wraps another, as accelerate's and Lightning's do
         _prepare(tracer, optimizer)

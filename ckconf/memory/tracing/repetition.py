@@ -96,9 +96,7 @@ class Repetition:
             return (
                 not path.startswith(regions)
                 and all(users[weight] == 1 for weight in block.parameters())
-                and not any(
-                    spec.group or spec.drop_output or spec.offload_weights != "none" for _, spec in inner
-                )
+                and not any(spec.group or spec.drop_output or spec.places_weights for _, spec in inner)
                 and all(s.offload == "none" or (each is block and s.mode == "full") for each, s in inner)
             )
 

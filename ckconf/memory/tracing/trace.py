@@ -143,6 +143,8 @@ class _Recording:
         with observed(fake, self._count), offloaded_bytes() as trace.offloaded:
             run_step(fake.root, fake.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)
+        # Nothing is fetched early until a step has shown the order of use.
+        trace.steady &= not (self._is_first and any(region.spec.places_weights for region in self._regions))
         self._label_gradients()
         stop, trace.flops, trace.recomputed_flops = ledger.clock, ledger.flops, ledger.recomputed_flops
         clear_gradients(fake.model, (fake.step.batch, fake.step.others))

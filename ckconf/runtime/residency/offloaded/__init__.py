@@ -23,14 +23,31 @@ The rules:
   time and never memory, and tensors without data give the peak of a real run.
 - A tensor changes its class only once its new memory has the values, so a failure leaves every weight whole.
 - Code that goes round the dispatcher gets valid memory or an error. See `Offloaded.data_ptr`.
+
+`offload_optimizer` is built of the same parts. A hook (gradients.py) makes each gradient `Offloaded` as
+autograd finishes it, and hooks on every optimizer (optimizers.py) do so for each tensor of state as it is
+made or loaded. Their pager is the `Host` (host.py). Outside forward and backward it runs the elementwise ops
+on them, and those that update an offloaded weight, on the host's memory with torch's CPU kernels
+(host_ops.py). Any other op gets copies on the device, one tensor of a list at a time. So every op keeps its
+meaning, and no optimizer, scaler or clipping has to be known or changed.
 """
 
 from ckconf.runtime.residency.offloaded.finding import offloaded_weights
+from ckconf.runtime.residency.offloaded.gradients import (
+    bring_back_gradients,
+    hostable,
+    require_room_to_train,
+    unwatch,
+    watch,
+)
+from ckconf.runtime.residency.offloaded.host import Host
 from ckconf.runtime.residency.offloaded.late import note_block, take_late_weights
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
-from ckconf.runtime.residency.offloaded.owners import refuse_other_owners
+from ckconf.runtime.residency.offloaded.optimizers import follow_optimizers
+from ckconf.runtime.residency.offloaded.owners import refuse_other_optimizers, refuse_other_owners
 from ckconf.runtime.residency.offloaded.pager import Pager, is_running, running
 from ckconf.runtime.residency.offloaded.placing import (
+    Placement,
     load_weights,
     place,
     placement_of,
@@ -40,10 +57,15 @@ from ckconf.runtime.residency.offloaded.placing import (
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, host_view, kind_of, part_of
 
 __all__ = [
+    "Host",
     "Offloaded",
     "Pager",
+    "Placement",
     "bring_back",
+    "bring_back_gradients",
+    "follow_optimizers",
     "host_view",
+    "hostable",
     "is_running",
     "kind_of",
     "load_weights",
@@ -53,9 +75,13 @@ __all__ = [
     "part_of",
     "place",
     "placement_of",
+    "refuse_other_optimizers",
     "refuse_other_owners",
+    "require_room_to_train",
     "running",
     "saved_weights",
     "take_late_weights",
+    "unwatch",
     "wanted_placement",
+    "watch",
 ]

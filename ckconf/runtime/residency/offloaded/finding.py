@@ -21,13 +21,25 @@ def tensors_of(parameter: Tensor) -> list[Tensor]:
     if nn.parameter.is_lazy(parameter):
         return []
     if is_offloaded(parameter) or not is_wrapper(parameter) or not inner_tensors(parameter):
-        is_vector = (
-            parameter.ndim < 2 and parameter.numel() * parameter.element_size() <= _LARGEST_VECTOR_THAT_STAYS
-        )
-        if not is_offloaded(parameter) and (is_vector or not is_movable(parameter)):
+        if not is_offloaded(parameter) and (is_small_vector(parameter) or not is_movable(parameter)):
             return []
         return [parameter, *scales_of(parameter)]
     return [each for each in _leaves(parameter) if is_offloaded(each) or _is_large(each)]
+
+
+def is_small_vector(tensor: Tensor) -> bool:
+    return tensor.ndim < 2 and tensor.numel() * tensor.element_size() <= _LARGEST_VECTOR_THAT_STAYS
+
+
+def is_hostable(parameter: Tensor) -> bool:
+    """Whether `offload_optimizer` acts on the parameter when it is trained. It may still be on `meta`."""
+    return (
+        not nn.parameter.is_lazy(parameter)
+        and (parameter.is_floating_point() or parameter.is_complex())
+        and parameter.is_leaf
+        and not (parameter.is_inference() or is_small_vector(parameter))
+        and (is_offloaded(parameter) or parameter.is_meta or is_movable(parameter))
+    )
 
 
 def scales_of(parameter: Tensor) -> list[Tensor]:

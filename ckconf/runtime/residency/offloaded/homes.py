@@ -23,7 +23,7 @@ from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.offload.stores import Nowhere, fakes_are_cuda
 from ckconf.runtime.offload.worker import DiskTask, Worker
 from ckconf.runtime.residency.offloaded.pinned import Slabs, bytes_of
-from ckconf.runtime.residency.offloaded.room import require_disk, require_host_memory
+from ckconf.runtime.residency.offloaded.room import WEIGHTS, Need, require_disk, require_host_memory
 
 _CPU_ALIGNMENT = 64  # a CPU's kernels round by it, and weights that were mapped from a checkpoint may lack it
 _WRITTEN_AT_ONCE = 64 << 20
@@ -47,6 +47,9 @@ class Home:
     def wait(self, data: Tensor) -> None:
         """Order what the caller queues next after the fetch."""
 
+    def before_write(self) -> None:
+        """Order what the caller queues next after a `save` that is under way."""
+
     def save(self, data: Tensor, stream: Stream | None) -> None:
         """Write back `data`, which work on `stream` has changed."""
 
@@ -55,6 +58,9 @@ class Home:
 
     def settle(self) -> None:
         """Wait until the host may read `storage`."""
+
+    def settle_reads(self) -> None:
+        """After `settle`, wait until the host may also write to it."""
 
     def page_out(self) -> None:
         """The host is done with `storage` for now."""
@@ -90,10 +96,30 @@ class MappedFile(Home):
         _advise(self.storage, "MADV_DONTNEED")  # of a shared mapping, this loses no write
 
 
+class Pageable(Home):
+    """Ordinary host memory, for a GPU's tensor that seldom goes there. The host waits for each copy."""
+
+    is_direct = False
+
+    def __init__(self, storage: torch.UntypedStorage, device: torch.device) -> None:
+        super().__init__(storage)
+        self._device = device
+
+    def fetch(self) -> Tensor:
+        return self.bytes().to(self._device, copy=True)
+
+    def save(self, data: Tensor, stream: Stream | None) -> None:
+        assert stream is not None
+        stream.synchronize()
+        self.bytes().copy_(data)
+
+
 class Pinned(Home):
     is_direct = False
     _copy: PinnedCopy | None = None
     _saved: Event | None = None
+    _fetched: Event | None = None
+    _saver: Stream | None = None  # while `_copy` is outbound, the stream whose work it follows
 
     def __init__(
         self, link: Link, device: torch.device, in_slab: Tensor, lease: torch.UntypedStorage
@@ -106,17 +132,22 @@ class Pinned(Home):
         data = torch.empty_like(self._in_slab, device=self._device)
         if self._saved is not None:
             self._link.inbound.wait_event(self._saved)
-        self._copy = PinnedCopy(self._link, data, [self._in_slab])
-        self._copy.start_in()
+        self._copy, self._saver = PinnedCopy(self._link, data, [self._in_slab]), None
+        self._fetched = self._copy.start_in()
         return data
 
     def wait(self, data: Tensor) -> None:
-        if self._copy is not None:
+        # The stream that made the bytes may read them while they leave, as DDP does a gradient.
+        if self._copy is not None and (self._saver is None or self._saver != self._link.compute_stream()):
             self._copy.wait(data)
+
+    def before_write(self) -> None:
+        self.release()
 
     def save(self, data: Tensor, stream: Stream | None) -> None:
         self.release()
         self._copy = PinnedCopy(self._link, data, [self._in_slab], stream)
+        self._saver = stream
         self._saved = self._copy.start_out()
 
     def release(self) -> None:
@@ -127,6 +158,11 @@ class Pinned(Home):
         if self._saved is not None:
             self._saved.synchronize()
             self._saved = None
+
+    def settle_reads(self) -> None:
+        if self._fetched is not None:
+            self._fetched.synchronize()
+            self._fetched = None
 
 
 class StagedFile(MappedFile):
@@ -173,13 +209,18 @@ class StagedFile(MappedFile):
 class Unreal(Home):
     """Of a tensor without data. With `is_direct`, it takes none of the memory that an estimate counts."""
 
-    def __init__(self, source: Tensor, *, is_direct: bool, is_counted: bool) -> None:
-        super().__init__(torch.UntypedStorage(source.numel(), device="meta"))
+    def __init__(self, source: Tensor, *, is_direct: bool, is_counted: bool, nbytes: int = 0) -> None:
+        super().__init__(torch.UntypedStorage(nbytes or source.numel(), device="meta"))
         self.is_direct, self._like, self._values = is_direct, source.new_empty(0), Nowhere()
         self._kept = source if is_direct else None
-        self._values.write(source, None)
+        if not nbytes:
+            self._values.write(source, None)
         if is_direct and not is_counted and hasattr(source, "leave_ledger"):
             source.leave_ledger()
+
+    def of_size(self, nbytes: int) -> "Unreal":
+        """Another that is off the device, and of whose values nothing is known."""
+        return Unreal(self._like, is_direct=False, is_counted=True, nbytes=nbytes)
 
     def bytes(self) -> Tensor:
         return self.fetch()
@@ -197,8 +238,8 @@ class Unreal(Home):
 class Store:
     """Makes the homes of one kind."""
 
-    def __init__(self, kind: Kind, directory: Path | None) -> None:
-        self.kind, self.directory = kind, directory
+    def __init__(self, kind: Kind, directory: Path | None, need: Need = WEIGHTS) -> None:
+        self.kind, self.directory, self._need = kind, directory, need
         self._slabs: dict[Link, Slabs] = {}
         self._folder: Path | None = None
 
@@ -210,7 +251,7 @@ class Store:
         """For storages of these devices and sizes."""
         if self.kind == "cpu":
             if nbytes := sum(size for device, size in sizes if host.link_for(device) is not None):
-                require_host_memory(nbytes)
+                require_host_memory(nbytes, self._need)
         elif sizes:
             with self._explained():
                 require_disk(self._made_folder(), sum(size for _, size in sizes))
@@ -229,14 +270,20 @@ class Store:
             return MappedFile(storage) if link is None else StagedFile(link, device, storage)
         if link is None:
             return InPlace(source)
-        slabs = self._slabs.get(link) or self._slabs.setdefault(link, Slabs(link))
-        home = Pinned(link, device, *slabs.take(source.numel(), expected))
+        home = self.pinned_home(source.numel(), device, expected)
         if source.device == device:
             home.save(source, None)
             home.release()
         else:
             home.bytes().copy_(source)
         return home
+
+    def pinned_home(self, nbytes: int, device: torch.device, expected: int) -> Home:
+        """An empty one."""
+        link = host.link_for(device)
+        assert link is not None
+        slabs = self._slabs.get(link) or self._slabs.setdefault(link, Slabs(link, self._need))
+        return Pinned(link, device, *slabs.take(nbytes, expected))
 
     def _mapped(self, source: Tensor, lead: int) -> torch.UntypedStorage:
         # Written before it is mapped, so that a full disk is an error and not a signal.

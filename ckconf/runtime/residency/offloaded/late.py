@@ -1,5 +1,6 @@
 """Weights that are frozen, made or replaced after the policy has gone on."""
 
+from collections.abc import Iterable
 from functools import cache
 
 from torch import Tensor, nn
@@ -12,10 +13,10 @@ from ckconf.runtime.residency.offloaded.pager import Pager, is_any_running
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
 
 
-def take_late_weights(module: nn.Module, pager: Pager) -> None:
+def take_late_weights(parameters: Iterable[Tensor], pager: Pager) -> None:
     """Call before a module's first forward, and again once `pager.replacements` has moved."""
-    frozen = [tensors_of(parameter) for parameter in module.parameters() if not parameter.requires_grad]
-    offload([tensors for tensors in frozen if _is_free(tensors) or _is_scattered(tensors, pager)], pager)
+    weights = map(tensors_of, parameters)
+    offload([tensors for tensors in weights if _is_free(tensors) or _is_scattered(tensors, pager)], pager)
 
 
 def note_block(module: nn.Module, pager: Pager) -> None:

@@ -1,13 +1,15 @@
 """Turns tensors into offloaded ones and back. Each stays the object that it was."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ckconf._torch.optimizers import is_held_by_autograd, renew_reducers
 from ckconf._torch.swapping import PARAMETER_MARK, become
 from ckconf._torch.tensors import is_fake
 from ckconf.runtime.layout import Layout
@@ -17,6 +19,7 @@ from ckconf.runtime.residency.offloaded.pager import Pager, Part, Weight
 from ckconf.runtime.residency.offloaded.tensor import (
     Offloaded,
     class_for,
+    has_no_data,
     make_plain,
     offloaded_tensor,
     part_of,
@@ -112,23 +115,34 @@ def _carry_out(moves: list[_Move], pager: Pager, device: torch.device | None, ex
         )
         (at_home if stays else extents).append(extent)
     extents.sort(key=lambda extent: -extent.nbytes)  # the small ones fill what the large ones leave of a slab
-    real = [extent for extent in extents if not _is_fake(extent.tensors[0])]
+    real = [extent for extent in extents if not has_no_data(extent.tensors[0])]
     pager.store.require_room([(device or extent.tensors[0].device, extent.nbytes) for extent in real])
     expected += sum(extent.nbytes for extent in extents)
     made = []
     for extent in extents:
         first = extent.tensors[0]
-        with unseen(_is_fake(first)), torch.inference_mode(False):
+        with unseen(has_no_data(first)), torch.inference_mode(False):
             home = pager.store.home_for(extent.bytes(), device or first.device, expected)
         made.append(Part(home, device or first.device, pager, by_source[id(first)].weight))
         expected -= extent.nbytes
     for first in (extent.tensors[0] for extent in at_home):
         part_of(first).join(pager, by_source[id(first)].weight)
-    for extent, part in zip(extents, made, strict=True):
-        for source in extent.tensors:
-            layout = Layout.of(source)
-            layout = layout._replace(offset=layout.offset - extent.start // layout.dtype.itemsize)
-            _rebind(by_source[id(source)].target, part, layout)
+    with _followed_by_ddp(move.target for move in moves if not isinstance(move.target, Offloaded)):
+        for extent, part in zip(extents, made, strict=True):
+            for source in extent.tensors:
+                layout = Layout.of(source)
+                layout = layout._replace(offset=layout.offset - extent.start // layout.dtype.itemsize)
+                _rebind(by_source[id(source)].target, part, layout)
+
+
+@contextmanager
+def _followed_by_ddp(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Around a change of these tensors' classes."""
+    held = [each for each in tensors if is_held_by_autograd(each) and not has_no_data(each)]
+    try:
+        yield
+    finally:
+        renew_reducers(held)
 
 
 def _rebind(tensor: Tensor, part: Part, layout: Layout) -> None:
@@ -154,12 +168,12 @@ def bring_back(tensors: Iterable[Tensor]) -> None:
         with unseen(part.is_fake), torch.inference_mode(False):
             arrived.append(part.home.for_keeps(part.on_host(), part.device))
         part.home.page_out()
-    for extent, data in zip(extents, arrived, strict=True):
-        for tensor in extent.tensors:
-            with unseen(is_fake(data)), torch.inference_mode(False):
-                make_plain(
-                    tensor, view(Layout.of(tensor), data, data.untyped_storage(), int(data.storage_offset()))
-                )
+    with _followed_by_ddp(tensor for extent in extents for tensor in extent.tensors):
+        for extent, data in zip(extents, arrived, strict=True):
+            for tensor in extent.tensors:
+                with unseen(is_fake(data)), torch.inference_mode(False):
+                    shift = int(data.storage_offset())
+                    make_plain(tensor, view(Layout.of(tensor), data, data.untyped_storage(), shift))
 
 
 def _assign(tensor: Offloaded, value: Tensor) -> None:
@@ -182,11 +196,9 @@ def _assign(tensor: Offloaded, value: Tensor) -> None:
 def _has_like_store(part: Part, pager: Pager) -> bool:
     """A trial's policy names no directory, and need not move the weights to another."""
     mine, theirs = part.pager.store, pager.store
+    if part.pager.is_host != pager.is_host:
+        return False
     return mine.kind == theirs.kind and (mine.kind == "cpu" or theirs.directory in (None, mine.directory))
-
-
-def _is_fake(tensor: Tensor) -> bool:
-    return part_of(tensor).is_fake if isinstance(tensor, Offloaded) else is_fake(tensor)
 
 
 Offloaded.assign = staticmethod(_assign)  # type: ignore[assignment]

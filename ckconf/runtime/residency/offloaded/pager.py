@@ -18,6 +18,7 @@ from ckconf._torch.autograd import in_backward
 from ckconf._torch.estimating import running_node_number
 from ckconf.devices.link import Stream
 from ckconf.errors import CkconfError
+from ckconf.graph.ops import OpFacts
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.finalizer import finalizer, raise_interrupt
 from ckconf.runtime.offload.ledger import Kind
@@ -64,7 +65,8 @@ class Part:
         self.is_fake = isinstance(home, Unreal)
         self.data: Tensor | None = None  # the bytes on the device
         self.watchers: list[weakref.WeakMethod[Callable[[], None]]] = []  # to call before the next write
-        self._is_changed = False
+        self.is_changed = False
+        self.host: Pager | None = None  # for a weight that an optimizer updates on the host
         self._writer: Stream | None = None
         self.join(pager, weight)
 
@@ -73,7 +75,7 @@ class Part:
             with unseen(self.is_fake):
                 self.release()
         self.pager.parts.discard(self)
-        self.pager = pager
+        self.pager, self.host = pager, None
         pager.parts.add(self)
         pager.forget_window()
         weight.add(self)
@@ -111,26 +113,34 @@ class Part:
 
     def note_write(self) -> None:
         """Call after `ready`, before an op writes to the bytes."""
+        self.home.before_write()
         link = None if self.is_fake else host.link_for(self.device)
-        self._is_changed, self._writer = True, link and link.compute_stream()
+        self.is_changed, self._writer = True, link and link.compute_stream()
+
+    def before_host_write(self) -> None:
+        with self.pager.lock:
+            self.release()
+            self.home.settle()
+            self.home.settle_reads()
 
     def on_host(self) -> Tensor:
         """The home's bytes, up to date. A write to them must be followed by `release`."""
         with self.pager.lock:
-            self._save()
+            self.save()
             self.home.settle()
             return self.home.bytes()
 
     def release(self) -> None:
         with self.pager.lock:
-            self._save()
+            self.save()
             self.data = None  # first, since the home may cancel a fetch and keeps the memory until it has
             self.home.release()
 
-    def _save(self) -> None:
-        if self._is_changed and self.data is not None:
+    def save(self) -> None:
+        """Start to write back what an op has changed."""
+        if self.is_changed and self.data is not None:
             self.home.save(self.data, self._writer)
-        self._is_changed = False
+        self.is_changed = False
 
 
 class Pager:
@@ -140,6 +150,8 @@ class Pager:
     expected next up to the one that fills another `window`. With a block in each, backward finds the weights
     that the block's recomputation has just used, while the next block's arrive.
     """
+
+    is_host = False  # see `Host`
 
     def __init__(self, kind: Kind, directory: Path | None = None) -> None:
         self.store = Store(kind, directory)
@@ -173,7 +185,11 @@ class Pager:
         sizes = [weight.nbytes for weight in {part.weight for part in self.parts}]
         blocks = [sum(weight.nbytes for weight in block) for block in self._blocks.values() if len(block) > 1]
         block = max(blocks, default=_WEIGHTS_IN_NO_BLOCK * statistics.median_low(sizes or [0]))
-        return int(min(block, _LARGEST_SHARE * sum(sizes), _LARGEST_WINDOW))
+        return self.bounded(block, sum(sizes))
+
+    @staticmethod
+    def bounded(block: int, total: int) -> int:
+        return int(min(block, _LARGEST_SHARE * total, _LARGEST_WINDOW))
 
     def forget_window(self) -> None:
         vars(self).pop("window", None)
@@ -194,6 +210,13 @@ class Pager:
                 self._move_window(weights)
                 self._in_use = weights
             return [part.ready() for part in parts]
+
+    def after_op(self, parts: Sequence[Part]) -> None:
+        """The op that `use` was called for has been queued."""
+
+    def run(self, facts: OpFacts, args: Any, kwargs: Any) -> Any:
+        """Run an op on the host, or decline."""
+        return NotImplemented
 
     def lend(self, part: Part) -> Tensor | None:
         """For a kernel that takes an address: bytes that stay until the module's call or the node is over.
@@ -255,14 +278,19 @@ _running = _Running()
 
 
 @contextmanager
-def running(wrapper: object) -> Iterator[None]:
-    """Around each call of a module whose weights are offloaded."""
-    outer = _running.call
+def running(wrapper: object, *, caches_casts: bool = True) -> Iterator[None]:
+    """Around each call of a module whose weights are offloaded.
+
+    autocast's cache would keep a copy of every trained weight on the device until the forward is over.
+    """
+    outer, caches = _running.call, torch.is_autocast_cache_enabled()
     try:
         _running.call = [wrapper]
+        torch.set_autocast_cache_enabled(caches and caches_casts)
         yield
     finally:
         _running.call = outer
+        torch.set_autocast_cache_enabled(caches)
 
 
 def _is_same(one: object, other: object) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ckconf.devices.link import Link
 from ckconf.errors import CkconfError
-from ckconf.runtime.residency.offloaded.room import require_host_memory
+from ckconf.runtime.residency.offloaded.room import WEIGHTS, Need, require_host_memory
 
 _ALIGNMENT = 512
 _SMALL_SLAB = 64 << 20
@@ -21,8 +21,8 @@ _Slab = weakref.ref[torch.UntypedStorage]
 class Slabs:
     """Hands out ranges of slabs. A slab goes back to torch's pool with the last range in it."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, need: Need = WEIGHTS) -> None:
+        self._link, self._need = link, need
         self._ends: dict[_Slab, int] = {}  # how far each is filled
         self._vacant: defaultdict[int, list[tuple[_Slab, int]]] = defaultdict(list)  # by size
         self._leases: dict[_Slab, tuple[_Slab, int, int]] = {}
@@ -71,13 +71,13 @@ class Slabs:
         nbytes = 1 << (size - 1).bit_length()
         while 2 * nbytes <= expected and (nbytes < _SMALL_SLAB or nbytes % size > nbytes // _MOST_IN_A_SLAB):
             nbytes *= 2
-        require_host_memory(nbytes)
+        require_host_memory(nbytes, self._need)
         try:
             return self._link.pinned(nbytes).untyped_storage()
         except RuntimeError as error:
             raise CkconfError(
-                f"offload_weights: cpu could not pin {nbytes:,} bytes of host memory, after {self.nbytes:,}: "
-                f"{str(error).splitlines()[0]}. Use `offload_weights: disk`, or offload fewer modules."
+                f"{self._need.key}: cpu could not pin {nbytes:,} bytes of host memory, after "
+                f"{self.nbytes:,}: {str(error).splitlines()[0]}. {self._need.way_out}."
             ) from error
 
 

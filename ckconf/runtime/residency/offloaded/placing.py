@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from ckconf.runtime.residency.offloaded.pager import Pager
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
 
 Placement = dict[Pager, list[list[Tensor]]]  # each pager's weights
+_NONE: Mapping[Tensor, Pager] = MappingProxyType({})
 
 
 def placement_of(model: nn.Module) -> Placement:
@@ -26,20 +28,28 @@ def placement_of(model: nn.Module) -> Placement:
     return found
 
 
-def wanted_placement(model: nn.Module, pagers: Mapping[nn.Module, Pager]) -> Placement:
-    """The frozen parameters inside each module go to its pager, the innermost if there are several."""
+def wanted_placement(
+    model: nn.Module, pagers: Mapping[nn.Module, Pager], trained: Mapping[Tensor, Pager] = _NONE
+) -> Placement:
+    """The frozen parameters inside each module go to its pager, the innermost if there are several.
+
+    `trained` has the pagers of the trained parameters that are to go too.
+    """
     if not pagers:
         return {}
     wanted: dict[int, tuple[Pager, list[Tensor]]] = {}
     for module in filter(pagers.__contains__, model.modules()):
         for parameter in module.parameters():
-            if not parameter.requires_grad and (tensors := tensors_of(parameter)):
-                wanted[id(parameter)] = pagers[module], tensors
+            pager = trained.get(parameter) if parameter.requires_grad else pagers[module]
+            if pager is not None and (tensors := tensors_of(parameter)):
+                wanted[id(parameter)] = pager, tensors
     owners = {id(tensor): key for key, (_, tensors) in wanted.items() for tensor in tensors}
     state = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
     others = [*state, *(tensor for module in model.modules() for tensor in held_by(module, 1))]
-    # A weight stays if it shares its bytes with what is trained or is a buffer. Any other alias goes with it.
-    fixed = {id(each) for each in model.buffers()} | {id(each) for each in others if each.requires_grad}
+    # A weight stays if it shares its bytes with a buffer, or with what is trained on the device. Any other
+    # alias goes with it.
+    fixed = {id(each) for each in others if each.requires_grad and id(each) not in wanted}
+    fixed |= {id(each) for each in model.buffers()}
     candidates = [*(tensor for _, tensors in wanted.values() for tensor in tensors), *others]
     for extent in extents_of(each for each in candidates if isinstance(each, Offloaded) or is_movable(each)):
         keys = [owners[id(each)] for each in extent.tensors if id(each) in owners]

@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ckconf.errors import CkconfError
 
@@ -11,12 +12,24 @@ _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
 _OVERRIDE = "CKCONF_HOST_GIB"
 
 
-def require_host_memory(nbytes: int) -> None:
+class Need(NamedTuple):
+    """Who asks for host memory, in the words of a refusal."""
+
+    key: str
+    way_out: str
+    purpose: str = ""
+
+
+WEIGHTS = Need("offload_weights", "Use `offload_weights: disk`, or offload fewer modules")
+OPTIMIZER = Need("offload_optimizer", "Offload fewer modules, or train fewer parameters")
+
+
+def require_host_memory(nbytes: int, need: Need = WEIGHTS) -> None:
     """Pinned memory cannot be swapped out, so asking for too much gets the process killed."""
     if (room := available_host_bytes()) is not None and nbytes > room:
         raise CkconfError(
-            f"offload_weights: cpu needs {_size(nbytes)} of host memory, and {_size(room)} is available. Use "
-            f"`offload_weights: disk`, or offload fewer modules. If more is available, set {_OVERRIDE} to it."
+            f"{need.key}: cpu needs {_size(nbytes)} of host memory{need.purpose}, and {_size(room)} is "
+            f"available. {need.way_out}. If more is available, set {_OVERRIDE} to it."
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.compiler import never_compiled, never_traced
-from ckconf._torch.estimating import make_wrapper_subclass, no_torch_function
+from ckconf._torch.estimating import forbid_data_access, make_wrapper_subclass, no_torch_function
 from ckconf._torch.ops import OpOverload, aten
 from ckconf._torch.swapping import (
     PARAMETER_MARK,
@@ -22,21 +22,27 @@ from ckconf._torch.swapping import (
     negated_view,
     wait_for_collective,
 )
-from ckconf._torch.tensors import hidden_from_modes
+from ckconf._torch.tensors import hidden_from_modes, is_fake
 from ckconf._torch.tiling import forbid_reading
 from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
-from ckconf.runtime.residency.offloaded.pager import Part, Weight, is_any_running
+from ckconf.runtime.residency.offloaded.pager import Pager, Part, Weight, is_any_running
 from ckconf.runtime.residency.offloaded.pinned import bytes_of
 from ckconf.runtime.tensors import duplicate, unseen
 
 _CPU = torch.device("cpu")
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+_ON_LISTS = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
 _NO_ADDRESS = (
     "This tensor has the memory of a weight that `offload_weights` keeps off the device, as after "
     "`other.data = weight.data` or in an extension that torch's dispatcher does not call. Use "
     "`weight.clone()` there, or leave the weight's module out of the rule."
+)
+_ON_HOST = (
+    "This tensor has the memory of a gradient or of optimizer state that `offload_optimizer` keeps on the "
+    "host, as after `other.data = tensor` or in an extension that torch's dispatcher does not call. Use "
+    "`other.data.copy_(tensor)` there, or an optimizer of torch ops such as `torch.optim.AdamW`."
 )
 
 
@@ -53,7 +59,7 @@ class Offloaded(Tensor):
         """Libraries make a weight's successor with `type(weight)(data)`."""
         if cls.kind is None:
             return nn.Parameter(*args, **kwargs)
-        return cls.kind(*_mapped(args, Offloaded.plain_copy), **_mapped(kwargs, Offloaded.plain_copy))
+        return cls.kind(*mapped(args, Offloaded.plain_copy), **mapped(kwargs, Offloaded.plain_copy))
 
     @property
     def part(self) -> Part:
@@ -63,8 +69,11 @@ class Offloaded(Tensor):
     @never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         facts, kwargs = facts_of(op), kwargs or {}
-        if facts.name.startswith("aten::_foreach_") and len(args[0]) > 1:
+        if facts.name.startswith(_ON_LISTS) and len(args[0]) > 1:
             return _one_by_one(facts, args, kwargs)
+        host = _host_for(facts, args, kwargs)
+        if host is not None and (result := host.run(facts, args, kwargs)) is not NotImplemented:
+            return result
         handler = _handler_for(facts) if args and isinstance(args[0], Offloaded) else None
         result = NotImplemented if handler is None else handler(facts, args, kwargs)
         return _run_on_copies(facts, args, kwargs) if result is NotImplemented else result
@@ -94,10 +103,12 @@ class Offloaded(Tensor):
         if isinstance(value, Offloaded) and value.part is part and Layout.of(value) == Layout.of(self):
             return
         part.tell_watchers()
-        if isinstance(value, Offloaded):
-            set_data(self, value)
-        else:
+        if not isinstance(value, Offloaded):
             Offloaded.assign(self, value)
+        elif value.part.pager.is_host and not part.pager.is_host:
+            Offloaded.assign(self, value.plain_copy())
+        else:
+            set_data(self, value)
 
     @never_compiled
     def data_ptr(self) -> int:
@@ -200,6 +211,11 @@ def part_of(tensor: Tensor) -> Part:
     return _storage_of(tensor).part  # type: ignore[no-any-return]
 
 
+def has_no_data(tensor: Tensor) -> bool:
+    """As in an estimate."""
+    return part_of(tensor).is_fake if isinstance(tensor, Offloaded) else is_fake(tensor)
+
+
 def kind_of(tensor: Tensor) -> type[Tensor]:
     """The class that a tensor has when it is not offloaded."""
     if not isinstance(tensor, Offloaded):
@@ -216,8 +232,13 @@ def class_for(kind: type[Tensor]) -> type[Offloaded]:
     return type(kind.__name__, (_OfSubclass, kind), {"kind": kind})
 
 
-def offloaded_tensor(part: Part, layout: Layout, cls: type[Offloaded] = Offloaded) -> Offloaded:
-    """A new tensor in `part`. On a CPU it has the home's memory, so code that takes its address works."""
+def offloaded_tensor(
+    part: Part, layout: Layout, cls: type[Offloaded] = Offloaded, *, is_for_reducer: bool = False
+) -> Offloaded:
+    """A new tensor in `part`. On a CPU it has the home's memory, so code that takes its address works.
+
+    DDP's reducer asks whether a gradient's storage is its bucket's, so that one may only refuse writes.
+    """
     shape, strides, offset, dtype, _ = layout
     with hidden_from_modes(), torch.inference_mode(False):
         if part.home.is_direct and not part.is_fake:
@@ -225,7 +246,10 @@ def offloaded_tensor(part: Part, layout: Layout, cls: type[Offloaded] = Offloade
         else:
             options = {"device": part.device, "storage_size": part.nbytes}
             hollow = make_wrapper_subclass(Offloaded, shape, strides, offset, None, dtype, **options).detach()
-            forbid_reading(hollow, _NO_ADDRESS)
+            if is_for_reducer:
+                forbid_data_access(hollow)
+            else:
+                forbid_reading(hollow, _ON_HOST if part.pager.is_host else _NO_ADDRESS)
         _storage_of(hollow).part = part
         return make_subclass(cls, hollow)  # type: ignore[no-any-return]
 
@@ -266,16 +290,30 @@ def _in_bytes(tensor: Tensor, data: Tensor) -> Tensor:
     return negated_view(values) if tensor.is_neg() else values  # type: ignore[no-any-return]
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, Offloaded):
+def mapped(value: Any, function: Callable[[Any], Any], kind: type[Tensor] = Offloaded) -> Any:
+    if isinstance(value, kind):
         return function(value)
     if type(value) in (tuple, list):
-        return type(value)([_mapped(each, function) for each in value])
-    return {key: _mapped(each, function) for key, each in value.items()} if type(value) is dict else value
+        return type(value)([mapped(each, function, kind) for each in value])
+    return (
+        {key: mapped(each, function, kind) for key, each in value.items()} if type(value) is dict else value
+    )
 
 
 def _offloaded_among(values: Iterable[Any]) -> dict[int, Tensor]:
     return {id(each): each for each in values if isinstance(each, Offloaded)}
+
+
+def _host_for(facts: OpFacts, args: Any, kwargs: Any) -> Pager | None:
+    """Outside forward and backward, who is offered an op that reads its tensors or updates its weights."""
+    if facts.ignorable or is_any_running():
+        return None
+    parts = [part_of(each) for each in _offloaded_among(flat_results([args, list(kwargs.values())])).values()]
+    if any(part.home.is_direct for part in parts):
+        return None
+    written = _offloaded_among(written_tensors(facts, args, kwargs)).values()
+    hosts = [part.pager for part in parts if part.pager.is_host] + [part_of(each).host for each in written]
+    return next(filter(None, hosts), None)
 
 
 def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
@@ -295,7 +333,9 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
                     copies[key] = _in_bytes(tensors[key], data)
                     if key in written:
                         own[key].note_write()
-        result = facts.op(*_mapped(args, lambda t: copies[id(t)]), **_mapped(kwargs, lambda t: copies[id(t)]))  # type: ignore[operator]
+            if pager.is_host:
+                stack.callback(_after_op, pager, list(own.values()))
+        result = facts.op(*mapped(args, lambda t: copies[id(t)]), **mapped(kwargs, lambda t: copies[id(t)]))  # type: ignore[operator]
         if facts.family == "collective" and isinstance(work := flat_results(result)[-1], torch.ScriptObject):
             wait_for_collective(work)  # it runs on another stream or thread, which the pager does not follow
     if not written:
@@ -303,11 +343,16 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     for key, tensor in written.items():
         if copies[key].shape != tensor.shape:  # an `out=` of another size
             tensor.data = copies[key].clone()
-    return _restored(result, {id(copies[key]): tensor for key, tensor in written.items()})
+    return restored(result, {id(copies[key]): tensor for key, tensor in written.items()})
+
+
+def _after_op(pager: Pager, parts: list[Part]) -> None:
+    with unseen(any(part.is_fake for part in parts)), torch.inference_mode(False):
+        pager.after_op(parts)
 
 
 def _one_by_one(facts: OpFacts, args: Any, kwargs: Any) -> Any:
-    """An average of the weights hands them all to one op, and they would not fit together."""
+    """An optimizer or an average hands all the weights to one op, and they would not fit together."""
     has_scalars = "addc" in facts.name  # which may come as a tensor, one for each item
 
     def item(value: Any, at: int) -> Any:
@@ -321,9 +366,9 @@ def _one_by_one(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     return None if results[0] is None else flat_results(results)
 
 
-def _restored(result: Any, originals: dict[int, Tensor]) -> Any:
+def restored(result: Any, originals: dict[int, Tensor]) -> Any:
     if type(result) in (tuple, list):
-        return type(result)([_restored(each, originals) for each in result])
+        return type(result)([restored(each, originals) for each in result])
     return originals.get(id(result), result)
 
 
@@ -364,7 +409,7 @@ def _view(facts: OpFacts, args: Any, kwargs: Any) -> Any:
 def _reshape(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     op: Any = facts.op
     if facts.name.startswith(("aten::set_", "aten::resize")):
-        args[0].data = op(args[0].plain_copy(), *_mapped(args[1:], Offloaded.plain_copy), **kwargs)
+        args[0].data = op(args[0].plain_copy(), *mapped(args[1:], Offloaded.plain_copy), **kwargs)
     else:
         with hidden_from_modes():
             op(*args, **kwargs)

@@ -1,0 +1,433 @@
+"""`offload_optimizer` with real values, on streams that delay each copy as long as they may."""
+
+import copy
+import io
+import signal
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+import ckconf
+from benchmarks.harness import assert_same, differences, observe, seed
+from ckconf.runtime import regions
+from ckconf.runtime.residency.offloaded import Offloaded, host_ops
+from ckconf.runtime.residency.offloaded.homes import Pinned
+from tests.weights.support import BLOCK_BYTES, DEPTH, VOCABULARY, WIDTH, away, batch, stack
+
+HEAD_BYTES = VOCABULARY * WIDTH * 4
+MATRIX_BYTES = DEPTH * BLOCK_BYTES + HEAD_BYTES
+FUSED = partial(optim.AdamW, fused=True)
+
+
+def trainable(**options):
+    return stack(**options).requires_grad_(True)
+
+
+def policy(weights="cpu", *built_ins, **keys):
+    rules = {name: {"offload_weights": weights} for name in ("blocks", "embedding", "head")}
+    rules["blocks"] |= keys
+    return {"defaults": [*built_ins, "offload_optimizer"], "rules": rules}
+
+
+def offloaded(weights="cpu", *built_ins, depth=DEPTH, **keys):
+    ckconf.apply(model := trainable(depth=depth), policy(weights, *built_ins, **keys))
+    return model
+
+
+@pytest.fixture(params=["none", "cpu"], ids=["resident", "offloaded"])
+def weights(request, link):
+    yield request.param
+    link.drain()
+    assert link.used_after_free == 0
+
+
+def step_of(optimizer, accumulate=1, set_to_none=True):
+    def step(model):
+        optimizer.zero_grad(set_to_none=set_to_none)
+        losses = [model(batch().roll(shift, 1) + shift & 63) for shift in range(accumulate)]
+        for loss in losses:
+            loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return losses, norm, [list(state.values()) for state in optimizer.state.values()]
+
+    return step
+
+
+def trained(model, make=FUSED, steps=2, **options):
+    seed()
+    return observe(model, step_of(make(model.parameters()), **options), steps)
+
+
+def matrices(model):
+    return [each for each in model.parameters() if each.ndim > 1]
+
+
+def state_of(optimizer):
+    values = (each for state in optimizer.state.values() for each in state.values())
+    return [each for each in values if torch.is_tensor(each) and each.ndim > 1]
+
+
+def is_away(tensors):
+    return bool(tensors) and all(isinstance(each, Offloaded) and each.part.data is None for each in tensors)
+
+
+def host_of(model):
+    (host,) = {region.host for region in regions(model)}
+    return host
+
+
+class Handwritten(optim.Optimizer):
+    """Makes its state without `zeros_like`, writes through a local name, and assigns to `data`."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter not in self.state:
+                mean = self.state[parameter]["mean"] = torch.zeros(parameter.shape, device=parameter.device)
+                mean += 0.01
+            mean = self.state[parameter]["mean"] = 0.9 * self.state[parameter]["mean"] + parameter.grad
+            parameter.data = parameter.data - 0.01 * (mean.sign() + torch.rand_like(mean))
+
+
+def adafactor(parameters):
+    return pytest.importorskip("transformers.optimization").Adafactor(parameters, beta1=0.9)
+
+
+OPTIMIZERS = {
+    "fused": FUSED,
+    "foreach": partial(optim.AdamW, foreach=True, amsgrad=True),
+    "one by one": partial(optim.Adam, foreach=False, weight_decay=0.1, amsgrad=True),
+    "sgd": partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1, foreach=True),
+    "fused sgd": partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
+    "adagrad": optim.Adagrad,  # which makes its state as it is built
+    "adafactor": optim.Adafactor,
+    "muon": lambda parameters: optim.Muon([each for each in parameters if each.ndim == 2]),
+    "handwritten": Handwritten,
+    "transformers' adafactor": pytest.param(adafactor, marks=pytest.mark.slow),
+}
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_the_users_optimizer_gives_what_it_gives_without_the_policy(make, weights):
+    expected, model = trained(trainable(depth=3), make), trainable(depth=3)
+    optimizer = make(model.parameters())
+    ckconf.apply(model, policy(weights))
+    assert_same(trained(model, lambda _: optimizer), expected)
+    assert is_away([each.grad for each in matrices(model)]) and is_away(state_of(optimizer))
+    assert len(away(model)) == (weights == "cpu") * len(matrices(model))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "keys", [{"mode": "full", "offload": "cpu"}, {"mode": "none"}, {"mode": "selective", "keep": []}], ids=str
+)
+def test_gradients_accumulate(weights, keys, set_to_none):
+    options = {"accumulate": 3, "set_to_none": set_to_none}
+    assert_same(
+        trained(offloaded(weights, depth=4, **keys), **options), trained(trainable(depth=4), **options)
+    )
+
+
+@pytest.mark.parametrize("wait", ["settle", "wait"])
+def test_the_stand_ins_expose_a_copy_that_is_not_waited_for(link, monkeypatch, wait):
+    expected, model = trained(trainable(depth=3), accumulate=2), offloaded("none", depth=3)
+    monkeypatch.setattr(Pinned, wait, lambda *_: None)
+    if wait == "settle":  # the stand-in's compute stream would otherwise have waited, and so the host
+        monkeypatch.setattr(Pinned, "release", lambda *_: None)
+    assert differences(expected, trained(model, accumulate=2))
+
+
+def test_gradients_leave_while_backward_runs_and_come_back_ahead_of_a_sum(link):
+    model, levels, were_fetched = offloaded("none"), [], []
+    for weight in matrices(model.blocks):
+        weight.register_hook(
+            lambda _, p=weight: were_fetched.append(p.grad is not None and p.grad.part.data is not None)
+        )
+        weight.register_post_accumulate_grad_hook(
+            lambda _: levels.append(
+                sum(part.nbytes for part in host_of(model).parts if part.data is not None)
+            )
+        )
+    for most in (1.5 * BLOCK_BYTES, 2 * BLOCK_BYTES + HEAD_BYTES):
+        levels.clear(), were_fetched.clear()
+        model(batch()).backward()
+        assert BLOCK_BYTES <= max(levels) <= most and is_away([each.grad for each in matrices(model)])
+    assert were_fetched == [False] + [True] * (2 * DEPTH - 1)
+
+
+def test_a_step_moves_each_gradient_once_and_takes_no_more_pinned_memory(link, monkeypatch):
+    model, saved, save = offloaded(), [], Pinned.save
+    optimizer, levels = FUSED(model.parameters()), []
+    monkeypatch.setattr(
+        Pinned, "save", lambda home, *rest: saved.append(home.storage.nbytes()) or save(home, *rest)
+    )
+    for _ in range(3):
+        saved.clear()
+        step_of(optimizer)(model)
+        link.drain()
+        levels.append(link.pinned_bytes)
+    assert sum(saved) == MATRIX_BYTES and levels[0] == levels[-1] <= 2.2 * MATRIX_BYTES
+    assert host_of(model).store.peak_bytes == 3 * MATRIX_BYTES
+
+
+def test_state_leaves_as_it_is_made(weights):
+    model, seen = offloaded(weights), []
+
+    class Watched(optim.AdamW):
+        def _init_group(self, *args):
+            super()._init_group(*args)
+            seen.append(is_away(state_of(self)))
+
+    step_of(optimizer := Watched(model.parameters()))(model)
+    assert seen == [True] and {type(each) for each in optimizer.state.values()} == {dict}
+
+
+def test_a_gradient_that_is_kept_is_not_overwritten_by_the_next(weights):
+    found = []
+    for model in (trainable(), offloaded(weights)):
+        found.append([])
+        for shift in range(3):
+            model.zero_grad()
+            model(batch() + shift & 63).backward()
+            found[-1].append(model.head.weight.grad)
+    assert_same(*found)
+
+
+def test_gradients_that_lie_in_the_users_buffer_stay_there(weights):
+    found = []
+    for model in (trainable(), offloaded(weights)):
+        found.append(flat := torch.zeros(sum(each.numel() for each in model.parameters())))
+        for each, part in zip(
+            model.parameters(), flat.split([each.numel() for each in model.parameters()]), strict=True
+        ):
+            each.grad = part.view(each.shape)
+        for _ in range(2):
+            model(batch()).backward()
+    assert_same(*found)
+
+
+@pytest.mark.parametrize("make", [FUSED, optim.AdamW], ids=["fused", "default"])
+def test_a_scaler_and_a_scheduler_work_and_an_overflow_skips_the_step(weights, make):
+    found = []
+    for model in (trainable(depth=3), offloaded(weights, depth=3)):
+        optimizer, scaler = make(model.parameters()), torch.amp.GradScaler("cpu", init_scale=2.0**10)
+        scheduler, factors = optim.lr_scheduler.StepLR(optimizer, 1, 0.5), iter([1, torch.inf, 1, 1])
+        model.blocks[1].mlp[0].weight.register_hook(lambda gradient, each=factors: gradient * next(each))
+
+        def step(model, optimizer=optimizer, scaler=scaler, scheduler=scheduler):
+            optimizer.zero_grad()
+            scaler.scale(model(batch())).backward()
+            if scheduler.last_epoch == 2:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_value_(model.parameters(), 0.01)
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+            return scaler.get_scale()
+
+        found.append([{**each, "gradients": None} for each in observe(model, step)])
+    assert_same(*found)
+    assert found[1][1]["results"] == "512.0" and not differences(
+        *(each["parameters"] for each in found[1][:2])
+    )
+
+
+def test_a_closure_and_a_step_inside_backward(weights):
+    found = []
+    for model in (trainable(depth=3), offloaded(weights, depth=3)):
+        optimizer = FUSED(model.parameters())
+        for _ in range(2):
+            optimizer.step(lambda m=model: (m.zero_grad(), m(batch()).backward()))
+        optimizer.zero_grad()
+        for parameter in model.parameters():
+            own = optim.AdamW([parameter])
+            parameter.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
+        found.append(observe(model, lambda model: model(batch()).backward(), 2))
+    assert_same(*found)
+
+
+def through_a_file(value, **options):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def test_a_run_is_saved_as_plain_tensors_and_resumed_on_the_host(weights):
+    expected, first = trained(trainable(depth=3), steps=3), offloaded(weights, depth=3)
+    step_of(optimizer := FUSED(first.parameters()))(first)
+    saved = [first.state_dict(), optimizer.state_dict()]
+    for state, model in (
+        (through_a_file(saved), trainable(depth=3)),
+        (through_a_file(saved), offloaded(weights, depth=3)),
+        (copy.deepcopy(saved), offloaded(weights, depth=3)),
+    ):
+        model.load_state_dict(state[0])
+        (resumed := FUSED(model.parameters())).load_state_dict(state[1])
+        assert is_away(state_of(resumed)) == bool(regions(model))
+        assert_same(trained(model, lambda _, each=resumed: each), expected[1:])
+
+
+@pytest.mark.parametrize("store", ["none", "cpu", "disk"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, partial(through_a_file, weights_only=False)], ids=["copy", "file"]
+)
+def test_a_copy_has_the_policy_and_trains_by_itself(link, store, clone):
+    expected, model = trained(trainable(depth=3), steps=3), offloaded(store, depth=3)
+    step_of(optimizer := FUSED(model.parameters()))(model)
+    for each, own in (clone((model, optimizer)), (model, optimizer)):
+        assert_same(trained(each, lambda _, own=own: own), expected[1:])
+        assert away(each) == away(model) and is_away([*state_of(own), each.head.weight.grad])
+
+
+def test_remove_brings_everything_back_even_between_forward_and_backward(weights):
+    found, model = [], trainable(depth=3)
+    for each, handle in ((trainable(depth=3), None), (model, ckconf.apply(model, policy(weights)))):
+        step_of(optimizer := FUSED(each.parameters()))(each)
+        loss = each(batch())
+        if handle is not None:
+            handle.remove()
+        loss.backward()
+        found.append(
+            [[p.grad.clone() for p in each.parameters()], trained(each, lambda _, own=optimizer: own)]
+        )
+    assert_same(*found)
+    tensors = [*state_of(optimizer), *model.parameters(), *(each.grad for each in model.parameters())]
+    assert {type(each) for each in tensors} == {torch.Tensor, nn.Parameter}
+
+
+def test_trained_weights_wait_in_memory_and_frozen_ones_on_disk_until_they_are_thawed(link):
+    found = []
+    for rules in (None, policy("disk")):
+        model = trainable(depth=3)
+        model.blocks[0].requires_grad_(False)
+        ckconf.apply(model, rules)
+        found.append(trained(model) + trained(model.requires_grad_(True)))
+    assert_same(*found)
+    assert [each.part.pager.store.kind for each in matrices(model.blocks)] == ["disk"] * 2 + ["cpu"] * 4
+    assert is_away([each.grad for each in matrices(model)])
+
+
+def test_autocast_keeps_no_copy_of_an_offloaded_weight(link):
+    from torch.multiprocessing.reductions import StorageWeakRef
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Casts(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op is torch.ops.aten._to_copy.default and isinstance(args[0], Offloaded):
+                casts.append(StorageWeakRef(result.untyped_storage()))
+            return result
+
+    model, casts = offloaded(), []
+    with torch.autocast("cpu", torch.bfloat16), Casts():
+        loss = model(batch())
+        assert len(casts) > 2 * DEPTH and sum(not each.expired() for each in casts) == 1  # the head's
+    assert loss.requires_grad and torch.is_autocast_cache_enabled()
+
+
+def test_on_a_cpu_nothing_moves():
+    model = offloaded("none")
+    assert_same(trained(model), trained(trainable()))
+    assert type(model.head.weight.grad) is torch.Tensor and host_of(model).store.peak_bytes == 0
+
+
+def test_too_little_host_memory_is_refused_before_anything_moves(link, monkeypatch):
+    model = trainable()
+    monkeypatch.setenv("CKCONF_HOST_GIB", str(1.9 * MATRIX_BYTES / 2**30))
+    with pytest.raises(
+        ckconf.CkconfError, match=r"offload_optimizer: cpu needs 0.27 MiB .* weights and gradients"
+    ):
+        ckconf.apply(model, policy())
+    assert not away(model) and not regions(model)
+    ckconf.apply(model, policy("none"))
+    optimizer = FUSED(model.parameters())
+    with pytest.raises(
+        ckconf.CkconfError, match=r"needs 0.27 MiB .* state of AdamW, and 0.26 MiB is available"
+    ):
+        step_of(optimizer)(model)
+    monkeypatch.delenv("CKCONF_HOST_GIB")
+    assert_same(trained(model, lambda _: optimizer), trained(trainable()))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@pytest.mark.parametrize(
+    ("owner", "name", "call"),
+    [
+        (Pinned, "save", 2),
+        (Pinned, "fetch", 9),
+        (Pinned, "release", 12),
+        (ckconf.runtime.residency.offloaded.optimizers, "offload", 4),
+    ],
+)
+def test_after_a_fault_the_next_step_is_right(weights, monkeypatch, error, owner, name, call):
+    model, calls, real = offloaded(weights, depth=3), iter(range(999)), getattr(owner, name)
+    optimizer = FUSED(model.parameters())
+
+    def failing(*args):
+        if next(calls) == call:
+            raise error
+        return real(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(owner, name, failing)
+        step_of(optimizer, accumulate=2)(model)
+    through_a_file(optimizer.state_dict())
+    assert_same(trained(model, lambda _: optimizer), trained(trainable(depth=3)))
+
+
+def test_ctrl_c_waits_until_every_layer_has_been_updated(weights, monkeypatch):
+    model, calls, run = offloaded(weights, depth=3), iter(range(999)), host_ops.run_on_host
+    optimizer = FUSED(model.parameters())
+
+    def interrupted(facts, *rest):
+        if "fused" in facts.name and next(calls) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return run(facts, *rest)
+
+    monkeypatch.setattr(host_ops, "run_on_host", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            step_of(optimizer)(model)
+    finally:
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert_same(trained(model, lambda _: optimizer), trained(trainable(depth=3), steps=3)[1:])
+
+
+def test_an_optimizer_with_kernels_of_its_own_is_refused_before_it_changes_anything(weights):
+    class ByAddress(optim.SGD):
+        def step(self):
+            return [each.grad.data_ptr() for each in self.param_groups[0]["params"]]
+
+    known = type("FusedAdam", (optim.AdamW,), {"__module__": "apex.optimizers.fused_adam"})
+    model = offloaded(weights, depth=3)
+    for kind in (ByAddress, known):
+        with pytest.raises(ckconf.CkconfError, match=r"offload_optimizer: cpu .* Use `torch.optim.AdamW"):
+            step_of(kind(model.parameters()))(model)
+    assert_same(trained(model), trained(trainable(depth=3)))
+
+
+def test_deepspeed_is_refused_by_its_own_setting_whenever_it_comes():
+    late, early = offloaded("none"), trainable()
+    loss = late(batch())
+    for model in (late, early):
+        model.head.weight._hp_mapping = None  # as ZeRO's stages 1 and 2 mark each parameter
+    for attempt in (loss.backward, lambda: ckconf.apply(early, "offload_optimizer")):
+        with pytest.raises(ckconf.CkconfError, match=r"zero_optimization\.offload_optimizer"):
+            attempt()
+
+
+@pytest.mark.parametrize("make", [FUSED, partial(optim.AdamW, foreach=True)], ids=["fused", "foreach"])
+def test_the_estimate_has_the_hosts_bytes(weights, make):
+    step = ckconf.Step(batch(), lambda model, ids: model(ids), make, max_grad_norm=1.0)
+    guess = ckconf.estimate(trainable(), step, policy(weights, mode="none"), target="rtx4090")
+    trained(model := offloaded(weights), make)
+    copies = 3 + (weights == "cpu") + (make is not FUSED)
+    staged = 0 if weights == "cpu" else 2**13 + 2**14  # a matrix of each size
+    assert guess.host_bytes == copies * MATRIX_BYTES + staged
+    assert host_of(model).store.peak_bytes == guess.host_bytes - (weights == "cpu") * MATRIX_BYTES
