@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ckconf.planner import plan
     from ckconf.policy import Policy, load_policy
     from ckconf.transform import Handle
+    from ckconf.transform.loading import loading
     from ckconf.verification import Verification, verify
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "apply",
     "estimate",
     "load_policy",
+    "loading",
     "measure",
     "plan",
     "verify",
@@ -44,6 +46,7 @@ _HOMES = {
     "apply": "ckconf.api",
     "estimate": "ckconf.memory",
     "load_policy": "ckconf.policy",
+    "loading": "ckconf.transform.loading",
     "measure": "ckconf.memory",
     "plan": "ckconf.planner",
     "verify": "ckconf.verification",

@@ -33,7 +33,7 @@ train:
   seed: 0
   verify: false           # first compare a step with the policy and one without
   save: null              # where the trained weights go; true is weights.pt in the run directory
-  offload_dir: null       # for `offload: disk`; null is the system's temporary directory
+  offload_dir: null       # for `offload: disk` and `offload_weights: disk`; null is the system's temporary directory
 
 parallel: null            # ddp or fsdp; to train so, start with torchrun
 world_size: null          # the ranks to estimate for; null is as many as are running
@@ -53,6 +53,8 @@ budget: null              # 12GiB, a card, or 50% of the peak with no policy
 reserve: null             # the part of the budget left for what is not a tensor
 solver: null              # plan: `chen` is the baseline of Chen et al.
 offload: null             # plan: cpu or disk lets it offload, and none forbids it; null is only if it must
+offload_weights: null     # plan: likewise for frozen weights
+offload_optimizer: null   # plan: likewise cpu or none, for gradients and optimizer state
 tiling: null              # plan: likewise true or false, for tiles and a chunked loss, which round otherwise
 
 policies: []              # compare: names or paths; empty is every one that `ckconf list` shows

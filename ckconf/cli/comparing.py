@@ -102,7 +102,8 @@ def _real_step(session: Session) -> Step:
     if job.parallel:
         raise SettingsError("measure=true runs in one process. To measure ranks, train with torchrun.")
     job.require_runnable()
-    job.model.to(job.device)
+    with session.loading():
+        job.model.to(job.device)
     return job.step(job.placed(next(job.batches()), job.device))
 
 

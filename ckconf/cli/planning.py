@@ -7,6 +7,7 @@ from ckconf.cards import CARDS
 from ckconf.cli.session import Session
 from ckconf.jobs.settings import SettingsError, budget_beside_policy
 from ckconf.policy import Policy
+from ckconf.policy.schema import STORES
 from ckconf.report.documents import assignment_document, estimate_document, peaks_document
 from ckconf.report.results import CurvePoint
 
@@ -62,7 +63,7 @@ def planned(session: Session) -> Choice:
     job, settings, limits = session.job, session.settings, session.held_to_budget(Policy()).validate
     card = settings.budget if settings.budget in CARDS else None
     options = {
-        "offload": settings.offload,
+        **{key: getattr(settings, key) for key in STORES},
         "tiling": settings.tiling,
         **job.placement,
         "target": card or job.target,

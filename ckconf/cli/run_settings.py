@@ -25,6 +25,7 @@ from ckconf.jobs.settings import (
     size_setting,
 )
 from ckconf.policy import Policy
+from ckconf.policy.schema import STORES
 
 USAGE = """\
 usage: ckconf run [KEY=VALUE ...] -- SCRIPT [ARGUMENT ...]
@@ -37,10 +38,12 @@ Runs a training script, and puts a policy on the model that it trains.
   budget=SIZE|CARD   plan a policy on the first batch, and save it
   reserve=SIZE       the part of the budget left for what is not a tensor
   offload=cpu|disk   let the plan offload, or none to forbid it; by default, only if it must
+  offload_weights=cpu|disk, offload_optimizer=cpu
+                     likewise, for weights, and for gradients and optimizer state
   tiling=true        likewise true or false, for tiled modules and a chunked loss
   model=NAME         if several models train: one's variable, or its class
   out=DIR            write summary.json and policy.yaml there
-  offload_dir=DIR    for `offload: disk`
+  offload_dir=DIR    for what is offloaded to disk
   strict=true        fail on any of ckconf's warnings
   --config-dir DIR   look for names in DIR/ckpt first
 
@@ -59,6 +62,8 @@ class RunSettings:
     budget: str | None = None
     reserve: str | None = None
     offload: str | None = None
+    offload_weights: str | None = None
+    offload_optimizer: str | None = None
     solver: str | None = None
     tiling: bool | None = None
     model: str | None = None
@@ -95,11 +100,11 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
     settings.budget = budget_setting(settings.budget)
     if settings.budget and policy_overrides:
         raise budget_beside_policy(settings.budget, "a policy")
-    for key in ("reserve", "offload", "solver", "tiling"):
+    for key in ("reserve", *STORES, "solver", "tiling"):
         if getattr(settings, key) and not settings.budget:
             raise SettingsError(f"{key}= is for a plan, and there is no budget=.")
     size_setting("reserve", settings.reserve)
-    options = {"offload": ("cpu", "disk", "none"), "solver": ("optimal", "chen")}
+    options = {**STORES, "solver": ("optimal", "chen")}
     request = RunRequest(
         policy=_policy(policy_overrides, typed.config_dirs),
         model=settings.model,

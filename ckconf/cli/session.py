@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -21,12 +21,14 @@ from ckconf.memory.limits import Fit
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.validation import adviser
 from ckconf.policy import Policy, load_layers
+from ckconf.policy.schema import WEIGHT_KEYS
 from ckconf.report.documents import subject_document
 from ckconf.report.json_text import Document, to_json
 from ckconf.report.messages import say, when_slow
 from ckconf.report.results import Candidate, CurvePoint
 from ckconf.report.terminal import Terminal
 from ckconf.transform import assign
+from ckconf.transform.loading import loading, loading_for_a_plan
 from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 
@@ -73,9 +75,18 @@ class Session:
 
     @cached_property
     def job(self) -> Job:
-        job = Job(self.settings, self.ranks, self.request.launched_from)
+        is_real = self.request.verb == "train" or self.settings.measure
+        with self.loading() if is_real else nullcontext():  # a factory may build its model at once
+            job = Job(self.settings, self.ranks, self.request.launched_from)
         self.terminal.subject(job.subject)
         return job
+
+    def loading(self, policy: Policy | None = None) -> AbstractContextManager[None]:
+        """For building or moving the real model, which may be larger than its device."""
+        settings = self.settings
+        if policy is None and (settings.budget is not None or settings.measure):
+            return loading_for_a_plan(settings.offload_weights, settings.train.offload_dir)
+        return loading(policy or self.request.policy, offload_dir=settings.train.offload_dir)
 
     @property
     def placement(self) -> Placement:
@@ -219,6 +230,8 @@ class Session:
             idle["solver"] = "nothing is planned here"
             idle["tiling"] = "nothing is planned here. For a policy, choose ckpt=chunked_loss or long_context"
             idle["offload"] = "nothing is planned here. For a policy, set ckpt.rules.blocks.offload"
+            for key in WEIGHT_KEYS:
+                idle[key] = f"nothing is planned here. For a policy, choose ckpt={key}"
         limits, has_capacity = (
             self.request.policy.validate,
             self.settings.target in CARDS or self.settings.capacity,

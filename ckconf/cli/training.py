@@ -93,7 +93,8 @@ class _Run:
         with self.ranks.together():
             trial = self._validated(choice)
         with self.ranks.together():
-            training = Training(job.model, placement=session.placement, outline=job.outline)
+            with session.loading(trial.policy):
+                training = Training(job.model, placement=session.placement, outline=job.outline)
             batches = self._verified(trial, job.batches())
             supervisor = Supervisor(trial.policy, offload_dir=session.settings.train.offload_dir)
             self.stack.callback(supervisor.stop)

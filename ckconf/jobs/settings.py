@@ -18,6 +18,7 @@ from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
 
 from ckconf.cards import CARDS, find_card, nearest_cards
 from ckconf.errors import CkconfError, PolicyError
+from ckconf.policy.schema import STORES
 from ckconf.policy.units import parse_size_or_share
 
 T = TypeVar("T")
@@ -111,6 +112,8 @@ class Settings:
     reserve: Any
     solver: str | None
     offload: str | None
+    offload_weights: str | None
+    offload_optimizer: str | None
     tiling: bool | None
     policies: list[str]
     measure: bool
@@ -164,7 +167,8 @@ def read_settings(config: Mapping[str, Any], launched_from: Path) -> Settings:
     if isinstance(settings.capacity, float):
         raise SettingsError("capacity: a percentage is for budget=. Write a size, such as 20GiB.")
     size_setting("reserve", settings.reserve)
-    settings.offload = settings.offload and choice("offload", settings.offload, ("cpu", "disk", "none"))
+    for key, stores in STORES.items():
+        setattr(settings, key, getattr(settings, key) and choice(key, getattr(settings, key), stores))
     settings.format = choice("format", settings.format, ("text", "json"))
 
     if settings.report is not None:

@@ -1,5 +1,7 @@
 """`advise`: what to change so that a step fits, confirmed by estimate."""
 
+import math
+import shlex
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,14 +12,14 @@ from typing import Any
 from torch import nn
 
 from ckconf.errors import CkconfError
-from ckconf.memory.changes import Change, Rebuild, changed_step, changes_for
+from ckconf.memory.changes import DEFAULTS, Change, Rebuild, changed_step, changes_for
 from ckconf.memory.estimation import Progress, estimate
 from ckconf.memory.results import Estimate
 from ckconf.memory.room import Room, target_of_budget
 from ckconf.memory.step import Step
 from ckconf.memory.tracing.parallel import world_size_of
 from ckconf.notes import Note, NoteKind
-from ckconf.policy import Policy, format_size, load_layers
+from ckconf.policy import Policy, format_size, load_layers, load_policy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,12 +68,12 @@ def advise(
         changes = list(changes)
         if progress:
             progress(f"trying {_listed([each.words for each in changes]) or 'the step as it is'}")
-        settings = {k: v for each in changes if each.key != "ckpt" for k, v in each.settings.items()}
+        settings = {k: v for each in changes if not each.is_of_the_policy for k, v in each.settings.items()}
         allocator = settings.pop("allocator", placement.get("allocator"))
         changed, its_step = build(settings) if settings else (model, step)
         its_step = replace(its_step, accumulate=min(its_step.accumulate, 2))  # the rest repeat the second
         with warnings.catch_warnings(action="ignore"):
-            rules = _policy_in(changes) or policy
+            rules = _policy_in(changes, policy) or policy
             return estimate(changed, its_step, rules, **placement | {"allocator": allocator})
 
     def attempt(changes: Iterable[Change]) -> Estimate | None:
@@ -79,6 +81,7 @@ def advise(
             return estimate_with(changes)
         return None
 
+    host = (policy is not None and load_policy(policy).validate.host) or math.inf
     chosen: dict[str, Change] = {}
     now, tried = known or estimate_with(()), []
     while not room.holds(now):
@@ -89,6 +92,8 @@ def advise(
             return Advice(note=_out_of_reach(room, now, list(chosen.values()), bool(rebuild)), estimate=now)
         tried.append(change)
         found = attempt((chosen | {change.key: change}).values())
+        if found and change.key == DEFAULTS and found.host_bytes > host:
+            continue
         if found and (room.holds(found) or found.peak_bytes < now.peak_bytes or change.key == "allocator"):
             chosen[change.key], now = change, found
             if change.key != "ckpt":  # a policy that did not help may help now
@@ -98,17 +103,18 @@ def advise(
         if found and room.holds(found):
             now = found
             del chosen[key]
-    return _fitting(list(chosen.values()), now, bool(rebuild))
+    return _fitting(list(chosen.values()), now, policy, bool(rebuild))
 
 
-def _fitting(changes: list[Change], found: Estimate, has_settings: bool) -> Advice:
-    offloaded = f", with {format_size(found.host_bytes)} in host memory" if found.host_bytes else ""
+def _fitting(changes: list[Change], found: Estimate, policy: Any, has_settings: bool) -> Advice:
+    places = {"in host memory": found.host_bytes, "on disk": found.disk_bytes}
+    offloaded = "".join(f", with {format_size(size)} {place}" for place, size in places.items() if size)
     how = _said(changes, has_settings) or "no change"
     text = f"With {how} it fits, at an estimated peak of {format_size(found.peak_bytes)}{offloaded}."
     return Advice(
         note=Note(NoteKind.CHANGE, text),
         estimate=found,
-        policy=_policy_in(changes),
+        policy=_policy_in(changes, policy),
         overrides=_overrides(changes),
     )
 
@@ -130,11 +136,19 @@ def _out_of_reach(room: Room, least: Estimate, changes: list[Change], has_settin
     return Note(NoteKind.OUT_OF_REACH, f"No change that was tried fits. {even}{cause}. It needs {remedy}.")
 
 
-def _policy_in(changes: list[Change]) -> Policy | None:
-    for settings in (each.settings for each in changes if each.key == "ckpt"):
-        modes = {key.split(".")[2]: {"mode": mode} for key, mode in settings.items() if key != "ckpt"}
-        return load_layers([("ckpt", f"builtin:{settings['ckpt']}"), ("advice", {"rules": modes})])
-    return None
+def _policy_in(changes: list[Change], given: Any) -> Policy | None:
+    """As the command line would compose it. None if the changes leave the `given` one as it is."""
+    settings = {
+        key: value for each in changes if each.is_of_the_policy for key, value in each.settings.items()
+    }
+    if not settings:
+        return None
+    base = f"builtin:{settings.pop('ckpt')}" if "ckpt" in settings else given or "builtin:none"
+    added = [f"builtin:{name}" for name in settings.pop(DEFAULTS, "").strip("[]").split(",") if name]
+    rules = {
+        rule: {key: value} for (_, _, rule, key), value in ((k.split("."), v) for k, v in settings.items())
+    }
+    return load_layers([("ckpt", base), ("advice", {"defaults": added, "rules": rules})])
 
 
 def _overrides(changes: list[Change]) -> tuple[str, ...]:
@@ -145,7 +159,7 @@ def _said(changes: list[Change], has_settings: bool) -> str:
     """The allocator's setting is for estimates alone, so a real run is told of the variable."""
     if not has_settings:
         return _listed([each.words for each in changes])
-    typed = " ".join(_overrides([each for each in changes if each.key != "allocator"]))
+    typed = shlex.join(_overrides([each for each in changes if each.key != "allocator"]))
     return _listed(
         [*filter(None, [typed and f"`{typed}`"]), *(c.words for c in changes if c.key == "allocator")]
     )

@@ -18,11 +18,13 @@ from ckconf.memory.step import Step
 from ckconf.memory.tiling_advice import leaner_attention
 from ckconf.memory.tracing.copier import Copier
 from ckconf.memory.tracing.quantized import is_quantized
+from ckconf.policy.schema import WEIGHT_KEYS
 
 Settings = Mapping[str, Any]
 Rebuild = Callable[[Settings], tuple[nn.Module, Step]]  # raises `CkconfError` for a setting that it has not
 
 EXPANDABLE = "expandable_segments:True"
+DEFAULTS = "ckpt.defaults"
 ATTENTION = "model.args.attn_implementation"
 
 
@@ -36,6 +38,10 @@ class Change:
     @property
     def key(self) -> str:
         return next(iter(self.settings))
+
+    @property
+    def is_of_the_policy(self) -> bool:
+        return self.key in ("ckpt", DEFAULTS)
 
 
 def changes_for(model: nn.Module, step: Step, now: Estimate, room: int) -> Iterator[Change]:
@@ -63,6 +69,7 @@ def changes_for(model: nn.Module, step: Step, now: Estimate, room: int) -> Itera
         yield Change(words, {"ckpt": "long_context", "ckpt.rules.attention.mode": "full"})
         if is_wide and step.autocast is None:
             yield Change("bfloat16 autocast", {"train.precision": "bf16"})
+    yield from _offloading(now, 2 * trained < sum(each.nbytes for each in weights))
     # From here on, the model learns otherwise.
     if is_adam and find_spec("bitsandbytes"):
         yield Change("bitsandbytes' AdamW8bit", {"train.optimizer": "adamw_8bit"})
@@ -72,6 +79,18 @@ def changes_for(model: nn.Module, step: Step, now: Estimate, room: int) -> Itera
         yield Change("LoRA of rank 16", {"model.lora.r": 16})
     if not any(map(is_quantized, weights)):
         yield Change("frozen weights in nf4", {"model.quantize": "nf4"})
+
+
+def _offloading(now: Estimate, is_mostly_frozen: bool) -> Iterator[Change]:
+    """The built-ins that take weights and optimizer state off the device. They follow any other policy."""
+    if now.device == "cpu":
+        stores = {f"ckpt.rules.{rule}.offload_weights": "disk" for rule in ("blocks", "embedding", "head")}
+        words = "`offload_weights` added to the policy's `defaults`, with `disk` on its three rules"
+        yield from [Change(words, {DEFAULTS: "[offload_weights]"} | stores)] * is_mostly_frozen
+        return
+    for names in ("offload_weights" if is_mostly_frozen else "offload_optimizer", ",".join(WEIGHT_KEYS)):
+        words = f"`{names.replace(',', '` and `')}` added to the policy's `defaults`"
+        yield Change(words, {DEFAULTS: f"[{names}]"})
 
 
 def _smaller_batch(step: Step, share: float) -> Change | None:

@@ -16,6 +16,7 @@ from ckconf.memory.results import Measurement, Phase, thin_timeline
 from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use
 from ckconf.memory.step import device_of
 from ckconf.runtime.offload import offloaded_bytes
+from ckconf.runtime.residency.offloaded import Offloaded
 
 
 class PeakMeter:
@@ -90,9 +91,14 @@ def held_storages(holders: Any, batch: Any, devices: Container[torch.device]) ->
     tensors = Holdings(holders).tensors
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     sizes = storage_bytes_in_use(Holdings(batch).tensors)
-    storages = (part.untyped_storage() for part in dense_parts(tensors))
+    storages = (part.untyped_storage() for part in dense_parts(tensors) if not _is_on_disk(part))
     sizes.update((storage, storage.nbytes()) for storage in storages)
     return {storage.data_ptr(): size for storage, size in sizes.items() if storage.device in devices}
+
+
+def _is_on_disk(tensor: torch.Tensor) -> bool:
+    """A CPU maps such a weight, and the kernel takes its pages back between uses."""
+    return isinstance(tensor, Offloaded) and tensor.part.pager.store.kind == "disk"
 
 
 def bucket_bytes(model: nn.Module, device: torch.device) -> int:

@@ -10,6 +10,8 @@ from ckconf.memory.tracing.quantized import ignored_quantization, is_quantized
 from ckconf.memory.tracing.trace import Trace
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import format_size
+from ckconf.runtime.residency.offloaded.finding import tensors_of
+from ckconf.runtime.tensors import is_offloaded
 from ckconf.transform import fallback_notes, idle_notes, summarize_names
 
 _STATIC = ("parameters", "buffers", "batch", "optimizer state", "gradients", "communication")
@@ -74,6 +76,9 @@ def remarks_on(fake: FakeModel, trace: Trace, regions: list[runtime.Region]) -> 
     if fake.tracer.target.kind == "cpu" and any(region.spec.offload == "cpu" for region in regions):
         idle = "On a CPU, `offload: cpu` moves nothing. Estimate for target cuda to see what it saves."
         notes.append(Note(NoteKind.PEAK, idle))
+    if fake.tracer.target.kind == "cpu" and any(r.spec.offload_weights == "cpu" for r in regions):
+        idle = "On a CPU, `offload_weights: cpu` moves nothing. Estimate for target cuda, or use `disk`."
+        notes.append(Note(NoteKind.PEAK, idle))
     return tuple(notes)
 
 
@@ -93,14 +98,14 @@ def _about_the_peak(fake: FakeModel, trace: Trace, regions: list[runtime.Region]
         remedies = _either(_static_remedies(fake, trace)) + " does"
         if trace.could_be_fused and gain > _WORTH_A_WORD * peak:
             remedies += f"; so does a fused optimizer (fused=True), by {format_size(gain)}"
-        return f"The peak is in the optimizer, which holds no activation, so no policy lowers it. {remedies}."
+        return f"The peak is in the optimizer, so no recomputation lowers it. {remedies}."
     if in_optimizer < (1 - _WORTH_A_WORD) * peak and (rule := tiling_advice(fake, trace, regions)):
         return rule
     static = _total(each for each in trace.at_peak if each.kind in _STATIC and each.kind != "batch")
     if static >= _MOSTLY_STATIC * peak:
         return (
-            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no policy "
-            f"lowers those. {_either(_static_remedies(fake, trace))} does."
+            f"Weights, gradients and optimizer state are {static / peak:.0%} of the peak, and no "
+            f"recomputation lowers those. {_either(_static_remedies(fake, trace))} does."
         )
     return None
 
@@ -115,8 +120,16 @@ def _static_remedies(fake: FakeModel, trace: Trace, *, weights_only: bool = Fals
     frozen = sum(each.nbytes for each in weights if each.is_floating_point() and not each.requires_grad)
     trained = sum(each.nbytes for each in weights if each.requires_grad)
     half = sum(each.nbytes for each in weights) / 2
+    sharded, on_a_gpu = "fsdp" in (fake.parallelism.kind or ""), fake.tracer.target.kind == "cuda"
+    here = [each for each in weights if not any(map(is_offloaded, tensors_of(each)))]
+    may_wait = not sharded and sum(each.nbytes for each in here if not each.requires_grad) > half / 2
+    may_step = not sharded and on_a_gpu and sum(each.nbytes for each in here if each.requires_grad) > half / 2
+    has_host = any(region.spec.offload_optimizer != "none" for region in fake.regions)
     remedies = {
-        "Sharding over more ranks" if "fsdp" in (fake.parallelism.kind or "") else "Sharding (fsdp)": True,
+        "Sharding over more ranks" if sharded else "Sharding (fsdp)": True,
+        f"`offload_weights{'' if on_a_gpu else ': disk'}`": may_wait or (may_step and has_host),
+        "`offload_weights` with `offload_optimizer`": may_step and not has_host and weights_only,
+        "`offload_optimizer`": may_step and holds_much("gradients", "optimizer state"),
         "freezing weights": trained > half and holds_much("gradients", "optimizer state"),
         "an optimizer with less state": holds_much("optimizer state"),
         "a lower precision": wide > half,

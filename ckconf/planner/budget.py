@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral
+from typing import Literal
 
 from torch import nn
 
@@ -34,6 +35,8 @@ def plan(
     capacity: int | str | None = None,
     allocator: str | None = None,
     tiling: bool | None = None,
+    offload_weights: Offload = None,
+    offload_optimizer: Literal["cpu", "none", False] | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
@@ -41,11 +44,11 @@ def plan(
     `budget` and `reserve` are bytes, a size such as "12GiB", or a percentage of the peak with no policy.
     `budget` may also be a card, which the plan must fit. `target`, `world_size`, `parallel`, `capacity` and
     `allocator` are as for `estimate`. With `tiling=True` the plan may use the modes `chunked_loss` and
-    `tiled`, which round otherwise, and `offload` names a store that it may use. `False` forbids either. Left
-    out, each is used only if nothing fits without it, in that order. `solver="chen"` is the baseline of Chen
-    et al. 2016. `progress` is called with a line for each phase; by default those that begin after two
-    seconds are printed to standard error. Raises `BudgetError`, with the least peak that can be reached, if
-    nothing fits.
+    `tiled`, which round otherwise. `offload`, `offload_weights` and `offload_optimizer` each name a store
+    that it may use. `False` forbids any of the four. Left out, each is used only if nothing fits without it,
+    in that order. `solver="chen"` is the baseline of Chen et al. 2016. `progress` is called with a line for
+    each phase; by default those that begin after two seconds are printed to standard error. Raises
+    `BudgetError`, with the least peak that can be reached, if nothing fits.
     """
     card = find_card(str(budget))
     if card is None:
@@ -62,6 +65,8 @@ def plan(
         capacity=capacity,
         allocator=allocator,
         tiling=tiling,
+        offload_weights=offload_weights,
+        offload_optimizer=offload_optimizer,
         progress=progress or partial(_report_if_slow, time.monotonic()),
     )
     limit = int(limit * planner.plain_peak_bytes) if isinstance(limit, float) else limit

@@ -79,6 +79,15 @@ class Costs:
         exposed = max(transfer - forward_seconds, 0) + max(transfer - 2 * forward_seconds, 0)
         return exposed + 2 * transfer * self.offload_drag
 
+    def updating_on_the_host(self, weight_bytes: int, held_bytes: int, batches: int) -> float:
+        """For each of a step's batches: its gradients leave, and it has a share of the update and its upload.
+
+        `held_bytes` are the gradients and the state.
+        """
+        transfer = weight_bytes / self.offload_bytes["cpu"]
+        update = 2 * (weight_bytes + held_bytes) / _HOST_MEMORY_BYTES
+        return transfer * self.offload_drag + (update + transfer) / batches
+
 
 def _bytes_touched(tensor: torch.Tensor) -> int:
     return min(tensor.nbytes, tensor.untyped_storage().nbytes())
@@ -115,6 +124,7 @@ _CPU = Costs(
 
 # The shares of a card's published rates that a training step sustains.
 _OF_HALF_FLOPS, _OF_FLOAT_FLOPS, _OF_BANDWIDTH, _OF_HOST_LINK = 0.6, 0.75, 0.75, 0.65
+_HOST_MEMORY_BYTES = 30e9  # a second, for an optimizer on all of a desktop's cores
 _HOST_OP = 10e-6  # Python and torch's dispatch, for an op that ckconf does not touch
 _LEAST_EXPOSED = 0.04  # a step waits for its loss, and the host then starts with no lead
 

@@ -8,10 +8,16 @@ from ckconf.memory import Estimate, Step
 from ckconf.memory.room import Room
 from ckconf.memory.state import Holdings
 from ckconf.policy import Rule, format_size
-from ckconf.policy.schema import TILING_MODES
+from ckconf.policy.schema import STORES, TILING_MODES, WEIGHT_KEYS
 from ckconf.transform.tree import build_tree
 
 _SHAPES_SHOWN = 3
+_WORDS = {
+    "tiling": "tiling, which rounds otherwise",
+    "offload": "offloading",
+    "offload_weights": "`offload_weights`",
+    "offload_optimizer": "`offload_optimizer`",
+}
 
 
 def describe(
@@ -41,9 +47,11 @@ def describe(
 
 def needed(rules: Sequence[Rule], left_out: Sequence[str]) -> str:
     """A sentence for each option that the rules use though nobody asked for it."""
-    sentences = {
-        "tiling": any(rule.mode in TILING_MODES for rule in rules)
-        and " Nothing fits without tiling, which rounds otherwise.",
-        "offload": any(rule.offload != "none" for rule in rules) and " Nothing fits without offloading.",
-    }
-    return "".join(sentences[option] or "" for option in left_out)
+    uses = {key: any(getattr(rule, key) != "none" for rule in rules) for key in STORES}
+    uses["tiling"] = any(rule.mode in TILING_MODES for rule in rules)
+    used = [option for option in left_out if uses[option]]
+    # Beside offloaded weights, the options before them are used to offload fewer.
+    last = used[-1:] if any(option in WEIGHT_KEYS for option in used) else used
+    others = ", and ".join(_WORDS[option] for option in used if option not in last)
+    sentences = [f" Nothing fits without {_WORDS[option]}." for option in last]
+    return "".join(sentences) + (f" To need less of that, it also uses {others}." if others else "")

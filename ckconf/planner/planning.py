@@ -3,9 +3,10 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
@@ -15,7 +16,7 @@ from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.memory import Estimate, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.memory.step import check_arguments
-from ckconf.memory.tracing.fake_model import fake_model
+from ckconf.memory.tracing.fake_model import FakeModel, fake_model
 from ckconf.memory.tracing.parallel import Parallel, world_size_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
@@ -27,8 +28,11 @@ from ckconf.planner.problem import Plan
 from ckconf.planner.recording import RecordedOp, record
 from ckconf.planner.solver import Solver
 from ckconf.planner.tiling import rules_that_match, tiled_blocks
+from ckconf.planner.weights import Holder, Ladder, holders_in
 from ckconf.planner.writing import in_order, rules_for
 from ckconf.policy import Policy, Rule, format_size, load_policy
+from ckconf.policy.schema import STORES
+from ckconf.runtime.residency.offloaded import refuse_other_owners
 from ckconf.transform import find_blocks
 from ckconf.transform.own_checkpointing import all_own_checkpointing, find_own_checkpointing
 from ckconf.transform.tree import build_tree
@@ -46,6 +50,7 @@ _MOST_ROUNDS = 5
 _CLOSE = 0.02  # as a share of what the step allocates: a prediction this near its estimate needs no remedy
 _LEAST_CUT = 0.015  # of the room, after a plan that did not fit the card
 _CURVE_POINTS = 16
+_POINTS_FOR_WEIGHTS, _TRIES_FOR_WEIGHTS = 8, 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +77,21 @@ class Planner:
         capacity: int | str | None = None,
         allocator: str | None = None,
         tiling: bool | None = None,
+        offload_weights: Offload = None,
+        offload_optimizer: Literal["cpu", "none", False] | None = None,
         progress: Callable[[str], None] = lambda stage: None,
     ) -> None:
         check_arguments(model, step)
-        _check_options(offload, solver, tiling)
+        of_weights = {"offload_weights": offload_weights, "offload_optimizer": offload_optimizer}
+        given = {"tiling": tiling, "offload": offload, **of_weights}
+        _check_options(solver, given)
         self._model, self._step, self._solver_name = model, step, solver
         self._offload = offload if offload == "cpu" or offload == "disk" else None
-        self._left_out = [key for key, value in (("tiling", tiling), ("offload", offload)) if value is None]
+        self._left_out = [key for key, value in given.items() if value is None]
+        self._forbidden = [key for key, value in given.items() if value in (False, "none")]
+        self._stores: dict[str, str] = {
+            key: value for key, value in of_weights.items() if value and value != "none"
+        }
         self._placement: dict[str, Any] = {"target": target, "world_size": world_size, "parallel": parallel}
         self._placement |= {"capacity": capacity, "allocator": allocator}
         self._capacity = capacity
@@ -98,15 +111,37 @@ class Planner:
         with fake_model(model, step, bare, **self._placement) as fake:
             self._target = fake.tracer.target
             costs = costs_for(self._target.card)
-            if offload is not None and offload not in costs.offload_bytes:
-                raise CkconfError("offload: on a CPU, `cpu` moves nothing. Use `disk`, or plan for a GPU.")
+            for key, store in {"offload": offload, **self._stores}.items():
+                if store is not None and store not in costs.offload_bytes:
+                    way_out = "Plan" if key == "offload_optimizer" else "Use `disk`, or plan"
+                    raise CkconfError(f"{key}: on a CPU, `cpu` moves nothing. {way_out} for a GPU.")
+            self._holders, self._costs = self._movable(fake), costs
             recording = record(fake, costs)
         ops = [each for each in recording.events if isinstance(each, RecordedOp) and not each.facts.ignorable]
         convolves = any(each.facts.family == "conv" for each in ops)
         on_a_cpu = _MARGIN_WITH_CONVOLUTIONS if convolves else _MARGIN
         self._margin = on_a_cpu if self._target.kind == "cpu" else _MARGIN_ON_A_GPU
+        state = sum(each.nbytes for each in recording.allocations if each.kind == "optimizer state")
+        self._state_share = state / max(
+            sum(each.nbytes for each in model.parameters() if each.requires_grad), 1
+        )
         self.chain = find_chain(recording, set(self._blocks.values()))
         self._options = Options(self.chain, nodes, costs.for_forward(len(ops), sum(op.seconds for op in ops)))
+
+    def _movable(self, fake: FakeModel) -> list[Holder]:
+        """None, unless they were asked for, where FSDP or another owner moves the weights."""
+        try:
+            refuse_other_owners(fake.model, "the plan")
+        except CkconfError:
+            if self._stores:
+                raise
+            return []
+        return holders_in(fake)
+
+    @cached_property
+    def _ladder(self) -> Ladder:
+        shares: dict[str, Any] = {"state_share": self._state_share, "batches": self._step.accumulate}
+        return Ladder(self._model, self._holders, self._stores, self.chain, self._costs, **shares)
 
     @cached_property
     def solver(self) -> Solver | ChenSolver:
@@ -131,13 +166,21 @@ class Planner:
     def _widening(self) -> Iterator["Planner"]:
         """This planner, and then one for each more that it may use if nothing else fits."""
         yield (planner := self)
+        store: Literal["cpu", "disk"] = "cpu" if self._target.kind == "cuda" else "disk"
         for option in self._left_out if self._solver_name != "chen" else ():
             if option == "tiling":
                 planner = planner._without("_chunked")
                 planner._tiling = True
-            else:
+            elif option == "offload":
                 planner = planner._without("_chunked", "solver", "_smallest_plan")
-                planner._offload = "cpu" if self._target.kind == "cuda" else "disk"
+                planner._offload = store
+            elif option == "offload_weights" or store == "cpu":
+                moves, planner = planner._ladder.moves, planner._without("_ladder")
+                planner._stores = planner._stores | {option: store}
+                if planner._ladder.moves == moves:
+                    continue
+            else:
+                continue
             yield planner
 
     def _without(self, *cached: str) -> "Planner":
@@ -161,14 +204,14 @@ class Planner:
         if room.card not in (None, self._target.name):
             raise CkconfError(f"budget is the card {room.card}, but the target is {self._target.name}.")
         for planner in self._widening():
-            outcome = planner._fastest_of_all(room) or planner.smallest()
+            # Weights that nobody asked to offload are reached only when the planners before have failed.
+            found = planner._fastest_with_weights(room) if planner._stores == self._stores else None
+            outcome = found or planner._with_fewest_weights(room)
             if room.holds(outcome.estimate):
                 break
         else:
-            forbidden = {"tiling": not planner._tiling, "offload": planner._offload is None}
-            raise BudgetError(
-                _out_of_reach(outcome, room, [key for key, is_so in forbidden.items() if is_so])
-            )
+            chen = ["tiling", "offload"] * (self._solver_name == "chen")
+            raise BudgetError(_out_of_reach(outcome, room, list(dict.fromkeys([*chen, *self._forbidden]))))
         rules = outcome.policy.rules
         if rules and room.budget is not None and outcome.peak_with_margin > room.budget - reserve:
             spare = format_size(room.budget - reserve - outcome.estimate.peak_bytes)
@@ -184,7 +227,7 @@ class Planner:
         return replace(outcome, policy=policy)
 
     def smallest(self) -> Outcome:
-        """The least peak that can be reached."""
+        """The least peak that can be reached with every weight on the device."""
         outcomes = [self._smallest(), *([self._chunked._smallest()] if self._chunked else []), *self._tiled()]
         return min(outcomes, key=lambda outcome: outcome.estimate.peak_bytes)
 
@@ -200,13 +243,18 @@ class Planner:
 
     def curve(self) -> list[tuple[int, float]]:
         """The peak and extra time of the fastest plans, from the plain peak down to the least."""
+        return list(
+            dict.fromkeys((peak, self._extra_time(plan)) for peak, plan in self._front(_CURVE_POINTS))
+        )
+
+    def _front(self, points: int) -> list[tuple[int, Plan]]:
         plain = self._options.plain()
         if not plain:
             return []
         problem = self.solver.problem
-        limits = np.linspace(problem.peak(plain), problem.peak(self._smallest_plan), _CURVE_POINTS)[1:-1]
+        limits = np.linspace(problem.peak(plain), problem.peak(self._smallest_plan), points)[1:-1]
         plans = [plain, *filter(None, map(self.solver.fastest, limits)), self._smallest_plan]
-        return list(dict.fromkeys((problem.peak(plan), self._extra_time(plan)) for plan in plans))
+        return [(problem.peak(plan), plan) for plan in plans]
 
     @cached_property
     def _smallest_plan(self) -> Plan:
@@ -215,6 +263,95 @@ class Planner:
         plan = self.solver.smallest()
         least = problem.peak(plan)
         return in_order(self.solver.fastest(least + 1) or plan, problem, self.chain.stages, least)
+
+    def _fastest_with_weights(self, room: Room) -> Outcome | None:
+        """The fastest plan, where offloading some weights may spare more time than it takes."""
+        best, ladder = self._fastest_of_all(room), self._ladder
+        if not ladder.moves or (best is not None and best.extra_time == 0):
+            return best
+        promising = []
+        for planner in filter(None, [self, self._chunked]):
+            for peak, plan in planner._front(_POINTS_FOR_WEIGHTS):
+                count = ladder.count_for(self._with_margin(peak, planner.chain.resident_bytes) - room.nbytes)
+                time = planner._extra_time(plan) + ladder.seconds(count) / self._plain_seconds
+                if 0 < count <= len(ladder.moves):
+                    promising.append((time, count, planner, plan))
+        for time, count, planner, plan in sorted(promising, key=itemgetter(0, 1))[:_TRIES_FOR_WEIGHTS]:
+            if best is not None and time >= (best.extra_time or math.inf):
+                break
+            problem = planner.solver.problem
+            plan = in_order(plan, problem, planner.chain.stages, problem.peak(plan))
+            outcome = self._offloading(planner._rules_for(plan), planner._extra_time(plan), room, count)
+            if self._excess(outcome, room) <= 0:
+                return min(filter(None, [best, outcome]), key=lambda each: each.extra_time or math.inf)
+        return best
+
+    def _with_fewest_weights(self, room: Room) -> Outcome:
+        """Lean activations, and as many of the ladder's moves as they need. Else the least peak."""
+        least, ladder = self.smallest(), self._ladder
+        if not ladder.moves or room.holds(least.estimate):
+            return least
+        # The optimizer's peak hides what the activations will take once its state has gone.
+        hides = len(ladder.moves) > ladder.frozen_moves
+
+        def size(outcome: Outcome) -> int:
+            return outcome.estimate.activation_bytes if hides else outcome.estimate.peak_bytes
+
+        bases = [
+            *self._lean(ladder.block_bytes),
+            *(self._chunked._lean(ladder.block_bytes) if self._chunked else ()),
+        ]
+        bases += [*self._tiled(), least]
+        # A slower plan is not worth less than a block.
+        first = next(each for each in bases if size(each) <= min(map(size, bases)) + ladder.block_bytes)
+        tried = []
+        for base in {
+            each.policy.rules: each for each in (first, min(bases, key=size), least, *bases[-3:])
+        }.values():
+            guess = ladder.count_for(self._excess(base, room))
+            tried.append(outcome := self._offloading(base.policy.rules, base.extra_time, room, guess))
+            if self._excess(outcome, room) <= 0:
+                return outcome
+            if outcome.estimate.fixed_bytes > 2 * room.nbytes:
+                break
+        return min(
+            [least, *tried], key=lambda each: (not room.holds(each.estimate), each.estimate.peak_bytes)
+        )
+
+    def _lean(self, slack: int) -> Iterator[Outcome]:
+        """The fastest plan within `slack` bytes of the least peak, and then the usual ones."""
+        if self.chain.stages:
+            plan, problem = self._smallest_plan, self.solver.problem
+            limit = problem.peak(plan) + slack
+            yield self._outcome(
+                in_order(self.solver.fastest(limit) or plan, problem, self.chain.stages, limit)
+            )
+        if self._blocks:
+            (blocks,) = load_policy("builtin:full").rules
+            yield self._confirmed((blocks, *self._given), None)
+            if self._offload:
+                yield self._confirmed((replace(blocks, offload=self._offload), *self._given), None)
+
+    def _offloading(
+        self, rules: tuple[Rule, ...], extra_time: float | None, room: Room, guess: int
+    ) -> Outcome:
+        """These rules with the fewest moves that fit `room`, or else with all."""
+        ladder = self._ladder
+
+        def outcome(count: int) -> Outcome:
+            time = None if extra_time is None else extra_time + ladder.seconds(count) / self._plain_seconds
+            return self._confirmed(ladder.rules(rules, count), time)
+
+        return outcome(
+            ladder.fewest(lambda count: self._excess(outcome(count), room), guess) or len(ladder.moves)
+        )
+
+    @staticmethod
+    def _excess(outcome: Outcome, room: Room) -> int:
+        over_budget = (
+            -math.inf if room.budget is None else outcome.peak_with_margin + room.reserve - room.budget
+        )
+        return int(max(room.taken_by(outcome.estimate) - room.nbytes, over_budget))
 
     def _fastest_of_all(self, room: Room) -> Outcome | None:
         """The fastest plan. Tiles change rounding, so they are used only to be faster or to fit."""
@@ -279,13 +416,18 @@ class Planner:
         return min(fitting, key=lambda outcome: outcome.extra_time or 0, default=None)
 
     def _outcome(self, plan: Plan) -> Outcome:
-        rules = rules_for(plan, self.chain.stages, list(self._blocks))
-        return self._confirmed(rules + self._given, self._extra_time(plan))
+        return self._confirmed(self._rules_for(plan), self._extra_time(plan))
+
+    def _rules_for(self, plan: Plan) -> tuple[Rule, ...]:
+        return rules_for(plan, self.chain.stages, list(self._blocks)) + self._given
+
+    def _with_margin(self, peak_bytes: int, resident_bytes: int) -> int:
+        return peak_bytes + int(self._margin * (peak_bytes - resident_bytes))
 
     def _confirmed(self, rules: tuple[Rule, ...], extra_time: float | None) -> Outcome:
         policy = Policy(rules=rules, source="plan")
         found = self._estimate(policy)
-        with_margin = found.peak_bytes + int(self._margin * (found.peak_bytes - found.resident_bytes))
+        with_margin = self._with_margin(found.peak_bytes, found.resident_bytes)
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)
 
     def _built_in(self) -> Iterator[Outcome]:
@@ -304,16 +446,17 @@ class Planner:
         return outcome.estimate.peak_bytes - self.solver.problem.peak(plan)
 
 
-def _check_options(offload: object, solver: object, tiling: object) -> None:
-    if not isinstance(tiling, bool | None):
-        raise CkconfError(f"tiling: {tiling!r} is not True, False or None.")
-    if offload not in (None, False, "cpu", "disk", "none"):
-        raise CkconfError(f"offload: {offload!r} is not one of 'cpu', 'disk', 'none', None.")
+def _check_options(solver: object, options: Mapping[str, object]) -> None:
+    if not isinstance(options["tiling"], bool | None):
+        raise CkconfError(f"tiling: {options['tiling']!r} is not True, False or None.")
+    for key, stores in STORES.items():
+        if options[key] not in (None, False, *stores):
+            raise CkconfError(f"{key}: {options[key]!r} is not one of {', '.join(map(repr, stores))}, None.")
     if solver not in SOLVERS:
         raise CkconfError(f"solver: {solver!r} is not one of {', '.join(map(repr, SOLVERS))}.")
-    if solver == "chen" and (offload in ("cpu", "disk") or tiling):
-        option = "tiling" if tiling else "offload"
-        raise CkconfError(f"solver: 'chen' only recomputes. Leave out {option}, or use the default solver.")
+    for key, value in options.items() if solver == "chen" else ():
+        if value and value != "none":
+            raise CkconfError(f"solver: 'chen' only recomputes. Leave out {key}, or use the default solver.")
 
 
 def _out_of_reach(least: Outcome, room: Room, forbidden: list[str]) -> str:

@@ -73,8 +73,8 @@ def rules_for(plan: Plan, stages: Sequence[Stage], blocks: Sequence[str]) -> tup
     by_place = {place: of_blocks[path] for place, path in enumerate(blocks) if path in of_blocks}
     selects = _selects(by_place, len(blocks), are_alike)
     rules = [rule(strategy, Match(role="block"), select) for strategy, select in selects]
-    rules += [rule(strategy, Match(name=_any_of(paths))) for strategy, paths in others.items()]
-    return _numbered(rules + _part_rules(nested))
+    rules += [rule(strategy, Match(name=any_of(paths))) for strategy, paths in others.items()]
+    return numbered(rules + _part_rules(nested))
 
 
 def _selects(
@@ -112,9 +112,7 @@ def _part_rules(stages: Sequence[Stage]) -> list[Rule]:
     holders = defaultdict(list)
     for stage in stages:
         holders[tuple(part.name for part in stage.outline.parts)].append(stage.path)
-    patterns = [
-        rf"{_any_of(paths)}\.{_any_of(parts)}".removeprefix(r"\.") for parts, paths in holders.items()
-    ]
+    patterns = [rf"{any_of(paths)}\.{any_of(parts)}".removeprefix(r"\.") for parts, paths in holders.items()]
     return [Rule(name="parts", match=Match(name="|".join(patterns)))] if patterns else []
 
 
@@ -133,7 +131,7 @@ def _name(strategy: Strategy, keep: tuple[Keep, ...] | None) -> str:
     return "_".join([name, *(mark for mark, applies in marks.items() if applies)])
 
 
-def _numbered(rules: list[Rule]) -> tuple[Rule, ...]:
+def numbered(rules: list[Rule]) -> tuple[Rule, ...]:
     counts, seen = Counter(rule.name for rule in rules), Counter[str]()
     named = []
     for rule in rules:
@@ -142,7 +140,7 @@ def _numbered(rules: list[Rule]) -> tuple[Rule, ...]:
     return tuple(named)
 
 
-def _any_of(names: Iterable[str]) -> str:
+def any_of(names: Iterable[str]) -> str:
     """A regex for exactly these. Names with the same ending share it: `(q|k)\\.(a|b)`."""
     rests: dict[tuple[str, bool], list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):
@@ -150,7 +148,7 @@ def _any_of(names: Iterable[str]) -> str:
         rests[first, bool(dot)].append(rest)
     firsts: dict[str, list[str]] = defaultdict(list)
     for (first, goes_on), following in rests.items():
-        firsts[rf"\.{_any_of(following)}" if goes_on else ""].append(re.escape(first))
+        firsts[rf"\.{any_of(following)}" if goes_on else ""].append(re.escape(first))
     ends = firsts.pop("", [])
     return _either([*(_either(some) + rest for rest, some in firsts.items()), *ends])
 
@@ -166,6 +164,6 @@ def _keep(strategy: Strategy, outlines: Sequence[Outline]) -> tuple[Keep, ...]:
     for entry in sorted(chosen, key=lambda entry: (entry.ops not in FAMILIES, entry.ops)):
         places[entry.ops].append(entry.inside)
     return tuple(
-        Keep(ops=(ops,), inside=None if "" in inside else _any_of(sorted(inside, key=order.index)))
+        Keep(ops=(ops,), inside=None if "" in inside else any_of(sorted(inside, key=order.index)))
         for ops, inside in places.items()
     )

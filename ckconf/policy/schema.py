@@ -25,6 +25,12 @@ _SELECTORS = ("first", "last", "every", "indices", "fraction")
 _REPLAYABLE = ("full", "selective")
 TILING_MODES = ("tiled", "chunked_loss")
 WEIGHT_KEYS = ("offload_weights", "offload_optimizer")
+# The keys that offload something, and where each can put it.
+STORES = {
+    "offload": ("cpu", "disk", "none"),
+    "offload_weights": ("cpu", "disk", "none"),
+    "offload_optimizer": ("cpu", "none"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -101,6 +101,8 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
 def installed(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) -> Iterator[list[Region]]:
     """`install` for the length of a block. The earlier wrappers come back with all that they had learnt."""
     earlier, placement = _wrappers(model), placement_of(model)
+    # Weights that are on disk already need not be written again, there and back.
+    offload_dir = offload_dir or next((each.store.directory for each in placement), None)
     made = install(model, specs, offload_dir=offload_dir)
     try:
         yield made

@@ -103,7 +103,7 @@ class Supervisor:
         if any(type(each).__name__ == "FullyShardedDataParallel" for each in training.root.modules()):
             obstacle = "no estimate follows FSDP1; it does follow FSDP2"
         with self._guarded():
-            self._installation.apply(training.models)
+            self._installation.apply(training.models, awaits_plan=self._planning is not None)
             self.handle = self._installation.handles[training.models[0]]
             if obstacle is not None:
                 self._go_without_estimate(f"{obstacle}.")

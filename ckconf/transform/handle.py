@@ -16,6 +16,7 @@ from ckconf.policy import Policy
 from ckconf.transform.assignment import Assignment
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import summarize_names
+from ckconf.transform.loading.arrivals import hand_over
 from ckconf.transform.own_checkpointing import OwnCheckpointing, find_own_checkpointing, resume
 from ckconf.transform.tree import build_tree, is_compiled
 
@@ -118,6 +119,7 @@ def install(
 ) -> Handle:
     """Replaces whatever policy is on the model."""
     regions = runtime.install(model, assignment.specs, offload_dir=_directory(offload_dir))
+    hand_over(model)
     resume(model.modules())
     _own_checkpointing(model).suspend()
     _outlast_kernels(model)

@@ -1,6 +1,8 @@
 """Cards, strict=true, and output within 80 columns."""
 
 import io
+import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -160,3 +162,17 @@ def test_a_table_fits_its_width_with_every_character(data, are_figures, width):
     shown = console.file.getvalue()
     assert max(map(len, shown.splitlines())) <= width and shown.count("123.4MiB") == sum(are_figures)
     assert all(shown.count(letter) == "".join(row).count(letter) for letter in "bc{}-")
+
+
+@pytest.mark.slow
+def test_the_command_takes_its_own_advice_for_a_model_without_weights(ckconf, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "vocab_size": 1024}
+    transformers.LlamaConfig(num_hidden_layers=6, **sizes).save_pretrained(tmp_path / "m")
+    job = "model=hf model.name=m model.pretrained=false model.lora.r=2 data.seq_len=16 data.batch_size=1"
+    words = ["estimate", "ckpt=selective", *job.split(), "target=h100", "ckpt.validate.budget=300MiB"]
+    refusal = " ".join(ckconf(*words, status=1).err.split())
+    (change,) = shlex.split(re.search(r"With `(.*?)` it fits", refusal)[1])
+    found = ckconf(*words, change, "format=json").json
+    assert found["fits"] and found["estimate"]["host_bytes"] > 384 * 2**20
+    assert (found["rules"][0]["mode"], found["rules"][0]["offload_weights"]) == ("selective", "cpu")

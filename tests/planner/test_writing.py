@@ -13,7 +13,7 @@ import ckconf
 from ckconf.planner import Planner, budget
 from ckconf.planner.keep_search import simplest
 from ckconf.planner.strategy import Entry, Strategy
-from ckconf.planner.writing import _any_of, _selects
+from ckconf.planner.writing import _selects, any_of
 from ckconf.policy import Policy, Select
 from ckconf.policy.units import exact_size, parse_size
 from ckconf.transform.matching import selected_places
@@ -33,13 +33,13 @@ def blocks(count):
 
 @given(st.lists(paths, min_size=1), st.lists(paths))
 def test_a_regex_for_some_paths_matches_those_alone(chosen, others):
-    pattern = _any_of(chosen)
+    pattern = any_of(chosen)
     assert {path for path in chosen + others if re.fullmatch(pattern, path)} == set(chosen)
 
 
 def test_paths_that_go_on_alike_share_a_pattern():
     names = [f"attention.{projection}.{part}" for projection in "qkv" for part in ("base", "adapter")]
-    assert _any_of(names) == r"attention\.(q|k|v)\.(base|adapter)"
+    assert any_of(names) == r"attention\.(q|k|v)\.(base|adapter)"
 
 
 @given(st.integers(0, 2**50))

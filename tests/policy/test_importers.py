@@ -366,6 +366,51 @@ def test_accelerate_off_or_by_size(imported):
     assert "fsdp_auto_wrap_policy" in imported("a.yaml", by_size)[1]
 
 
+def places(regions):
+    return {(spec.mode, spec.offload_weights, spec.offload_optimizer) for _, spec in regions.values()}
+
+
+@pytest.mark.parametrize(
+    ("more", "modes"),
+    [
+        ("", {"none"}),
+        ("gradient_checkpointing: true", {"full"}),
+        (
+            "gradient_checkpointing: true\ngradient_checkpointing_kwargs: {every_n_layers: 2}",
+            {"full", "none"},
+        ),
+    ],
+)
+def test_axolotl_offloads_the_frozen_weights_of_every_layer(imported, more, modes):
+    regions, _ = imported("a.yaml", f"base_model: m\nlayer_offloading: true\n{more}")
+    assert regions.keys() == paths(ALL) and places(regions) == {(mode, "cpu", "none") for mode in modes}
+
+
+@pytest.mark.parametrize(
+    ("zero", "stores", "note"),
+    [
+        ({"stage": 2, "offload_optimizer": {"device": "cpu", "ratio": 0.5}}, ("none", "cpu"), "ratio"),
+        ({"stage": 2, "cpu_offload": True}, ("none", "cpu"), "shards nothing"),
+        (
+            {"stage": 2, "cpu_offload": True, "cpu_offload_param": True},
+            ("none", "cpu"),
+            "no effect in stage 2",
+        ),
+        ({"stage": 3, "offload_param": {"device": "cpu"}}, ("cpu", "none"), "only frozen"),
+        (
+            {"stage": 3, "offload_param": {"device": "nvme"}, "offload_optimizer": {"device": "nvme"}},
+            ("disk", "cpu"),
+            "the state waits in host memory",
+        ),
+        ({"stage": 3, "offload_param": {"device": "none"}}, None, "offloads nothing"),
+    ],
+)
+def test_deepspeeds_offloading(imported, zero, stores, note):
+    regions, notes = imported("ds.json", json.dumps({"zero_optimization": zero}))
+    assert note in notes and places(regions) == ({("none", *stores)} if stores else set())
+    assert not stores or regions.keys() >= paths(ALL)
+
+
 def test_deepspeed(imported):
     config = {"train_batch_size": "auto", "zero_optimization": {"offload_optimizer": {"device": "cpu"}}}
     assert not imported("ds.json", json.dumps(config))[0]

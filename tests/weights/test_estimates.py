@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ckconf
+from ckconf.memory import advise
 from tests.weights.support import BLOCK_BYTES, DEPTH, VOCABULARY, WIDTH, batch, offloaded, policy, stack
 
 pytestmark = pytest.mark.usefixtures("no_blas_workspace")
@@ -29,6 +30,7 @@ def test_the_host_and_the_disk_count_offloaded_weights(device):
     assert (kept.host_bytes, kept.disk_bytes) == (0, 0)
     assert (on_host.host_bytes, on_host.disk_bytes) == (FROZEN_BYTES, 0)
     assert (on_disk.host_bytes, on_disk.disk_bytes) == (0, FROZEN_BYTES)
+    assert BLOCK_BYTES < on_host.by_kind["parameters"] < FROZEN_BYTES / 2  # those in use and on their way
     assert ckconf.estimate(model, STEP, policy("cpu", mode="none"), target="cpu").host_bytes == 0
 
 
@@ -50,3 +52,21 @@ def test_another_models_offloaded_weights_are_not_counted_on_the_device():
 
     whole, away = with_teacher(stack()), with_teacher(offloaded("cpu"))
     assert away.host_bytes == FROZEN_BYTES and away.peak_bytes < whole.peak_bytes - FROZEN_BYTES / 2
+
+
+@pytest.mark.parametrize(
+    ("trains", "target", "share", "added"),
+    [
+        (False, "h100", 0.8, "[offload_weights]"),
+        (False, "cpu", 0.8, "[offload_weights]"),
+        (True, "h100", 2.0, "[offload_optimizer]"),
+        (True, "h100", 0.9, "[offload_weights,offload_optimizer]"),
+    ],
+)
+def test_advice_for_weights_that_are_too_large_fits_when_it_is_followed(trains, target, share, added):
+    model = stack(depth=16).requires_grad_() if trains else stack(depth=16)
+    step = ckconf.Step(batch()[:1, :4], loss, optimizer=torch.optim.AdamW)
+    budget = int(share * sum(each.nbytes for each in model.parameters()))
+    advice = advise(model, step, "selective", budget=budget, target=target)
+    assert advice.fits and f"ckpt.defaults={added}" in advice.overrides
+    assert ckconf.estimate(model, step, advice.policy, target=target).peak_bytes <= budget

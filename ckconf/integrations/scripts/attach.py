@@ -92,7 +92,9 @@ class Attachment:
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
-    def _precede(self, owner: type, name: str, hook: Callable[..., None]) -> None:
+    def _precede(
+        self, owner: type, name: str, hook: Callable[..., None], undo: ExitStack | None = None
+    ) -> None:
         """Calls `hook` before each call of a method, with the same arguments."""
         method = getattr(owner, name)
 
@@ -102,7 +104,7 @@ class Attachment:
             return method(*args, **kwargs)
 
         setattr(owner, name, preceded)
-        self._undo.callback(setattr, owner, name, method)
+        (undo or self._undo).callback(setattr, owner, name, method)
 
     def _hook_transformers(self, module: Any) -> None:
         def begin(handler: Any, *args: Any, **kwargs: Any) -> None:
@@ -131,7 +133,32 @@ class Attachment:
 
         self._torch = torch
         self._precede(torch.optim.Optimizer, "__init__", note)
+        self._await_a_module(torch)
         self._look(True)
+
+    def _await_a_module(self, torch: Any) -> None:
+        """Follows weights from the first module on. For now, an import of ckconf's may be half done."""
+        from ckconf.integrations.scripts.exchange import Exchange
+
+        try:
+            request = Exchange(self._folder).request()
+        except FileNotFoundError:  # the process has outlived the command
+            return
+
+        def begin(*args: Any, **kwargs: Any) -> None:
+            waiting.close()
+            from ckconf.transform.loading import loading_for_a_plan, loading_for_a_script
+
+            self._undo.enter_context(
+                loading_for_a_plan(request.planner_options.get("offload_weights"), request.offload_dir)
+                if request.budget
+                else loading_for_a_script(request.policy, request.offload_dir)
+            )
+
+        if request.budget or any(rule.offload_weights != "none" for rule in request.policy.rules):
+            waiting = self._undo.enter_context(ExitStack())
+            for name in "__init__", "__setstate__":
+                self._precede(torch.nn.Module, name, begin, waiting)
 
     def _look(self, is_on: bool) -> None:
         """Starts or stops seeing every module's calls. torch's own hook for that hides keywords."""

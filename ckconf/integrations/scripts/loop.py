@@ -142,7 +142,7 @@ class Loop:
         beside = parts_apart(self._candidates(trained), [model])
         training.has_several = any(map(self._watch.suits, beside))
         training.is_lenient = training.has_several and not self._watch.request.model
-        supervisor = self._watch.new_supervisor(is_loop=True, has_several=training.has_several)
+        supervisor = self._watch.new_supervisor(is_loop=True, several=[model, *beside] * training.has_several)
         supervisor.start(training, self._watch.new_record(supervisor.policy))
         calls = Calls(supervisor)
         self._supervisor, self._calls = weakref.ref(supervisor), weakref.ref(calls)

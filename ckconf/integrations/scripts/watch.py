@@ -14,12 +14,14 @@ from ckconf.integrations.lightning_hooks import SupervisingHooks
 from ckconf.integrations.scripts import finding
 from ckconf.integrations.scripts.exchange import Exchange
 from ckconf.memory import Step
-from ckconf.policy import Policy, load_policy
+from ckconf.policy import Policy, load_layers
+from ckconf.policy.schema import WEIGHT_KEYS
 from ckconf.supervision.planning import Planning
 from ckconf.supervision.record import Record
 from ckconf.supervision.supervisor import Supervisor
 from ckconf.supervision.training import Training, assign_leniently
 from ckconf.transform import find_blocks
+from ckconf.transform.loading.held import held_bytes
 
 
 class Watch:
@@ -43,13 +45,15 @@ class Watch:
             if self._record is not None:
                 self._record.close()
 
-    def new_supervisor(self, *, is_loop: bool, has_several: bool = False) -> Supervisor:
-        """With several models a plan waits for the first step to show them, and that step recomputes all."""
+    def new_supervisor(self, *, is_loop: bool, several: Sequence[nn.Module] = ()) -> Supervisor:
+        """With `several` models a plan waits for the first step to show them, which recomputes all."""
         self.finish()
         request, policy, planning = self.request, self.request.policy, None
         if request.budget:
-            planning = Planning(request.budget, request.reserve or 0, request.planner_options, has_several)
-            policy = load_policy("builtin:full") if has_several else Policy()
+            planning = Planning(request.budget, request.reserve or 0, request.planner_options, bool(several))
+            keys = [key for key in WEIGHT_KEYS if request.planner_options.get(key) != "none"]
+            names = [f"builtin:{name}" for name in ("full", *keys * bool(held_bytes(several)))]
+            policy = load_layers((name, name) for name in names) if several else Policy()
         supervisor = Supervisor(policy, offload_dir=request.offload_dir, planning=planning)
         self._latest, self._is_loop = weakref.ref(supervisor), is_loop
         return supervisor

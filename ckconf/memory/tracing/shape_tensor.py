@@ -112,6 +112,14 @@ class ShapeTensor(torch.Tensor):
         """From now on the storage takes none of the device's memory, as a CPU's weight does in a file."""
         info_of(self).tracer.ledger.release(info_of(self).allocation)
 
+    def weight_label(self) -> tuple[Any, str] | None:
+        """The kind and the module that the ledger has for the storage, if it is a weight or its scales."""
+        allocation = info_of(self).allocation
+        return (allocation.kind, allocation.module) if allocation.kind in ("parameters", "buffers") else None
+
+    def take_label(self, label: tuple[Any, str]) -> None:
+        info_of(self).allocation.kind, info_of(self).allocation.module = label
+
     # These read memory without going through the dispatcher.
 
     def _real(self) -> torch.Tensor:

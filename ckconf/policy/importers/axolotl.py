@@ -4,14 +4,20 @@ from dataclasses import replace
 
 from ckconf.policy.importers import transformers
 from ckconf.policy.importers.config import PeerConfig
-from ckconf.policy.importers.rules import chunked_head
+from ckconf.policy.importers.rules import blocks, chunked_head, with_keys
 from ckconf.policy.schema import Keep, Match, Offload, Rule
 
 _SELECTIVE = "selective_checkpointing"
 _STORES: dict[object, Offload] = {False: "none", "disk": "disk", "offload_disk": "disk"}  # else the host
 
 SIGNS = ("/base_model", "/sequence_len", "/sample_packing", "/val_set_size", "/dataset_prepared_path")
-KEYS = ("tiled_mlp", "chunked_cross_entropy", "cut_cross_entropy", "liger_fused_linear_cross_entropy")
+KEYS = (
+    "layer_offloading",
+    "tiled_mlp",
+    "chunked_cross_entropy",
+    "cut_cross_entropy",
+    "liger_fused_linear_cross_entropy",
+)
 COMPLETE = ("/base_model",)
 
 
@@ -20,6 +26,10 @@ def rules(config: PeerConfig) -> list[Rule]:
     if config.flag("tiled_mlp"):
         found = [replace(rule, nested=True) for rule in found]
         found.append(Rule(name="mlp", match=Match(role="mlp"), mode="tiled"))
+    if config.flag("layer_offloading"):
+        plain = blocks(mode="none")
+        passed_over = [replace(plain, name="other_blocks")] * any(rule.select for rule in found)
+        found = with_keys(found, *passed_over, plain, offload_weights="cpu")
     if _chunks_its_loss(config):
         found.append(chunked_head())
     for key in ("tiled_mlp_num_shards", "chunked_cross_entropy_num_chunks"):

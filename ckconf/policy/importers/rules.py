@@ -22,6 +22,13 @@ def offloading(config: PeerConfig, rule: Rule | None, key: str) -> Rule:
     return replace(rule or blocks(mode="none"), offload="cpu")
 
 
+def with_keys(rules: list[Rule], *wanted: Rule, **keys: Any) -> list[Rule]:
+    """Gives the keys to the rules that have the names of those `wanted`, and adds any that is missing."""
+    names, present = {rule.name for rule in wanted}, {rule.name for rule in rules}
+    rules = [*(rule for rule in wanted if rule.name not in present), *rules]
+    return [replace(rule, **keys) if rule.name in names else rule for rule in rules]
+
+
 def each_nth_block(n: int, **keys: Any) -> Rule:
     """Blocks n-1, 2n-1, ...: those whose number, counted from 1, n divides. 0 means all, as 1 does."""
     return blocks(select=Select(every=n, offset=n - 1) if n > 1 else None, **keys)

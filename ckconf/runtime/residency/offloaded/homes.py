@@ -213,6 +213,7 @@ class Unreal(Home):
         super().__init__(torch.UntypedStorage(nbytes or source.numel(), device="meta"))
         self.is_direct, self._like, self._values = is_direct, source.new_empty(0), Nowhere()
         self._kept = source if is_direct else None
+        self._label = source.weight_label() if hasattr(source, "weight_label") else None
         if not nbytes:
             self._values.write(source, None)
         if is_direct and not is_counted and hasattr(source, "leave_ledger"):
@@ -229,6 +230,8 @@ class Unreal(Home):
         if self._kept is not None:
             return self._kept
         self._values.read(data := self._like.new_empty(self.storage.nbytes()))
+        if self._label is not None:
+            data.take_label(self._label)  # type: ignore[attr-defined]
         return data
 
     def save(self, data: Tensor, stream: Stream | None) -> None:

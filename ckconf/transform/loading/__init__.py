@@ -1,0 +1,61 @@
+"""`loading`: weights leave the device as they arrive on it, so a model never needs room for all of them.
+
+A module is built before its parent, and frozen only once it has been loaded, so a policy cannot be put on a
+model that is still arriving. `arrivals` sees each parameter come, and offloads it as `offload_weights` would.
+`destinations` says which go where, from the whole model once that is known. `libraries` keeps transformers
+and diffusers from taking the device's memory ahead of the weights. `install` then moves what the policy
+wants elsewhere, and `held` has what else must be brought back before it.
+
+The rules:
+- A weight that nothing brings back is still right, only slower, since an offloaded tensor needs no region.
+- A weight leaves only when nothing else lies in its memory or holds it in a graph.
+- A model that has a policy is left alone.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+
+from ckconf.policy import Policy, PolicyLike, load_policy
+from ckconf.transform.loading.arrivals import Arrivals
+from ckconf.transform.loading.destinations import Destinations
+
+# Shares of a device, within which a model that a script loads stays whole on it.
+_BESIDE_A_POLICY = 0.25  # a text encoder or a VAE, which no policy will bring back
+_BEFORE_A_PLAN = 0.8
+
+
+@contextmanager
+def loading(policy: PolicyLike | None, *, offload_dir: str | PathLike[str] | None = None) -> Iterator[None]:
+    """A model that is built, loaded, quantized or moved to the device inside never needs room for it all.
+
+    Its weights wait where the policy's `offload_weights` says, and the `apply` that follows brings in those
+    that are to stay. Give both the same `offload_dir`. With a policy that lacks the key, this does nothing.
+    """
+    with _following(Destinations(Policy() if policy is None else load_policy(policy)), offload_dir):
+        yield
+
+
+@contextmanager
+def loading_for_a_script(policy: Policy, offload_dir: str | None) -> Iterator[None]:
+    """As `loading`, for code that may load other models too. The small ones stay on the device."""
+    with _following(Destinations(policy, share=_BESIDE_A_POLICY), offload_dir):
+        yield
+
+
+@contextmanager
+def loading_for_a_plan(store: str | None, offload_dir: str | None) -> Iterator[None]:
+    """Before the policy is known: only what has no room leaves. `store` is the plan's `offload_weights`."""
+    spare = None if store == "none" else "disk" if store == "disk" else "cpu"
+    with _following(Destinations(None, share=_BEFORE_A_PLAN, spare_store=spare), offload_dir):  # type: ignore[arg-type]
+        yield
+
+
+@contextmanager
+def _following(destinations: Destinations, offload_dir: str | PathLike[str] | None) -> Iterator[None]:
+    if destinations.spare_store is None:
+        yield
+        return
+    with Arrivals(destinations, None if offload_dir is None else Path(offload_dir)).following():
+        yield

@@ -1,0 +1,194 @@
+"""Models that are larger than the stub's card, through the loaders and trainers that people use."""
+
+import gc
+import json
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+from ckconf.transform.loading import loading_for_a_plan, loading_for_a_script
+from tests.cli.conftest import python, write
+from tests.weights.support import away
+
+pytestmark = [pytest.mark.cuda, pytest.mark.slow]
+
+MIB = 2**20
+SIZES = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "vocab_size": 512}
+LAYERS, MODEL_BYTES = 16, 320 * MIB  # in bf16
+
+
+@pytest.fixture(autouse=True)
+def no_downloads(monkeypatch):
+    """On a GPU, transformers fetches kernels from its hub."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    folder = tmp_path_factory.mktemp("llama")
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=LAYERS, **SIZES))
+    model.bfloat16().to_empty(device="cpu").save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0, "a": 1, "b": 2}, unk_token="end"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end").save_pretrained(folder)
+    return folder
+
+
+@contextmanager
+def card(stub, nbytes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    with stub.capacity(torch.cuda.memory_reserved() + nbytes):
+        yield
+
+
+def stack(depth=32):
+    """Of 4 MiB a block."""
+    return nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(depth)))
+
+
+def built_there():
+    with torch.device("cuda"):
+        return stack()
+
+
+def from_meta():
+    with torch.device("meta"):
+        model = stack()
+    return model.to_empty(device="cuda")
+
+
+def in_one_module():
+    return nn.ParameterList(torch.empty(1024, 1024) for _ in range(32)).cuda()
+
+
+@pytest.mark.parametrize("make", [built_there, from_meta, lambda: stack().to("cuda"), in_one_module])
+def test_a_model_gets_to_the_device_without_room_there(stub, make):
+    with card(stub, 48 * MIB):
+        with pytest.raises(torch.OutOfMemoryError):
+            make()
+        gc.collect()
+        with ckconf.loading("offload_weights"):
+            model = make()
+    assert len(away(model)) == 32 and all(each.is_cuda for each in model.parameters())
+
+
+def test_only_what_the_policy_names_takes_the_hosts_memory():
+    some = {"rules": {"b": {"match": {"role": "block"}, "select": {"first": 3}, "offload_weights": "cpu"}}}
+    with ckconf.loading(some):
+        model = stack(8).cuda()
+    assert away(model) == ["0.0.weight", "1.0.weight", "2.0.weight"]
+
+
+def test_a_scripts_small_models_stay_and_a_plan_takes_only_what_has_no_room(stub):
+    with card(stub, 0):
+        held = torch.cuda.memory_reserved()
+    with card(stub, 3 * held + 100 * MIB):
+        total = torch.cuda.mem_get_info()[1] // (4 * MIB)
+        with loading_for_a_script(ckconf.load_policy("offload_weights"), None):
+            small, half = stack(2).cuda(), stack(total // 2).cuda()
+        assert not away(small) and len(away(half)) == total // 2
+        del small, half
+        with loading_for_a_plan(None, None):
+            assert not away(stack(total // 2).cuda())
+            assert total // 2 <= len(away(stack(total + 2).cuda())) <= total
+
+
+@pytest.mark.parametrize(
+    ("device_map", "bits"), [(0, None), ("auto", None), (0, "load_in_4bit"), ("auto", "load_in_8bit")]
+)
+def test_from_pretrained_needs_no_room_and_the_model_trains(stub, checkpoint, device_map, bits):
+    import peft
+    import transformers
+
+    pytest.importorskip("bitsandbytes")
+    options = {"quantization_config": transformers.BitsAndBytesConfig(**{bits: True})} if bits else {}
+    with card(stub, 64 * MIB), ckconf.loading("offload_weights"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint, device_map=device_map, **options
+        )
+    assert len(away(model)) == 7 * LAYERS + 2 and all(each.is_cuda for each in model.parameters())
+    parts = {each.part for each in model.parameters() if each.ndim > 1}
+    pager = next(iter(parts)).pager
+    assert pager.store.pinned_bytes <= 1.1 * pager.nbytes
+    start = torch.cuda.memory_allocated()
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2))
+    ckconf.apply(model, "offload_weights")
+    assert {each.part for each in model.parameters() if not each.requires_grad and each.ndim > 1} == parts
+    assert torch.cuda.memory_allocated() - start < MIB
+    ids = torch.zeros(1, 16, dtype=torch.long, device="cuda")
+    model.train()(ids, labels=ids, use_cache=False).loss.backward()
+    assert all(each.grad is not None for each in model.parameters() if each.requires_grad)
+
+
+@pytest.mark.parametrize("bits", [None, "load_in_4bit"])
+def test_diffusers_loads_without_room(stub, tmp_path, bits):
+    diffusers = pytest.importorskip("diffusers")
+    with torch.device("meta"):
+        model = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=8, num_attention_heads=4)
+    model.to_empty(device="cpu").save_pretrained(tmp_path)
+    options = {"quantization_config": diffusers.BitsAndBytesConfig(**{bits: True})} if bits else {}
+    with card(stub, 44 * MIB), ckconf.loading("offload_weights"):
+        model = diffusers.FluxTransformer2DModel.from_pretrained(tmp_path, device_map="auto", **options)
+    weights = [name for name, each in model.named_parameters() if each.ndim > 1 and "_blocks" in name]
+    assert set(weights) <= set(away(model)) and all(each.is_cuda for each in model.parameters())
+
+
+@pytest.fixture
+def on_a_small_card(stub, tmp_path, monkeypatch):
+    monkeypatch.setenv("STUB_GIB", "0.25")
+    monkeypatch.setenv("STUB_GPUS", "1")
+
+    def run(*argv):
+        result = python("-m", "ckconf", *argv, cwd=tmp_path)
+        assert result.status == 0, result.err
+        return json.loads((tmp_path / "out" / "summary.json").read_text())
+
+    return run
+
+
+def test_trls_own_command_trains_and_saves_a_model_larger_than_the_card(
+    on_a_small_card, checkpoint, tmp_path
+):
+    pytest.importorskip("trl")
+    write(tmp_path / "data/train.jsonl", (json.dumps({"text": "a b " * 16}) + "\n") * 8)
+    flags = f"""--model_name_or_path {checkpoint} --dtype bfloat16 --dataset_name data --use_peft --lora_r 2
+        --per_device_train_batch_size 1 --max_steps 3 --output_dir saved"""
+    figures = on_a_small_card("run", "ckpt=offload_weights", "out=out", "--", "trl", "sft", *flags.split())
+    assert (tmp_path / "saved" / "adapter_model.safetensors").exists()
+    assert figures["measured_peak_bytes"] < 256 * MIB < MODEL_BYTES < figures["baseline_peak_bytes"]
+
+
+SCRIPT = """
+import sys, torch, transformers
+
+def load():
+    return transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+
+teacher = load().to("cuda").eval()
+student = load().cuda().train()
+optimizer = torch.optim.SGD(student.parameters(), lr=0.1, momentum=0.9)
+ids = torch.zeros(1, 16, dtype=torch.long, device="cuda")
+for _ in range(3):
+    with torch.no_grad():
+        target = teacher(ids, use_cache=False).logits
+    (student(ids, use_cache=False).logits - target).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+student.save_pretrained("saved")
+"""
+
+
+def test_a_plan_fully_trains_a_model_larger_than_the_card_beside_its_teacher(
+    on_a_small_card, checkpoint, tmp_path
+):
+    script = write(tmp_path / "distil.py", SCRIPT)
+    figures = on_a_small_card("run", "budget=220MiB", "out=out", "--", script, checkpoint)
+    assert "Nothing fits without `offload_optimizer`" in figures["policy"]["description"]
+    assert (tmp_path / "saved" / "model.safetensors").stat().st_size > MODEL_BYTES
