@@ -83,6 +83,10 @@ def _weights(seconds: float, output: list[object]) -> Outcome:
     return run_module(seconds, "benchmarks.weights", "time", *output)
 
 
+def _optimizer(seconds: float, output: list[object]) -> Outcome:
+    return run_module(seconds, "benchmarks.weights", "tuning-time", *output)
+
+
 def _accuracy(seconds: float, output: list[object]) -> Outcome:
     """It does as many steps as there is time for, and the next run goes on from there."""
     return run_module(seconds, "benchmarks.cards", "--seconds", max(seconds - _LAST_STEP_SECONDS, 0), *output)
@@ -92,8 +96,9 @@ def _accuracy(seconds: float, output: list[object]) -> Outcome:
 PARTS = {
     "offload": (_offload, 0.2),
     "weights": (_weights, 0.15),
-    "tests": (_tests, 0.5),
-    "accuracy": (_accuracy, 0.15),
+    "optimizer": (_optimizer, 0.08),
+    "tests": (_tests, 0.47),
+    "accuracy": (_accuracy, 0.1),
 }
 
 

@@ -1,21 +1,27 @@
-"""`offload_weights` on models that are larger than the card. Updates docs/weights.md.
+"""`offload_weights` and `offload_optimizer` on models that are larger than the card. Updates docs/weights.md.
 
-STUB_SM=89 STUB_PINNED_MIB=1 tests/cuda_stub/run python -m benchmarks.weights memory   # real steps
+STUB_SM=89 tests/cuda_stub/run python -m benchmarks.weights memory                     # real steps
 STUB_SM=89 STUB_PINNED_MIB=1 tests/cuda_stub/run python -m benchmarks.weights clock    # the virtual clock
 python -m benchmarks.weights ram                                                       # on a CPU, with `disk`
 python -m benchmarks.weights time                                                      # on a real GPU
+STUB_SM=89 tests/cuda_stub/run python -m benchmarks.weights tuning                     # full fine-tuning
+python -m benchmarks.weights update                                                    # the host's AdamW
+python -m benchmarks.weights tuning-time                                               # on a real GPU
 """
 
 import argparse
 import ctypes
 import gc
+import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -27,11 +33,13 @@ from benchmarks.publish import ROOT, Results, markdown, rewrite
 from ckconf.cards import CARDS
 from ckconf.memory import build_optimizer, run_step
 from ckconf.runtime import regions
+from ckconf.runtime.offload import host
 from tests import cuda_stub
 
 GIB = 2**30
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ONE_ROW = "CKCONF_BENCHMARK_ROW"  # is set in the process of one row
 _STEPS = 3  # the first learns the order of use, and the first two are checked in full
 
 
@@ -181,6 +189,118 @@ def seconds(job: Job) -> dict[str, float]:
     return measuring.best_seconds(timers, 3)
 
 
+class Tuning(NamedTuple):
+    """Full fine-tuning in bf16 on 4,096 tokens, with clipping and fused AdamW."""
+
+    layers: int = 32
+    words: int = LLAMA_8B["vocab_size"]
+    accumulate: int = 1
+    updates: bool = True  # else the real steps end with backward, and need no RAM under the stub
+
+    def model(self, device: str) -> nn.Module:
+        return llama(device, self.layers, vocab_size=self.words)
+
+    def step(self, device: str) -> ckconf.Step:
+        options = {"optimizer": _FUSED, "max_grad_norm": 1.0, "accumulate": self.accumulate}
+        return replace(step_of(4096, device), **options)
+
+
+_FUSED = partial(torch.optim.AdamW, fused=True)
+_BOTH = {"defaults": ["chunked_loss", "offload_weights", "offload_optimizer"]}
+TUNING = {
+    "Llama-3.1-8B, no update": Tuning(updates=False),
+    "The same, two batches a step": Tuning(accumulate=2, updates=False),
+    "Two of its layers and 16,000 words, updated": Tuning(layers=2, words=16000),
+}
+
+
+def tuning(job: Tuning) -> dict[str, Any]:
+    """Real steps under the stub in 10 GiB. The last is checked for races, and is on the virtual clock."""
+    from tests.cuda_stub.timeline import Timeline
+
+    guess = ckconf.estimate(job.model("meta"), job.step("cpu"), _BOTH, target="rtx4090", capacity=10 * GIB)
+    model, step = job.model("cuda"), job.step("cuda")
+    ckconf.apply(model, _BOTH)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(10 * GIB / torch.cuda.get_device_properties().total_memory)
+    torch.cuda.reset_peak_memory_stats()
+    optimizer = build_optimizer(model, step) if job.updates else None
+    for _ in range(_STEPS - 1):
+        run_step(model, step, optimizer)
+    with Timeline("rtx4090") as timeline:
+        run_step(model, step, optimizer)
+    stores = {each.store for region in regions(model) for each in (region.host, *region.pagers) if each}
+    return {
+        "estimated": guess.peak_bytes,
+        "allocated": torch.cuda.max_memory_allocated(),
+        "reserved": torch.cuda.max_memory_reserved(),
+        "host": guess.host_bytes,
+        "pinned": sum(store.pinned_bytes for store in stores),
+        "clock": None
+        if job.updates
+        else timeline.seconds / max(timeline.kernel_seconds, *timeline.copy_seconds.values()),
+        "races": len(timeline.races),
+    }
+
+
+def update(options: dict[str, bool]) -> dict[str, float]:
+    """AdamW's step on three of the 8B's matrices, beside torch's fused CPU AdamW on plain tensors.
+
+    The CPU stands in for a GPU. With both keys the step copies nothing, so this is the code that a GPU's
+    host runs.
+    """
+    from tests.offload.stand_ins import StandInLink
+
+    def timer(make: Callable[..., torch.optim.Optimizer], policy: Any) -> Callable[[], float]:
+        widths = (14336, 4096, 1024)
+        model = nn.ModuleList(nn.Linear(4096, each, bias=False, dtype=torch.bfloat16) for each in widths)
+        ckconf.apply(model, policy)
+        sum(layer(torch.randn(1, 4096, dtype=torch.bfloat16)).sum() for layer in model).backward()
+        (optimizer := make(model.parameters())).step()
+        count = sum(each.numel() for each in model.parameters())
+
+        def timed(model: nn.Module = model) -> float:
+            start = time.perf_counter()
+            optimizer.step()
+            return (time.perf_counter() - start) * 1e9 / count
+
+        return timed
+
+    keys = {"match": {"type": "Linear"}, "mode": "none", "offload_weights": "cpu", "offload_optimizer": "cpu"}
+    link = StandInLink()
+    with mock.patch.object(host, "link_for", lambda device: link):
+        timers = {
+            "torch": timer(_FUSED, "none"),
+            "ckconf": timer(partial(torch.optim.AdamW, **options), {"rules": {"all": keys}}),
+        }
+        return measuring.best_seconds(timers, 7) | {"threads": torch.get_num_threads()}
+
+
+def tuning_seconds(job: Tuning) -> dict[str, float]:
+    """On a real GPU: forward and backward, and then the update, on the device and offloaded."""
+    found: dict[str, float] = {}
+    for label, policy in (("resident", "chunked_loss"), ("offloaded", _BOTH)):
+        ckconf.apply(model := job.model("cuda"), policy)
+        step = job.step("cuda")
+        optimizer, times = build_optimizer(model, step), {}
+
+        def mark(phase: str, times: dict[str, float] = times) -> None:
+            torch.cuda.synchronize()
+            times[phase] = time.perf_counter()
+
+        for _ in range(_STEPS + 2):
+            run_step(model, step, optimizer, mark)
+            mark("end")
+            for key, start, stop in (
+                (label, "forward", "optimizer"),
+                (f"{label} update", "optimizer", "end"),
+            ):
+                found[key] = min(times[stop] - times[start], found.get(key, float("inf")))
+        del model, optimizer
+    return found
+
+
 def resident_bytes() -> int:
     """Of this process, mapped files included."""
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
@@ -248,7 +368,35 @@ def tables(saved: dict[str, dict[str, Any]]) -> dict[str, str]:
     timed = [
         [name, f"{row['resident']:.3f}", f"{row['offloaded']:.3f}"] for name, row in saved["time"].items()
     ]
+    tuned = (
+        [
+            name,
+            *(_gib(row[key]) for key in ("estimated", "allocated", "reserved", "host", "pinned")),
+            f"{row['clock']:.3f}" if row["clock"] else "",
+            row["races"],
+        ]
+        for name, row in saved["tuning"].items()
+    )
+    updated = (
+        [
+            name,
+            f"{row['torch']:.2f}",
+            f"{row['ckconf']:.2f}",
+            f"{row['ckconf'] / row['torch']:.2f}",
+            row["threads"],
+        ]
+        for name, row in saved["update"].items()
+    )
+    phases = ("resident", "offloaded", "resident update", "offloaded update")
+    tuning_timed = [
+        [name, *(f"{row[key]:.3f}" for key in phases)] for name, row in saved["tuning-time"].items()
+    ]
     return {
+        "tuning": markdown(
+            ["job", "estimate", "peak", "reserved", "host", "pinned", "clock", "races"], tuned
+        ),
+        "update": markdown(["AdamW", "torch's fused", "offloaded", "ratio", "threads"], updated),
+        "tuning-time": markdown(["job", *phases], tuning_timed) if tuning_timed else "No GPU has run it yet.",
         "memory": markdown(["job", "capacity", "estimate", "peak", *sizes[3:], "races"], steps),
         "clock": markdown(["job", "kernels", "copies", "both", "over the longer", "races"], clocked),
         "ram": markdown(["model", "the blocks' frozen weights", "RAM freed", "bitwise"], freed),
@@ -261,7 +409,19 @@ PARTS: dict[str, tuple[Callable[[Any], Any], dict[str, Any]]] = {
     "clock": (clock, CLOCK),
     "ram": (ram, {SMOLLM: SMOLLM}),
     "time": (seconds, {name: job for name, job in CLOCK.items() if job.follows == "chunked_loss"}),
+    "tuning": (tuning, TUNING),
+    "update": (
+        update,
+        {"`fused=True`": {"fused": True}, "by default": {}, "`foreach=True`": {"foreach": True}},
+    ),
+    "tuning-time": (tuning_seconds, {"Two layers of the 8B and 16,000 words": Tuning(2, 16000)}),
 }
+
+
+def _settings(job: Job | Tuning) -> dict[str, str]:
+    """Unless the host writes to it, pinned memory need take no RAM."""
+    is_unwritten = isinstance(job, Job) or not job.updates
+    return {_ONE_ROW: "1"} | ({"STUB_PINNED_MIB": "1", "CKCONF_HOST_GIB": "4096"} if is_unwritten else {})
 
 
 def main() -> None:
@@ -275,23 +435,23 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="put the results here, and leave docs/ alone")
     arguments = parser.parse_args()
     part, (run, jobs) = arguments.part, PARTS[arguments.part]
-    if part in ("memory", "clock") and not cuda_stub.is_active():
+    if part in ("memory", "clock", "tuning") and not cuda_stub.is_active():
         parser.error(f"{part} runs under tests/cuda_stub/run")
-    if part == "time" and (not torch.cuda.is_available() or (cuda_stub.is_active() and not arguments.output)):
-        parser.error("time needs a real GPU")
+    has_gpu = torch.cuda.is_available() and (arguments.output or not cuda_stub.is_active())
+    if part.endswith("time") and not has_gpu:
+        parser.error(f"{part} needs a real GPU")
     rows = arguments.rows or range(len(jobs))
-    if part == "memory" and len(rows) > 1:  # each has an allocator and a pinned pool of its own
+    if part in ("memory", "tuning") and not os.environ.get(_ONE_ROW):  # each has pools of its own
         output = ["--output", str(arguments.output)] if arguments.output else []
         for row in rows:
-            subprocess.run(
-                [sys.executable, "-m", __spec__.name, part, "--rows", str(row), *output], check=True
-            )
+            command = [sys.executable, "-m", __spec__.name, part, "--rows", str(row), *output]
+            subprocess.run(command, check=True, env=os.environ | _settings(list(jobs.values())[row]))
         return
     results = Results(arguments.output or ROOT / "benchmarks" / "results")
     for name in [list(jobs)[row] for row in rows]:
         found = run(jobs[name])
         gc.collect()
-        saved = results.load("weights") or {each: {} for each in PARTS}
+        saved = {each: {} for each in PARTS} | (results.load("weights") or {})
         merged = saved[part] | {name: found}
         saved[part] = {each: merged[each] for each in jobs if each in merged}
         results.save("weights", f"torch {torch.__version__}", saved)

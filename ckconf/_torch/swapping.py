@@ -28,6 +28,8 @@ def become(tensor: Any, other: Any) -> None:
         (tensor._backward_hooks, tensor._post_accumulate_grad_hooks),
     )
     other.requires_grad_(tensor.requires_grad)
+    if tensor.is_leaf and tensor.grad_dtype != tensor.dtype:
+        other.grad_dtype = tensor.grad_dtype
     if not (tensor.is_inference() or other.is_inference()):
         torch._C._autograd._unsafe_set_version_counter((other,), (tensor._version,))
     target = other._cdata

@@ -169,6 +169,8 @@ def test_a_trained_model_moves_to_the_device_scales_its_loss_and_resumes_without
     optimizer.load_state_dict(optimizer.state_dict() | {"state": saved})
     assert torch.cuda.max_memory_allocated() - start < pager_of(model).nbytes
     assert optimizer.state[model.head.weight]["exp_avg"].is_cuda and model.head.weight.grad.is_cuda
+    model.cpu()(batch()).backward()  # as Lightning leaves a model
+    assert model.head.weight.grad.is_cpu
 
 
 def test_an_8_bit_optimizer_gets_one_tensor_at_a_time_on_the_device():

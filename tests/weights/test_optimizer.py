@@ -380,6 +380,89 @@ def test_after_a_fault_the_next_step_is_right(weights, monkeypatch, error, owner
     assert_same(trained(model, lambda _: optimizer), trained(trainable(depth=3)))
 
 
+def test_a_state_that_ran_out_of_memory_half_made_is_made_again(weights, monkeypatch):
+    model, calls, zeros_like = offloaded(weights, depth=3), iter(range(999)), torch.zeros_like
+    optimizer = FUSED(model.parameters())
+
+    def failing(*args, **kwargs):
+        if next(calls) == 7:
+            raise torch.OutOfMemoryError
+        return zeros_like(*args, **kwargs)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(torch, "zeros_like", failing)
+        step_of(optimizer)(model)
+    assert_same(trained(model, lambda _: optimizer), trained(trainable(depth=3)))
+
+
+def test_a_gradient_keeps_the_dtype_that_its_parameter_asks_for(weights):
+    model = trainable(depth=2)
+    model.head.weight.grad_dtype = torch.float64
+    ckconf.apply(model, policy(weights))
+    model(batch()).backward()
+    assert model.head.weight.grad.dtype == torch.float64 and is_away([model.head.weight.grad])
+
+
+def test_a_hook_that_moving_a_weight_would_lose_is_refused(link):
+    model, calls = trainable(depth=2), []
+    node = torch.autograd.graph.get_gradient_edge(model.head.weight).node
+    node.register_hook(lambda *_: calls.append(1))
+    with pytest.raises(ckconf.CkconfError, match="`offload_optimizer` alone"):
+        ckconf.apply(model, policy())
+    ckconf.apply(model, policy("none"))
+    model(batch()).backward()
+    assert calls == [1] and not away(model) and is_away([model.head.weight.grad])
+
+
+def test_verify_and_measure_know_the_key_and_leave_no_trace(weights):
+    model, step = trainable(depth=3), ckconf.Step(batch(), lambda model, ids: model(ids), FUSED)
+    assert "bitwise" in str(ckconf.verify(model, step, policy(weights)))
+    assert ckconf.measure(model, step, policy(weights)).host_bytes >= 3 * (3 * BLOCK_BYTES + HEAD_BYTES)
+    assert "offload_optimizer cpu" in str(ckconf.apply(trainable(depth=3), policy(weights)))
+    assert_same(trained(model), trained(trainable(depth=3)))
+    assert not away(model) and type(model.head.weight.grad) is torch.Tensor
+    ckconf.apply(model := trainable(depth=3), policy(weights))
+    assert ckconf.verify(model, step) and ckconf.measure(model, step, "none") and ckconf.estimate(model, step)
+    assert_same(trained(model), trained(trainable(depth=3)))
+    assert is_away([model.head.weight.grad])
+
+
+@pytest.mark.slow
+def test_transformers_trainer_trains_saves_and_resumes(link, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.arange(160).view(16, 10) * 7 % 50]
+
+    def train(name, rules, resume=None):
+        seed()
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=50, use_cache=False, **sizes)
+        )
+        ckconf.apply(model, rules)
+        options = {
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "optim": "adamw_torch_fused",
+        }
+        arguments = transformers.TrainingArguments(
+            tmp_path / name,
+            max_steps=4,
+            save_steps=2,
+            use_cpu=True,
+            report_to=[],
+            disable_tqdm=True,
+            **options,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        trainer.train(resume_from_checkpoint=resume and str(tmp_path / resume / "checkpoint-2"))
+        assert is_away(state_of(trainer.optimizer)) == (rules != "none")
+        return dict(model.named_parameters())
+
+    expected, both = train("plain", "none"), {"defaults": ["offload_weights", "offload_optimizer"]}
+    for name, rules, resume in (("whole", both, None), ("on", both, "whole"), ("off", "none", "whole")):
+        assert_same(train(name, rules, resume), expected)
+
+
 def test_ctrl_c_waits_until_every_layer_has_been_updated(weights, monkeypatch):
     model, calls, run = offloaded(weights, depth=3), iter(range(999)), host_ops.run_on_host
     optimizer = FUSED(model.parameters())

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.optimizers import has_ranks, hooks_after_accumulation
+from ckconf._torch.optimizers import hooks_after_accumulation
 from ckconf._torch.swapping import become
 from ckconf._torch.tensors import base_of, is_fake, version_of
 from ckconf.runtime.layout import Layout
@@ -51,8 +51,7 @@ class Slot:
             part.note_write()
             self.host.after_op([part])
             # Whoever has the gradient's object goes on seeing what is added to it.
-            away = offloaded_tensor(part, layout._replace(offset=0), is_for_reducer=has_ranks())
-            become(gradient, away)
+            become(gradient, offloaded_tensor(part, layout._replace(offset=0)))
         parameter.grad = gradient
 
     def _vacant_home(self, data: Tensor) -> Home:

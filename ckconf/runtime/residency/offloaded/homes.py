@@ -109,8 +109,8 @@ class Pageable(Home):
         return self.bytes().to(self._device, copy=True)
 
     def save(self, data: Tensor, stream: Stream | None) -> None:
-        assert stream is not None
-        stream.synchronize()
+        if stream is not None:  # else the model has been moved to the CPU since
+            stream.synchronize()
         self.bytes().copy_(data)
 
 

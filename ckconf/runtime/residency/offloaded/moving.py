@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
+from ckconf._torch.autograd import node_has_hooks
 from ckconf._torch.optimizers import is_held_by_autograd, renew_reducers
 from ckconf._torch.swapping import PARAMETER_MARK, become
 from ckconf._torch.tensors import is_fake
+from ckconf.errors import CkconfError
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
 from ckconf.runtime.residency.offloaded.finding import is_movable, scales_of
@@ -139,6 +142,12 @@ def _carry_out(moves: list[_Move], pager: Pager, device: torch.device | None, ex
 def _followed_by_ddp(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Around a change of these tensors' classes."""
     held = [each for each in tensors if is_held_by_autograd(each) and not has_no_data(each)]
+    if any(node_has_hooks(get_gradient_edge(each).node) for each in held):
+        raise CkconfError(
+            "offload_weights cannot move a trained parameter whose `AccumulateGrad` node has a hook, as "
+            "Horovod's have, since the hook would be lost. Apply the policy before those hooks are "
+            "registered, or use `offload_optimizer` alone."
+        )
     try:
         yield
     finally:

@@ -20,7 +20,7 @@ from ckconf.runtime.residency.offloaded.host import WORKING_OPTIMIZER, Host, is_
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
 from ckconf.runtime.residency.offloaded.pager import is_any_running
 from ckconf.runtime.residency.offloaded.room import OPTIMIZER, require_host_memory
-from ckconf.runtime.residency.offloaded.stepping import defer_interrupts, deliver_interrupts
+from ckconf.runtime.residency.offloaded.stepping import defer_interrupts, deliver_interrupts, steps_running
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, has_no_data, part_of
 from ckconf.runtime.tensors import unseen
 
@@ -46,7 +46,9 @@ _stepping = _Stepping()
 class _NewState(dict[Any, Any]):
     """A parameter's state during its first step. Each tensor leaves as it is put in, so they never add up."""
 
-    def __init__(self) -> None:
+    def __init__(self, *items: Any) -> None:
+        super().__init__(*items)
+        self.is_complete = bool(items)  # an optimizer takes it for so once it has any entry
         self._optimizer = _stepping.optimizer
         self._parameter: Tensor | None = None
 
@@ -57,7 +59,8 @@ class _NewState(dict[Any, Any]):
         try:
             _keep_on_host(self._parameter, value)
         except BaseException:
-            self.clear()  # an optimizer takes a state that has any entry for a complete one
+            if not self.is_complete:
+                self.clear()
             raise
         super().__setitem__(key, value)
 
@@ -107,6 +110,9 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     if not hosts:
         return
     _refuse_own_kernels(optimizer)
+    latest = next(reversed(optimizer.state.values()), None)
+    if type(latest) is _NewState and not latest.is_complete and steps_running() == 1:
+        latest.clear()  # the last step failed, perhaps as it made this
     _require_room(optimizer, hosts)
     weights = {part_of(p): host for p, host in hosts.items() if isinstance(p, Offloaded) and p.requires_grad}
     for part, host in weights.items():
@@ -126,6 +132,10 @@ def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         if isinstance(state := getattr(optimizer, "state", None), dict):
             if getattr(state, "default_factory", None) is _NewState:
                 state.default_factory = dict  # type: ignore[attr-defined]
+            for parameter, each in [item for item in state.items() if type(item[1]) is _NewState]:
+                each.is_complete = True
+                if steps_running() == 1:  # else a step around this one may go on with the object
+                    state[parameter] = dict(each)
             _gather_state(optimizer)
     finally:
         deliver_interrupts()
@@ -134,8 +144,6 @@ def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
 def _gather_state(optimizer: optim.Optimizer) -> None:
     """For state that is older than the policy, or that the optimizer has made in a way of its own."""
     for parameter, state in _states(optimizer):
-        if type(state) is _NewState:
-            optimizer.state[parameter] = dict(state)
         for value in state.values() if _host_of(parameter) else ():
             _keep_on_host(parameter, value)
 

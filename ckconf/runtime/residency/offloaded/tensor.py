@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ckconf._torch.compiler import never_compiled, never_traced
 from ckconf._torch.estimating import forbid_data_access, make_wrapper_subclass, no_torch_function
 from ckconf._torch.ops import OpOverload, aten
+from ckconf._torch.optimizers import has_ranks
 from ckconf._torch.swapping import (
     PARAMETER_MARK,
     become,
@@ -232,13 +233,8 @@ def class_for(kind: type[Tensor]) -> type[Offloaded]:
     return type(kind.__name__, (_OfSubclass, kind), {"kind": kind})
 
 
-def offloaded_tensor(
-    part: Part, layout: Layout, cls: type[Offloaded] = Offloaded, *, is_for_reducer: bool = False
-) -> Offloaded:
-    """A new tensor in `part`. On a CPU it has the home's memory, so code that takes its address works.
-
-    DDP's reducer asks whether a gradient's storage is its bucket's, so that one may only refuse writes.
-    """
+def offloaded_tensor(part: Part, layout: Layout, cls: type[Offloaded] = Offloaded) -> Offloaded:
+    """A new tensor in `part`. On a CPU it has the home's memory, so code that takes its address works."""
     shape, strides, offset, dtype, _ = layout
     with hidden_from_modes(), torch.inference_mode(False):
         if part.home.is_direct and not part.is_fake:
@@ -246,7 +242,7 @@ def offloaded_tensor(
         else:
             options = {"device": part.device, "storage_size": part.nbytes}
             hollow = make_wrapper_subclass(Offloaded, shape, strides, offset, None, dtype, **options).detach()
-            if is_for_reducer:
+            if part.pager.is_host and has_ranks():  # DDP asks whether a gradient's address is its bucket's
                 forbid_data_access(hollow)
             else:
                 forbid_reading(hollow, _ON_HOST if part.pager.is_host else _NO_ADDRESS)
