@@ -29,6 +29,7 @@ from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
 from ckconf.runtime.call import Call, Forward
+from ckconf.runtime.gradient_order import order_matters
 from ckconf.runtime.modes.full import HIDDEN_STATE, Frame, Full, refusing_failures
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay import noise
@@ -233,6 +234,8 @@ def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
         return "DistributedDataParallel would need `static_graph=True` for shared or unused parameters"
     if any(guard.itself is not None and gradient_hooks_of(guard.itself) for guard in snapshot.state):
         return "a parameter has a gradient hook, which could fire more than once"
+    if any(guard.itself is not None and order_matters(guard.itself) for guard in snapshot.state):
+        return "a hook may reduce gradients as they arrive, and another rank may have to run it as `full`"
     if any(guard.needs_grad and guard.itself is None for guard in snapshot.state):
         return "it holds a tensor that is part of an outer graph"
     return None

@@ -15,6 +15,7 @@ from ckconf._torch.failures import is_out_of_memory
 from ckconf.devices import backend_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.call import Call
+from ckconf.runtime.gradient_order import GradientOrder
 from ckconf.runtime.modes.full import HIDDEN_STATE, Full, refusing_failures
 from ckconf.runtime.modes.tiling.call import (
     MixesRows,
@@ -56,11 +57,15 @@ class Tiled(Full):
         self._may_refuse = not region.spec.optional  # until it has shown that the rule fits the module
 
     def run(self, call: Call) -> Any:
+        order = GradientOrder(call)
+        return order.impose(self._run(call))
+
+    def _run(self, call: Call) -> Any:
         width, rows = width_and_rows(call) or (0, 0)
         size = self.region.spec.rows or module_tile_rows(width, rows)
         if not rows or (rows <= size and not torch.is_grad_enabled()):
             return call.run()
-        # Ranks must take the same path whatever their lengths: DeepSpeed reduces gradients as they arrive.
+        # Ranks must take the same path whatever their lengths: a replay under `full` may gather weights.
         is_tiled = rows > size or has_other_ranks()
         if is_tiled or self._may_refuse:
             lock = nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module)

@@ -16,6 +16,7 @@ from torch import nn
 
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call, Mode
+from ckconf.runtime.gradient_order import GradientOrder
 from ckconf.runtime.modes.chunked_loss import trl
 from ckconf.runtime.modes.chunked_loss.expression import OUTPUT, RowIds
 from ckconf.runtime.modes.chunked_loss.head import Head, Uses, live_heads
@@ -54,16 +55,17 @@ class ChunkedLoss(Mode):
     def run(self, call: Call) -> Any:
         (width, rows), has_graph = width_and_rows(call) or (0, 0), torch.is_grad_enabled()
         size = self.region.spec.rows or head_tile_rows(width, list(call.module.parameters()))
+        order = GradientOrder(call)
         if not rows or (rows <= size and not has_graph):
-            return call.run()
+            return order.impose(call.run())
         for earlier in list(live_heads()):
             if earlier.region is self.region and earlier.stand_ins:
                 earlier.settle()
         with held_for_tiles(call.module):
-            logits = self._stand_in(call, rows, size)
-        return call.run() if logits is None else logits
+            logits = self._stand_in(call, rows, size, order)
+        return order.impose(call.run()) if logits is None else logits
 
-    def _stand_in(self, call: Call, rows: int, size: int) -> Logits | None:
+    def _stand_in(self, call: Call, rows: int, size: int, order: GradientOrder) -> Logits | None:
         """None if the call has yet to run."""
         has_graph = torch.is_grad_enabled()
         try:
@@ -81,7 +83,7 @@ class ChunkedLoss(Mode):
             head.expected, self._uses[has_graph] = self._uses.get(has_graph), head.uses
             self._evaluated = None if has_graph or head.device.type == "cpu" else head.weights
             trl.adapt()
-            return _stand_in_for(head)
+            return _stand_in_for(head, order)
         finally:
             self.region.forget_call()
         return None
@@ -113,8 +115,8 @@ def _linear_function(call: RowCall) -> RowFunction | None:
     )
 
 
-def _stand_in_for(head: Head) -> Logits:
-    anchor = HeadNode.apply(head, *head.trained.values())
+def _stand_in_for(head: Head, order: GradientOrder) -> Logits:
+    anchor = order.impose(HeadNode.apply(head, *head.trained.values()))
     rows = RowIds(np.arange(head.count).reshape(anchor.shape[:-1]))
     meaning = Meaning(
         head, OUTPUT, rows, anchor.ndim - 1, Origin(anchor, head.whole), anchor, frozenset([head])
