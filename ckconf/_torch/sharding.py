@@ -117,10 +117,8 @@ def offloads_to_host(module: Any) -> bool:
 
 
 @explained(SHARDING)
-def has_resharded_splits(module: Any) -> bool:
-    """Whether FSDP has freed weights of the module that tensor parallelism splits, which are DTensors."""
-    groups = [group for group in _groups_of(module._get_fsdp_state()) if not group.is_unsharded]
-    return any(each.is_dtensor for group in groups for each in group.fsdp_params)
+def is_resharded(module: Any) -> bool:
+    return not all(group.is_unsharded for group in _groups_of(module._get_fsdp_state()))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from torch.nn import functional as F
 import ckconf
 from ckconf.devices.gauges import gauge_for
 from ckconf.runtime import regions
-from tests.distributed.cases import POLICIES
+from tests.distributed.cases import POLICIES, on_blocks
 from tests.distributed.launching import on_ranks
 
 STACKS = {"ddp": "DDP", "fsdp2": "FSDP2", "fsdp1": "FSDP1", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
@@ -51,6 +51,12 @@ ROUNDING = ("chunked_loss", "long_context", "reentrant")
 VOCABULARY = 1024
 # Of each step, by rank. A tile has 512 rows, so the ranks' counts of tiles differ, and some calls fit in one.
 LENGTHS = ((600, 40), (90, 530), (30, 70), (1100, 1030))
+
+
+# Under this, `selective` recomputes products with weights.
+POLICIES = POLICIES | {
+    "attention_pairs": on_blocks(mode="selective", keep=["attention"], group=2),
+}
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,12 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
 
 import ckconf
 from ckconf._torch.sharding import fake_world
+from ckconf.runtime import regions
 
 
 @pytest.fixture(autouse=True)
@@ -56,3 +59,70 @@ def test_gradients_arrive_in_one_order_however_a_rank_runs_a_call(mode, on_node)
         plain_order, plain = arrivals(None, shape, on_node)
         assert order == expected and sorted(order) == sorted(plain_order)
         torch.testing.assert_close(gradients, plain)
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.base = nn.LayerNorm(32), nn.Linear(32, 32)
+        self.down, self.up = nn.Linear(32, 4, bias=False), nn.Linear(4, 32, bias=False)
+        self.mlp = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+    def forward(self, x):
+        h = self.norm(x)
+        h = self.mlp((self.base(h) + self.up(self.down(h))).sin())
+        return x + h + self.up(self.down(h))
+
+
+def gathers(monkeypatch, version, rule, length, is_noisy):
+    """The size of each collective of three steps, and the input's gradient. The ranks' shards are equal."""
+    sizes = []
+
+    def gather(output_tensor, input_tensor, *args, **kwargs):
+        sizes.append(input_tensor.numel())
+        output_tensor.data.view(2, -1).copy_(input_tensor.detach().clone())
+
+    for name in ("all_gather_into_tensor", "all_gather_single"):
+        monkeypatch.setattr(torch.distributed, name, gather, raising=False)
+
+    for name in ("reduce_scatter_tensor", "reduce_scatter_single"):
+        monkeypatch.setattr(torch.distributed, name, lambda *_, **__: sizes.append("reduce"), raising=False)
+
+    def gather_list(outputs, tensor, **_):
+        sizes.append(tensor.numel())
+        for each in outputs:
+            each.data.copy_(tensor.clone())
+
+    monkeypatch.setattr(torch.distributed, "all_gather", gather_list)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(Adapted() for _ in range(4)))
+    units = [each for block in model for each in (block.down, block.up, block.mlp, block)]
+    if rule is not None:
+        ckconf.apply(model, {"rules": {"rule": {"match": {"type": "Adapted"}, "mode": "selective", **rule}}})
+    for region in regions(model):
+        region.habits.is_noisy = is_noisy  # as a check does that has met a GPU's noise
+    if version == 2:
+        for unit in (*units, model):
+            fsdp.fully_shard(unit, mesh=init_device_mesh("cpu", (2,)))
+    else:
+        policy = fsdp.wrap.CustomPolicy(units.__contains__)
+        model = fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"), auto_wrap_policy=policy)
+    x = torch.randn(length, 32, requires_grad=True)
+    for _ in range(3):
+        model(x).sum().backward()
+    return sizes, x.grad
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*keeps nothing")
+@pytest.mark.parametrize("rule", [{}, {"keep": ["attention"]}, {"keep": ["attention"], "group": 2}], ids=str)
+@pytest.mark.parametrize("version", [1, 2])
+def test_selective_gathers_alike_whatever_a_ranks_length_and_noise(monkeypatch, version, rule):
+    found = []
+    for length, is_noisy in [(9, False), (300, True)]:
+        plain, expected = gathers(monkeypatch, version, None, length, False)
+        sizes, gradient = gathers(monkeypatch, version, rule, length, is_noisy)
+        assert torch.equal(gradient, expected) and expected.isfinite().all()
+        assert sizes == plain or "group" in rule
+        found.append(sizes)
+    assert found[0] == found[1] != []

@@ -26,6 +26,8 @@ SAMPLE = [
         "fsdp1/sqrt/lora",
         "fsdp1/long_context/lora",
         "fsdp2/long_context",
+        "fsdp2/attention_pairs/lora/split",
+        "fsdp1/attention_pairs/lora",
     )
 ]
 SCALED_BY_A_HOOK = Case.of("zero2/chunked_loss/accumulate/direct")

@@ -251,7 +251,7 @@ class Snapshot:
         if self.residency is not None and not self._has_weights:
             undo.callback(setattr, self, "_has_weights", False)
             self._has_weights = True
-            self.residency.bring(self._module, self._weights.tensors, undo)
+            self.residency.bring(self._module, undo)
 
     def _draws_so_far(self) -> MovedDraws | None:
         if self._shared_draws is None:

@@ -11,6 +11,7 @@ together around the call, and the owner's hooks on those parts stand aside.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from ckconf.runtime.residency.fsdp1 import Fsdp1
@@ -26,6 +27,13 @@ RESIDENCIES: tuple[Residency, ...] = (Fsdp2(), Fsdp1(), Zero3(), AccelerateHooks
 def residency_of(module: nn.Module) -> Residency | None:
     """What moves the module's weights, or None if they stay where they are."""
     return next((residency for residency in RESIDENCIES if residency.moves(module)), None)
+
+
+def sharded_parts(module: nn.Module) -> list[nn.Module]:
+    """The submodules that are gathered and freed by themselves."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return []
+    return [part for residency in RESIDENCIES for part in residency.parts_in(module)]
 
 
 @contextmanager

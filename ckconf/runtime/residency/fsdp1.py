@@ -1,7 +1,7 @@
 """Regions inside FSDP1's units, and regions with units inside them, as PEFT's wrapping gives each adapter."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,12 +24,13 @@ class Fsdp1(Residency):
             _around[module] = list(map(weakref.ref, flat_sharding.running_units()))
         return bool(_around[module])
 
-    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        # A whole replay names none if all are trained: they are then views of the flat parameter, not leaves.
-        if not (named := list(weights)) or any(weight is not None for weight in named):
-            around = (reference() for reference in _around[module])
-            for unit in (*(each for each in around if each is not None), *flat_sharding.units_in(module)):
-                flat_sharding.gather_out_of_turn(unit, undo.callback)
+    def bring(self, module: nn.Module, undo: Undo) -> None:
+        around = (reference() for reference in _around[module])
+        for unit in (*(each for each in around if each is not None), *flat_sharding.units_in(module)):
+            flat_sharding.gather_out_of_turn(unit, undo.callback)
+
+    def parts_in(self, module: nn.Module) -> list[nn.Module]:
+        return [unit.module for unit in flat_sharding.units_in(module)] if is_managed_by_fsdp(module) else []
 
     def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
         # A region around this one has seen to those that have a `forward` of their own.

@@ -1,13 +1,11 @@
 """Recomputing a module that FSDP2 has already resharded, as `group` and `drop_output` do."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ckconf._torch.sharding import has_resharded_splits
+from ckconf._torch.sharding import fsdp_modules, is_resharded
 from ckconf.runtime.residency.interface import Residency
-from ckconf.runtime.tensors import was_freed
 from ckconf.runtime.undo import Undo
 
 
@@ -16,8 +14,10 @@ class Fsdp2(Residency):
         # isinstance(module, FSDPModule), without importing torch.distributed.fsdp for those who don't use it.
         return hasattr(type(module), "unshard") and hasattr(type(module), "reshard")
 
-    def bring(self, module: Any, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        given = [each for each in weights if each is not None]
-        if given and (any(map(was_freed, given)) or has_resharded_splits(module)):
+    def bring(self, module: Any, undo: Undo) -> None:
+        if is_resharded(module):
             undo.callback(module.reshard)
             module.unshard()
+
+    def parts_in(self, module: nn.Module) -> list[nn.Module]:
+        return [each for each in fsdp_modules(module) if each is not module]

@@ -6,7 +6,6 @@ tile too, so there they are called once and then made idle. A snapshot notes the
 
 import sys
 import weakref
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -29,7 +28,7 @@ class AccelerateHooks(Residency):
     def moves(self, module: nn.Module) -> bool:
         return "accelerate.hooks" in sys.modules and any(map(_accelerates_hook, module.modules()))
 
-    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
+    def bring(self, module: nn.Module, undo: Undo) -> None:
         """Nothing to do. Where the hook is outside the wrapper, the snapshot holds the weights it loaded."""
 
     def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
@@ -85,9 +84,9 @@ class DiffusersHooks(Residency):
             _hook_around.update(dict.fromkeys(module.modules(), weakref.ref(hook)))
         return module in _hook_around or any(map(_diffusers_hook, module.modules()))
 
-    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        if not any(isinstance(weight, nn.Parameter) for weight in weights):
-            return  # an alias of a weight keeps the device's memory
+    def bring(self, module: nn.Module, undo: Undo) -> None:
+        if next(module.parameters(), None) is None:
+            return
         around: Any = _hook_around[module]() if module in _hook_around else None
         for hook in dict.fromkeys(filter(_is_active, (around, _diffusers_hook(module)))):
             _load(hook.group, undo)

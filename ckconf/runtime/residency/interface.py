@@ -1,6 +1,6 @@
 """The interface of whatever moves a module's weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -19,9 +19,13 @@ class Residency:
         """Whether the module's weights may be away when backward wants to run it again."""
         raise NotImplementedError
 
-    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        """Make `weights`, which are the module's, whole and on their device until `undo`."""
+    def bring(self, module: nn.Module, undo: Undo) -> None:
+        """Make the module's weights whole and on their device until `undo`."""
         raise NotImplementedError
+
+    def parts_in(self, module: nn.Module) -> list[nn.Module]:
+        """The submodules whose weights it frees as their own calls end, even under an alias."""
+        return []
 
     def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
         """Return `run()`, a call that may repeat `forward`, with the weights of all the module's parts there.

@@ -31,12 +31,10 @@ class Zero3(Residency):
             _HOOKS in sys.modules and hasattr(next(module.parameters(), None), "ds_id")
         )
 
-    def bring(self, module: nn.Module, weights: Iterable[Tensor | None], undo: Undo) -> None:
-        # An alias of a weight keeps the gathered memory.
-        if any(hasattr(weight, "ds_id") for weight in weights):
-            for part in _parts_of(module.modules()):
-                if not part.is_in_use:
-                    part.gather(undo)
+    def bring(self, module: nn.Module, undo: Undo) -> None:
+        for part in _parts_of(module.modules()):
+            if not part.is_in_use:
+                part.gather(undo)
 
     def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
         inner = list(module.modules())[1:]

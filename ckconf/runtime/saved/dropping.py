@@ -55,7 +55,7 @@ def offer(region: Region, tensor: Tensor, value: Value, *, checking: bool) -> No
     # Whether the tensor outlives forward is up to each rank's cycle collector. If making it again
     # communicates, all ranks must do so.
     is_shared = region.habits.communicates or (has_other_ranks() and residency_of(region.module) is not None)
-    value.original = Original(tensor, may_be_found=not is_shared)
+    value.original = Original(tensor, is_shared=is_shared)
     contents = fingerprint(whole_storage(tensor)) if checking else None
     offers.add(tensor, _Offer(region, value, version_of(tensor), contents))
 

@@ -84,11 +84,12 @@ class Value:
 class Original:
     """Finds a dropped tensor again if something else has kept it alive and unchanged."""
 
-    __slots__ = ("_storage", "_version", "_witness")
+    __slots__ = ("_storage", "_version", "_witness", "is_shared")
 
-    def __init__(self, tensor: Tensor, *, may_be_found: bool) -> None:
+    def __init__(self, tensor: Tensor, *, is_shared: bool) -> None:
+        self.is_shared = is_shared  # making it again may communicate, so every rank must
         self._storage = weakref.ref(tensor.untyped_storage())
-        self._witness = version_witness(tensor) if may_be_found else None
+        self._witness = None if is_shared else version_witness(tensor)
         self._version = version_of(tensor)
 
     def find(self) -> Tensor | None:

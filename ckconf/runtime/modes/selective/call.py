@@ -22,6 +22,7 @@ from ckconf.runtime.modes.selective.held import Borrowed, Guarded, Unguarded, pa
 from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue
 from ckconf.runtime.modes.selective.recorder import Recorder
 from ckconf.runtime.modes.selective.route import Routes
+from ckconf.runtime.modes.selective.sharded import Gathering, fetch_on_entry, follow_sharded_parts, reads_weights
 from ckconf.runtime.modes.selective.tape import OpMode, Tape, Track
 from ckconf.runtime.modes.selective.tape_check import TapeCheck, unseen_write
 from ckconf.runtime.region import Region
@@ -112,6 +113,7 @@ class TapeCall(Packer):
         self._is_counted = keeper.counts or keeper.records
         self._counted: list[Held] = []
         self._foreseen: list[ForeseenCopy] = []
+        self._lenders: list[Value] = []  # the dropped outputs of other regions that recipes read
         self._saves = 0  # of tensors that are dropped or placed
         self.samples = SampleCheck(region, lambda _: unseen_write(region))
         self._awaits_backward = not self.in_replay
@@ -140,6 +142,7 @@ class TapeCall(Packer):
         try:
             with Undo() as undo:
                 self._follow_submodules(call.module, undo)
+                follow_sharded_parts(call.module, tape, undo)
                 with self.hooks(), ops, functions:
                     output = call.run()
             tape.paused = True
@@ -151,6 +154,7 @@ class TapeCall(Packer):
                 if (value := reference()) is not None:
                     value.origin = None
             tape.leaves, self._counted, follower.recorder, follower.lingering = [], [], None, []
+            self._lenders = []
             tape.tracks.clear()
             tape.uses.clear()
         return output
@@ -272,13 +276,19 @@ class TapeCall(Packer):
                 self._hold(value, name, is_result, written, exposed)
         self._update_route(is_changed_unseen)
         if not self.in_replay:
-            for tensor, value in offered:
-                dropping.offer(region, tensor, value, checking=checking)
+            fetch_on_entry(self._lenders, output)
+            self._offer(offered, checking)
         if not self._saves:
             if checking and any(entry.label for entry in region.spec.keep):
                 self._report_in_backward(output)
             if check is not None:
                 check.note_backward()
+
+    def _offer(self, offered: list[tuple[Tensor, TapeValue]], checking: bool) -> None:
+        gathering = Gathering(self._call, self._lenders) if self._call.gathers else None
+        for tensor, value in offered:
+            made = value if gathering is None else gathering.stand_in(value)
+            dropping.offer(self.region, tensor, made, checking=checking)
 
     def _update_route(self, is_changed_unseen: bool) -> None:
         routes, recorder = self._routes, self._follower.recorder
@@ -304,7 +314,9 @@ class TapeCall(Packer):
         found = []
         for tensor in outputs:
             track = self._tape.track_of(tensor)
-            if track.value is not None and track.value.recipe is not None and not track.blank:
+            if track.value is None or track.value.recipe is None or track.blank:
+                continue
+            if not (self._call.copies_vectors and reads_weights(track.value)):
                 track.value.tensor = track.value.origin = None
                 found.append((tensor, track.value))
         return found
@@ -319,8 +331,6 @@ class TapeCall(Packer):
         is_activation = is_result or name is not None
         is_weight = not is_activation and is_parameter(tensor)
         is_state = not (is_activation or is_weight or tensor.requires_grad)
-        if is_weight:
-            value.weight = detached
         is_warm_up = self._check is not None and self._check.is_warm_up
         is_reachable = name is not None or detached.untyped_storage() in exposed
         if is_reachable and self._check is None and not self.in_replay:
@@ -352,6 +362,7 @@ class TapeCall(Packer):
         else:
             on_fill = None if self.value_check is None else self.value_check.expect_input(detached)
             value.recipe = Borrowed(self._call, guard.dropped, value, on_fill)
+            self._lenders.append(guard.dropped)
 
 
 def _recorder(region: Region, tape: Tape, running: list[str], input_bytes: int) -> Recorder:

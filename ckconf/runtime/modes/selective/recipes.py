@@ -18,6 +18,7 @@ from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.dropping import offers_outputs, withdraw_offers
 from ckconf.runtime.saved.values import Value, View
+from ckconf.runtime.spec import KeptOps
 from ckconf.runtime.tensors import whole_storage
 from ckconf.runtime.undo import Undo
 
@@ -28,16 +29,22 @@ class RecipeOwner:
     def __init__(self, region: Region, module: nn.Module) -> None:
         self.region = region
         self.module, self.residency = module, residency_of(module)
-        # An offered output is made again while the weights are away. Copies of the vectors among them spare
-        # a gather for each op, and one rank's check may run an op more often than another's.
-        self.copies_vectors = self.residency is not None and offers_outputs(region)
+        # An offered output is made again while FSDP has freed the weights. The rule alone says whether they
+        # are gathered for that, so that all ranks agree.
+        is_freed = self.residency is not None and not self.residency.swaps and offers_outputs(region)
+        self.gathers = is_freed and not _keeps_all_products(region.spec.keep)
+        self.copies_vectors = is_freed and not self.gathers
         self.keeps_recipes = False  # so that a check can make a value several times
+
+
+def _keeps_all_products(keep: Iterable[KeptOps]) -> bool:
+    everywhere = (entry.ops for entry in keep if entry.inside is None and entry.every == 1)
+    return {"matmul", "conv"} <= set().union(*everywhere)
 
 
 class TapeValue(Value):
     read = False  # by a step, which a later write must not disturb
     origin: Tensor | None = None  # the model's own tensor, until the region ends
-    weight: Tensor | None = None
 
 
 class Template:
@@ -79,7 +86,6 @@ class OpRecipe:
             if (
                 self.draws is None
                 and self.settings is None
-                and self.owner.residency is None
                 and self.default_dtype is torch.get_default_dtype()
             ):
                 self._run_on({value: value.get() for value in self.inputs})
@@ -88,8 +94,6 @@ class OpRecipe:
 
     def _run_as_recorded(self) -> None:
         with Undo() as undo:
-            if self.owner.residency is not None and self.inputs:
-                self.owner.residency.bring(self.owner.module, [value.weight for value in self.inputs], undo)
             bases = {value: value.get() for value in self.inputs}
             if self.settings is not None:
                 self.settings.restore(undo)

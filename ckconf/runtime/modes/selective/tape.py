@@ -145,6 +145,10 @@ class Tape:
     def track_of(self, tensor: Tensor) -> Track:
         return self.tracks.find(tensor) or self.tracks.add(tensor, Track())
 
+    def forget(self, tensor: Tensor) -> None:
+        """From now on, take its storage for one that came from outside."""
+        self.tracks.pop(weakref.ref(tensor.untyped_storage()), None)
+
     def value_of(self, tensor: Tensor, track: Track) -> TapeValue:
         value = track.value
         # A kernel that goes round the dispatcher, as Triton's do, may have filled or changed it.
@@ -277,7 +281,7 @@ class Tape:
                 track = self.track_of(argument)
                 if track.value is None and track.name is None and _may_be_an_array(argument):
                     value = TapeValue(None, whole_storage(argument).clone())
-                elif self._call.copies_vectors and argument.ndim < 2 and is_parameter(argument):
+                elif self._call.copies_vectors and _is_few_vectors(argument) and is_parameter(argument):
                     value = TapeValue(None, argument := duplicate(argument))
                 else:
                     value = self.value_of(argument, track)
@@ -331,6 +335,11 @@ def _is_plain(kind: type, facts: OpFacts) -> bool:
 
 def is_whole(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _is_few_vectors(tensor: Tensor) -> bool:
+    """As a norm's weight is, or a diffusion block's table of shifts and scales."""
+    return tensor.numel() <= 16 * max(tensor.shape, default=1)
 
 
 def _may_be_an_array(tensor: Tensor) -> bool:
