@@ -22,7 +22,12 @@ from ckconf.runtime.modes.selective.held import Borrowed, Guarded, Unguarded, pa
 from ckconf.runtime.modes.selective.recipes import OpRecipe, RecipeOwner, TapeValue
 from ckconf.runtime.modes.selective.recorder import Recorder
 from ckconf.runtime.modes.selective.route import Routes
-from ckconf.runtime.modes.selective.sharded import Gathering, fetch_on_entry, follow_sharded_parts, reads_weights
+from ckconf.runtime.modes.selective.sharded import (
+    Gathering,
+    fetch_on_entry,
+    follow_sharded_parts,
+    reads_weights,
+)
 from ckconf.runtime.modes.selective.tape import OpMode, Tape, Track
 from ckconf.runtime.modes.selective.tape_check import TapeCheck, unseen_write
 from ckconf.runtime.region import Region
