@@ -104,7 +104,6 @@ RULES = {
         part=_TILES_IF_POSSIBLE,
         head={**_CHUNKED, "offload_weights": "cpu"},
     ),
-    "full-optimizer": Rule(block={"mode": "full", "offload_optimizer": "cpu"}),
     "selective-trained": Rule(block={"mode": "selective", **_TRAINED_AWAY}),
     "tiles-trained": Rule(
         block={"mode": "full", **_TRAINED_AWAY}, part=_TILES_IF_POSSIBLE, head={**_CHUNKED, **_TRAINED_AWAY}

@@ -28,6 +28,7 @@ from ckconf.runtime.residency.offloaded import (
     note_block,
     refuse_other_optimizers,
     refuse_other_owners,
+    require_room_for_backward,
     take_late_weights,
     watch,
 )
@@ -124,6 +125,8 @@ def _prepare_gradients(region: Region, host: Host) -> None:
     """Parameters may have been made, thawed, moved or sharded since `apply`."""
     refuse_other_optimizers(region.module, region.label)
     watch(region.module.parameters(), host)
+    if region.calls == 1 and torch.is_grad_enabled():
+        require_room_for_backward(region.module, host)
 
 
 def _takes_data(module: nn.Module) -> bool:

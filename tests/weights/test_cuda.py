@@ -108,7 +108,7 @@ def test_gradients_are_those_without_the_policy(store):
 
 
 def tuned(device, dtype=torch.bfloat16):
-    return llama(device, 5, **SMALL).to(dtype)
+    return llama(device, 4, **SMALL | {"vocab_size": 4000}).to(dtype)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import io
 import signal
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -99,6 +100,10 @@ def adafactor(parameters):
     return pytest.importorskip("transformers.optimization").Adafactor(parameters, beta1=0.9)
 
 
+def in_8_bits(parameters):
+    return pytest.importorskip("bitsandbytes").optim.AdamW8bit(parameters, min_8bit_size=1024)
+
+
 OPTIMIZERS = {
     "fused": FUSED,
     "foreach": partial(optim.AdamW, foreach=True, amsgrad=True),
@@ -109,6 +114,7 @@ OPTIMIZERS = {
     "adafactor": optim.Adafactor,
     "muon": lambda parameters: optim.Muon([each for each in parameters if each.ndim == 2]),
     "handwritten": Handwritten,
+    "bitsandbytes": pytest.param(in_8_bits, marks=pytest.mark.slow),
     "transformers' adafactor": pytest.param(adafactor, marks=pytest.mark.slow),
 }
 
@@ -272,6 +278,22 @@ def test_a_run_is_saved_as_plain_tensors_and_resumed_on_the_host(weights):
         assert_same(trained(model, lambda _, each=resumed: each), expected[1:])
 
 
+@pytest.mark.parametrize(
+    "rules", [policy("none"), policy("cpu"), "full"], ids=["resident", "offloaded", "other"]
+)
+def test_state_that_is_loaded_before_the_policy_goes_on_waits_on_the_host(link, rules):
+    expected, first = trained(trainable(depth=3), steps=3), trainable(depth=3)
+    step_of(optimizer := FUSED(first.parameters()))(first)
+    resumed = FUSED(first.parameters())
+    with ckconf.loading("offload_optimizer"):
+        resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert is_away(state_of(resumed))
+    ckconf.apply(first, rules)
+    assert_same(trained(first, lambda _: resumed), expected[1:])
+    assert is_away(state_of(resumed)) == (rules != "full")
+    assert rules == "full" or host_of(first).store.peak_bytes >= 3 * (3 * BLOCK_BYTES + HEAD_BYTES)
+
+
 @pytest.mark.parametrize("store", ["none", "cpu", "disk"])
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, partial(through_a_file, weights_only=False)], ids=["copy", "file"]
@@ -345,6 +367,12 @@ def test_too_little_host_memory_is_refused_before_anything_moves(link, monkeypat
         ckconf.apply(model, policy())
     assert not away(model) and not regions(model)
     ckconf.apply(model, policy("none"))
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(ckconf.CkconfError, match=r"0.14 MiB .* the gradients"),
+    ):
+        patch.setenv("CKCONF_HOST_GIB", "1e-4")
+        model(batch())
     optimizer = FUSED(model.parameters())
     with pytest.raises(
         ckconf.CkconfError, match=r"needs 0.27 MiB .* state of AdamW, and 0.26 MiB is available"
@@ -495,6 +523,20 @@ def test_an_optimizer_with_kernels_of_its_own_is_refused_before_it_changes_anyth
     assert_same(trained(model), trained(trainable(depth=3)))
 
 
+def test_an_op_that_does_not_say_what_it_writes_to_loses_no_update(weights):
+    class Undeclared(optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for each in self.param_groups[0]["params"]:
+                torch.ops.undeclared.descend(each, each.grad)
+
+    library = torch.library.Library("undeclared", "FRAGMENT")
+    library.define("descend(Tensor weight, Tensor gradient) -> ()")
+    library.impl("descend", lambda weight, gradient: (weight.sub_(gradient.mul_(0.1)), None)[1], "CPU")
+    assert_same(trained(offloaded(weights, depth=2), Undeclared), trained(trainable(depth=2), Undeclared))
+    library._destroy()
+
+
 def test_deepspeed_is_refused_by_its_own_setting_whenever_it_comes():
     late, early = offloaded("none"), trainable()
     loss = late(batch())
@@ -514,3 +556,16 @@ def test_the_estimate_has_the_hosts_bytes(weights, make):
     staged = 0 if weights == "cpu" else 2**13 + 2**14  # a matrix of each size
     assert guess.host_bytes == copies * MATRIX_BYTES + staged
     assert host_of(model).store.peak_bytes == guess.host_bytes - (weights == "cpu") * MATRIX_BYTES
+
+
+@pytest.mark.slow
+def test_a_compiled_model_and_a_compiled_step(weights):
+    found = []
+    for model in (trainable(depth=2), offloaded(weights, depth=2)):
+        optimizer = optim.AdamW(model.parameters(), foreach=False)
+        optimizer.step = torch.compile(optimizer.step, backend="eager")
+        with pytest.warns(ckconf.CkconfWarning, match="uncompiled") if away(model) else nullcontext():
+            found.append(observe(torch.compile(model, backend="eager"), step_of(optimizer), 2))
+        torch.compiler.reset()
+    assert_same(*found, 1e-5)
+    assert is_away(state_of(optimizer))

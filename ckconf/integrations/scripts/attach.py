@@ -155,7 +155,10 @@ class Attachment:
                 else loading_for_a_script(request.policy, request.offload_dir)
             )
 
-        if request.budget or any(rule.offload_weights != "none" for rule in request.policy.rules):
+        keys = (
+            key for rule in request.policy.rules for key in (rule.offload_weights, rule.offload_optimizer)
+        )
+        if request.budget or any(key != "none" for key in keys):
             waiting = self._undo.enter_context(ExitStack())
             for name in "__init__", "__setstate__":
                 self._precede(torch.nn.Module, name, begin, waiting)

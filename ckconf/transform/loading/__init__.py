@@ -13,11 +13,12 @@ The rules:
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 
 from ckconf.policy import Policy, PolicyLike, load_policy
+from ckconf.runtime.residency.offloaded import expecting_state
 from ckconf.transform.loading.arrivals import Arrivals
 from ckconf.transform.loading.destinations import Destinations
 
@@ -31,7 +32,8 @@ def loading(policy: PolicyLike | None, *, offload_dir: str | PathLike[str] | Non
     """A model that is built, loaded, quantized or moved to the device inside never needs room for it all.
 
     Its weights wait where the policy's `offload_weights` says, and the `apply` that follows brings in those
-    that are to stay. Give both the same `offload_dir`. With a policy that lacks the key, this does nothing.
+    that are to stay. Give both the same `offload_dir`. With `offload_optimizer`, the state that an optimizer
+    loads inside waits on the host. With a policy that has neither key, this does nothing.
     """
     with _following(Destinations(Policy() if policy is None else load_policy(policy)), offload_dir):
         yield
@@ -54,8 +56,10 @@ def loading_for_a_plan(store: str | None, offload_dir: str | None) -> Iterator[N
 
 @contextmanager
 def _following(destinations: Destinations, offload_dir: str | PathLike[str] | None) -> Iterator[None]:
-    if destinations.spare_store is None:
-        yield
-        return
-    with Arrivals(destinations, None if offload_dir is None else Path(offload_dir)).following():
+    with ExitStack() as stack:
+        if destinations.offloads_optimizer:
+            stack.enter_context(expecting_state())
+        if destinations.spare_store is not None:
+            directory = None if offload_dir is None else Path(offload_dir)
+            stack.enter_context(Arrivals(destinations, directory).following())
         yield

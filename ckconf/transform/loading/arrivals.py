@@ -30,7 +30,7 @@ from ckconf._torch.arriving import (
 )
 from ckconf._torch.tensors import is_fake, tensors_sharing
 from ckconf.runtime.offload.ledger import Kind
-from ckconf.runtime.residency.offloaded import offload
+from ckconf.runtime.residency.offloaded import follow_optimizers, offload
 from ckconf.runtime.residency.offloaded.finding import tensors_of
 from ckconf.runtime.residency.offloaded.owners import other_owner_of
 from ckconf.runtime.residency.offloaded.pager import is_any_running
@@ -219,6 +219,7 @@ class Arrivals:
     def _holder(self, store: Kind) -> Holder:
         if store not in self._holders:
             follow_ddp()
+            follow_optimizers()
             self._holders[store] = Holder(store, self._directory)
             self._holders[store].trained_away = self._destinations.trained_away
         return self._holders[store]

@@ -33,6 +33,7 @@ class Destinations:
         rules = policy.rules if policy else ()
         stores = (rule.offload_weights for rule in rules if rule.offload_weights != "none")
         self.spare_store = spare_store or next(stores, None)
+        self.offloads_optimizer = any(rule.offload_optimizer != "none" for rule in rules)
         # Wrappers that are put around the model later may be what a rule names.
         self._policy = policy and replace(policy, rules=tuple(replace(each, optional=True) for each in rules))
         self._share = share

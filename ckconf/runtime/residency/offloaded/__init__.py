@@ -36,6 +36,7 @@ from ckconf.runtime.residency.offloaded.finding import offloaded_weights
 from ckconf.runtime.residency.offloaded.gradients import (
     bring_back_gradients,
     hostable,
+    require_room_for_backward,
     require_room_to_train,
     unwatch,
     watch,
@@ -43,7 +44,7 @@ from ckconf.runtime.residency.offloaded.gradients import (
 from ckconf.runtime.residency.offloaded.host import Host
 from ckconf.runtime.residency.offloaded.late import note_block, take_late_weights
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
-from ckconf.runtime.residency.offloaded.optimizers import follow_optimizers
+from ckconf.runtime.residency.offloaded.optimizers import expecting_state, follow_optimizers
 from ckconf.runtime.residency.offloaded.owners import refuse_other_optimizers, refuse_other_owners
 from ckconf.runtime.residency.offloaded.pager import Pager, is_running, running
 from ckconf.runtime.residency.offloaded.placing import (
@@ -63,6 +64,7 @@ __all__ = [
     "Placement",
     "bring_back",
     "bring_back_gradients",
+    "expecting_state",
     "follow_optimizers",
     "host_view",
     "hostable",
@@ -77,6 +79,7 @@ __all__ = [
     "placement_of",
     "refuse_other_optimizers",
     "refuse_other_owners",
+    "require_room_for_backward",
     "require_room_to_train",
     "running",
     "saved_weights",

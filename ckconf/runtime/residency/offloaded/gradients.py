@@ -120,6 +120,12 @@ def require_room_to_train(parameters: Iterable[Tensor], placement: Placement) ->
         require_host_memory(nbytes + moving, OPTIMIZER._replace(purpose=purpose))
 
 
+def require_room_for_backward(module: nn.Module, host: Host) -> None:
+    """For all of the model's gradients, since it may have come to the device after `apply`."""
+    if host.unpinned_bytes and any(is_off_host(each) and not has_no_data(each) for each in hostable(module)):
+        require_host_memory(host.unpinned_bytes, OPTIMIZER._replace(purpose=" for the gradients"))
+
+
 def _is_pinned(parameter: Tensor) -> bool:
     return (slot := slot_of(parameter)) is not None and slot._home is not None
 

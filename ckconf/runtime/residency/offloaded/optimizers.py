@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,7 +19,7 @@ from ckconf.runtime.residency.offloaded.finding import is_movable, is_small_vect
 from ckconf.runtime.residency.offloaded.gradients import slot_of
 from ckconf.runtime.residency.offloaded.host import WORKING_OPTIMIZER, Host, is_off_host
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
-from ckconf.runtime.residency.offloaded.pager import is_any_running
+from ckconf.runtime.residency.offloaded.pager import Weight, is_any_running
 from ckconf.runtime.residency.offloaded.room import OPTIMIZER, require_host_memory
 from ckconf.runtime.residency.offloaded.stepping import defer_interrupts, deliver_interrupts, steps_running
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, has_no_data, part_of
@@ -33,7 +34,24 @@ _TWO_MOMENTS = (optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam,
 def follow_optimizers() -> None:
     register_optimizer_step_pre_hook(never_compiled(_before_step))
     register_optimizer_step_post_hook(never_compiled(_after_step))
-    after_loading_state(_keep_on_host)
+    after_loading_state(_keep_loaded_on_host)
+
+
+_expecting: list[object] = []
+
+
+@contextmanager
+def expecting_state() -> Iterator[None]:
+    """A trainer resumes before a policy goes on. State that is loaded inside the block waits on the host.
+
+    Its optimizer's first step brings in whatever the policy has not asked for by then.
+    """
+    follow_optimizers()
+    _expecting.append(token := object())
+    try:
+        yield
+    finally:
+        _expecting.remove(token)
 
 
 class _Stepping(threading.local):
@@ -73,12 +91,22 @@ def _host_of(parameter: Any) -> Host | None:
     return slot.host if slot is not None and is_off_host(parameter) else None
 
 
-def _keep_on_host(parameter: Any, value: Any) -> None:
+def _keep_loaded_on_host(parameter: Tensor, value: Tensor) -> None:
+    is_expected = bool(_expecting) or isinstance(parameter, Offloaded)
+    _keep_on_host(parameter, value, Host() if is_expected and is_off_host(parameter) else None)
+
+
+def _keep_on_host(parameter: Any, value: Any, spare: Host | None = None) -> None:
     """What shares its memory stays, since the other tensor would no longer see its updates."""
-    if (
+    if (host := _host_of(parameter) or spare) is None:
+        return
+    if isinstance(value, Offloaded):
+        if (part := value.part).pager.is_host and part.pager is not host and spare is None:
+            part.join(host, Weight())
+            host.store.counted(part.home)
+    elif (
         isinstance(value, Tensor)
-        and not (isinstance(value, Offloaded | nn.Parameter) or value.requires_grad)
-        and (host := _host_of(parameter)) is not None
+        and not (isinstance(value, nn.Parameter) or value.requires_grad)
         and value.device == parameter.device
         and is_movable(value)
         and not is_small_vector(value)

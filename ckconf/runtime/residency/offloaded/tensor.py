@@ -30,6 +30,7 @@ from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
 from ckconf.runtime.residency.offloaded.pager import Pager, Part, Weight, is_any_running
 from ckconf.runtime.residency.offloaded.pinned import bytes_of
+from ckconf.runtime.residency.offloaded.stepping import is_stepping
 from ckconf.runtime.tensors import duplicate, unseen
 
 _CPU = torch.device("cpu")
@@ -316,6 +317,8 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     tensors = _offloaded_among(flat_results([args, list(kwargs.values())]))
     parts = {key: part_of(tensor) for key, tensor in tensors.items()}
     written = _offloaded_among(written_tensors(facts, args, kwargs)) if facts.writes else {}
+    if facts.is_custom and any(part.pager.is_host for part in parts.values()) and is_stepping():
+        written = tensors  # an optimizer's own op may not say what it writes to
     for key in written:
         parts[key].tell_watchers()
     copies: dict[int, Tensor] = {}
