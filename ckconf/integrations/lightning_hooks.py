@@ -34,7 +34,7 @@ class SupervisingHooks(Adapter):
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         loss = partial(_training_loss, pl_module, batch_idx)
-        self._before_batch(Step(batch, loss, accumulate=trainer.accumulate_grad_batches))
+        self._before_batch(Step(batch, loss, accumulate=trainer.accumulate_grad_batches, late_zero_grad=True))
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int

@@ -102,6 +102,8 @@ class PolicyCallback(Adapter, TrainerCallback):
                 if evaluation := longest_evaluation(trainer):
                     with suppress(NoEstimate):
                         self._before_batch(evaluation, has_fallback=True)
+                    if self._traces_loss[True]:  # evaluation may have needed another plan
+                        self._before_batch(step)
             self._in_traced_loss = self._traces_loss[gradients]
             try:
                 return compute_loss(wrapped, inputs, *args, **kwargs)

@@ -24,7 +24,7 @@ class Trainer:
         self._objective = job.distribute(job.model)
         self._estimated = job.sample_step()
         self._optimizer = build_optimizer(self._objective, self._estimated)
-        supervisor.training.optimizers += [self._optimizer] if self._optimizer else []
+        supervisor.training.add_optimizers([self._optimizer] if self._optimizer else [])
         has_half_weights = any(p.dtype == torch.float16 and p.requires_grad for p in job.model.parameters())
         scales = (
             self._estimated.autocast == torch.float16 and self._optimizer is not None and not has_half_weights

@@ -13,7 +13,7 @@ from ckconf import runtime
 from ckconf.devices.gauges import check_measurable, empty_cache, peak_counters_kept
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.results import Measurement, Phase
-from ckconf.memory.state import clear_gradients, preserved
+from ckconf.memory.state import clear_gradients, leaves_of, nodes_behind, preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, loss_in, run_step
 from ckconf.memory.trial import Trial
 
@@ -66,7 +66,7 @@ def _outsiders_spared(step: Step) -> Iterator[Step]:
         result = step.loss(model, batch)
         if step.gradients and not searched:
             searched = True
-            for leaf in _leaves_behind(loss_in(result)):
+            for leaf in (node.variable for node in leaves_of(nodes_behind([loss_in(result)]))):
                 gradients[leaf], leaf.grad = leaf.grad, None
         return result
 
@@ -75,16 +75,6 @@ def _outsiders_spared(step: Step) -> Iterator[Step]:
     finally:
         for leaf, gradient in gradients.items():
             leaf.grad = gradient
-
-
-def _leaves_behind(loss: object) -> list[torch.Tensor]:
-    pending: list[Any] = [getattr(loss, "grad_fn", None)]
-    nodes = set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _measure_once(

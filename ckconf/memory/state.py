@@ -92,6 +92,23 @@ def storage_bytes_in_use(tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedS
     return used
 
 
+def nodes_behind(tensors: Iterable[torch.Tensor]) -> set[Any]:
+    """The nodes of autograd's graph that the tensors' own nodes lead to."""
+    pending: list[Any] = [each.grad_fn for each in tensors if each.grad_fn is not None]
+    nodes = set()
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None and node not in nodes:
+                nodes.add(node)
+                pending.append(node)
+    return nodes
+
+
+def leaves_of(nodes: Iterable[Any]) -> set[Any]:
+    """Those that each add to the gradient of a leaf, which is their `variable`."""
+    return {node for node in nodes if hasattr(node, "variable")}
+
+
 def clear_gradients(model: nn.Module, batch: Any) -> None:
     for tensor in (*model.parameters(), *Holdings(batch).tensors):
         if tensor.is_leaf:

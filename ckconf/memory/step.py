@@ -34,7 +34,8 @@ class Step:
     `gradients=False` the step is one forward under `torch.no_grad`, and `loss` may return anything.
 
     With `no_sync`, DDP and FSDP2 reduce the gradients only after the last batch. `in_flight` is for a stage
-    of a pipeline: that many forwards come before the first backward, and then they take turns.
+    of a pipeline: that many forwards come before the first backward, and then they take turns. With
+    `late_zero_grad`, the last step's gradients are cleared only after the forward, as under Lightning.
     """
 
     batch: Any = field(repr=False)
@@ -48,6 +49,7 @@ class Step:
     in_flight: int = 1
     others: Sequence[nn.Module] = field(default=(), repr=False)
     gradients: bool = True
+    late_zero_grad: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
@@ -73,6 +75,11 @@ class Step:
             raise CkconfError(f"Step: others must be a list of modules, not {_kind(self.others)}.")
         if not self.gradients and self.optimizer is not None:
             raise CkconfError("Step: with gradients=False there is nothing to optimize. Leave optimizer out.")
+
+    @property
+    def needs_lead_in(self) -> bool:
+        """Whether a forward and a backward must come first, to leave the gradients of a step before."""
+        return self.late_zero_grad and self.gradients and self.accumulate == self.in_flight == 1
 
     def parameters(self, model: nn.Module) -> list[nn.Parameter]:
         """The model's parameters and then the others', each once."""
@@ -177,12 +184,14 @@ def run_step(
     count = max(step.accumulate, step.in_flight)
     losses: deque[torch.Tensor] = deque()
     output = None  # lives until the next forward has returned, or the step ends
-    for index in range(count):
+    for index in [0] * step.needs_lead_in + [*range(count)]:
         with torch.enable_grad(), gradients_kept_local(model, step.no_sync and index < count - 1):
             while len(losses) < min(step.in_flight, count - index):
                 output = forward()
                 losses.append(loss_in(output))
             mark("backward")
+            if step.needs_lead_in:
+                clear_gradients(model, (step.batch, step.others))
             loss = losses.popleft()
             (loss / count if count > 1 else loss).backward()
         output = None if isinstance(output, torch.Tensor) else output

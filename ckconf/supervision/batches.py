@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from ckconf.errors import CkconfError
 from ckconf.memory import Step
-from ckconf.memory.state import Holdings
+from ckconf.memory.state import Holdings, leaves_of, nodes_behind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -41,16 +41,26 @@ class CallLoss:
 
 def _loss_of(output: Any, as_cross_entropy: bool) -> list[torch.Tensor]:
     """Empty if no gradient would flow."""
-    if isinstance(output, Mapping) and output.get("loss") is not None:
-        output = output["loss"].mean()
-    tensors = [tensor for tensor in Holdings(output).tensors if tensor.requires_grad]
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    tensors = [each for each in Holdings(output if loss is None else loss).tensors if each.requires_grad]
     if not (tensors and torch.is_grad_enabled()):
         return []
-    result = next((tensor for tensor in tensors if tensor.numel() == 1), tensors[0])
-    if result.numel() > 1 and as_cross_entropy:
-        rows = result.reshape(-1, result.shape[-1])
-        return [nn.functional.cross_entropy(rows, rows.new_zeros(len(rows), dtype=torch.long))]
-    return [result.mean()]
+    first, *rest = _ends(tensors)
+    if loss is None and first.numel() > 1 and as_cross_entropy:
+        rows = first.reshape(-1, first.shape[-1])
+        first = nn.functional.cross_entropy(rows, rows.new_zeros(len(rows), dtype=torch.long))
+    return [each.mean() for each in (first, *rest)]
+
+
+def _ends(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that no other was computed from, so that a backward from them reaches all. Scalars come last."""
+    if len(tensors) == 1:
+        return tensors
+    behind = nodes_behind(tensors)
+    if tensors[0].numel() == 1 and leaves_of(nodes_behind(tensors[:1])) >= leaves_of(behind):
+        return tensors[:1]  # a tuple that starts with its loss
+    ends = [each for each in tensors if each.grad_fn is not None and each.grad_fn not in behind]
+    return sorted(ends or tensors, key=lambda each: each.numel() == 1)
 
 
 @dataclass(frozen=True)
@@ -59,9 +69,12 @@ class Extents:
 
     kind: Hashable
     sizes: Mapping[Hashable, int]  # for each dtype and rank: the elements, and each dimension's longest
+    idle_bytes: int = field(
+        default=0, compare=False
+    )  # gradients and optimizer state that only wait meanwhile
 
     @classmethod
-    def of(cls, step: Step) -> Self:
+    def of(cls, step: Step, idle_bytes: int = 0) -> Self:
         tensors = Holdings(step.batch).tensors
         sizes: Counter[Hashable] = Counter()
         for tensor in tensors:
@@ -70,8 +83,9 @@ class Extents:
                 key = tensor.dtype, tensor.ndim, dimension
                 sizes[key] = max(sizes[key], length)
         called = tuple(map(id, step.loss.modules)) if isinstance(step.loss, CallLoss) else ()
-        kind = step.gradients, called, frozenset(sizes), _regular_rows(tensors)
-        return cls(kind, sizes)
+        passes = step.accumulate > 1, step.needs_lead_in
+        kind = step.gradients, passes, called, frozenset(sizes), _regular_rows(tensors)
+        return cls(kind, sizes, idle_bytes)
 
     def growth(self, known: "Extents") -> float:
         """The most by which any size is larger than in `known`, as a factor from 1 up."""

@@ -40,17 +40,20 @@ class Forecaster:
         self._installation, self._planning = installation, planning
         self._training, self._record = installation.training, installation.record
         self._plans_for_unseen = 0
+        self.has_stepped = False
 
     def validate(self, step: Step, extents: Extents, beside: int, *, is_first: bool) -> Forecast:
         """Raises `BudgetError` unless the step is within the limits, if need be under a new plan."""
         if self._planning and not self._planning.count:
-            self._plan(step, beside)
+            self._plan(step, beside + extents.idle_bytes)
         try:
             return self._hold_to_limits(step, extents, beside, is_first)
         except BudgetError:
-            if not (step.gradients and self._may_plan_again):
+            if not self._may_plan_again or not (step.gradients or self._has_plan_for(step)):
                 raise
-        self._plan(step, beside)
+        if not step.gradients:
+            return self._hold_to_limits(step, extents, beside, is_first=False)
+        self._plan(step, beside + extents.idle_bytes)
         return self._hold_to_limits(step, extents, beside, is_first=True)
 
     def check_saving(self) -> None:
@@ -77,10 +80,11 @@ class Forecaster:
         if not (planning and known and self._may_plan_again) or self._plans_for_unseen == _MOST_PLANS:
             return False
         self._plans_for_unseen += 1
-        unseen = peak_bytes - known.estimate.peak_bytes - known.beside
+        extents = Extents.of(step, known.extents.idle_bytes)
+        unseen = peak_bytes - known.estimate.peak_bytes - known.beside - extents.idle_bytes
         planning.unseen_bytes = max(unseen, planning.unseen_bytes + peak_bytes // 100)
-        self._plan(step, known.beside)
-        self._hold_to_limits(step, Extents.of(step), known.beside, is_first=True)
+        self._plan(step, known.beside + extents.idle_bytes)
+        self._hold_to_limits(step, extents, known.beside, is_first=True)
         return True
 
     def of_measured(self, step: Step) -> Forecast | None:
@@ -116,9 +120,30 @@ class Forecaster:
         step, progress = training.completed(step), when_slow(record.informer())
         with self._tracing():
             policy = self._planning.policy_for(training, step, beside, progress)
-        record.policy, record.forecasts, record.compared = policy, [], None
-        self._installation.apply(training.models)
+        self._adopt(policy)
         record.inform(f"planned{again}: {policy.description}")
+
+    def _has_plan_for(self, step: Step) -> bool:
+        """For a step with gradients off: adds the fewest tiles with which it fits, if any do."""
+        assert self._planning is not None
+        record, training = self._record, self._training
+        limits, step = record.limits(record.forecasts[-1]), training.completed(step)
+        placement = training.placement.on(limits.card) if limits.card else training.placement
+        for tiles in self._planning.tiles_for_evaluation(training):
+            policy = self._planning.with_tiles(training, record.policy, tiles)
+            with suppress(NoEstimate, BudgetError), self._tracing(warns=False):
+                limits.check_estimate(estimate(training.root, step, policy, **placement.keywords), None)
+                break
+        else:
+            return False
+        self._planning.tiles = tiles
+        self._adopt(policy)
+        record.inform(f"planned again, for evaluation: {policy.description}")
+        return True
+
+    def _adopt(self, policy: Policy) -> None:
+        self._record.policy, self._record.forecasts, self._record.compared = policy, [], None
+        self._installation.apply(self._training.models)
 
     def _hold_to_limits(self, step: Step, extents: Extents, beside: int, is_first: bool) -> Forecast:
         record, training = self._record, self._training
@@ -155,6 +180,7 @@ class Forecaster:
             on_card=on_card,
             baseline=baseline,
             gradients=step.gradients,
+            is_early=not self.has_stepped,
             is_partial=isinstance(step.loss, CallLoss),
         )
 

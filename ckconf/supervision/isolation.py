@@ -12,7 +12,10 @@ from ckconf._torch.autograd import saved_tensor_hooks
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Nothing is printed or logged, and the caller's autocast and saved-tensor hooks do not apply."""
+    """Nothing is printed or logged, and the caller's autocast and saved-tensor hooks do not apply.
+
+    Autocast's cache is left alone: a weight that is cast a second time has its gradients summed otherwise.
+    """
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
@@ -20,7 +23,6 @@ def isolated(device: torch.device) -> Iterator[None]:
         logging.disable()
         if autocast_dtype(device):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-            stack.callback(torch.clear_autocast_cache)
         if saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t))
         yield

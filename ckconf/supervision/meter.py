@@ -7,15 +7,16 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Set
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Set
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ckconf import runtime
+from ckconf._torch.counters import around_resets
 from ckconf._torch.profiler import before_other_profilers, make_way, wanting_way
 from ckconf.devices.gauges import Gauge, check_measurable, gauge_for
 from ckconf.errors import CkconfError
@@ -26,6 +27,7 @@ from ckconf.supervision.training import Training
 
 # With no limit to hold, a CPU's run is followed for this many allocations, which cost a few seconds.
 _MOST_EVENTS = 300_000
+_COUNTERS = ("allocated_bytes.all.peak", "reserved_bytes.all.peak", "num_ooms")
 _IN_USE = "a CPU is measured with torch's profiler, which the script uses itself"
 
 
@@ -35,12 +37,28 @@ class Reading:
 
     peak_bytes: int  # of every tensor on the device
     step_bytes: int | None  # of those that an estimate counts, if that was asked for
+    is_step: bool
+
+
+class _Counters(NamedTuple):
+    """An accelerator's own."""
+
+    peak: int
+    reserved: int
+    failures: int  # requests for which it ran out of memory
+
+    @classmethod
+    def of(cls, device: torch.device) -> "_Counters":
+        stats = _allocator(device).memory_stats(device)
+        return cls(*(stats.get(key, 0) for key in _COUNTERS))
 
 
 @dataclass
 class _Stretch:
     outside: int | None = None
-    counters: dict[torch.device, int] = field(default_factory=dict)  # an accelerator's, as it began
+    is_step: bool = False
+    counters: dict[torch.device, _Counters] = field(default_factory=dict)  # as it began, or were last reset
+    peaks: dict[torch.device, int] = field(default_factory=dict)  # to which it has raised them
     gauge: Gauge | None = None  # a CPU's
     resident: int = 0
     older: Set[int] = frozenset()  # the addresses of what is resident and older than the run
@@ -56,6 +74,7 @@ class RunMeter:
     """An accelerator's allocator keeps its own peak, which the script may read too, so it is never reset.
 
     A stretch that does not raise that peak has no reading, and needs none: it was within what went before.
+    If the script resets the peak, it is read first.
     A CPU's allocator keeps nothing, so each stretch is profiled, on top of what the training holds and
     what earlier stretches have left.
     Peaks leave out the libraries' `workspace_bytes`, as estimates do.
@@ -67,6 +86,7 @@ class RunMeter:
         self.by_device: dict[str, int] = {}
         self.host_bytes = self.disk_bytes = self.workspace_bytes = 0
         self.earlier_peak_bytes = 0  # the counter's, from before training
+        self.ran_out = False  # of memory, whether or not the script went on
         self.gap: str | None = None  # why a part of the run, or all of it, was not measured
         self.is_alone = training.is_own
         self._training = weakref.ref(training)
@@ -103,6 +123,7 @@ class RunMeter:
         except CkconfError as error:
             self.gap = str(error).rstrip(".")
         if self._stretch is not None:  # not for the whole run, since a trace's offloads are booked too
+            self._stretch.is_step = is_step
             self._stretch.offloaded = self._stretch.stack.enter_context(offloaded_bytes())
             self._stretch.weights = weights_away(r for each in training.models for r in runtime.regions(each))
 
@@ -138,8 +159,24 @@ class RunMeter:
     def _counted(self, training: Training, batch: Any, is_compared: bool) -> _Stretch:
         for device in self._devices if self.is_alone else ():
             _allocator(device).reset_peak_memory_stats(device)
-        counters = {device: _allocator(device).max_memory_allocated(device) for device in self._devices}
-        return _Stretch(self._unheld(training, batch) if is_compared else None, counters)
+        counters = {device: _Counters.of(device) for device in self._devices}
+        stretch = _Stretch(self._unheld(training, batch) if is_compared else None, counters=counters)
+        stretch.stack.enter_context(around_resets(partial(self._read_before_reset, stretch)))
+        return stretch
+
+    @contextmanager
+    def _read_before_reset(self, stretch: _Stretch) -> Iterator[None]:
+        self._sample(stretch)
+        yield
+        stretch.counters = {device: _Counters.of(device) for device in stretch.counters}
+
+    def _sample(self, stretch: _Stretch) -> None:
+        for device, before in stretch.counters.items():
+            now = _Counters.of(device)
+            self.ran_out |= now.failures > before.failures
+            if now.peak != before.peak:
+                stretch.peaks[device] = max(stretch.peaks.get(device, 0), now.peak)
+                self.reserved_bytes = max(self.reserved_bytes or 0, now.reserved)
 
     def _profiled(self, training: Training, batch: Any, is_step: bool) -> _Stretch | None:
         if not is_step and threading.current_thread() is not threading.main_thread():
@@ -199,23 +236,20 @@ class RunMeter:
         self._left = left if self._events_left > 0 and not self.is_alone else {}
         peak = stretch.resident + sum(stretch.lasting.values()) + max(gauge.levels)
         self.by_device["cpu"] = max(self.by_device.get("cpu", 0), whole := peak + (stretch.outside or 0))
-        return Reading(whole, peak - sum(size for _, size in stretch.lasting.items() & left.items()))
+        return Reading(
+            whole, peak - sum(size for _, size in stretch.lasting.items() & left.items()), stretch.is_step
+        )
 
     def _read_counters(self, stretch: _Stretch) -> Reading | None:
-        counters = {device: _allocator(device).max_memory_allocated(device) for device in stretch.counters}
-        # A counter that has fallen was reset by the script, and has the peak since then.
-        moved = {each: peak for each, peak in counters.items() if peak != stretch.counters[each]}
-        if not moved:
+        self._sample(stretch)
+        if not (moved := stretch.peaks):
             return None
         unheld = max(stretch.outside or 0, self.workspace_bytes)
         left_out = unheld if self.is_alone else self.workspace_bytes
         for device, peak in moved.items():
             self.by_device[str(device)] = max(self.by_device.get(str(device), 0), peak - left_out)
-            self.reserved_bytes = max(
-                self.reserved_bytes or 0, _allocator(device).max_memory_reserved(device)
-            )
         peak = max(moved.values())
-        return Reading(peak - left_out, None if stretch.outside is None else peak - unheld)
+        return Reading(peak - left_out, None if stretch.outside is None else peak - unheld, stretch.is_step)
 
 
 def _addresses_in_use() -> set[int]:

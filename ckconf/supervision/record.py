@@ -20,6 +20,7 @@ from ckconf.supervision.batches import Extents
 from ckconf.supervision.meter import Reading, RunMeter
 
 _FIXED = ("parameters", "optimizer state")
+_RAN_OUT = "the device ran out of memory, so the run is not known to fit."
 _MARGIN = 1.25  # on a bound for a larger batch, which may fragment the allocator's cache otherwise
 
 
@@ -33,6 +34,7 @@ class Forecast:
     baseline: Estimate | None = None
     beside: int = 0  # what else was on the device
     gradients: bool = True
+    is_early: bool = False  # it is from before the optimizers had made their state
     is_partial: bool = False  # it is of the models' calls, and not of the trainer's loss
 
     @cached_property
@@ -76,10 +78,13 @@ class Record:
         return max(steps, key=lambda each: each.estimate.peak_bytes, default=None)
 
     def limits(self, forecast: Forecast) -> Limits:
-        """An estimate with gradients off knows nothing of the training steps, and of what they leave."""
-        step = None if forecast.gradients else self.highest
-        state = step.estimate.by_kind.get("optimizer state", 0) if step else 0
-        return Limits(self.policy, forecast.beside + state, 0 if forecast.gradients else self.stranded_bytes)
+        stranded = 0 if forecast.gradients else self.stranded_bytes
+        return Limits(self.policy, forecast.beside + self._idle_bytes(forecast), stranded)
+
+    def _idle_bytes(self, forecast: Forecast) -> int:
+        """An estimate with gradients off knows nothing of the training steps, and of what they will leave."""
+        step = self.highest if forecast.is_early and not forecast.gradients else None
+        return forecast.extents.idle_bytes + (step.estimate.by_kind.get("optimizer state", 0) if step else 0)
 
     @property
     def is_tight(self) -> bool:
@@ -89,17 +94,21 @@ class Record:
 
     def covers(self, extents: Extents) -> bool:
         """Whether an estimate at hand shows that such a batch is within the limits."""
-        return any(self._bounds(each, extents.growth(each.extents)) for each in self.forecasts)
+        return any(self._bounds(each, extents) for each in self.forecasts)
 
-    def _bounds(self, forecast: Forecast, growth: float) -> bool:
+    def _bounds(self, forecast: Forecast, extents: Extents) -> bool:
         """No step's memory grows faster than the square of its batch."""
-        if growth in (1, float("inf")):
+        growth, more = (
+            extents.growth(forecast.extents),
+            max(extents.idle_bytes - self._idle_bytes(forecast), 0),
+        )
+        if growth == float("inf") or (growth == 1 and not more):
             return growth == 1
         factor, host = _MARGIN * growth**2, self.policy.validate.host
         for key, room in self.limits(forecast).rooms.items():
             found = forecast.on_card if key == "fits" else forecast.estimate
             fixed = sum(found.by_kind.get(kind, 0) for kind in _FIXED)
-            if room.spare(int(fixed + factor * (room.taken_by(found) - fixed))) < 0:
+            if room.spare(int(more + fixed + factor * (room.taken_by(found) - fixed))) < 0:
                 return False
         return host is None or factor * forecast.on_card.host_bytes <= host
 
@@ -125,6 +134,11 @@ class Record:
             return
         limits, step = Limits(self.policy), self.highest
         limits.check_host(self.meter.host_bytes, "measured")
+        if self.meter.ran_out and _RAN_OUT not in self.unchecked:
+            self.unchecked.append(_RAN_OUT)
+            self.publish()
+            if limits.rooms:
+                self.warn(f"{self.policy.source}: {_RAN_OUT}")
         if reading is None:
             return
         if reading.peak_bytes == self.meter.peak_bytes:
@@ -135,7 +149,7 @@ class Record:
         elif step is not None:
             context = (
                 f"The estimate was {format_size(step.estimate.peak_bytes)}, so the step holds memory that it "
-                "cannot see, such as a loss outside the model, a second forward or gradients that are kept."
+                "cannot see, such as a loss outside the model, or a second forward."
             )
         else:
             context = "It came in a training step."
@@ -147,8 +161,9 @@ class Record:
         if self.meter is not None:
             self.meter.stop()
             try:
-                self.check_reading(self.meter.close(), is_step=False)
-            except BudgetError as error:
+                reading = self.meter.close()
+                self.check_reading(reading, is_step=reading is not None and reading.is_step)
+            except (BudgetError, CkconfWarning) as error:
                 self.fail(error)
 
     def inform(self, message: str) -> None:
@@ -203,6 +218,8 @@ class Record:
             spares += [Fit.of(fit, each.on_card).spare] if (fit := own.capacity(each.on_card)) else []
         if self.meter and (peak := self.meter.peak_bytes) is not None:
             spares += [each.spare(peak) for each in limits.rooms.values()]
+        if self.meter and self.meter.ran_out and min(spares, default=0) >= 0:
+            spares = []
         without_gradients = [each for each in self.forecasts if not each.gradients]
         return {
             **peaks_document(estimate, baseline, limits.budget),

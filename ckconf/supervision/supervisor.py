@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -17,6 +17,7 @@ from ckconf.policy import Policy, PolicyLike, format_size, load_policy
 from ckconf.supervision.batches import CallLoss, Extents, SkippedBatch, elements_of
 from ckconf.supervision.cache import Cache
 from ckconf.supervision.forecaster import Forecaster, NoEstimate
+from ckconf.supervision.gradients import Gradients
 from ckconf.supervision.installation import Installation
 from ckconf.supervision.meter import RunMeter
 from ckconf.supervision.planning import Planning
@@ -89,6 +90,8 @@ class Supervisor:
         self.training, self.record = training, (record := record or Record(self.policy))
         self._installation = Installation(training, record, self._offload_dir)
         self._forecaster = Forecaster(self._installation, self._planning)
+        self._gradients = Gradients(training)
+        self._state: tuple[tuple[int, int], int] = (0, 0), 0  # the optimizers' bytes, and when they were read
         self._is_started, self.is_steady, self._saw_a_batch = True, False, False
         self._steps = self._calls = self._compared_elements = 0
         self._step: _RealStep | None = None  # the one that is under way
@@ -137,8 +140,9 @@ class Supervisor:
             self._read()
         for model in () if _may_be_decoding(step) else self.training.models:
             runtime.reinstate(model)
+        step = self._gradients.counted_in(step)
         try:
-            extents = Extents.of(step) if self._wants_estimate(step) else None
+            extents = self._extents(step) if self._wants_estimate(step) else None
             if extents and self.record.policy.validate.fits:
                 self._tend_cache(step, extents)
             if extents and not self.record.covers(extents):
@@ -158,13 +162,15 @@ class Supervisor:
         if not self.is_active:
             return
         ended, self._step = self._step, None
+        self._gradients.end_step()
+        self._forecaster.has_stepped = True
         reading = self.record.meter.close() if self.record.meter else None
         with self._guarded(publishes=not self.is_steady):
             if self._estimates[True] and not self._saw_a_batch:
                 self._go_without_estimate("the trainer called neither its loss function nor the model.")
             if ended and self._planning and self._planning.waits:
                 self._planning.waits = False
-                self._validate(ended.largest, Extents.of(ended.largest))
+                self._validate(ended.largest, self._extents(ended.largest))
             elif self._steps == 0 and self.training.has_several:
                 self._forecaster.check_saving()
             self._steps += 1
@@ -222,6 +228,14 @@ class Supervisor:
         if self._planning and (self._planning.waits or not (self._planning.count or step.gradients)):
             return False
         return self._estimates[step.gradients] and (self.is_limited or self._is_first(step))
+
+    def _extents(self, step: Step) -> Extents:
+        idle_bytes = self._gradients.bytes_beside(step)
+        if self._steps and not step.gradients:
+            if (moment := (self._steps, len(self.training.optimizers))) != self._state[0]:
+                self._state = moment, self.training.optimizer_bytes
+            idle_bytes += self._state[1]
+        return Extents.of(step, idle_bytes)
 
     def _validate(self, step: Step, extents: Extents, *, has_fallback: bool = False) -> None:
         self._read()  # a trace's own allocations are not the run's
@@ -284,6 +298,8 @@ class Supervisor:
             current = self._step = _RealStep(step, elements, is_learning, is_compared=not self.is_steady)
         if elements > current.elements:
             current.largest, current.elements = step, elements
+        if step.accumulate > current.largest.accumulate:
+            current.largest = replace(current.largest, accumulate=step.accumulate)
         current.is_compared |= elements > _MUCH_LARGER * self._compared_elements
 
     def _note_step(self, ended: _RealStep | None, measured_bytes: int | None) -> None:

@@ -1,8 +1,7 @@
 """What a training has on its device: models, optimizers, and how ranks share them."""
 
-import inspect
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +14,13 @@ from ckconf.memory import Placement, Step
 from ckconf.memory.meter import bucket_bytes, held_storages
 from ckconf.memory.step import device_of
 from ckconf.policy import Policy
+from ckconf.supervision.optimizers import rebuilt, unwrapped
 from ckconf.transform import Assignment, assign
 from ckconf.transform.tree import build_tree
 
 
 class Training:
-    """The policy goes on `models`. `others` only count, and may be deleted meanwhile.
+    """The policy goes on `models`. `others` and the optimizers only count, and may be deleted meanwhile.
 
     An `outline` is for ckconf's own trainer: it is estimated in the model's place, and nothing else in the
     process is of the run.
@@ -35,16 +35,31 @@ class Training:
         placement: Placement | None = None,
         outline: nn.Module | None = None,
     ) -> None:
-        self.models, self.optimizers = [model], unwrapped(optimizers)
+        self.models = [model]
         self.placement, self.outline = placement or Placement(), outline
         self.has_several = False  # so only the whole first step shows what the policy does
         self.is_lenient = False  # a rule may come to nothing on one model, since it suits another
         self.worst_case: Step | None = None  # the user's own description of it, which is taken as it is
         self._others: list[weakref.ref[nn.Module]] = []
+        self._optimizers: list[weakref.ref[Optimizer]] = []
         self.add_others(others)
+        self.add_optimizers(unwrapped(optimizers))
 
     def add_others(self, others: Iterable[nn.Module]) -> None:
         self._others += map(weakref.ref, others)
+
+    def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
+        self._optimizers += map(weakref.ref, optimizers)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [each for reference in self._optimizers if (each := reference()) is not None]
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """Of the state that is now on the device."""
+        states = [list(optimizer.state.values()) for optimizer in self.optimizers]
+        return sum(held_storages(states, None, [self.device]).values())
 
     @property
     def is_own(self) -> bool:
@@ -110,7 +125,7 @@ class Training:
         # A third forward peaks no higher than the second.
         step = replace(step, others=self.traced_others, accumulate=min(step.accumulate, 2))
         trainable = [each for each in step.parameters(self.root) if each.requires_grad]
-        return replace(step, optimizer=_rebuilt(self.optimizers, trainable) if step.gradients else None)
+        return replace(step, optimizer=rebuilt(self.optimizers, trainable) if step.gradients else None)
 
     def assignments(self, policy: Policy) -> list[Assignment]:
         if len(self.models) == 1 and not self.is_lenient:
@@ -147,42 +162,3 @@ def is_sharded(model: nn.Module) -> bool:
     return any(
         type(each).__name__.startswith(("FSDP", "FullyShardedDataParallel")) for each in model.modules()
     )
-
-
-def unwrapped(optimizers: Iterable[Any]) -> list[Optimizer]:
-    """The optimizers inside accelerate's and Lightning's wrappers, less those with nothing to update."""
-    found = []
-    for optimizer in optimizers:
-        while hasattr(optimizer, "optimizer"):
-            optimizer = optimizer.optimizer
-        if isinstance(optimizer, Optimizer) and optimizer.param_groups:
-            found.append(optimizer)
-    return found
-
-
-def _rebuilt(optimizers: Sequence[Optimizer], trainable: Sequence[nn.Parameter]) -> Callable[..., Any] | None:
-    """For `Step`: builds optimizers with the classes, groups and settings of the trainer's own."""
-    places = {id(parameter): place for place, parameter in enumerate(trainable)}
-    recipes = []
-    for optimizer in optimizers:
-        accepted = inspect.signature(type(optimizer)).parameters
-        groups = [
-            {key: value for key, value in group.items() if key != "param_names"}
-            | {"params": [places[id(each)] for each in group["params"] if id(each) in places]}
-            for group in optimizer.param_groups
-        ]
-        if any(group["params"] for group in groups):
-            recipes.append(
-                (type(optimizer), groups, {k: v for k, v in optimizer.defaults.items() if k in accepted})
-            )
-
-    def build(parameters: Sequence[nn.Parameter]) -> list[Optimizer]:
-        return [
-            kind(
-                [group | {"params": [parameters[place] for place in group["params"]]} for group in groups],
-                **settings,
-            )
-            for kind, groups, settings in recipes
-        ]
-
-    return build if recipes else None

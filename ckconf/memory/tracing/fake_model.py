@@ -204,6 +204,8 @@ def _deactivate(tracer: Tracer) -> None:
     tracer.forget_adopted()
     for tensor, grad in tracer.external_tensors.values():
         tensor.grad = grad
+        if tensor.requires_grad:  # the cache may have a shape tensor for its cast
+            torch.clear_autocast_cache()
     tracer.external_tensors.clear()
 
 

@@ -171,6 +171,9 @@ class _Recording:
     def _mark(self, phase: Phase) -> None:
         if phase != "backward":
             self._label_gradients()
+        if phase == "forward" and self._fake.step.needs_lead_in:  # whose work is the last step's
+            self._ledger.flops = self._ledger.recomputed_flops = 0
+            self._trace.products.clear()
         if phase != "forward" and self._fake.parallelism.kind:
             label_weights(self._fake.paths)
         made = self._ledger.allocations[self._first_of_phase :]
