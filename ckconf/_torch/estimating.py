@@ -117,6 +117,19 @@ def is_only_composite(op: OpOverload) -> bool:
 
 
 @needed_for(ESTIMATES)
+def taking_a_generator(op: OpOverload) -> OpOverload | None:
+    """The overload that has the op's arguments, and the keyword `generator`."""
+
+    def others(overload: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "generator"]
+
+    for overload in (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads()):
+        has_one = any(a.name == "generator" and a.kwarg_only for a in overload._schema.arguments)
+        if has_one and others(overload) == others(op):
+            return overload  # type: ignore[no-any-return]
+    return None
+
+
 def kernel_of(op: OpOverload, key: str, *args: Any, **kwargs: Any) -> Any:
     """Calls the kernel that is registered for a dispatch key, whatever the arguments are."""
     return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from ckconf.memory import Step
-from ckconf.memory.state import Holdings, random_state_kept
+from ckconf.memory.draws import random_state_kept
+from ckconf.memory.state import Holdings
 
 _MOST_ROWS = 1_000
 

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.training_args import ParallelMode
 
+from ckconf.errors import BudgetError
 from ckconf.integrations.adapter import Adapter
 from ckconf.integrations.evaluation import longest_evaluation
 from ckconf.integrations.steps import Calls, CallWatcher
@@ -25,6 +26,10 @@ from ckconf.transform.tree import build_tree
 __all__ = ["PolicyCallback"]
 
 _CallWatcher = CallWatcher  # the name in models that version 0.1 pickled during training
+
+
+class _BatchTooLarge(BudgetError, RuntimeError):
+    """accelerate tries a smaller batch after a `RuntimeError` that says " out of memory."."""
 
 
 class PolicyCallback(Adapter, TrainerCallback):
@@ -69,6 +74,17 @@ class PolicyCallback(Adapter, TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         self.supervisor.finish(is_compiled=args.torch_compile)
 
+    def _may_shrink_batch(self, trainer: Any) -> bool:
+        """Not on one rank of several, whose peers would go on, nor for a missed `min_saving`."""
+        args, record = trainer.args, self.supervisor.record
+        is_too_large = record.policy.validate.min_saving is None or record.report()["fits"] is False
+        return (
+            args.auto_find_batch_size
+            and args.world_size == 1
+            and trainer._train_batch_size > 1
+            and is_too_large
+        )
+
     def _watch(self, trainer: Any, model: nn.Module, accumulate: int) -> None:
         """A callback is shown neither the batch nor an exception, so two methods are wrapped meanwhile."""
         supervisor, training_step, compute_loss = self.supervisor, trainer.training_step, trainer.compute_loss
@@ -97,6 +113,12 @@ class PolicyCallback(Adapter, TrainerCallback):
                 self._before_batch(step, has_fallback=True)
             except NoEstimate:
                 self._traces_loss[gradients] = False
+            except BudgetError as error:
+                if not (gradients and self._may_shrink_batch(trainer)):
+                    raise
+                supervisor.record.withdraw_failure()
+                supervisor.record.inform(f"{error} The trainer will try a smaller batch.")
+                raise _BatchTooLarge(f"{error} That counts as out of memory.") from None
             if gradients and self._foresees_evaluation:
                 self._foresees_evaluation = False
                 if evaluation := longest_evaluation(trainer):

@@ -12,9 +12,9 @@ from ckconf.memory.limits import Limits
 from ckconf.memory.measurement import measure
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.placement import Placement
+from ckconf.memory.preservation import preserved
 from ckconf.memory.results import Estimate, Measurement, Sample
 from ckconf.memory.sequence_length import LongestSequence, longest_sequence
-from ckconf.memory.state import preserved
 from ckconf.memory.step import Step, build_optimizer, run_step
 from ckconf.memory.validation import Validation, check_estimate, check_measurement, validate
 

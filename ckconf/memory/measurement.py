@@ -12,8 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ckconf import runtime
 from ckconf.devices.gauges import check_measurable, empty_cache, peak_counters_kept
 from ckconf.memory.meter import PeakMeter
+from ckconf.memory.preservation import preserved
 from ckconf.memory.results import Measurement, Phase
-from ckconf.memory.state import clear_gradients, leaves_of, nodes_behind, preserved
+from ckconf.memory.state import clear_gradients, leaves_of, nodes_behind
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, loss_in, run_step
 from ckconf.memory.trial import Trial
 
@@ -35,7 +36,7 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     with (
         peak_counters_kept(device),
         torch.inference_mode(False),
-        preserved(model, (step.batch, step.others)),
+        preserved(model, step),
         _outsiders_spared(step) as step,
         trial.on(model) as regions,
     ):
@@ -56,7 +57,7 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
 
 @contextmanager
 def _outsiders_spared(step: Step) -> Iterator[Step]:
-    """The loss may reach weights that are not the model's, such as a critic's. They keep their gradients."""
+    """The loss may reach weights past all that is preserved, as in a library. They keep their gradients."""
     # Weakly, since a leaf may be an activation that the step has detached.
     gradients = WeakIdKeyDictionary()
     searched = False

@@ -1,19 +1,15 @@
 """Finding what a model or a batch holds, and putting it all back after a trial step."""
 
-import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from ckconf._torch.estimating import inner_tensors, versions_kept
+from ckconf._torch.estimating import inner_tensors
 from ckconf._torch.modules import MODULE_TABLES
 from ckconf.runtime.replay.containers import CONTAINERS
-from ckconf.runtime.replay.randomness import torch_streams
 from ckconf.runtime.replay.walk import Walk
 
 # A model may point at its trainer, and that at everything. This bound stops the walk short of it, and
@@ -113,47 +109,3 @@ def clear_gradients(model: nn.Module, batch: Any) -> None:
     for tensor in (*model.parameters(), *Holdings(batch).tensors):
         if tensor.is_leaf:
             tensor.grad = None
-
-
-@contextmanager
-def random_state_kept(holdings: Holdings) -> Iterator[None]:
-    """Puts back torch's, Python's and NumPy's random state, and that of the held generators."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    generators = [*torch_streams(tensor.device for tensor in holdings.tensors), *holdings.generators]
-    states = [(generator, generator.get()) for generator in generators]
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for generator, state in states:
-            generator.set(state)
-
-
-@contextmanager
-def preserved(model: nn.Module, batch: Any = None) -> Iterator[None]:
-    """Lets real steps run, then puts back weights, gradients, buffers, attributes, batch and random state.
-
-    Gradients are `None` on entry. The copies wait in host memory.
-    """
-    holdings = Holdings(model, batch)
-    leaves = [(tensor, tensor.grad) for tensor in holdings.tensors if tensor.is_leaf]
-    # An expanded tensor cannot be written to, by the step or by us.
-    writable = [part for part in dense_parts(holdings.tensors) if not _is_expanded(part) and not part.is_meta]
-    values = [(part, part.data, part.detach().to("cpu", copy=True)) for part in writable]
-    try:
-        for leaf, _ in leaves:
-            leaf.grad = None
-        with random_state_kept(holdings), versions_kept(holdings.tensors):
-            yield
-    finally:
-        holdings.put_back()
-        for tensor, data, value in values:
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.data = data.copy_(value)
-        for leaf, grad in leaves:
-            leaf.grad = grad
-
-
-def _is_expanded(tensor: torch.Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

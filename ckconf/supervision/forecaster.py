@@ -138,7 +138,9 @@ class Forecaster:
             return False
         self._planning.tiles = tiles
         self._adopt(policy)
-        record.inform(f"planned again, for evaluation: {policy.description}")
+        record.inform(
+            f"planned again, with the tiles that evaluation needs: {', '.join(r.name for r in tiles)}."
+        )
         return True
 
     def _adopt(self, policy: Policy) -> None:

@@ -22,7 +22,7 @@ from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 # Recomputing saves nothing with gradients off. These rules of `long_context` do, from the fewest to all.
 _TILED = (("head",), ("mlp", "head"), ("adapters", "norms", "mlp", "head"))
-_FOR_EVALUATION = " It has tiles for evaluation, which round otherwise."
+_FOR_EVALUATION = " Tiles were then added for evaluation; they round otherwise."
 
 
 @dataclass

@@ -189,6 +189,11 @@ class Record:
         self._failure = self._failure or error
         self.publish()
 
+    def withdraw_failure(self) -> None:
+        """For one that the trainer answers by starting again."""
+        self._failure = None
+        self.publish()
+
     def publish(self) -> None:
         if self._publish is not None:
             self._publish(self.report())

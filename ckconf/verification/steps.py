@@ -13,7 +13,7 @@ from torch import nn
 from ckconf import runtime
 from ckconf.devices.gauges import peak_counters_kept
 from ckconf.errors import CkconfError, RecomputeError
-from ckconf.memory.state import preserved
+from ckconf.memory.preservation import preserved
 from ckconf.memory.step import Step, build_optimizer, check_arguments, device_of, run_step
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import PolicyLike, load_policy
@@ -97,7 +97,7 @@ def verify(model: nn.Module, step: Step, policy: PolicyLike | None = None) -> Ve
             "verify runs real steps, and the model is on the meta device. Give it real weights."
         )
     loaded = None if policy is None else load_policy(policy)
-    with peak_counters_kept(device), preserved(model, step.batch), applied(model, loaded) as regions:
+    with peak_counters_kept(device), preserved(model, step), applied(model, loaded) as regions:
         return _Trials(model, step, regions).run()
 
 
@@ -161,7 +161,7 @@ class _Trials:
     @contextmanager
     def _trial(self, *, plain: bool) -> Iterator[None]:
         with (
-            preserved(self.model, self.step.batch),
+            preserved(self.model, self.step),
             _repeatable_seeds(),
             runtime.installed(self.model, {}) if plain else nullcontext(),
         ):

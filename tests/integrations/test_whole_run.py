@@ -183,3 +183,21 @@ def test_near_the_edge_a_run_is_refused_or_completes(stub):
     code += "print(*(each['outcome'] for each in sweep('lightning', 'full', 3)))"
     done = subprocess.run([sys.executable, "-c", code], cwd=REPOSITORY, capture_output=True, text=True)
     assert set(done.stdout.split()[-3:]) == {"completed", "refused"}, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_a_trainer_that_finds_its_batch_size_finds_one_within_the_budget(tmp_path):
+    def trainer(size, *callbacks):
+        made = trainer_for(llama(), tmp_path, callbacks, rows(*[128] * 4))
+        made.args.per_device_train_batch_size = made._train_batch_size = size
+        made.args.auto_find_batch_size = True
+        return made
+
+    model = llama()
+    tokens = torch.ones(3, 128, dtype=torch.long)
+    step = ckconf.Step({"input_ids": tokens, "labels": tokens}, zoo.own_loss, torch.optim.AdamW)
+    budget = int(0.9 * ckconf.measure(model, step, "full").peak_bytes)
+    (found := trainer(3, PolicyCallback(limited(budget=f"{budget}B")))).train()
+    assert found._train_batch_size == 2
+    with pytest.raises(ckconf.BudgetError, match="over the budget"):
+        trainer(1, PolicyCallback(limited(budget="1KiB"))).train()

@@ -165,3 +165,40 @@ class Scaled(nn.Module):
 def test_blocks_with_tiles_are_spared_from_the_first_estimate_on(estimate):
     policy = {"rules": {"norms": {"match": {"type": "Scaled"}, "mode": "tiled", "rows": 100}}}
     assert estimate(Stack(Projected), step_of(), policy, target="h100")[1]
+
+
+def hook_a_layer(block, kept):
+    return block.mlp[0].register_forward_hook(lambda _, args, output: kept.append(output)).remove
+
+
+def hook_every_module(block, kept):
+    def keep(module, args, output):
+        kept.extend([output] * (module is block.mlp[0]))
+
+    return nn.modules.module.register_module_forward_hook(keep).remove
+
+
+def freeze(block, kept):
+    block.requires_grad_(False)
+    return lambda: None
+
+
+def replace_a_layer(block, kept):
+    block.mlp[1] = nn.Identity()
+    return lambda: None
+
+
+@pytest.mark.parametrize("change", [hook_a_layer, hook_every_module, freeze, replace_a_layer])
+def test_what_the_loss_does_to_a_middle_block_is_traced(estimate, change):
+    def loss(model, x):
+        undo = change(model.layers[4], kept := [])
+        try:
+            return model(x) + sum(each.softmax(-1).square().mean() for each in kept)
+        finally:
+            undo()
+
+    assert not estimate(Stack(), ckconf.Step(torch.randn(512, 32), loss))[1]
+
+
+def test_what_it_does_to_all_leaves_them_alike(estimate):
+    assert estimate(Stack(), ckconf.Step(torch.randn(512, 32), lambda model, x: model.eval()(x)))[1]

@@ -3,8 +3,10 @@
 import itertools
 import random
 import threading
+import warnings
 import weakref
-from functools import cache, partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -199,3 +201,92 @@ def test_weights_that_accelerate_offloads_count_only_while_they_are_in():
     truth = ckconf.measure(model, step).peak_bytes
     assert ckconf.estimate(model, step).peak_bytes == pytest.approx(truth, rel=0.02)
     assert all(each.is_meta for each in frozen.parameters())
+
+
+DRAWS = {
+    "python": (lambda: random.random(), random.seed),
+    "numpy": (lambda: np.random.rand(), np.random.seed),
+    "torch": (lambda: torch.rand(2).sum().item(), torch.manual_seed),
+}
+
+
+@pytest.mark.parametrize("drawer", ["loader", "loss"])
+@pytest.mark.parametrize("source", DRAWS)
+def test_a_loaders_thread_does_not_draw_its_samples_again(source, drawer):
+    (draw, seed), model = DRAWS[source], network()
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(int).result()
+
+        def loss(model, x):
+            loader.submit(draw).result() if drawer == "loader" else (seed(1), draw())
+            return model(x).sum()
+
+        step = step_of(loss)
+        seed(0)
+        expected = [draw(), draw()]
+        seed(0)
+        ckconf.estimate(model, step)
+        assert draw() == expected[drawer == "loader"]
+
+
+@cache
+def table(rows, *, scale):
+    return torch.randn(rows, 64) * scale
+
+
+class Tabled(nn.Linear):
+    @staticmethod
+    @lru_cache
+    def shift(rows):
+        return torch.arange(rows)[:, None]
+
+    def forward(self, x):
+        return super().forward(x + table(len(x), scale=2) + self.shift(len(x)))
+
+
+def test_a_cached_function_keeps_what_it_had_and_gets_no_shape_tensor():
+    model, known = Tabled(64, 64), table(8, scale=2)
+    for rows in 8, 16:
+        ckconf.estimate(model, step_of(rows=rows))
+    assert table(8, scale=2) is known and table.cache_info().currsize == 1
+    assert type(model(torch.ones(16, 64))) is torch.Tensor and type(Tabled.shift(16)) is torch.Tensor
+
+
+def test_a_cached_function_is_not_run_for_what_it_has():
+    @lru_cache(4, typed=True)
+    def load(name, *, size):
+        assert not loads
+        loads.append(name)
+        return torch.ones(size)
+
+    loads = []
+    load("mean", size=64)
+    ckconf.estimate(network(), step_of(lambda model, x: model(x - load("mean", size=64)).sum()))
+    assert load.cache_info().misses == 1
+
+
+def test_measure_puts_back_all_that_the_step_reaches():
+    model, noise, critic, calls = Noisy(64, 64), torch.Generator().manual_seed(0), nn.BatchNorm1d(64), 0
+    optimizers = {each: torch.optim.AdamW([each]) for each in model.parameters()}
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(lambda each: optimizers[each].step())
+
+    def loss(model, x):
+        nonlocal calls
+        calls += 1
+        return critic(model(x + torch.randn(x.shape, generator=noise))).square().mean()
+
+    def state():
+        counts = calls, CALLS, Noisy.made, len(HISTORY), [len(each.state) for each in optimizers.values()]
+        return counts, noise.get_state().tolist(), GENERATOR.bit_generator.state, critic.running_mean.tolist()
+
+    before = state()
+    ckconf.measure(model, step_of(loss))
+    assert state() == before
+
+
+def test_measure_does_not_write_to_a_data_set_that_is_mapped_for_reading(tmp_path):
+    np.save(tmp_path / "means.npy", np.full(64, np.nan, np.float32))
+    with warnings.catch_warnings(action="ignore"):
+        means = torch.from_numpy(np.load(tmp_path / "means.npy", mmap_mode="r"))
+    assert ckconf.measure(network(), step_of(lambda model, x: model(x - means).sum())).peak_bytes

@@ -24,9 +24,11 @@ from torch import Tensor, nn
 from ckconf._torch.copying import gradient_hooks, scripted_copy
 from ckconf._torch.estimating import inner_tensors
 from ckconf.memory.tracing import namespaces
+from ckconf.memory.tracing.cached import with_own_cache
 from ckconf.memory.tracing.namespaces import Variable, is_users
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
+from ckconf.runtime.replay.scope import CACHED_FUNCTION
 
 # A model may point at its trainer, and that at a data set. Past these bounds, data is shared.
 _MOST_RECORDS = 1_000  # in a list
@@ -65,15 +67,23 @@ class Copier:
     def __call__(self, value: Any, *, whole: Any = None) -> Any:
         """The copy of `value`. `whole` is a part of it, such as the batch, of which no data may be shared."""
         for root, self._shares_records in ((whole, False), (value, True)):
-            self._pending = [root]
-            for each in self._pending:  # breadth first, so that the bound cuts off what is farthest
-                if id(each) not in self._met and len(self._met) < _MOST_OBJECTS:
-                    self._met[id(each)] = each
-                    self._visit(each)
+            self._walk(root)
         for fill in (*self._attributes, *self._items, *reversed(self._states)):
             fill()
         self._attributes, self._items, self._states = [], [], []
         return self._copy_of(value)
+
+    @classmethod
+    def reached_from(cls, value: Any) -> tuple[list[Any], list[Variable]]:
+        """The program's objects and variables that a copy of `value` would have its own of."""
+        unused = torch.empty(0)
+        copier = cls(lambda tensor: unused)
+        copier._walk(value)
+        found = [copier._met[key] for key in copier._copies]
+        cells = [namespaces.variable_in(each) for each in found if type(each) is CellType]
+        objects = [each for each in found if not type(each).__module__.startswith("ckconf.")]
+        copier._attributes, copier._items, copier._states = [], [], []  # cycles, which would hold all that
+        return objects, [*copier._variables.values(), *cells]
 
     def hand_over(self, stack: ExitStack) -> None:
         """Binds the program's variables to the copies until `stack` closes, and lets go of the copies."""
@@ -84,6 +94,13 @@ class Copier:
         self._copies, self._met, self._pending = {}, {}, []
 
     # First each mutable object gets an empty copy, and what it holds is queued.
+
+    def _walk(self, root: Any) -> None:
+        self._pending = [root]
+        for each in self._pending:  # breadth first, so that the bound cuts off what is farthest
+            if id(each) not in self._met and len(self._met) < _MOST_OBJECTS:
+                self._met[id(each)] = each
+                self._visit(each)
 
     def _queue(self, values: Iterable[Any]) -> None:
         self._pending += [each for each in values if type(each) not in ATOMS]
@@ -102,6 +119,8 @@ class Copier:
             self._queue(value)
         elif kind is MethodType:
             self._queue((value.__func__, value.__self__))
+        elif kind is CACHED_FUNCTION:
+            self._queue([value.__wrapped__] if _is_users_cache(value) else [])
         elif kind is BuiltinMethodType:
             self._queue([value.__self__])
         elif kind is weakref.ref or kind in weakref.ProxyTypes:
@@ -247,6 +266,8 @@ class Copier:
             return kind(items) if hasattr(kind, "n_sequence_fields") else tuple.__new__(kind, items)
         if kind is MethodType:
             return MethodType(self._copy_of(value.__func__), self._copy_of(value.__self__))
+        if kind is CACHED_FUNCTION and _is_users_cache(value):
+            return with_own_cache(value, self._copy_of(value.__wrapped__))
         if kind is BuiltinMethodType and (owner := self._copy_of(value.__self__)) is not value.__self__:
             return getattr(owner, value.__name__)
         if kind is weakref.ref or kind in weakref.ProxyTypes:
@@ -265,6 +286,10 @@ class _Unreadable:
 
     def __next__(self) -> NoReturn:
         raise UnknownValueError("it reads from an iterator, whose items the real steps would then miss")
+
+
+def _is_users_cache(cached: Any) -> bool:
+    return type(cached.__wrapped__) is FunctionType and is_users(cached.__wrapped__.__module__)
 
 
 def _referent(reference: Any) -> Any:

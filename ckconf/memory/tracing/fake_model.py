@@ -13,9 +13,11 @@ from ckconf import runtime
 from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
+from ckconf.memory.draws import random_state_kept
 from ckconf.memory.sharding import through_objective
-from ckconf.memory.state import Holdings, dense_parts, random_state_kept, storage_bytes_in_use
+from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
+from ckconf.memory.tracing.cached import shared_caches_cleaned
 from ckconf.memory.tracing.copier import Copier
 from ckconf.memory.tracing.hosted import accelerate_offloads, follow_offloading
 from ckconf.memory.tracing.ledger import Kind
@@ -133,7 +135,8 @@ def fake_model(
     given = [*step.parameters(model), *model.buffers(), *Holdings(step.batch).tensors]
     tracer.meta_is_device = any(each.is_meta for each in given) and not any(map(accelerate_offloads, modules))
     with ExitStack() as stack:
-        stack.enter_context(random_state_kept(Holdings(given)))
+        stack.enter_context(random_state_kept(Holdings(given), is_traced=True))
+        stack.enter_context(shared_caches_cleaned(modules))
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
         adapt_bitsandbytes(stack, tracer)

@@ -64,6 +64,40 @@ def like_blocks(
             yield group
 
 
+class Changes:
+    """What is done to a block between its calls, as when a loss hooks a layer or switches one off."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+        self.forget()
+
+    def forget(self) -> None:
+        self._before = self._read()
+
+    def take(self) -> dict[Hashable, Hashable]:
+        """Those since this or `forget` was last called. They are equal for blocks that are still alike."""
+        before, now = self._before, self._read()
+        self._before = now
+        changed = (key for key in before.keys() | now.keys() if not _are_same(before.get(key), now.get(key)))
+        return {key: _shape_of(now.get(key), _DEEPEST, {}) for key in changed}
+
+    def _read(self) -> dict[Hashable, list[Any]]:
+        found: dict[Hashable, list[Any]] = {}
+        for path, module in self._block.named_modules():
+            for name, value in vars(module).items():
+                if name == "_parameters":
+                    weights = [each for each in value.values() if each is not None]
+                    hooks = (hook for each in weights for _, hook in gradient_hooks(each))
+                    found[path, name] = [*(each.requires_grad for each in weights), *hooks]
+                elif not isinstance(value, dict) or value:
+                    found[path, name] = list(value.values()) if isinstance(value, dict) else [value]
+        return found
+
+
+def _are_same(old: list[Any] | None, new: list[Any] | None) -> bool:
+    return old is not None and new is not None and list(map(id, old)) == list(map(id, new))
+
+
 def _shape_of(value: Any, depth: int, known: dict[int, Any]) -> Hashable:
     """Equal for values that a forward would treat alike. What is not understood equals only itself."""
     kind: Any = type(value)

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ckconf.runtime.replay.scope import CACHED_FUNCTION
+
 UNBOUND: Any = object()
 
 _INSTALLED = ("site-packages", "dist-packages")
@@ -60,13 +62,18 @@ def globals_of(function: FunctionType) -> Iterator[Variable]:
 
 
 def cells_of(function: FunctionType) -> Iterator[Variable]:
-    for cell in function.__closure__ or ():
-        yield Variable((id(cell), ""), contents_of(cell), partial(bind_cell, cell))
+    return map(variable_in, function.__closure__ or ())
+
+
+def variable_in(cell: CellType) -> Variable:
+    return Variable((id(cell), ""), contents_of(cell), partial(bind_cell, cell))
 
 
 def attributes_of(cls: type) -> Iterator[Variable]:
     for name, value in vars(cls).items():
-        if not name.startswith("__") and not hasattr(type(value), "__get__"):
+        if not name.startswith("__") and (
+            type(value) is CACHED_FUNCTION or not hasattr(type(value), "__get__")
+        ):
             yield Variable((id(cls), name), value, partial(_bind_attribute, cls, name))
 
 

@@ -40,7 +40,7 @@ _AS_EAGER = (
     "compiled code runs as in eager mode. `torch.compile` fuses ops and chooses what to save, so the real "
     "peak may be far from this one: check it with ckconf.measure"
 )
-_NOT_COPIED = "through something that cannot be copied, such as a library's global or a cached function"
+_NOT_COPIED = "through something that cannot be copied, such as a library's global or a function's cache"
 
 
 def guard_the_program(

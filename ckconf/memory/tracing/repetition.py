@@ -18,10 +18,11 @@ from torch import Tensor, nn
 
 from ckconf import runtime
 from ckconf._torch.estimating import running_node_number
+from ckconf._torch.modules import global_hooks
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.fake_model import FakeModel
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Mark, Span
-from ckconf.memory.tracing.likeness import Unlike, like_blocks
+from ckconf.memory.tracing.likeness import Changes, Unlike, like_blocks
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of
 from ckconf.memory.tracing.tracer import TracedOp, Tracer
 from ckconf.runtime.layout import Layout
@@ -52,7 +53,7 @@ class _Run:
     """One call of a block that really ran, and its backward."""
 
     path: str
-    arguments: Hashable
+    arguments: Hashable  # with what had been done to the block since its last call
     input: Allocation
     since: Mark | None  # while its forward or backward is under way
     forward: Span = field(init=False)
@@ -154,6 +155,7 @@ class _Group:
             block.forward = partial(self._run, block, block.forward)
         for block in self.blocks[1:-1]:
             block.forward = self._shells[block].forward if self._offloads else partial(self._repeat, block)
+        self._changes = {block: Changes(block) for block in self.blocks}
 
     def confirm(self) -> None:
         _require(all(len(runs) == 2 for runs in self._passes) and not any(r() for r in self._freed_early))
@@ -171,6 +173,10 @@ class _Group:
             run = self._inner.get(info_of(tensor).allocation)
             _require(run is None or run.since is not None)
 
+    def _with_changes(self, block: nn.Module, arguments: Hashable) -> Any:
+        _require(not global_hooks())  # one may pick out a layer
+        return arguments, self._changes[block].take()
+
     def _mark(self) -> Mark:
         self._tracer.settle()
         return self._ledger.mark()
@@ -181,11 +187,13 @@ class _Group:
         if running_node_number() is not None:  # the model's own checkpointing runs it again
             return forward(*args, **kwargs)
         hidden, arguments = _split(args, kwargs)
+        arguments = self._with_changes(block, arguments)
         reads, start = self._tracer.reads, self._mark()
         run = _Run(self._paths[block], arguments, info_of(hidden).allocation, start)
         with offloaded_bytes() as host:
             result = forward(*args, **kwargs)
         run.forward, run.since = self._ledger.span(start, self._mark()), None
+        self._changes[block].forget()  # what its forward does to it, each would
         outputs = leaves([result], Tensor)
         _require(len(outputs) == 1)
         run.output, run.trains = _Made.of(outputs[0]), outputs[0].requires_grad
@@ -240,7 +248,7 @@ class _Group:
             make = partial(first.output.again, self._tracer, self._ledger.allocate(0, "temporaries", ""))
             output = _Repeated.apply(hidden, make, True, None)
             return mapped(first.result, _Made, lambda _: output)
-        runs = self._open_pass(arguments)
+        runs = self._open_pass(self._with_changes(block, arguments))
         first = runs[0]
         copies = self._ledger.repeat(first.forward, {}, first.path, self._paths[block])
         for each in filter(self._inner.__contains__, first.forward.made):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ckconf._torch.estimating import taking_a_generator
 from ckconf._torch.ops import OpOverload, aten
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.runtime.layout import Layout
@@ -174,6 +175,9 @@ def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.UntypedStorage:
 def run_for_real(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs the op on the CPU. Draws don't depend on the caller's random state, and leave it alone."""
     kwargs = {**kwargs, **{key: new for key, new in _ON_CPU.items() if key in kwargs}}
+    if _drawn(op) and (seeded := taking_a_generator(op)):  # another thread may be using the default one
+        with torch.no_grad():
+            return seeded(*args, **kwargs | {"generator": torch.Generator().manual_seed(0)})
     with torch.no_grad(), torch.random.fork_rng([], enabled=bool(_drawn(op))):
         if _drawn(op):
             torch.default_generator.manual_seed(0)

@@ -1,0 +1,264 @@
+"""A plain loop under a supervisor, as `ckconf run` joins them, against the same loop without one."""
+
+import gc
+import weakref
+from contextlib import suppress
+
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+from ckconf.integrations.steps import Calls
+from ckconf.supervision.batches import CallLoss
+from ckconf.supervision.optimizers import rebuilt
+from ckconf.supervision.planning import Planning
+from ckconf.supervision.record import Record
+from ckconf.supervision.supervisor import Supervisor
+from ckconf.supervision.training import Training
+from tests.integrations.peaks import peak_of
+from tests.memory.truth import allocator_peak
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x):
+        return x + self.mlp(x)
+
+
+def network(width=64):
+    torch.manual_seed(0)
+    return nn.Sequential(*(Block(width) for _ in range(4)))
+
+
+def supervised(models, optimizers, policy="none", planning=None, **limits):
+    supervisor = Supervisor({"defaults": [policy], "validate": limits}, planning=planning)
+    training = Training(models[0], optimizers)
+    training.models += models[1:]
+    supervisor.start(training, Record(supervisor.policy, lambda report: None))
+    calls = Calls(supervisor)
+    for model in models:
+        calls.watch(model)
+    optimizers[-1].register_step_post_hook(lambda *_: supervisor.end_step())
+    return supervisor
+
+
+def ended(supervisor):
+    supervisor.finish()
+    supervisor.record.close()
+    return supervisor.record.report()
+
+
+def weight_bytes(model):
+    return sum(each.nbytes for each in model.parameters())
+
+
+def train(model, optimizer, order, rows=256, device="cpu"):
+    """`order` has a letter for each of forward, backward, step, and zero_grad with or without freeing."""
+    for letter in order:
+        if letter == "f":
+            loss = model(torch.ones(rows, 64, device=device)).mean()
+        elif letter == "b":
+            loss.backward()
+        elif letter == "s":
+            optimizer.step()
+        else:
+            optimizer.zero_grad(set_to_none=letter == "z")
+
+
+@pytest.mark.parametrize("order", ["fbsz", "zfbs", "fzbs", "fbfbsz", "fbs0", "f0bs"])
+def test_the_estimate_has_the_gradients_that_the_loop_keeps(order):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    truth = weight_bytes(model) + peak_of(lambda: train(model, optimizer, order * 3))[1]
+    optimizer.zero_grad()
+    supervisor = supervised([model], [optimizer], budget="1GiB")
+    train(model, optimizer, order * 3)
+    assert ended(supervisor)["validated_peak_bytes"] == pytest.approx(truth, rel=0.01)
+
+
+def test_a_step_with_a_late_zero_grad_has_the_work_of_one():
+    model, steps = (
+        network(),
+        [
+            ckconf.Step(torch.ones(256, 64), lambda m, x: m(x).mean(), late_zero_grad=each)
+            for each in (False, True)
+        ],
+    )
+    early, late = (ckconf.estimate(model, each) for each in steps)
+    assert late.flops == early.flops and late.peak_bytes > early.peak_bytes
+    assert late.peak_bytes == pytest.approx(ckconf.measure(model, steps[1]).peak_bytes, rel=0.005)
+
+
+@pytest.mark.parametrize(("clears", "deletes"), [(True, False), (False, False), (True, True)])
+def test_evaluation_counts_what_training_has_left_and_no_more(clears, deletes):
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters())
+    supervisor, reference = supervised([model], [optimizer], budget="1GiB"), weakref.ref(optimizer)
+    train(model, optimizer, "zfbs" * 3 + "z" * clears)
+    if deletes:
+        del optimizer
+        gc.collect()
+    assert (reference() is None) == deletes
+    with torch.no_grad():
+        batch = torch.ones(2048, 64)
+        model(batch)
+    found = ended(supervisor)["evaluation_peak_bytes"]
+    with torch.no_grad():
+        truth = batch.nbytes + peak_of(lambda: model(batch))[1]
+    assert found == pytest.approx(
+        truth + (1 + (not clears) + 2 * (not deletes)) * weight_bytes(model), rel=0.005
+    )
+
+
+def test_another_models_gradients_count_against_the_limit():
+    def run(budget):
+        large, small = network(256), network()
+        optimizers = [torch.optim.SGD(each.parameters()) for each in (large, small)]
+        supervisor = supervised([large, small], optimizers, budget=f"{budget}B")
+        try:
+            large(torch.ones(1, 256)).mean().backward()
+            small(torch.ones(1024, 64))
+        finally:
+            supervisor.stop()
+
+    small, large = network(), weight_bytes(network(256))
+    alone = allocator_peak(small, ckconf.Step(torch.ones(1024, 64), lambda m, x: m(x).mean()))
+    run(alone + int(2.1 * large))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        run(alone + int(1.9 * large))
+
+
+class Towers(nn.Module):
+    def __init__(self, form):
+        super().__init__()
+        self.left, self.right, self.scale, self.form = (
+            network(),
+            network(),
+            nn.Parameter(torch.ones([])),
+            form,
+        )
+
+    def forward(self, x):
+        return self.form(self.left(x), self.right(x), self.scale.exp())
+
+
+FORMS = {
+    "scalar last": lambda a, b, scale: (a, b, scale),
+    "scalar first": lambda a, b, scale: (scale, a, b),
+    "mapping": lambda a, b, scale: {"a": a, "penalty": b.mean(), "scale": scale},
+    "loss first": lambda a, b, scale: ((a * b).mean() * scale, a, b),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_a_backward_from_a_models_outputs_reaches_every_weight(form):
+    model = Towers(form)
+    CallLoss([model])(model, [((torch.ones(2, 64),), {})]).backward()
+    assert all(each.grad is not None for each in model.parameters())
+
+
+def test_an_estimate_between_two_calls_leaves_autocasts_cache():
+    def gradients(is_supervised):
+        model = network()
+        optimizer = torch.optim.SGD(model.parameters())
+        supervisor = supervised([model], [optimizer]) if is_supervised else Supervisor(None)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = (model(torch.randn(8, 64)) * model(torch.randn(8, 64))).sum()
+        loss.backward()
+        supervisor.stop()
+        return [each.grad for each in model.parameters()]
+
+    assert all(map(torch.equal, gradients(True), gradients(False)))
+
+
+class Narrow(torch.optim.Optimizer):
+    def __init__(self, params, copies, dtype=torch.float32):
+        super().__init__(params, {"lr": 1.0})
+        self.copies, self.dtype = copies, dtype
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if not self.state[weight]:
+                self.state[weight]["moments"] = weight.new_zeros(self.copies, *weight.shape, dtype=self.dtype)
+
+
+@pytest.mark.parametrize(
+    ("make", "share"), [(lambda weights: Narrow(weights, 2, torch.uint8), 0.5), (torch.optim.Adagrad, 1)]
+)
+def test_an_optimizer_is_traced_with_the_settings_that_it_has(make, share):
+    model = network()
+    optimizer = make(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    step = ckconf.Step(
+        torch.ones(1, 64), lambda m, x: m(x).mean(), rebuilt([optimizer], [*model.parameters()])
+    )
+    state = ckconf.estimate(model, step).by_kind["optimizer state"]
+    assert state == pytest.approx(share * weight_bytes(model), rel=0.001)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiling", [None, False])
+def test_a_plan_gets_the_tiles_that_evaluation_needs(tiling):
+    model, batch = network(16), torch.ones(1, 2**16, 16)
+    optimizer = torch.optim.SGD(model.parameters())
+    with torch.no_grad():
+        budget = int(0.75 * (batch.nbytes + peak_of(lambda: model(batch))[1]))
+
+    def run():
+        supervisor = supervised([model], [optimizer], planning=Planning(budget, options={"tiling": tiling}))
+        for _ in range(2):
+            model(batch[:, :8]).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            with torch.no_grad():
+                model(batch)
+        return ended(supervisor)
+
+    if tiling is False:
+        with pytest.raises(ckconf.BudgetError, match="gradients off"):
+            run()
+    else:
+        assert run()["fits"]
+        with torch.no_grad():
+            assert batch.nbytes + peak_of(lambda: model(batch))[1] < budget
+
+
+def test_a_step_that_fails_is_not_taken_for_evaluation():
+    model = network()
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())], budget="8MiB")
+    model(torch.ones(1, 64)) + torch.ones(2**16, 64)
+    supervisor.stop()
+    supervisor.record.close()
+    assert "so the step holds" in supervisor.record.report()["error"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("module", [torch.cuda, torch.accelerator])
+def test_a_peak_is_read_before_the_script_resets_it(module):
+    model = network().cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    (reset := module.reset_peak_memory_stats)()
+    supervisor = supervised([model], [optimizer], budget="8GiB")
+    train(model, optimizer, "fbsz", device="cuda")
+    torch.empty(2**28, device="cuda")
+    reset()
+    train(model, optimizer, "fbsz", device="cuda")
+    assert ended(supervisor)["measured_peak_bytes"] > 2**30 > torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.cuda
+def test_a_run_that_has_caught_an_out_of_memory_error_is_not_said_to_fit():
+    model = network().cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    supervisor = supervised([model], [optimizer], fits="8GiB")
+    train(model, optimizer, "fbsz", device="cuda")
+    assert supervisor.record.report()["fits"]
+    with suppress(torch.OutOfMemoryError):
+        torch.empty(2**40, device="cuda")
+    torch.cuda.reset_accumulated_memory_stats()
+    report = ended(supervisor)
+    assert report["fits"] is None and "ran out of memory" in report["warnings"][-1]
