@@ -6,6 +6,8 @@ from unittest.mock import patch
 
 import torch
 
+from ckconf._torch.missing import explained
+
 _RESETS = (
     *("_cuda_resetPeakMemoryStats", "_cuda_resetAccumulatedMemoryStats"),
     *("_xpu_resetPeakMemoryStats", "_accelerator_resetPeakStats", "_accelerator_resetAccumulatedStats"),
@@ -24,7 +26,8 @@ def around_resets(around: Callable[[], AbstractContextManager[None]]) -> Iterato
         return run
 
     with ExitStack() as stack:
-        for name in _RESETS:
-            if reset := getattr(torch._C, name, None):
-                stack.enter_context(patch.object(torch._C, name, wrapped(reset)))
+        with explained("measuring a run"):
+            for name in _RESETS:
+                if reset := getattr(torch._C, name, None):  # a build has those of its own devices
+                    stack.enter_context(patch.object(torch._C, name, wrapped(reset)))
         yield

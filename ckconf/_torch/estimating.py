@@ -116,7 +116,6 @@ def is_only_composite(op: OpOverload) -> bool:
     ]
 
 
-@needed_for(ESTIMATES)
 def taking_a_generator(op: OpOverload) -> OpOverload | None:
     """The overload that has the op's arguments, and the keyword `generator`."""
 
@@ -130,6 +129,7 @@ def taking_a_generator(op: OpOverload) -> OpOverload | None:
     return None
 
 
+@needed_for(ESTIMATES)
 def kernel_of(op: OpOverload, key: str, *args: Any, **kwargs: Any) -> Any:
     """Calls the kernel that is registered for a dispatch key, whatever the arguments are."""
     return op._op_dk(getattr(torch._C.DispatchKey, key), *args, **kwargs)

@@ -1,20 +1,19 @@
 """Gives back the random numbers that a trial has drawn, and not those of a loader's thread."""
 
-import functools
 import random
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from ckconf.devices import RandomState
 from ckconf.memory.state import Holdings
+from ckconf.memory.tracing.patches import note_callers
 from ckconf.runtime.replay.randomness import torch_streams
 
 
@@ -61,16 +60,6 @@ def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterato
             for stream in its_streams:
                 stack.callback(put_back, module, stream, stream.get())
         for module in watched:
-            noting = {name: _noting(getattr(module, name), users[module]) for name in _MOVERS[module]}
-            stack.enter_context(patch.multiple(module, **noting))  # type: ignore[call-overload]
+            note_callers(stack, module, _MOVERS[module], users[module])
         stack.callback(note_seed, torch.initial_seed())
         yield
-
-
-def _noting(function: Callable[..., Any], threads: set[int]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def noted(*args: Any, **kwargs: Any) -> Any:
-        threads.add(threading.get_ident())
-        return function(*args, **kwargs)
-
-    return noted

@@ -45,7 +45,10 @@ class Forecaster:
     def validate(self, step: Step, extents: Extents, beside: int, *, is_first: bool) -> Forecast:
         """Raises `BudgetError` unless the step is within the limits, if need be under a new plan."""
         if self._planning and not self._planning.count:
-            self._plan(step, beside + extents.idle_bytes)
+            if step.gradients:
+                self._plan(step, beside + extents.idle_bytes)
+            elif limits := self._planning.limits:
+                self._record.policy = replace(self._record.policy, validate=limits)
         try:
             return self._hold_to_limits(step, extents, beside, is_first)
         except BudgetError:
@@ -110,8 +113,8 @@ class Forecaster:
     @property
     def _may_plan_again(self) -> bool:
         """Sharded ranks must recompute alike, or their collectives would not pair up."""
-        step = self._record.highest
-        return self._planning is not None and not (step and "fsdp" in (step.estimate.parallel or ""))
+        kinds = (each.estimate.parallel or "" for each in self._record.forecasts)
+        return self._planning is not None and not any("fsdp" in kind for kind in kinds)
 
     def _plan(self, step: Step, beside: int) -> None:
         assert self._planning is not None

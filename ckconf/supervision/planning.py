@@ -10,9 +10,10 @@ from torch import nn
 
 from ckconf.cards import CARDS
 from ckconf.memory import Progress, Step, estimate
+from ckconf.memory.room import Room
 from ckconf.planner import plan
 from ckconf.planner.tiling import rules_that_match
-from ckconf.policy import Policy, Rule
+from ckconf.policy import Policy, Rule, Validate
 from ckconf.policy.schema import Match
 from ckconf.policy.units import parse_size_or_share
 from ckconf.supervision.batches import CallLoss, elements_of
@@ -36,6 +37,13 @@ class Planning:
     count: int = 0
     unseen_bytes: int = 0  # by how much real steps have been above their estimate
     tiles: tuple[Rule, ...] = ()  # that evaluation has needed, and so every later plan has
+
+    @property
+    def limits(self) -> Validate | None:
+        """For evaluation that comes before the first plan. A share has no size until then."""
+        if "%" in f"{self.budget}{self.reserve}":
+            return None
+        return Room.of(self.budget, self.reserve).limits
 
     def policy_for(self, training: Training, step: Step, beside: int, progress: Progress) -> Policy:
         root, keywords = training.root, training.placement.keywords

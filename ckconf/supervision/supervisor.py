@@ -225,7 +225,8 @@ class Supervisor:
         return step.gradients and ((self._steps == 0 and _is_under_way(step)) or self.record.highest is None)
 
     def _wants_estimate(self, step: Step) -> bool:
-        if self._planning and (self._planning.waits or not (self._planning.count or step.gradients)):
+        planning = self._planning
+        if planning and (planning.waits or not (planning.count or step.gradients or planning.limits)):
             return False
         return self._estimates[step.gradients] and (self.is_limited or self._is_first(step))
 

@@ -201,8 +201,8 @@ def test_an_optimizer_is_traced_with_the_settings_that_it_has(make, share):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tiling", [None, False])
-def test_a_plan_gets_the_tiles_that_evaluation_needs(tiling):
+@pytest.mark.parametrize(("tiling", "evaluates_first"), [(None, False), (None, True), (False, False)])
+def test_a_plan_gets_the_tiles_that_evaluation_needs(tiling, evaluates_first):
     model, batch = network(16), torch.ones(1, 2**16, 16)
     optimizer = torch.optim.SGD(model.parameters())
     with torch.no_grad():
@@ -210,10 +210,11 @@ def test_a_plan_gets_the_tiles_that_evaluation_needs(tiling):
 
     def run():
         supervisor = supervised([model], [optimizer], planning=Planning(budget, options={"tiling": tiling}))
-        for _ in range(2):
-            model(batch[:, :8]).mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        for trains in not evaluates_first, True:
+            if trains:
+                model(batch[:, :8]).mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
             with torch.no_grad():
                 model(batch)
         return ended(supervisor)

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -84,6 +84,21 @@ def guard_the_program(
     stack.enter_context(patch.object(torch.utils, "swap_tensors", swap_tensors))
     stack.enter_context(patch.object(torch.UntypedStorage, "resize_", resize_))
     stack.enter_context(patch.object(nn.Module, "__call__", call_module))
+
+
+def note_callers(stack: ExitStack, module: object, names: Collection[str], threads: set[int]) -> None:
+    """Adds to `threads` each that calls one of the module's named functions."""
+
+    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            threads.add(threading.get_ident())
+            return function(*args, **kwargs)
+
+        return noted
+
+    for name in names:
+        stack.enter_context(patch.object(module, name, noting(getattr(module, name))))
 
 
 class _Guarded:
