@@ -57,9 +57,3 @@ def conversions_through(
         return around(module, fn, lambda convert: original(module, convert, *args, **kwargs))
 
     return mock.patch.object(nn.Module, "_apply", applied)
-
-
-@explained(WEIGHTS)
-def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether a graph, a view or DDP's reducer refers to the tensor, and would miss a change of its class."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined,no-any-return]

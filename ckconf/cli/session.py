@@ -85,7 +85,7 @@ class Session:
         """For building or moving the real model, which may be larger than its device."""
         settings = self.settings
         if policy is None and (settings.budget is not None or settings.measure):
-            return loading_for_a_plan(settings.offload_weights, settings.train.offload_dir)
+            return loading_for_a_plan(settings.budget, settings.offload_weights, settings.train.offload_dir)
         return loading(policy or self.request.policy, offload_dir=settings.train.offload_dir)
 
     @property

@@ -8,6 +8,7 @@ from torch import nn
 
 from ckconf.jobs.settings import Settings, SettingsError, import_extra
 from ckconf.memory.tracing.quantized import method_of
+from ckconf.runtime.residency.offloaded import kind_of
 from ckconf.transform.roles import modules_of_heads
 
 KNOWN_METHODS = ("bitsandbytes", "torchao")
@@ -90,7 +91,7 @@ def _quantize_with_torchao(model: nn.Module, quantizer: Any) -> None:
 def format_of(model: nn.Module) -> str | None:
     """The name of the format that the model's quantized weights are in, if it has any."""
     for weight in model.parameters():
-        kind = type(weight)
+        kind = kind_of(weight)
         if kind.__module__.startswith(KNOWN_METHODS):
             return getattr(weight, "quant_type", "int8" if kind.__name__ == "Int8Params" else kind.__name__)
     return None

@@ -91,14 +91,19 @@ def held_storages(holders: Any, batch: Any, devices: Container[torch.device]) ->
     tensors = Holdings(holders).tensors
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     sizes = storage_bytes_in_use(Holdings(batch).tensors)
-    storages = (part.untyped_storage() for part in dense_parts(tensors) if not _is_on_disk(part))
+    storages = (each.untyped_storage() for part in dense_parts(tensors) for each in _in_memory(part))
     sizes.update((storage, storage.nbytes()) for storage in storages)
     return {storage.data_ptr(): size for storage, size in sizes.items() if storage.device in devices}
 
 
-def _is_on_disk(tensor: torch.Tensor) -> bool:
-    """A CPU maps such a weight, and the kernel takes its pages back between uses."""
-    return isinstance(tensor, Offloaded) and tensor.part.pager.store.kind == "disk"
+def _in_memory(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What takes memory for it. An offloaded one may have a copy on a GPU, and a CPU only maps a file."""
+    if not isinstance(tensor, Offloaded):
+        return [tensor]
+    part = tensor.part
+    if part.home.is_direct:
+        return [] if part.pager.store.kind == "disk" else [tensor]
+    return [] if (data := part.data) is None else [data]
 
 
 def bucket_bytes(model: nn.Module, device: torch.device) -> int:

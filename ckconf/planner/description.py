@@ -54,4 +54,6 @@ def needed(rules: Sequence[Rule], left_out: Sequence[str]) -> str:
     last = used[-1:] if any(option in WEIGHT_KEYS for option in used) else used
     others = ", and ".join(_WORDS[option] for option in used if option not in last)
     sentences = [f" Nothing fits without {_WORDS[option]}." for option in last]
-    return "".join(sentences) + (f" To need less of that, it also uses {others}." if others else "")
+    sentences += [f" To need less of that, it also uses {others}."] * bool(others)
+    sentences += [" Given `offload_weights`, a plan may be faster."] * (last == ["offload_weights"])
+    return "".join(sentences)

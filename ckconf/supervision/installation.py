@@ -14,6 +14,7 @@ from ckconf.report.documents import assignment_document
 from ckconf.supervision.record import Record
 from ckconf.supervision.training import Training
 from ckconf.transform import Assignment, Handle, idle_notes, install
+from ckconf.transform.handle import NO_ROOM
 from ckconf.transform.loading.held import held_bytes
 
 
@@ -58,10 +59,7 @@ class Installation:
         try:
             return install(model, assignment, offload_dir=self._offload_dir)
         except torch.OutOfMemoryError:
-            raise BudgetError(
-                f"{assignment.policy.source}: the weights that it leaves on the device do not fit there. Put "
-                "`offload_weights` on more modules, and `offload_optimizer` too where they are trained."
-            ) from None
+            raise BudgetError(f"{assignment.policy.source}: {NO_ROOM}") from None
 
     def remove(self) -> None:
         """A policy stays on if the weights have no room without it."""

@@ -20,6 +20,11 @@ from ckconf.transform.loading.arrivals import hand_over
 from ckconf.transform.own_checkpointing import OwnCheckpointing, find_own_checkpointing, resume
 from ckconf.transform.tree import build_tree, is_compiled
 
+NO_ROOM = (
+    "the weights that it leaves on the device do not fit there. Put `offload_weights` on more modules, and "
+    "`offload_optimizer` too where they are trained."
+)
+
 
 class Handle:
     """A policy that is on a model. `print` explains it, with what its regions have met so far."""
@@ -118,7 +123,11 @@ def install(
     model: nn.Module, assignment: Assignment, *, offload_dir: str | PathLike[str] | None = None
 ) -> Handle:
     """Replaces whatever policy is on the model."""
-    regions = runtime.install(model, assignment.specs, offload_dir=_directory(offload_dir))
+    try:
+        regions = runtime.install(model, assignment.specs, offload_dir=_directory(offload_dir))
+    except torch.OutOfMemoryError as error:
+        error.add_note(f"{assignment.policy.source}: {NO_ROOM}")
+        raise
     hand_over(model)
     resume(model.modules())
     _own_checkpointing(model).suspend()

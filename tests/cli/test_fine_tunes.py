@@ -78,6 +78,9 @@ def test_qlora_trains_as_estimated_and_saves_a_model(how, train, tmp_path):
     summary = train("ckpt=full", *settings, "train.save=tuned", "ckpt.validate.tolerance=2%")
     assert summary["measured_peak_bytes"] < 4 * MATRICES
     assert summary["losses"] == train("ckpt=none", *settings)["losses"]
+    on_disk = ("ckpt=offload_weights", "ckpt.rules.blocks.offload_weights=disk", "train.save=offloaded")
+    assert summary["losses"] == train(*on_disk, *settings)["losses"]
+    assert all(map(torch.equal, load("tuned").parameters(), load("offloaded").parameters()))
     start = load("llama").dequantize() if how == "checkpoint" else base
     before, after = (each.model.layers[0].mlp.up_proj.weight for each in (start, load("tuned")))
     assert torch.linalg.matrix_rank(after - before, atol=1e-5) == 4  # the adapter, with nothing rounded

@@ -56,6 +56,7 @@ def test_steps_have_no_race_hide_their_copies_and_meet_the_estimate(stub, in_nf4
     assert on_device == pytest.approx(
         peak, abs=0.02 * peak + min(start, 2**26)
     )  # cuBLAS may have had its workspace
+    assert ckconf.measure(model, step).peak_bytes == pytest.approx(on_device, rel=0.02)
     card = {(8, 0): "a100-80gb", (8, 9): "rtx4090", (9, 0): "h100"}[torch.cuda.get_device_capability()]
     unloaded = qlora("meta", 5, rank=4, in_nf4=in_nf4, **SMALL)
     assert ckconf.estimate(unloaded, step_of(4096), rules, target=card).peak_bytes == pytest.approx(

@@ -27,6 +27,12 @@ def no_downloads(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_card():
+    if torch.cuda.device_count() > 1:
+        pytest.skip("a second card would have the room")
+
+
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
@@ -79,6 +85,18 @@ def test_a_model_gets_to_the_device_without_room_there(stub, make):
     assert len(away(model)) == 32 and all(each.is_cuda for each in model.parameters())
 
 
+def test_trained_weights_without_room_are_refused_with_the_way_out(stub):
+    with card(stub, 48 * MIB):
+        with ckconf.loading("offload_weights"):
+            model = stack().cuda()
+            with pytest.raises(ckconf.BudgetError, match="add `offload_optimizer`"):
+                torch.optim.SGD(model.parameters())
+        with pytest.raises(torch.OutOfMemoryError, match="`offload_optimizer` too"):
+            ckconf.apply(model, "offload_weights")
+        ckconf.apply(model, {"defaults": ["offload_weights", "offload_optimizer"]})
+    assert len(away(model)) == 32
+
+
 def test_only_what_the_policy_names_takes_the_hosts_memory():
     some = {"rules": {"b": {"match": {"role": "block"}, "select": {"first": 3}, "offload_weights": "cpu"}}}
     with ckconf.loading(some):
@@ -95,9 +113,11 @@ def test_a_scripts_small_models_stay_and_a_plan_takes_only_what_has_no_room(stub
             small, half = stack(2).cuda(), stack(total // 2).cuda()
         assert not away(small) and len(away(half)) == total // 2
         del small, half
-        with loading_for_a_plan(None, None):
+        with loading_for_a_plan(None, None, None):
             assert not away(stack(total // 2).cuda())
             assert total // 2 <= len(away(stack(total + 2).cuda())) <= total
+        with loading_for_a_plan("16MiB", None, None):
+            assert len(away(stack(8).cuda())) >= 6
 
 
 @pytest.mark.parametrize(
@@ -143,7 +163,6 @@ def test_diffusers_loads_without_room(stub, tmp_path, bits):
 @pytest.fixture
 def on_a_small_card(stub, tmp_path, monkeypatch):
     monkeypatch.setenv("STUB_GIB", "0.25")
-    monkeypatch.setenv("STUB_GPUS", "1")
 
     def run(*argv):
         result = python("-m", "ckconf", *argv, cwd=tmp_path)
@@ -161,6 +180,7 @@ def test_trls_own_command_trains_and_saves_a_model_larger_than_the_card(
     flags = f"""--model_name_or_path {checkpoint} --dtype bfloat16 --dataset_name data --use_peft --lora_r 2
         --per_device_train_batch_size 1 --max_steps 3 --output_dir saved"""
     figures = on_a_small_card("run", "ckpt=offload_weights", "out=out", "--", "trl", "sft", *flags.split())
+    assert figures["measured_step_bytes"] == pytest.approx(figures["estimated_peak_bytes"], rel=0.02)
     assert (tmp_path / "saved" / "adapter_model.safetensors").exists()
     assert figures["measured_peak_bytes"] < 256 * MIB < MODEL_BYTES < figures["baseline_peak_bytes"]
 

@@ -150,7 +150,9 @@ class Attachment:
             from ckconf.transform.loading import loading_for_a_plan, loading_for_a_script
 
             self._undo.enter_context(
-                loading_for_a_plan(request.planner_options.get("offload_weights"), request.offload_dir)
+                loading_for_a_plan(
+                    request.budget, request.planner_options.get("offload_weights"), request.offload_dir
+                )
                 if request.budget
                 else loading_for_a_script(request.policy, request.offload_dir)
             )

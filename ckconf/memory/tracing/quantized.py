@@ -13,6 +13,7 @@ from ckconf._torch.estimating import kernel_of
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.composite import composite_kernel
 from ckconf.memory.tracing.tracer import Tracer
+from ckconf.runtime.residency.offloaded import kind_of
 
 NO_OUTLIERS = "no input of an 8-bit layer is an outlier, which would be multiplied in 16 bits"
 
@@ -129,7 +130,7 @@ def _in_8_bits(bnb: Any, weight: Any) -> nn.Parameter:
 
 
 def is_quantized(weight: Tensor) -> bool:
-    is_plain = type(weight).__name__ in ("Parameter", "ShapeTensor", "DTensor")
+    is_plain = kind_of(weight).__name__ in ("Parameter", "ShapeTensor", "DTensor")
     return not (is_plain and weight.is_floating_point() and weight.itemsize > 1)
 
 

@@ -17,7 +17,10 @@ from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 
+from ckconf.cards import find_card
 from ckconf.policy import Policy, PolicyLike, load_policy
+from ckconf.policy.units import parse_size_or_share
+from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.residency.offloaded import expecting_state
 from ckconf.transform.loading.arrivals import Arrivals
 from ckconf.transform.loading.destinations import Destinations
@@ -42,16 +45,27 @@ def loading(policy: PolicyLike | None, *, offload_dir: str | PathLike[str] | Non
 @contextmanager
 def loading_for_a_script(policy: Policy, offload_dir: str | None) -> Iterator[None]:
     """As `loading`, for code that may load other models too. The small ones stay on the device."""
-    with _following(Destinations(policy, share=_BESIDE_A_POLICY), offload_dir):
+    limit = policy.validate.budget or policy.validate.fits
+    with _following(Destinations(policy, share=_BESIDE_A_POLICY, limit=_bytes_in(limit)), offload_dir):
         yield
 
 
 @contextmanager
-def loading_for_a_plan(store: str | None, offload_dir: str | None) -> Iterator[None]:
+def loading_for_a_plan(budget: str | None, store: str | None, offload_dir: str | None) -> Iterator[None]:
     """Before the policy is known: only what has no room leaves. `store` is the plan's `offload_weights`."""
-    spare = None if store == "none" else "disk" if store == "disk" else "cpu"
-    with _following(Destinations(None, share=_BEFORE_A_PLAN, spare_store=spare), offload_dir):  # type: ignore[arg-type]
+    spare: Kind | None = None if store == "none" else "disk" if store == "disk" else "cpu"
+    with _following(
+        Destinations(None, share=_BEFORE_A_PLAN, spare_store=spare, limit=_bytes_in(budget)), offload_dir
+    ):
         yield
+
+
+def _bytes_in(budget: int | str | None) -> int | None:
+    """Of a size or a card. None for a share, of a peak that is not yet known."""
+    if card := find_card(str(budget)):
+        return card.capacity_among(1)
+    size = parse_size_or_share(budget) if isinstance(budget, str) else budget
+    return size if isinstance(size, int) else None
 
 
 @contextmanager

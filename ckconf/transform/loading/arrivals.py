@@ -23,11 +23,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ckconf._torch.arriving import (
     Convert,
     conversions_through,
-    is_held_by_torch,
     own_parameters,
     unwatch_parameters,
     watch_parameters,
 )
+from ckconf._torch.optimizers import is_held_by_autograd
 from ckconf._torch.tensors import is_fake, tensors_sharing
 from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.residency.offloaded import follow_optimizers, offload
@@ -194,7 +194,9 @@ class Arrivals:
             found = {key: each for key in self._arrived if (each := self._movable(*key)) is not None}
             self._arrived = dict.fromkeys(found)
             unique = {id(tensor): tensor for _, tensors in found.values() for tensor in tensors}
-            ours = Counter(each.untyped_storage() for each in unique.values() if not is_held_by_torch(each))
+            ours = Counter(
+                each.untyped_storage() for each in unique.values() if not is_held_by_autograd(each)
+            )
             going: dict[Kind, dict[int, list[Tensor]]] = {}
             for key, (module, tensors) in found.items():
                 storages = {each.untyped_storage() for each in tensors}
@@ -209,6 +211,8 @@ class Arrivals:
 
     def _movable(self, reference: weakref.ref[nn.Module], name: str) -> tuple[nn.Module, list[Tensor]] | None:
         if (module := reference()) is None or module in _with_policy or other_owner_of(module):
+            return None
+        if isinstance(module, nn.RNNBase):  # it is about to put its weights into one buffer for cuDNN
             return None
         weight = own_parameters(module).get(name)
         if weight is None or weight in self._trained or hasattr(weight, "device_mesh"):

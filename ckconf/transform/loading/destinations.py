@@ -1,5 +1,7 @@
 """Which arriving weights leave their device, and for which store."""
 
+import math
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,17 +28,24 @@ class Destinations:
     """A model that fits in `share` of its device stays there. Of any other, the policy's modules leave.
 
     Where the model is unknown, or the policy finds nothing in it, weights go to `spare_store` once that share
-    is taken. `policy` is None while it is still to be planned.
+    is taken. `policy` is None while it is still to be planned. A GPU counts as no larger than `limit`.
     """
 
-    def __init__(self, policy: Policy | None, *, share: float = 0.0, spare_store: Kind | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy | None,
+        *,
+        share: float = 0.0,
+        spare_store: Kind | None = None,
+        limit: int | None = None,
+    ) -> None:
         rules = policy.rules if policy else ()
         stores = (rule.offload_weights for rule in rules if rule.offload_weights != "none")
         self.spare_store = spare_store or next(stores, None)
         self.offloads_optimizer = any(rule.offload_optimizer != "none" for rule in rules)
         # Wrappers that are put around the model later may be what a rule names.
         self._policy = policy and replace(policy, rules=tuple(replace(each, optional=True) for each in rules))
-        self._share = share
+        self._share, self._limit = share, limit
         self._known: defaultdict[str, weakref.WeakKeyDictionary[nn.Module, Kind | None]]
         self._known = defaultdict(weakref.WeakKeyDictionary)  # by the type of device
         self._to_come = self._gone = self._kept_on_host = 0
@@ -45,7 +54,7 @@ class Destinations:
     def may_hold_trained(self) -> bool:
         """Whether the policy could leave trained weights off the device too."""
         if self._policy is None:
-            return not (dist.is_available() and dist.is_initialized())
+            return not _has_ranks()
         return any(map(_moves_trained, self._policy.rules))
 
     def trained_away(self, model: nn.Module) -> set[nn.Module]:
@@ -105,11 +114,17 @@ class Destinations:
         if devices[0].type == "cpu":
             return self._kept_on_host + more <= share * usable_bytes(devices[0])
         taken = sum(map(torch.cuda.memory_allocated, devices))
-        return taken + more <= share * sum(map(_capacity, devices))
+        # Ranks may be about to shard the model, and so to need less than it takes now.
+        limit = math.inf if self._limit is None or _has_ranks() else self._limit
+        return taken + more <= share * sum(min(_capacity(each), limit) for each in devices)
 
 
 def _moves_trained(keys: Rule | RegionSpec) -> bool:
     return "none" not in (keys.offload_weights, keys.offload_optimizer)
+
+
+def _has_ranks() -> bool:
+    return (dist.is_available() and dist.is_initialized()) or os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _is_linked(device: torch.device) -> bool:
