@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ _RANKS = "training on several ranks"
 _MESHES = "estimates for several ranks"
 # Groups are named by a counter, and C++ keeps one table of names for the whole process.
 _NAMES_SKIPPED = 10**9
+_REDUCTIONS = ("reduce_grads", "all_reduce_grads")
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 
 
@@ -76,6 +78,13 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+@explained(_RANKS)
+def group_named(name: str) -> Any:
+    """It finds one that `fake_world` hides too, and raises `RuntimeError` for one that was destroyed."""
+    c10d: Any = dist.distributed_c10d
+    return c10d._resolve_process_group(name)
+
+
 @needed_for(ESTIMATES)
 def in_fake_mode() -> bool:
     """DTensor works out shapes on fake tensors, which are no part of the step."""
@@ -119,6 +128,33 @@ def offloads_to_host(module: Any) -> bool:
 @explained(SHARDING)
 def is_resharded(module: Any) -> bool:
     return not all(group.is_unsharded for group in _groups_of(module._get_fsdp_state()))
+
+
+@explained(SHARDING)
+def defers_reduction(model: nn.Module, switches: tuple[str, ...] = _REDUCTIONS) -> bool:
+    """Whether FSDP2 is set as for a micro-batch that is not the last, as it is inside `no_sync`."""
+    return not all(getattr(group, switch) for group in _all_groups(model) for switch in switches)
+
+
+def keeps_whole_gradients(model: nn.Module) -> bool:
+    """Unlike a model that only puts off the reduction across replicas."""
+    return defers_reduction(model, ("reduce_grads",))
+
+
+@contextmanager
+def reducing(model: nn.Module, enabled: bool) -> Iterator[None]:
+    """Sets FSDP2 for the last micro-batch or for an earlier one, and afterwards as it was."""
+    switches = (*_REDUCTIONS, "reshard_after_backward") if enabled else _REDUCTIONS
+    with ExitStack() as stack:
+        with explained(SHARDING):
+            for group, switch in product(_all_groups(model), switches):
+                stack.callback(setattr, group, switch, getattr(group, switch))
+                setattr(group, switch, enabled)
+        yield
+
+
+def _all_groups(model: nn.Module) -> list[Any]:
+    return [group for module in fsdp_modules(model) for group in _groups_of(module._get_fsdp_state())]
 
 
 @dataclass(frozen=True)
@@ -183,7 +219,7 @@ class FsdpCall:
         fully_shard(modules if len(modules) > 1 else modules[0], mesh=mesh, **options)
         managed.update(getattr(module, name) for module, name in placements)
         for old, new in zip(groups, _groups_of(modules[0]._get_fsdp_state()), strict=False):
-            for switch in ("reduce_grads", "all_reduce_grads", "reshard_after_backward", "unshard_async_op"):
+            for switch in (*_REDUCTIONS, "reshard_after_backward", "unshard_async_op"):
                 setattr(new, switch, getattr(old, switch))
 
     @explained(_MESHES)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ckconf._torch.sharding import defers_reduction, reducing
 from ckconf.errors import CkconfError
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients
@@ -181,11 +182,18 @@ def run_step(
         with torch.no_grad():
             forward()
         return torch.empty(0)
-    count = max(step.accumulate, step.in_flight)
+    # A model that is found inside `no_sync` has a later micro-batch, which reduces.
+    is_deferred = defers_reduction(model)
+    count = max(step.accumulate, step.in_flight, 1 + is_deferred)
     losses: deque[torch.Tensor] = deque()
     output = None  # lives until the next forward has returned, or the step ends
     for index in [0] * step.needs_lead_in + [*range(count)]:
-        with torch.enable_grad(), gradients_kept_local(model, step.no_sync and index < count - 1):
+        is_last = index == count - 1
+        with (
+            torch.enable_grad(),
+            gradients_kept_local(model, step.no_sync and not is_last),
+            reducing(model, True) if is_deferred and is_last else nullcontext(),
+        ):
             while len(losses) < min(step.in_flight, count - index):
                 output = forward()
                 losses.append(loss_in(output))
@@ -211,9 +219,8 @@ def gradients_kept_local(model: nn.Module, enabled: bool) -> Iterator[None]:
         for module in model.modules() if enabled else ():
             if isinstance(module, nn.parallel.DistributedDataParallel):
                 stack.enter_context(module.no_sync())
-            elif sync := getattr(type(module), "set_requires_gradient_sync", None):
-                sync(module, False, recurse=False)
-                stack.callback(sync, module, True, recurse=False)
+        if enabled:
+            stack.enter_context(reducing(model, False))
         yield
 
 

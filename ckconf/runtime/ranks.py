@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ckconf._torch.sharding import collectives_begun, default_store
+from ckconf._torch.sharding import collectives_begun, default_store, group_named
 from ckconf.errors import CkconfError
 
 _MESSAGE, _READERS = "ckconf/refusal", "ckconf/refusal/readers"
@@ -46,10 +46,11 @@ def note_collective() -> None:
 
 
 class _Watcher:
-    """Watches one process group's store, for as long as that is the default group."""
+    """Watches one process group's store, until that group is destroyed."""
 
     def __init__(self) -> None:
-        self.group = id(dist.group.WORLD)
+        world: Any = dist.group.WORLD
+        self.group, self._name = id(world), world.group_name
         self._rank, self._others, self._pid = dist.get_rank(), dist.get_world_size() - 1, os.getpid()
         # A connection of its own, since the group's is locked while the program waits for a key.
         self._store = default_store().clone()
@@ -81,7 +82,8 @@ class _Watcher:
 
     def _watch(self) -> None:
         with suppress(RuntimeError):
-            while not self._stop.wait(_POLL_SECONDS) and id(dist.group.WORLD) == self.group:
+            # By name, since an estimate has a default group of its own.
+            while not self._stop.wait(_POLL_SECONDS) and id(group_named(self._name)) == self.group:
                 if self._store.check([_MESSAGE]):
                     message = self._store.get(_MESSAGE).decode()
                     print(f"ckconf, on rank {self._rank}: {message}", file=sys.stderr, flush=True)

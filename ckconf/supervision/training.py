@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from ckconf._torch.sharding import keeps_whole_gradients
 from ckconf.errors import PolicyError
 from ckconf.memory import Placement, Step
 from ckconf.memory.meter import bucket_bytes, held_storages
@@ -40,6 +41,7 @@ class Training:
         self.has_several = False  # so only the whole first step shows what the policy does
         self.is_lenient = False  # a rule may come to nothing on one model, since it suits another
         self.worst_case: Step | None = None  # the user's own description of it, which is taken as it is
+        self._no_sync = False  # the trainer has been seen to put off FSDP2's reduction
         self._others: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.add_others(others)
@@ -122,6 +124,10 @@ class Training:
         """A trainer's step, with the other models, and optimizers like the trainer's."""
         if self.is_own or step is self.worst_case:
             return step
+        # A batch that ends one accumulation may be as large as one that begins the next.
+        self._no_sync |= keeps_whole_gradients(self.root)
+        if self._no_sync and step.gradients:
+            step = replace(step, no_sync=True, accumulate=2)
         # A third forward peaks no higher than the second.
         step = replace(step, others=self.traced_others, accumulate=min(step.accumulate, 2))
         trainable = [each for each in step.parameters(self.root) if each.requires_grad]

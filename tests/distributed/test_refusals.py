@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ckconf
+from ckconf._torch.sharding import fake_world
 from ckconf.runtime import ranks
 from tests.distributed.launching import ON_LOOPBACK
 
@@ -56,6 +57,8 @@ def train(backend, rank, store):
     dist.init_process_group(backend, store=dist.FileStore(store, 2), rank=rank, world_size=2)
     layers = nn.ModuleList(Drifting(8, 8, device=device) for _ in range(2))
     ckconf.apply(layers, {"rules": {"layers": {"match": {"type": "Drifting"}}}})
+    with fake_world(4, device):  # as in an estimate
+        time.sleep(3 * ranks._POLL_SECONDS)
     x = torch.ones(4, 8, device=device)
     if rank == 1:
         with pytest.raises(ckconf.RecomputeError):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ckconf import runtime
+from ckconf._torch.sharding import defers_reduction
 from ckconf.devices.cuda.history import History
 from ckconf.errors import CkconfWarning
 from ckconf.memory.results import Phase
@@ -129,7 +130,7 @@ def cycle_collector_off() -> Iterator[None]:
 
 class _Recording:
     def __init__(self, fake: FakeModel, is_first: bool) -> None:
-        self._is_first = is_first
+        self._is_first, self._is_local = is_first, fake.step.no_sync or defers_reduction(fake.root)
         self._fake, self._regions = fake, fake.regions
         self._ledger = fake.tracer.ledger
         self._ledger.clock += 1  # a tick for what is held before the step
@@ -178,7 +179,7 @@ class _Recording:
             label_weights(self._fake.paths)
         made = self._ledger.allocations[self._first_of_phase :]
         held = [each for each in made if each.died == NEVER and each.kind == "temporaries"]
-        if self._fake.tracer.phase == "backward" and self._fake.step.no_sync:
+        if self._fake.tracer.phase == "backward" and self._is_local:
             for allocation in held:  # FSDP keeps unreduced gradients to itself
                 allocation.kind = "gradients"
         if phase == "backward":
