@@ -30,7 +30,7 @@ class SupervisingHooks(Adapter):
             trainer.optimizers,
             placement=Placement.replicated(trainer.world_size if is_ddp else 1),
         )
-        self._start(training, self._obstacle(trainer, pl_module))
+        self._start(training, self._obstacle(pl_module))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         loss = partial(_training_loss, pl_module, batch_idx)
@@ -56,9 +56,7 @@ class SupervisingHooks(Adapter):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.supervisor.stop()
 
-    def _obstacle(self, trainer: Any, pl_module: Any) -> str | None:
-        if any(kind.__name__ == "DeepSpeedStrategy" for kind in type(trainer.strategy).__mro__):
-            return "no estimate follows DeepSpeed"
+    def _obstacle(self, pl_module: Any) -> str | None:
         is_manual = _drives_the_loop(pl_module.training_step) or not pl_module.automatic_optimization
         if self.supervisor.worst_case is None and is_manual:
             return "training_step drives the loop itself; give the callback step=ckconf.Step(batch, loss)"

@@ -158,8 +158,6 @@ def _trainer_of(state: Any) -> Any:
 
 
 def _obstacle(args: TrainingArguments) -> str | None:
-    if args.deepspeed or getattr(args, "deepspeed_plugin", None):
-        return "no estimate follows DeepSpeed"
     if args.n_gpu > 1:
         return "no estimate follows DataParallel; launch with torchrun"
     return None

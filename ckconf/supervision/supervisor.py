@@ -12,6 +12,7 @@ from torch import nn
 from ckconf import runtime, transform
 from ckconf.errors import BudgetError, CkconfError, CkconfWarning
 from ckconf.memory import Limits, Step, check_measurement
+from ckconf.memory.stacks import obstacle_in
 from ckconf.memory.step import in_trial
 from ckconf.policy import Policy, PolicyLike, format_size, load_policy
 from ckconf.supervision.batches import CallLoss, Extents, SkippedBatch, elements_of
@@ -103,8 +104,7 @@ class Supervisor:
         self._owes_tolerance = self.policy.validate.tolerance is not None or training.is_own
         if self.is_limited or self._owes_tolerance or record.is_published:
             record.meter = RunMeter(training, is_thorough=self.is_limited)
-        if any(type(each).__name__ == "FullyShardedDataParallel" for each in training.root.modules()):
-            obstacle = "no estimate follows FSDP1; it does follow FSDP2"
+        obstacle = obstacle_in([training.root]) or obstacle
         with self._guarded():
             self._installation.apply(training.models, awaits_plan=self._planning is not None)
             self.handle = self._installation.handles[training.models[0]]

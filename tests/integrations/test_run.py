@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from ckconf import load_policy
 from tests.cli.conftest import REPOSITORY, python, write
+from tests.distributed.launching import ON_LOOPBACK
 
 SCRIPTS = Path(__file__).with_name("scripts")
 RUN = ("-m", "ckconf", "run")
@@ -212,3 +214,51 @@ def test_trls_own_command_runs_with_one_line_and_no_warning(start, tmp_path):
     assert result.status == 0 and result.err.count("own checkpointing") == 1, result.err
     figures = summary(tmp_path)
     assert figures["measured_peak_bytes"] == pytest.approx(figures["estimated_peak_bytes"], rel=0.05)
+
+
+THROUGH_COPIES = """
+import os, sys, torch
+from torch import nn
+model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()) for _ in range(3)))
+runs = []
+model[0][0].register_forward_hook(lambda *_: runs.append(1))
+if sys.argv[1] == "masters":
+    optimizer = torch.optim.AdamW([nn.Parameter(nn.utils.parameters_to_vector(model.parameters()).detach())])
+    backward = torch.Tensor.backward
+else:
+    os.environ.update(DS_ACCELERATOR="cpu", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    import deepspeed, ckconf
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    zero = {"stage": int(sys.argv[1]), "reduce_bucket_size": 1000, "stage3_prefetch_bucket_size": 1000}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    optimizer = torch.optim.AdamW(model.parameters())
+    model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    optimizer, backward = model, model.backward
+for _ in range(3):
+    backward(model(torch.randn(4, 8)).sum())
+    optimizer.step()
+for root in () if sys.argv[1] == "masters" else (model, model.module):
+    try:
+        ckconf.estimate(root, ckconf.Step(torch.ones(4, 8), lambda model, x: model(x).sum()))
+    except ckconf.CkconfError as error:
+        assert str(error).startswith("no estimate follows DeepSpeed"), error
+    else:
+        sys.exit("it was estimated")
+print(len(runs))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", ["masters", "3"])
+def test_a_model_whose_optimizer_has_copies_of_its_weights_gets_the_policy(
+    start, tmp_path, monkeypatch, stack
+):
+    if stack != "masters" and find_spec("deepspeed") is None:
+        pytest.skip("needs deepspeed")
+    for name, value in ON_LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    script = write(tmp_path / "train.py", THROUGH_COPIES)
+    result = start(*RUN, "ckpt=full", "ckpt.validate.budget=1GiB", "--", script, stack)
+    assert result.status == 0 and "6" in result.out.splitlines(), result.err
+    assert "no estimate follows" in result.err

@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 
 import ckconf
-from ckconf._torch.sharding import fake_world
+from ckconf._torch.sharding import defers_reduction, fake_world
 from ckconf.planner.planning import Planner
+from ckconf.supervision.training import Training
 from tests.distributed.meshes import MESHES, MIXED, RANKS, job
 
 
@@ -181,3 +182,54 @@ def test_fsdp_on_a_gpu_takes_what_was_estimated_from_the_cpu():
         parallelize(model)
         measured = ckconf.measure(model, replace(step, batch=step.batch.cuda()), "full")
     assert found.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("switch", ["set_requires_gradient_sync", "set_requires_all_reduce"])
+def test_a_model_that_is_found_between_micro_batches_still_reduces_and_has_optimizer_state(switch):
+    model, step = small()
+    step = replace(step, optimizer=torch.optim.AdamW)
+    with fake_world(4, torch.device("cpu")):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        synced = ckconf.estimate(model, step)
+        local = ckconf.estimate(model, replace(step, accumulate=2, no_sync=True))
+        getattr(model, switch)(False)
+        found = ckconf.estimate(model, step)
+        assert defers_reduction(model)
+    assert found.by_kind["optimizer state"] == synced.by_kind["optimizer state"] >= weight_bytes(model)
+    assert synced.peak_bytes <= found.peak_bytes <= local.peak_bytes
+    assert found.peak_bytes == local.peak_bytes or switch == "set_requires_all_reduce"
+
+
+def test_a_batch_that_ends_an_accumulation_is_estimated_as_one_that_begins_it():
+    model, step = small()
+    with fake_world(2, torch.device("cpu")):
+        on_blocks(model, "cpu")
+        training = Training(model)
+        assert not training.completed(step).no_sync
+        for is_synced in (False, True):
+            model.set_requires_gradient_sync(is_synced)
+            assert (training.completed(step).no_sync, training.completed(step).accumulate) == (True, 2)
+
+
+def test_ddps_no_sync_changes_no_estimate():
+    model, step = small()
+    step = replace(step, optimizer=torch.optim.AdamW)
+    with fake_world(2, torch.device("cpu")):
+        model = nn.parallel.DistributedDataParallel(model, init_sync=False)
+        expected = ckconf.estimate(model, step)
+        with model.no_sync():
+            assert ckconf.estimate(model, step) == expected
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_is_refused_as_the_wrapper_as_the_module_inside_and_as_another_model(use_orig_params):
+    (model, step), plain = small(), small()[0]
+    with fake_world(2, torch.device("cpu")):
+        wrapper = FullyShardedDataParallel(
+            model, device_id=torch.device("cpu"), use_orig_params=use_orig_params
+        )
+        for root, others in ((wrapper, []), (model, []), (plain, [wrapper])):
+            with pytest.raises(ckconf.CkconfError, match="no estimate follows FSDP1"):
+                ckconf.estimate(root, replace(step, others=others))

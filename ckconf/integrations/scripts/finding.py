@@ -9,11 +9,26 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ckconf.errors import CkconfError
+from ckconf.memory.stacks import unfollowed_stack
 
 
 def trained_by(optimizers: Sequence[Optimizer]) -> set[int]:
     groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
     return {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
+
+
+def trained_through_copies(called: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
+    """The module's weights if an optimizer has flat or wider copies in their place, as under DeepSpeed."""
+    weights = [each for each in called.parameters() if each.requires_grad]
+    found, elements = set(map(id, weights)), sum(each.numel() for each in weights)
+    if not found or found & (trained := trained_by(optimizers)):
+        return set()
+    if unfollowed_stack([called]) == "DeepSpeed":
+        return found
+    groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
+    is_alike = elements == sum(each.numel() for group in groups for each in group["params"])
+    # Or the optimizer's are a twin's.
+    return found if is_alike and not any(share_of(root, trained) for root in live_roots()) else set()
 
 
 def share_of(module: nn.Module, trained: set[int]) -> set[int]:

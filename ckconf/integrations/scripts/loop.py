@@ -63,16 +63,17 @@ class Loop:
         trained = finding.trained_by(optimizers)
         if not optimizers:  # a loop that updates the weights by hand shows itself by their gradients
             trained = {id(each) for each in called.parameters() if each.is_leaf and each.grad is not None}
-        if not trained:
-            return False
         models = supervisor.training.models if supervisor else []
         if not any(finding.holds(model, called) for model in models):
+            copied = finding.trained_through_copies(called, optimizers)
+            if not (trained := trained | copied):
+                return False
             with self._watch.reporting_failure():
                 model = self._model_of(called, arguments, trained, models)
             if model is None:
                 return False
             if supervisor is None:
-                supervisor, calls = self._start(model, optimizers, trained)
+                supervisor, calls = self._start(model, optimizers, trained, is_copied=bool(copied))
             elif model not in models:
                 supervisor.add_model(model)
         assert calls is not None
@@ -136,14 +137,15 @@ class Loop:
         return list(filter(self._watch.suits, possible))
 
     def _start(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], trained: set[int]
+        self, model: nn.Module, optimizers: Sequence[Optimizer], trained: set[int], *, is_copied: bool
     ) -> tuple[Supervisor, Calls]:
         training = Training(model, optimizers, others=self._live_roots(trained))
         beside = parts_apart(self._candidates(trained), [model])
         training.has_several = any(map(self._watch.suits, beside))
         training.is_lenient = training.has_several and not self._watch.request.model
         supervisor = self._watch.new_supervisor(is_loop=True, several=[model, *beside] * training.has_several)
-        supervisor.start(training, self._watch.new_record(supervisor.policy))
+        obstacle = "no estimate follows an optimizer that has copies of the weights" if is_copied else None
+        supervisor.start(training, self._watch.new_record(supervisor.policy), obstacle=obstacle)
         calls = Calls(supervisor)
         self._supervisor, self._calls = weakref.ref(supervisor), weakref.ref(calls)
         for optimizer in optimizers:

@@ -14,6 +14,7 @@ from ckconf.integrations.lightning_hooks import SupervisingHooks
 from ckconf.integrations.scripts import finding
 from ckconf.integrations.scripts.exchange import Exchange
 from ckconf.memory import Step
+from ckconf.memory.stacks import obstacle_in
 from ckconf.policy import Policy, load_layers
 from ckconf.policy.schema import WEIGHT_KEYS
 from ckconf.supervision.planning import Planning
@@ -113,7 +114,7 @@ class _Joined(Adapter):
 
     def _start(self, training: Training, obstacle: str | None) -> None:
         training.add_others(finding.live_roots())
-        self._seeks_frozen &= obstacle is None
+        self._seeks_frozen &= not (obstacle or obstacle_in(training.models))
         if name := self._script.request.model:
             with self._script.reporting_failure():
                 chosen = finding.named(name, finding.trained_by(training.optimizers), training.models[0])

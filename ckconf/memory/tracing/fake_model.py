@@ -15,6 +15,7 @@ from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
 from ckconf.memory.draws import random_state_kept
 from ckconf.memory.sharding import through_objective
+from ckconf.memory.stacks import obstacle_in
 from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
 from ckconf.memory.tracing.cached import shared_caches_cleaned
@@ -124,6 +125,11 @@ def fake_model(
     Nothing is done to the model, the step or what they reach. A failure becomes a `CkconfError` that names
     the module.
     """
+    if obstacle := obstacle_in([model, *step.others]):
+        raise CkconfError(
+            f"{obstacle}. Estimate a plain model, which may be on the meta device, with world_size and "
+            'parallel="fsdp".'
+        )
     distribution = Distribution(model, parallel, world_size)
     real_device = device_of(model, step.batch)
     # Only a real GPU runs backward on CUDA shape tensors.
