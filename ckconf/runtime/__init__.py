@@ -10,7 +10,7 @@ The rules:
 """
 
 from ckconf.runtime import pickling  # noqa: F401 (registers how wrappers are pickled)
-from ckconf.runtime.install import install, installed, regions, reinstate, remove, uninstall
+from ckconf.runtime.install import install, installed, regions, reinstate, remove, shadows_forwards, uninstall
 from ckconf.runtime.modes import MODES
 from ckconf.runtime.modes.tiling.rows import repeats
 from ckconf.runtime.region import Region, replaying
@@ -29,5 +29,6 @@ __all__ = [
     "remove",
     "repeats",
     "replaying",
+    "shadows_forwards",
     "uninstall",
 ]

@@ -39,9 +39,14 @@ def regions(model: nn.Module) -> list[Region]:
 
 
 def reinstate(model: nn.Module) -> None:
-    """transformers sets its layers' `forward` anew at each change between `train()` and `eval()`."""
+    """Puts back the wrappers that someone else's change of a `forward` has taken off."""
     for wrapper in _wrappers(model):
         wrapper.reinstate()
+
+
+def shadows_forwards(model: nn.Module) -> bool:
+    """Whether a wrapper stands on someone else's `forward`, whose owner may restore the one before that."""
+    return any(wrapper.shadowed is not None for wrapper in _wrappers(model))
 
 
 def uninstall(model: nn.Module) -> None:

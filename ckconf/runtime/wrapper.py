@@ -19,6 +19,7 @@ from ckconf._torch.compiler import compiler_is_on, never_compiled
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
+from ckconf.runtime.chain import leads_to
 from ckconf.runtime.compiled import compiled_spec, note_uncompiled, trace_region
 from ckconf.runtime.eager import call_dropping, call_region, prepare_weights
 from ckconf.runtime.modes import MODES
@@ -150,12 +151,13 @@ class Wrapper:
         self.intercept_copies()
 
     def reinstate(self) -> None:
-        """Go back on if `forward` was deleted, or replaced by a kernel of the `kernels` library."""
-        attributes = vars(self.module)
-        found = attributes.get("forward")
-        if found is None or (type(found) is MethodType and "_kernel_repo" in attributes):
-            self.active = True
-            self.put_on()
+        """Go back on if `forward` was deleted, replaced, or set back to what it was before this wrapper."""
+        module = self.module
+        if vars(module).get("forward") is not self and not leads_to(module, self):
+            # A new one, since whatever stands there may yet reach this one in a way that cannot be seen.
+            successor = Wrapper(module, self.region)
+            successor.mode, self.active = self.mode, False
+            successor.put_on()
 
     def intercept_copies(self) -> None:
         """A shallow copy of the module would share this wrapper, and so run the original."""

@@ -49,7 +49,7 @@ class Handle:
             runtime.remove(self._model, self._regions)
             covered = {each for region in runtime.regions(self._model) for each in region.module.modules()}
             resume(each for each in self._model.modules() if each not in covered)
-            _outlast_kernels(self._model)
+            _outlast_resets(self._model)
 
     def _is_live(self) -> bool:
         return not set(self._regions).isdisjoint(runtime.regions(self._model))
@@ -131,16 +131,29 @@ def install(
     hand_over(model)
     resume(model.modules())
     _own_checkpointing(model).suspend()
-    _outlast_kernels(model)
+    _outlast_resets(model)
     return Handle(model, assignment, regions)
 
 
-def _outlast_kernels(model: nn.Module) -> None:
-    """With `use_kernels`, transformers takes the wrappers off norms and MLPs at `train()` and `eval()`."""
+def _outlast_resets(model: nn.Module) -> None:
+    """Has each call of the model put back the wrappers that a library has taken off.
+
+    With `use_kernels`, transformers sets `forward` anew at `train()` and `eval()`. accelerate and diffusers
+    remove a hook by restoring the `forward` that they found, as diffusers does by itself after one call.
+    """
     for module in model.modules():
         remove_forward_pre_hook(module, reinstate_wrappers)
-    if runtime.regions(model) and any(vars(each).get("_use_kernels") for each in model.modules()):
-        model.register_forward_pre_hook(reinstate_wrappers)
+    has_kernels = any(vars(each).get("_use_kernels") for each in model.modules())
+    if (has_kernels and runtime.regions(model)) or runtime.shadows_forwards(model):
+        for module in dict.fromkeys(_entrances(model) + _entrances(build_tree(model).module)):
+            module.register_forward_pre_hook(reinstate_wrappers)
+
+
+def _entrances(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that can be called."""
+    if type(model).forward is nn.Module.forward:
+        return [each for child in model.children() for each in _entrances(child)]
+    return [] if isinstance(model, torch.jit.ScriptModule) else [model]
 
 
 def reinstate_wrappers(model: nn.Module, args: object) -> None:

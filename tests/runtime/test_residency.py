@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import ckconf
+from ckconf.runtime import regions
 from tests import zoo
 
 WIDTH = 16
@@ -209,3 +210,88 @@ def test_no_layer_that_diffusers_prefetches_stays_on_the_device_after_backward(p
         x = torch.zeros(1, 1100, WIDTH, device="cuda", requires_grad=True)
         model(x).backward()
     assert x.grad is not None and not any(each.is_cuda for each in model.parameters())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_applied_first", [False, True])
+@pytest.mark.parametrize("policy", ["full", "long_context"])
+def test_layers_that_diffusers_prefetches_keep_their_order_and_do_not_race(
+    timeline, policy, is_applied_first
+):
+    offloading = pytest.importorskip("diffusers.hooks.group_offloading")
+
+    def prefetching(first, last):
+        model = nn.Sequential(*Stack().blocks[:2], nn.Linear(WIDTH, WIDTH)).requires_grad_(False)
+        first(model)
+        offloading.apply_group_offloading(model, "cuda", offload_type="leaf_level", use_stream=True)
+        last(model)
+        for _ in range(3):
+            output = model(torch.zeros(1, 1100, WIDTH, device="cuda", requires_grad=True))
+            if regions(model):  # without them, backward finds the norms' weights on the host
+                output.sum().backward()
+        registries = (each._diffusers_hook for each in model.modules() if hasattr(each, "_diffusers_hook"))
+        hooks = [each.get_hook("group_offloading") for each in registries]
+        return [[each.next_group is other.group for other in hooks] for each in hooks]
+
+    apply = partial(ckconf.apply, policy=policy)
+    with timeline() as clock:
+        found = prefetching(apply, id) if is_applied_first else prefetching(id, apply)
+    assert not clock.races
+    assert found == prefetching(id, id)
+
+
+def accelerates_hook(block):
+    hooks = pytest.importorskip("accelerate.hooks")
+    hooks.add_hook_to_module(block, hooks.ModelHook())
+    return partial(hooks.remove_hook_from_module, block)
+
+
+def accelerates_replaced_hook(block):
+    accelerates_hook(block)
+    return partial(accelerates_hook, block)
+
+
+def diffusers_hook(block, name="first"):
+    hooks = pytest.importorskip("diffusers.hooks")
+    registry = hooks.HookRegistry.check_if_exists_or_initialize(block)
+    registry.register_hook(hooks.ModelHook(), name)
+    return partial(registry.remove_hook, name)
+
+
+def diffusers_hook_under_a_later_one(block):
+    remove = diffusers_hook(block)
+    return lambda: (diffusers_hook(block, "second"), remove())
+
+
+def patch_that_no_one_can_see_through(block):
+    block.forward = partial(block.forward)
+
+    def patch():
+        inner = [block.forward]
+        block.forward = lambda x: inner[0](x)
+
+    return patch
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        accelerates_hook,
+        accelerates_replaced_hook,
+        diffusers_hook,
+        diffusers_hook_under_a_later_one,
+        patch_that_no_one_can_see_through,
+    ],
+)
+def test_a_policy_outlasts_a_change_to_the_forward_that_it_found(patch):
+    model, runs = Stack(), []
+    changes = [patch(block) for block in model.blocks]
+    handle = ckconf.apply(model, POLICIES["full"])
+    for change in changes:
+        change()
+    assert_trains_as_the_plain_model(model, "full", "cpu", lambda: None)
+    assert [region.calls for region in regions(model)] == [3] * 4
+    handle.remove()
+    model.blocks[0].norm.register_forward_hook(lambda *_: runs.append(1))
+    model(torch.ones(2, WIDTH, requires_grad=True)).backward()
+    assert runs == [1] and not model._forward_pre_hooks

@@ -31,10 +31,11 @@ from ckconf.runtime.replay.sample import Sample, quick_sample, sample
 from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.snapshot import Snapshot
 from ckconf.runtime.replay.walk import LazyParameters
+from ckconf.runtime.residency.interface import note_use
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.tensors import alias, is_offloaded, is_strided, storage_of, tensors_in
+from ckconf.runtime.tensors import alias, is_offloaded, is_parameter, is_strided, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
 
 HIDDEN_STATE = (
@@ -185,6 +186,8 @@ class Frame(Packer):
             return Resident(tensor, is_input=True)
         if dropping.offers and not self.in_replay and (dropped := dropping.find_dropped(tensor)) is not None:
             return dropped
+        if self.snapshot.weights_swap and is_parameter(tensor):
+            note_use(tensor)
         saved = _Saved(self, tensor)
         self.saved[place] = weakref.ref(saved)
         is_input = id(tensor) in self._held_inputs and storage is not None and not version_of(tensor)
@@ -337,6 +340,7 @@ class _Replay(Packer):
     ) -> None:
         self.wanted, self._first, self._samples = wanted, first, samples
         self._mode, self._region, self._resident = frame.mode, frame.region, frame.resident
+        self._weights_swap = frame.snapshot.weights_swap
         self.record: RunRecord | None = None
         self.suspect: int | None = None  # the first tensor that needs no gradient and has other values
         self.went_on = False  # forward caught what should have ended it, and took some other path
@@ -369,6 +373,8 @@ class _Replay(Packer):
         if place not in self.wanted:
             held = Resident(tensor, is_input=place in self._resident)
         else:
+            if self._weights_swap and is_parameter(tensor):
+                note_use(tensor)
             tensor = alias(tensor) if type(tensor) is nn.Parameter else tensor  # its owner will swap it
             if self._first is not None:
                 self._as_saved[place] = alias(tensor)

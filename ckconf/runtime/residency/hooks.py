@@ -6,18 +6,21 @@ tile too, so there they are called once and then made idle. A snapshot notes the
 
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ckconf.runtime.residency.interface import Residency
+from ckconf.runtime.residency.interface import Residency, note_use
 from ckconf.runtime.undo import Undo
 
 # By a module that accelerate offloads: the parameters that its tiles see, which have no data between calls.
 _lasting: weakref.WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = weakref.WeakKeyDictionary()
 # By a module inside one that diffusers offloads as a whole: the hook on that one.
 _hook_around: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# By a hook that tells diffusers of a module's calls: its callback, until that has been called.
+_untold: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
 
 
 class AccelerateHooks(Residency):
@@ -98,11 +101,15 @@ class DiffusersHooks(Residency):
     def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
         inside = list(module.modules())
         is_outside = isinstance(vars(module).get("forward"), partial)  # its own hook, around the wrapper
+        for each in inside:
+            _track_once(each)
         for hook in filter(_is_active, map(_diffusers_hook, inside[is_outside:])):
             if set(inside).issuperset((group := hook.group).modules):
                 _load(group, undo)
                 undo.callback(setattr, hook, "group", group)
                 hook.group = _IdleGroup(group)
+        for weight in module.parameters():  # a head reads them after its hook has let them go
+            note_use(weight)
 
 
 class _IdleGroup:
@@ -114,9 +121,21 @@ class _IdleGroup:
         self.onload_device, self.non_blocking = group.onload_device, group.non_blocking
 
 
-def _diffusers_hook(module: nn.Module) -> Any:
+def _diffusers_hook(module: nn.Module, name: str = "group_offloading") -> Any:
     registry = vars(module).get("_diffusers_hook")
-    return None if registry is None else registry.get_hook("group_offloading")
+    return None if registry is None else registry.get_hook(name)
+
+
+def _track_once(module: nn.Module) -> None:
+    """diffusers prefetches by the order of the first forward's calls, to which traces and tiles would add."""
+    if (tracker := _diffusers_hook(module, "layer_execution_tracker")) is not None and tracker not in _untold:
+        _untold[tracker] = [tracker.execution_order_update_callback]
+        tracker.execution_order_update_callback = partial(_tell_once, weakref.ref(tracker))
+
+
+def _tell_once(tracker: Callable[[], Any]) -> None:
+    while callbacks := _untold[tracker()]:
+        callbacks.pop()()
 
 
 def _is_active(hook: Any) -> bool:

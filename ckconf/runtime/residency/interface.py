@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.undo import Undo
 
 
@@ -36,3 +38,13 @@ class Residency:
 
     def hold_for_tiles(self, module: nn.Module, undo: Undo) -> None:
         """Until `undo`, keep the weights there that `forward` itself would bring for each tile."""
+
+
+def note_use(weight: Tensor) -> None:
+    """For a swapped weight that is read after its owner has let it go.
+
+    The owner may have loaded it on another stream, whose next load would take the memory at once.
+    """
+    if type(weight) in (Tensor, nn.Parameter) and weight.is_cuda:
+        with hidden_from_modes():
+            weight.record_stream(torch.cuda.current_stream(weight.device))
