@@ -241,7 +241,8 @@ class _ChainBuilder:
             return OutlinePart(relative(child.path), span, numbered(child.arguments))
 
         forward = self._levels[call.ticks.start - self._start : call.ticks.stop - self._start]
-        from_there_on = np.maximum.accumulate(forward[::-1])[::-1] - forward.max()
+        # What dies as the call ends is already in its last op's level, and adds nothing to its peak.
+        from_there_on = np.maximum.accumulate([0, *forward[::-1]])[::-1] - forward.max()
         fields = (
             tuple(map(outlined, events.values())),
             tuple(map(storage, allocations)),
@@ -249,7 +250,7 @@ class _ChainBuilder:
             numbered(call.results),
             len(call.events) - len(events),
             tuple(part(child) for child in _composite_children(call) if relative(child.path)),
-            tuple(int(from_there_on[min(tick - call.ticks.start, len(forward) - 1)]) for tick in ticks),
+            tuple(int(from_there_on[tick - call.ticks.start]) for tick in ticks),
             self._backward_spans(list(events.values()), backward),
         )
         return Stage(
