@@ -49,6 +49,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage() if has_storage else None
 
 
+def memory_of(tensor: Any) -> object:
+    """What a tensor shares with its views: its storage, or an offloaded weight's part. Else None."""
+    return tensor.part if is_offloaded(tensor) else storage_of(tensor)
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether the tensor's class handles every op itself, as DTensor does."""
     return has_own_dispatch(type(tensor))

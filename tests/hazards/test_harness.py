@@ -59,7 +59,7 @@ def test_what_a_step_leaves_behind_is_seen(path, step):
 def test_a_refusal_does_not_excuse_an_earlier_step(first, error, kind, step):
     def steps():
         yield first
-        raise error
+        raise error("it stops")
 
     verdict = judge([1, 2], steps())
     assert (verdict.kind, verdict.step) == (kind, step)

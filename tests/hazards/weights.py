@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from tests.hazards.case import ROWS, Case, D, Net, around, case, data, mlp, plain_step, weight
+from tests.hazards.case import ROWS, Case, D, Net, around, case, data, mlp, numbered, plain_step, weight
 
 
 @case
@@ -124,3 +124,38 @@ def parametrize_cached_around_one_call():
 
     block = mlp(parametrizations.weight_norm(nn.Linear(D, D)))
     return Case(Net(block), "block", step, "a trial run would fill the cache with a weight of its own")
+
+
+class Distiller(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(D, D).requires_grad_(False)
+        self.teacher.register_buffer("centre", torch.zeros(ROWS, D))
+
+    def note(self, layer, args, output):
+        self.is_noted = True
+
+
+def changed_but_not_read(attach):
+    def step(model, number):
+        loss = model(data())
+        if number != 3:
+            with torch.no_grad():
+                for each in distiller.state_dict().values():
+                    each.add_(0.1)
+        loss.backward()
+        return loss
+
+    model, distiller = Net(mlp()), Distiller()
+    attach(model.block, distiller)
+    return Case(model, "block", numbered(step), "an average is updated before backward", steps=6)
+
+
+@case
+def teacher_behind_a_hook_updated_before_backward():
+    return changed_but_not_read(lambda block, distiller: block[0].register_forward_hook(distiller.note))
+
+
+@case
+def idle_adapter_updated_before_backward():
+    return changed_but_not_read(lambda block, distiller: block[0].add_module("average", distiller))

@@ -16,6 +16,7 @@ from tests.hazards.signatures import CacheLayer
 from tests.runtime.support import (
     Block,
     Chain,
+    Hidden,
     allocations,
     collector_off,
     held_by_forward,
@@ -74,13 +75,18 @@ def test_full_peaks_no_higher_than_torchs_checkpoint(x):
 def test_recomputed_activations_are_freed_as_the_regions_backward_ends(x, mode):
     model = chain(mode=mode)
     train(model, x, 2)
-    made, alive = [], []
+    made, alive = Hidden(), []  # a snapshot would take a replay's entries out of a list
 
     def count_alive_when_gradient_arrives(_, args):
-        args[0].register_hook(lambda _: alive.append((len(made), sum(ref() is not None for ref in made))))
+        args[0].register_hook(
+            lambda _: alive.append((len(made), sum(r() is not None for r in made.values())))
+        )
+
+    def note(_, args, output):
+        made[len(made)] = weakref.ref(output.untyped_storage())
 
     for block in model.blocks:
-        block.up.register_forward_hook(lambda _, args, out: made.append(weakref.ref(out.untyped_storage())))
+        block.up.register_forward_hook(note)
         block.register_forward_pre_hook(count_alive_when_gradient_arrives)
     with collector_off():
         model(x).backward()

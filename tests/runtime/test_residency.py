@@ -295,3 +295,22 @@ def test_a_policy_outlasts_a_change_to_the_forward_that_it_found(patch):
     model.blocks[0].norm.register_forward_hook(lambda *_: runs.append(1))
     model(torch.ones(2, WIDTH, requires_grad=True)).backward()
     assert runs == [1] and not model._forward_pre_hooks
+
+
+def test_a_replay_has_the_attention_backend_that_diffusers_had_in_forward():
+    dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
+
+    class Attention(torch.nn.Linear):
+        def forward(self, x):
+            return dispatch.dispatch_attention_fn(super().forward(x), x, x)
+
+    gradients = []
+    for rules in ({}, {"main": {"match": {"name": "0"}}}):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(Attention(8, 8))
+        ckconf.apply(model, {"rules": rules})
+        with dispatch.attention_backend("_native_math"):
+            output = model(torch.randn(2, 16, 2, 8))
+        output.square().sum().backward()
+        gradients.append(model[0].weight.grad)
+    assert torch.equal(*gradients)

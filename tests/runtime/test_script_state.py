@@ -2,8 +2,10 @@
 
 import queue
 import threading
-from collections import deque
+from collections import Counter, deque
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
+from weakref import WeakKeyDictionary
 
 import pytest
 import torch
@@ -100,6 +102,42 @@ def a_log_of_objects():
     return lambda h: log.append(SimpleNamespace(h=h.detach())) or h, lambda: [each.h for each in log]
 
 
+def a_window_of_numbers():
+    recent = deque(maxlen=4)
+    return lambda h: recent.append(float(h.detach().norm())) or h, lambda: list(recent)
+
+
+def a_count_of_choices():
+    chosen = Counter()
+    return lambda h: chosen.update(h.argmax(-1).tolist()) or h, lambda: sorted(chosen.items())
+
+
+def a_bank_with_a_base(base, *arguments):
+    class Derived(Bank, base):
+        def __init__(self):
+            base.__init__(self, *arguments)
+            Bank.__init__(self)
+
+        def __exit__(self, *error):
+            pass
+
+    bank = Derived()
+    return lambda h: bank.update(h), lambda: bank.mean.clone()
+
+
+def a_context_manager():
+    return a_bank_with_a_base(AbstractContextManager)
+
+
+def an_optimizer_that_gathers_statistics():
+    return a_bank_with_a_base(torch.optim.Optimizer, [nn.Parameter(torch.ones(1))], {})
+
+
+def a_weak_dictionary():
+    banks = WeakKeyDictionary({Bank: Bank()})
+    return lambda h: banks[Bank].update(h), lambda: banks[Bank].mean.clone()
+
+
 def an_alias_of_apply():
     class Scaled(torch.autograd.Function):
         largest = torch.zeros(())
@@ -168,6 +206,11 @@ def test_tiles_never_use_their_own_length(inside):
         a_submodules_method,
         a_list_of_sums,
         a_log_of_objects,
+        a_window_of_numbers,
+        a_count_of_choices,
+        a_context_manager,
+        an_optimizer_that_gathers_statistics,
+        a_weak_dictionary,
         an_alias_of_apply,
         an_attribute_of_a_weight,
     ],

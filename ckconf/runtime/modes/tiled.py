@@ -160,7 +160,12 @@ class _TiledCall:
         self, inputs: list[Tensor], fetched: dict[int, Tensor], cotangent: Tensor
     ) -> list[Tensor | None]:
         call, snapshot, trained = self._call, self._call.snapshot, list(fetched.values())
-        weights = call.stand_ins([guard.restore() for guard in snapshot.state])
+        weights = call.stand_ins(
+            [
+                guard.restore() if guard.itself is None or place in self._function.read else guard.itself
+                for place, guard in enumerate(snapshot.state)
+            ]
+        )
         if self._function.saves_input:
             call.check_sources()
         with Undo() as undo, outside_batched_backward():

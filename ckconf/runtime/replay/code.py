@@ -36,6 +36,11 @@ class Names(NamedTuple):
     assigned: frozenset[str] = frozenset()  # the attributes that it sets
     takes_data: bool = False  # it has `x.data`, of something that may be an activation
 
+    @property
+    def takes_numbers(self) -> bool:
+        """Whether it may turn a tensor's values into Python's integers."""
+        return "int" in self.variables or not self.attributes.isdisjoint(("item", "tolist", "numpy"))
+
     def __or__(self, other: "Names") -> "Names":
         return Names(*(mine | theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[operator, arg-type]
 

@@ -157,17 +157,17 @@ class Contents:
             table.clear()
         if with_dicts and not _identical_dicts(self.dicts, self.copies):
             for target, items in zip(self.dicts, self.copies, strict=True):
-                if not _identical(target, items):
+                if not identical(target, items):
                     _write_dict(target, items)
         for target, part, contents in self.cells:
-            if not _identical(part.read(target), contents):
+            if not identical(part.read(target), contents):
                 part.write(target, contents)
         for array, values in self.arrays:
             np.copyto(array, values)
 
     def assignments(self) -> list[tuple[dict[str, Any], str, Any]] | None:
         """The attributes of modules that have since been set to constants. None if more has changed."""
-        changed = [cell for cell in self.cells if not _identical(cell[1].read(cell[0]), cell[2])]
+        changed = [cell for cell in self.cells if not identical(cell[1].read(cell[0]), cell[2])]
         if any(self.empty) or any(part is not _TABLE for _, part, _ in changed):
             return None
         if any(array.tobytes() != values.tobytes() for array, values in self.arrays):
@@ -176,7 +176,7 @@ class Contents:
         if not _identical_dicts(self.dicts, self.copies):
             tables += zip(self.dicts, self.copies, strict=True)
         for target, old in cast(list[tuple[dict[str, Any], dict[str, Any]]], tables):
-            for name in () if _identical(target, old) else target.keys() | old.keys():
+            for name in () if identical(target, old) else target.keys() | old.keys():
                 if (value := target.get(name, old)) is not (earlier := old.get(name, old)):
                     if type(value) not in ATOMS:
                         return None
@@ -221,7 +221,7 @@ def _identical_dicts(left: list[dict[Any, Any]], right: list[dict[Any, Any]]) ->
     )
 
 
-def _identical(left: Any, right: Any) -> bool:
+def identical(left: Any, right: Any) -> bool:
     if len(left) != len(right) or not all(map(is_, left, right)):
         return False
     return type(left) is list or all(map(is_, left.values(), right.values()))

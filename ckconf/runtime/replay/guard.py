@@ -221,6 +221,20 @@ class Guard:
         if (guard := reference()) is not None and version_of(witness) == version:
             guard._probe = None
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is a weight or a buffer that has been changed since the call, and was not copied."""
+        tensor = self.itself
+        if tensor is None or not (self._held is self._probe is self._live is None):
+            return False
+        return self._has_moved_on(tensor) and (is_parameter_itself(tensor) or not is_shape_only(tensor))
+
+    def _has_moved_on(self, tensor: Tensor) -> bool:
+        if version_of(tensor) == self._version:
+            return False
+        alike = self._region.habits.rebound.get(self.path, ())
+        return self._version not in alike or version_of(tensor) not in alike
+
     def contents(self) -> Tensor:
         """The tensor's first values. They must not be written to."""
         self.notice_write()
@@ -301,10 +315,8 @@ class Guard:
             return self._live
         tensor = self.itself if self._held is None else self._held.get()
         assert tensor is not None
-        if self._held is None and version_of(tensor) != self._version:
-            alike = self._region.habits.rebound.get(self.path, ())
-            if self._version not in alike or version_of(tensor) not in alike:
-                raise Overwritten
+        if self._held is None and self._has_moved_on(tensor):
+            raise Overwritten
         if self._probe is not None:
             compare_at_once([(self._probe, tensor)])
             if self._probe.differs_from(tensor):

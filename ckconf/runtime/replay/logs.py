@@ -1,7 +1,7 @@
 """Logs: plain containers and counts outside the model, which its code adds to and never reads.
 
-A replay's counts and messages come twice, as a logger's lines do. Its tensors and objects are taken out,
-since a loss may be summed from those.
+A replay's messages and counts of calls come twice, as a logger's lines do, so a hook can show that it ran.
+Its tensors, objects and measured numbers are taken out, since a loss or a schedule may follow from those.
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ckconf.runtime.replay.containers import ATOMS, Cell, Part, Store, parts_of, values_in
+from ckconf.runtime.replay.containers import ATOMS, Cell, Part, Store, identical, parts_of, values_in
 from ckconf.runtime.undo import Undo
 
 _DICTS, _SEQUENCES = (dict, OrderedDict, defaultdict, Counter), (list, deque, set)
@@ -79,12 +79,12 @@ def _write_tail(start: int, log: list[Any], items: list[Any]) -> None:
 def _put_back(owner: Any, part: Part, items: Any, wholly: bool) -> None:
     known, present = set(map(id, values_in(items))), part.read(owner)
     added = [each for each in values_in(present) if id(each) not in known]
-    if (wholly and (added or len(present) != len(items))) or not all(map(_is_plain, added)):
+    if (wholly and not identical(present, items)) or not all(map(_is_plain, added)):
         part.write(owner, items)
 
 
 def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:
-    """Whether an entry is numbers and text alone."""
+    """Whether an entry is integers and text alone."""
     if type(value) in (*_DICTS, *_SEQUENCES, tuple):
         return depth > 0 and all(_is_plain(each, depth - 1) for each in values_in(value))
-    return type(value) in ATOMS or isinstance(value, np.generic)
+    return type(value) in ATOMS and type(value) is not float

@@ -81,6 +81,7 @@ class Objects:
         self._arguments = {id(each): _Argument(each) for each in walk.arguments}
         self._iterators = {id(each): _Iterator(region, each) for each in walk.iterators}
         self._records, self._logs = list(walk.records.values()), walk.logs
+        self._logs_values = walk.logs_values
         self.hooks, self.caches, self.has_iterators = walk.hooks, walk.caches, bool(walk.iterators)
         self.calls_unreached = walk.calls_unreached
         stand_ins = guards | self._arguments | self._iterators | walk.records
@@ -105,7 +106,7 @@ class Objects:
         contents = self._contents.substituted(restored, in_dicts=False)
         contents.put_in_place(undo.callback)
         if self._logs:
-            contents.cells += protect_logs(self._logs, undo, wholly=is_probe)
+            contents.cells += protect_logs(self._logs, undo, wholly=is_probe or self._logs_values)
         for stream, state in self.generators:
             rewind(stream, state, undo)
         values = contents.roots[1:]  # after the module

@@ -1,6 +1,7 @@
 """The thread's and the process's settings that decide what an op computes."""
 
 import operator
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,7 +11,23 @@ import torch
 from ckconf._torch.settings import LAZY_SETTINGS, OP_SETTINGS
 from ckconf.runtime.undo import Undo
 
-_GETTERS = [get for get, _ in OP_SETTINGS]
+
+def _diffusers_backends() -> Any:
+    return getattr(sys.modules.get("diffusers.models.attention_dispatch"), "_AttentionBackendRegistry", None)
+
+
+def _get_diffusers_backend() -> Any:
+    """What `diffusers.attention_backend` sets."""
+    return getattr(_diffusers_backends(), "_active_backend", None)
+
+
+def _set_diffusers_backend(backend: Any) -> None:
+    if backend is not None:
+        _diffusers_backends()._active_backend = backend
+
+
+_SETTINGS = (*OP_SETTINGS, (_get_diffusers_backend, _set_diffusers_backend))
+_GETTERS = [get for get, _ in _SETTINGS]
 _accelerator = torch.accelerator.current_accelerator()
 _AUTOCAST_DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
 
@@ -80,6 +97,6 @@ def _set_autocast(state: list[tuple[str, torch.dtype, bool, bool]]) -> None:
 def _assign(values: list[Any]) -> None:
     present = list(map(operator.call, _GETTERS))
     if present != values:
-        for (_, set_), value, old in zip(OP_SETTINGS, values, present, strict=True):
+        for (_, set_), value, old in zip(_SETTINGS, values, present, strict=True):
             if value != old:
                 set_(value)

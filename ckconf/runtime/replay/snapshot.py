@@ -21,7 +21,7 @@ from ckconf.runtime.replay.randomness import CpuDraws, MovedDraws, SharedDraws, 
 from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.replay.schedule import CallCheck, argument_structure
 from ckconf.runtime.replay.walk import CallWalk, Found
-from ckconf.runtime.replay.weights import Weights
+from ckconf.runtime.replay.weights import RefusingReads, Weights
 from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import (
@@ -231,8 +231,14 @@ class Snapshot:
             Undo() as undo,
         ):
             self.bring_weights(undo)
-            self._weights.restore(undo)
-            args, kwargs, _ = self.enter(inputs | {guard: guard.restore() for guard in self.state}, undo)
+            changed, state = self._weights.restore(undo), {}
+            for guard in self.state:
+                if guard.itself is not None and guard.is_lost:
+                    changed.append((guard.itself, guard.path))
+                    state[guard] = guard.itself
+                else:
+                    state[guard] = guard.restore()
+            args, kwargs, _ = self.enter(inputs | state, undo)
             for stream, state in self._streams:
                 rewind(stream, state, undo)
             if draws is not None:
@@ -242,6 +248,7 @@ class Snapshot:
                 ReplayOf(self._region),
                 torch.enable_grad(),
                 WriteWatcher() if self._is_watched else nullcontext(),
+                RefusingReads(self._region, changed) if changed else nullcontext(),
                 self.cpu_draws.rewound(undo),
             ):
                 return run(args, kwargs)

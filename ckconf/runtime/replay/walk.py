@@ -24,6 +24,7 @@ from ckconf._torch.settings import parametrization_cache
 from ckconf.devices import RandomState
 from ckconf.runtime.call import Call
 from ckconf.runtime.replay import containers
+from ckconf.runtime.replay.code import is_own_module
 from ckconf.runtime.replay.containers import ATOMS, Contents, Store, keyed_part, parts_of, values_in
 from ckconf.runtime.replay.logs import is_log
 from ckconf.runtime.replay.randomness import GENERATORS, stream_of
@@ -148,6 +149,7 @@ class CallWalk(Walk):
         self.arguments: list[Any] = []  # mutable ones that can be rebuilt
         self.records: dict[int, Records] = {}  # by the id of their list
         self.logs: list[Store] = []
+        self.logs_values = False  # the code that adds to a log takes numbers from tensors
         self.iterators: list[Any] = []
         self.caches: list[Any] = []  # functions under `lru_cache`
         self.hooks: list[Any] = []  # those that run again with forward
@@ -306,6 +308,7 @@ class CallWalk(Walk):
         is_read |= is_updated and not all(isinstance(each, Counter | set) for each in values_in(items))
         if not is_read and all(is_log(each, is_summed=is_summed) for each in values_in(items)):
             self.logs.append((owner, part))
+            self.logs_values |= scope.names.takes_numbers
             return
         self.contents.cells.append((owner, part, items))
         for value in (each for each in values_in(items) if type(each) not in ATOMS):
@@ -328,16 +331,23 @@ _MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "triton", "ckconf", "
     "collections",
     "types",  # where classes made by make_dataclass or types.new_class claim to come from
     "typing",
+    "weakref",
+    "_weakrefset",
 }
-_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
 
 def _has_ordinary_state(cls: type) -> bool:
-    """False for classes whose state is hidden, or is none of the model's."""
+    """False for classes whose state is hidden, or is none of the model's. The program's own never is."""
+    is_own = is_own_module(cls.__module__) and not issubclass(cls, (Enum, *_LOCKS))
+    machinery = {"pybind11_builtins"} if is_own else _MACHINERY
     return bool(parts_of(cls)) and all(
         base in containers.BASES
-        or (base.__flags__ & _HEAP_TYPE and (base.__module__ or "").partition(".")[0] not in _MACHINERY)
+        or (
+            base.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE  # it is written in Python
+            and (base.__module__ or "").partition(".")[0] not in machinery
+        )
         for base in cls.__mro__
     )
 

@@ -1,16 +1,24 @@
 """A region's parameters. There are many and forward seldom touches them, so they are watched in bulk."""
 
+import re
 import threading
 from typing import Any
 
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ckconf._torch.autograd import any_has_gradient_hooks, gradient_hooks_of
+from ckconf._torch.compiler import never_traced
+from ckconf._torch.ops import tree_leaves
 from ckconf._torch.tensors import set_version, version_of, versions_of
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, TensorPath, describe, freed, overwritten
-from ckconf.runtime.tensors import was_freed
+from ckconf.runtime.tensors import memory_of, was_freed
 from ckconf.runtime.undo import Undo
+
+_READS_NO_VALUES = re.compile(
+    r"__(get|set|len|hash)__|detach|requires_grad_|size|dim|numel|stride|element_size|is_.*|(untyped_)?storage.*"
+)
 
 
 class Weights:
@@ -53,10 +61,11 @@ class Weights:
             if _extras_stamp(tensor) != extras:
                 self._region.habits.touches_parameters = True
 
-    def restore(self, undo: Undo) -> None:
+    def restore(self, undo: Undo) -> list[tuple[Tensor, TensorPath]]:
+        """Returns the unguarded ones that have changed."""
         unguarded = self.tensors[: len(self._unguarded)]
-        if versions_of(unguarded) != self._versions or any(map(was_freed, unguarded)):
-            self._refuse_changes()
+        is_as_it_was = versions_of(unguarded) == self._versions and not any(map(was_freed, unguarded))
+        changed = [] if is_as_it_was else self._changed()
         # A GAN's critic is frozen for one forward, and thawed before that forward's backward.
         for tensor, trainable in zip(self.tensors, self._trainable, strict=True):
             if tensor.requires_grad != trainable and tensor.is_leaf:
@@ -67,14 +76,43 @@ class Weights:
                 undo.callback(set_version, tensor, version_of(tensor))
         if any_has_gradient_hooks(self.tensors):
             undo.callback(remove_new_hooks, self.tensors, hook_keys(self.tensors))
+        return changed
 
-    def _refuse_changes(self) -> None:
+    def _changed(self) -> list[tuple[Tensor, TensorPath]]:
+        changed = []
         for (tensor, path), version in zip(self._unguarded, self._versions, strict=True):
             if version_of(tensor) != version:
-                self._region.habits.touches_parameters = True
-                raise overwritten(self._region, path)
-            if was_freed(tensor):
+                changed.append((tensor, path))
+            elif was_freed(tensor):
                 raise freed(self._region, path)
+        return changed
+
+
+class RefusingReads(TorchFunctionMode):
+    """Refuses a replay that uses a changed tensor. A call may reach many that it never uses."""
+
+    def __init__(self, region: Region, changed: list[tuple[Tensor, TensorPath]]) -> None:
+        super().__init__()
+        self._region, self._paths = region, {_key_of(tensor): path for tensor, path in changed}
+        self._views: list[Tensor] = []
+
+    @never_traced
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        reads = not _READS_NO_VALUES.fullmatch(getattr(function, "__name__", ""))
+        for each in tree_leaves((args, kwargs)):
+            if isinstance(each, Tensor) and (path := self._paths.get(_key_of(each))) is not None:
+                if reads:
+                    self._region.habits.touches_parameters = True
+                    raise overwritten(self._region, path)
+                if isinstance(result, Tensor):  # a wrapper's view has no storage to be known by
+                    self._views.append(result)
+                    self._paths.setdefault(_key_of(result), path)
+        return result
+
+
+def _key_of(tensor: Tensor) -> object:
+    return id(tensor) if (memory := memory_of(tensor)) is None else memory
 
 
 def _gradient_stamp(tensor: Tensor) -> tuple[int, int] | None:

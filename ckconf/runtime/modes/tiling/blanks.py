@@ -22,6 +22,7 @@ from ckconf.errors import RecomputeError
 from ckconf.graph.ops import facts_of, flat_results, written_tensors
 from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
 from ckconf.runtime.modes.tiling.row_tracker import is_opaque, row_axes, step_of
+from ckconf.runtime.tensors import memory_of, tensors_in
 
 # What does not come from the rows is computed, so that forward may read it or leave it in a cache. These
 # limits are for a tensor of the module's own, and for one made from nothing.
@@ -88,7 +89,7 @@ class OnBlanks(LeanDispatchMode):
         self.kernels: list[tuple[int, ...]] = []  # the integers that each opaque kernel was given
         self.ops: list[Hashable] = []
         self.steps: list[Hashable] = []
-        self.read: set[torch.UntypedStorage] = set()  # of the tensors that were there before
+        self.read: set[object] = set()  # the memory of the tensors that were there before
         self._blanks: list[weakref.ref[torch.UntypedStorage]] = []
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # real ones
         self._numbers: dict[int, Hashable] = {}  # by a storage's id: where it came from
@@ -111,7 +112,7 @@ class OnBlanks(LeanDispatchMode):
             return False
         if len(tensors) != sum(isinstance(each, Tensor) for each in values):
             raise Untileable(f"{launch.name} takes a tensor descriptor, so it cannot be tried")
-        self.read.update(each.untyped_storage() for each in tensors if not isinstance(each, Blank))
+        self.read.update(memory_of(each) for each in tensors if not isinstance(each, Blank))
         sources = [self._numbers.get(id(each.untyped_storage())) for each in tensors]
         layouts = [_described(each) if isinstance(each, Tensor) else repr(each) for each in values]
         self.ops.append((id(launch.kernel), *layouts, *sources))
@@ -130,6 +131,7 @@ class OnBlanks(LeanDispatchMode):
     @never_traced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Blank and kind is not Tensor and not is_fake(kind) for kind in types):
+            self.read.update(map(memory_of, tensors_in((args, kwargs))))
             return NotImplemented  # a quantized weight comes back with its plain ops
         if not isinstance(op, OpOverload) or facts_of(op).family == "collective":
             raise MixesRows(f"it runs {op}, which cannot be repeated for each tile")

@@ -69,8 +69,10 @@ class RowCall:
         self._ndim = inputs[0].ndim if inputs else 0
         if self._ndim < 2 or not inputs[0].is_floating_point():
             raise MixesRows("its first tensor is not a floating-point one with an axis of tokens")
-        if not all(is_strided(tensor) and tensor.shape[:-1] == inputs[0].shape[:-1] for tensor in inputs):
-            raise MixesRows("its inputs are not all plain tensors with one row for each token")
+        if any(tensor.is_nested or tensor.shape[:-1] != inputs[0].shape[:-1] for tensor in inputs):
+            raise MixesRows("its inputs do not all have one row for each token")
+        if not all(map(is_strided, inputs)):
+            raise Untileable("its inputs are not all plain tensors")
         if set(map(id, inputs)) != set(map(id, snapshot.input_tensors)) or any(map(vars, inputs)):
             raise Untileable("it takes tensors inside a container, or ones that are more than rows")
         if function_mode_of(DataWatcher) is not None:

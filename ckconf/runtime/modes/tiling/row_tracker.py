@@ -192,6 +192,8 @@ class RowTracker(LeanDispatchMode):
         name, label, first = bare_name(op), schema_of(op).name, carriers[0]
         if name in _REARRANGING:
             return  # what it did is checked where the result is used
+        if name == "mm" and first is named["mat2"] and first.shape[1] == self._count:
+            raise Untileable(f"{label} takes each token as a column")
         for tensor in carriers:
             self._check_order(tensor, label)
         trailing = self._trailing_axes(first, label)

@@ -26,7 +26,7 @@ from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
 from ckconf.runtime.modes.tiling.rows import counted, row_count
 from ckconf.runtime.replay.randomness import SharedDraws
-from ckconf.runtime.tensors import alias, is_gapless, storage_of
+from ckconf.runtime.tensors import alias, is_gapless, memory_of, storage_of
 from ckconf.runtime.undo import Undo
 
 _ATTEMPTS = 4  # to find a moment in which no other thread draws random numbers
@@ -230,7 +230,7 @@ class _Trace:
         if generators != self._generator_states():
             raise Untileable("it draws from a generator of its own, and each tile would")
         function.read = frozenset(
-            p for p, w in enumerate(weights) if (storage := storage_of(w)) is None or storage in mode.read
+            p for p, w in enumerate(weights) if (memory := memory_of(w)) is None or memory in mode.read
         )
         function.saves_input = all(tensor.untyped_storage() in self._saved for tensor in rows)
         function.dropouts, function.transcript = tuple(masks.met), transcript.entries
