@@ -1,4 +1,5 @@
 import os
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -28,6 +29,13 @@ def pytest_runtest_setup(item):
     devices = max(marker.kwargs.get("devices", 1) for marker in markers)
     if torch.cuda.device_count() < devices:
         pytest.skip(f"needs {devices} CUDA device{'s' * (devices > 1)}, real or from tests/cuda_stub/run")
+
+
+@pytest.fixture(autouse=True)
+def only_this_tests_threads(monkeypatch):
+    """A replay is more careful while another thread lives, and earlier tests leave idle ones behind."""
+    earlier = set(threading.enumerate())
+    monkeypatch.setattr(threading, "active_count", lambda: 1 + len(set(threading.enumerate()) - earlier))
 
 
 @pytest.fixture

@@ -104,8 +104,11 @@ def import_ckconf():
 
 
 def without(path):
-    with taken_away(path):
+    later = []  # registering a kernel runs torch's own code, which has its names
+    with patch.object(torch.library.Library, "impl", lambda *args: later.append(args)), taken_away(path):
         import_ckconf()
+    for args in later:
+        torch.library.Library.impl(*args)
     return {each: outcome(each) for each in (*RULES, "measure", "estimate for cpu", "estimate for h100")}
 
 

@@ -85,7 +85,7 @@ def test_a_comparison_for_a_card_fits_80_columns_and_its_report_has_the_same_fig
     shown = ckconf("compare", *options, "report=page.html").out
     assert max(map(len, shown.splitlines())) <= 80 and "…" not in shown
     page = Path("page.html").read_text(encoding="utf-8")
-    assert all(title in shown and title in page for title in ("Reserved", "host"))
+    assert "Reserved" in shown and "Reserved" in page and "Off device" in shown and "host" in page
     assert "Fits t4" in shown and "In t4" in page and " over</td>" in page
 
 

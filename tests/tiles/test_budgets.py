@@ -58,7 +58,8 @@ def test_the_longest_sequence_on_a_card_names_the_host_memory():
     model = Language()
     found = longest_sequence(model, step_of, "long_context", budget="t4", capacity="256MiB")
     assert found.estimate.fits and found.estimate.target == "t4"
-    assert found.estimate.host_bytes == pytest.approx(2 * found.length * 16 * 4, rel=0.01)
+    inputs = 2 * found.length * 16 * 4  # of two blocks, which the warm-up copies too
+    assert found.estimate.host_bytes == pytest.approx(2 * inputs, rel=0.01)
     assert "in host memory" in str(found)
 
 

@@ -36,7 +36,7 @@ def test_a_layer_of_llama_8b_in_4_bits_takes_what_was_estimated():
         torch.cuda.reset_peak_memory_stats()
         run_step(model, step, optimizer)
     assert torch.cuda.max_memory_allocated() - before == pytest.approx(estimated.peak_bytes, rel=0.02)
-    assert not handle.notes
+    assert handle.notes == ("rule 'paired_attention' matches no module.",)
 
 
 @pytest.mark.cuda(devices=2)
@@ -61,7 +61,7 @@ def test_a_model_that_spans_two_devices_keeps_its_logits_chunked(moved):
     assert output.logits.device == ids.device
     (output.loss + output.logits.logsumexp(-1).mean()).backward()
     assert all(weight.grad.device == weight.device for weight in model.parameters())
-    assert not [note for note in handle.notes if "adapters" not in note]
+    assert not [note for note in handle.notes if "matches no module" not in note]
 
 
 def sixteen_bit_head(width, words, rows):

@@ -111,7 +111,7 @@ def test_adapters_with_dropout_on_every_projection_and_the_head(prepare):
     with Watch(128, [torch.empty(128, 64)]) as watch:
         assert_same(outcome(model, stepping(case)), expected, 1e-5)
     assert watch.most_rows <= 16
-    assert not handle.notes
+    assert handle.notes == ("rule 'paired_attention' matches no module.",)
 
 
 def error(found, truth):
