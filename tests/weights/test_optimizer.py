@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn, optim
 
 import ckconf
@@ -96,6 +97,21 @@ class Handwritten(optim.Optimizer):
             parameter.data = parameter.data - 0.01 * (mean.sign() + torch.rand_like(mean))
 
 
+class LooksAhead(optim.SGD):
+    """As sharpness-aware optimizers do, it gives each weight the memory of a copy in its state."""
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        for parameter in parameters:
+            self.state[parameter]["earlier"] = parameter.data.clone()
+            parameter.add_(parameter.grad)
+        for parameter in parameters:
+            parameter.data = self.state[parameter]["earlier"]
+            self.state[parameter]["earlier"] = parameter.grad.clone()
+        super().step()
+
+
 def adafactor(parameters):
     return pytest.importorskip("transformers.optimization").Adafactor(parameters, beta1=0.9)
 
@@ -114,6 +130,7 @@ OPTIMIZERS = {
     "adafactor": optim.Adafactor,
     "muon": lambda parameters: optim.Muon([each for each in parameters if each.ndim == 2]),
     "handwritten": Handwritten,
+    "looks ahead": LooksAhead,
     "bitsandbytes": pytest.param(in_8_bits, marks=pytest.mark.slow),
     "transformers' adafactor": pytest.param(adafactor, marks=pytest.mark.slow),
 }
@@ -126,7 +143,7 @@ def test_the_users_optimizer_gives_what_it_gives_without_the_policy(make, weight
     ckconf.apply(model, policy(weights))
     assert_same(trained(model, lambda _: optimizer), expected)
     assert is_away([each.grad for each in matrices(model)]) and is_away(state_of(optimizer))
-    assert len(away(model)) == (weights == "cpu") * len(matrices(model))
+    assert len(away(model)) == (weights == "cpu") * len(matrices(model)) and "data" not in vars(nn.Parameter)
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -569,3 +586,25 @@ def test_a_compiled_model_and_a_compiled_step(weights):
         torch.compiler.reset()
     assert_same(*found, 1e-5)
     assert is_away(state_of(optimizer))
+
+
+def test_ddp_and_its_hook_follow_weights_that_move_under_it(link):
+    def doubling(state, bucket):
+        (future := torch.futures.Future()).set_result(bucket.buffer().mul_(2))
+        return future
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        found = []
+        for rules in ("none", policy()):
+            model = nn.parallel.DistributedDataParallel(trainable(depth=2))
+            model.register_comm_hook(None, doubling)
+            before = trained(model, steps=1)
+            handle = ckconf.apply(model, rules)
+            during, count = trained(model), len(away(model))
+            handle.remove()
+            found.append([before, during, trained(model)])
+    finally:
+        dist.destroy_process_group()
+    assert_same(*found)
+    assert count == len(matrices(model))

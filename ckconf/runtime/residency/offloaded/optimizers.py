@@ -1,5 +1,6 @@
 """Keeps the state of the user's optimizers on the host. They need not have been seen before their step."""
 
+import inspect
 import threading
 import weakref
 from collections import OrderedDict, defaultdict
@@ -86,6 +87,21 @@ class _NewState(dict[Any, Any]):
         return OrderedDict, (), None, None, iter(self.items())
 
 
+class _Data:
+    """`Parameter.data` during a step, in which an optimizer may give a weight the memory of its state.
+
+    No subclass sees that assignment, and the weight would be left with no memory on the device. If a step
+    fails, this stays until the next has ended, which does no harm.
+    """
+
+    def __get__(self, parameter: Tensor | None, owner: type | None = None) -> Any:
+        return inspect.getattr_static(Tensor, "data").__get__(parameter, owner)
+
+    def __set__(self, parameter: Tensor, value: Tensor) -> None:
+        plain = value.plain_copy() if isinstance(value, Offloaded) else value
+        inspect.getattr_static(Tensor, "data").__set__(parameter, plain)
+
+
 def _host_of(parameter: Any) -> Host | None:
     slot = slot_of(parameter) if isinstance(parameter, Tensor) else None
     return slot.host if slot is not None and is_off_host(parameter) else None
@@ -152,6 +168,8 @@ def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
     _gather_state(optimizer)
     if isinstance(optimizer.state, defaultdict) and optimizer.state.default_factory in (dict, _NewState):
         _stepping.optimizer, optimizer.state.default_factory = weakref.ref(optimizer), _NewState
+    if any(type(each) is nn.Parameter for each in hosts) and "data" not in vars(nn.Parameter):
+        nn.Parameter.data = _Data()  # type: ignore[assignment]
     defer_interrupts()
 
 
@@ -166,6 +184,8 @@ def _after_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
                     state[parameter] = dict(each)
             _gather_state(optimizer)
     finally:
+        if type(vars(nn.Parameter).get("data")) is _Data and steps_running() == 1:
+            del nn.Parameter.data
         deliver_interrupts()
 
 
