@@ -50,7 +50,7 @@ _MOST_ROUNDS = 5
 _CLOSE = 0.02  # as a share of what the step allocates: a prediction this near its estimate needs no remedy
 _LEAST_CUT = 0.015  # of the room, after a plan that did not fit the card
 _CURVE_POINTS = 16
-_POINTS_FOR_WEIGHTS, _TRIES_FOR_WEIGHTS = 8, 2
+_POINTS_FOR_WEIGHTS, _TRIES_FOR_WEIGHTS = 8, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,12 +247,14 @@ class Planner:
             dict.fromkeys((peak, self._extra_time(plan)) for peak, plan in self._front(_CURVE_POINTS))
         )
 
-    def _front(self, points: int) -> list[tuple[int, Plan]]:
+    def _front(self, points: int, highest: float = math.inf) -> list[tuple[int, Plan]]:
+        """The plain plan, and the fastest at evenly spaced peaks from `highest` down to the least."""
         plain = self._options.plain()
         if not plain:
             return []
         problem = self.solver.problem
-        limits = np.linspace(problem.peak(plain), problem.peak(self._smallest_plan), points)[1:-1]
+        top, least = problem.peak(plain), problem.peak(self._smallest_plan)
+        limits = np.linspace(max(min(top, highest), least), least, points)[top <= highest : -1]
         plans = [plain, *filter(None, map(self.solver.fastest, limits)), self._smallest_plan]
         return [(problem.peak(plan), plan) for plan in plans]
 
@@ -271,7 +273,7 @@ class Planner:
             return best
         promising = []
         for planner in filter(None, [self, self._chunked]):
-            for peak, plan in planner._front(_POINTS_FOR_WEIGHTS):
+            for peak, plan in planner._front(_POINTS_FOR_WEIGHTS, room.nbytes + ladder.most_relief):
                 count = ladder.count_for(self._with_margin(peak, planner.chain.resident_bytes) - room.nbytes)
                 time = planner._extra_time(plan) + ladder.seconds(count) / self._plain_seconds
                 if 0 < count <= len(ladder.moves):

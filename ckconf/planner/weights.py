@@ -121,6 +121,12 @@ class Ladder:
         self.block_bytes = max((each.frozen_bytes + each.trained_bytes for each in blocks), default=0)
         self.frozen_moves = len(frozen)
 
+    @property
+    def most_relief(self) -> int:
+        """About what all the moves take off a peak. The largest, such as a head, must still come whole."""
+        staying = max(move.nbytes for move in self.moves) + _BLOCKS_ON_THE_DEVICE * self.block_bytes
+        return self._relief[-1] - staying
+
     def count_for(self, excess: int) -> int:
         """About how many moves take `excess` bytes off a peak. One more than there are if they cannot."""
         return (

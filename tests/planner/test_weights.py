@@ -170,3 +170,11 @@ def test_giving_blocks_the_keys_changes_nothing_else(count):
             if block in old
             else (not spec or spec.mode == "none")
         )
+
+
+@pytest.mark.slow
+def test_with_little_room_left_by_the_weights_the_plan_is_still_no_slower_than_full():
+    model, step = case(rows=16384)
+    full = ckconf.estimate(model, step, {"defaults": ["offload_weights"]}, target="rtx4090")
+    policy, *_ = planned(model, step, int(1.04 * full.peak_bytes), offload_weights="cpu")
+    assert ckconf.estimate(model, step, policy, target="rtx4090").recomputed_flops <= full.recomputed_flops
