@@ -63,6 +63,7 @@ class Copier:
         self._variables: dict[tuple[int, str], Variable] = {}
         self._kept: list[Any] = []  # copies that only a weak reference may reach
         self._shares_records = True
+        self._machinery: tuple[str, ...] = ()  # further packages whose objects are not entered
 
     def __call__(self, value: Any, *, whole: Any = None) -> Any:
         """The copy of `value`. `whole` is a part of it, such as the batch, of which no data may be shared."""
@@ -78,6 +79,8 @@ class Copier:
         """The program's objects and variables that a copy of `value` would have its own of."""
         unused = torch.empty(0)
         copier = cls(lambda tensor: unused)
+        # FSDP sets itself up in the first step. With only a part of that undone, it stops communicating.
+        copier._machinery = ("torch.distributed",)
         copier._walk(value)
         found = [copier._met[key] for key in copier._copies]
         cells = [namespaces.variable_in(each) for each in found if type(each) is CellType]
@@ -194,6 +197,8 @@ class Copier:
 
     def _object(self, value: Any) -> None:
         kind: Any = type(value)
+        if kind.__module__.startswith(self._machinery) and not issubclass(kind, nn.Module):
+            return
         self._pending.append(kind)
         if issubclass(kind, nn.Module) and (scripted := scripted_copy(value)):
             new, parts, assign = scripted
