@@ -263,7 +263,7 @@ def test_each_device_has_its_own_peak_and_a_limit_holds_for_each(policy):
     estimate, measured = ckconf.estimate(model, step, policy), ckconf.measure(model, step, policy)
     assert estimate.by_device == pytest.approx(measured.by_device, rel=0.01)
     assert estimate.peak_bytes == estimate.by_device["cuda:1"] > 2 * estimate.by_device["cuda:0"]
-    assert measured.reserved_bytes == torch.cuda.memory_reserved(1)
+    assert measured.reserved_bytes == pytest.approx(estimate.reserved_bytes, rel=0.02)
     for key in "budget", "fits":
         with pytest.raises(ckconf.BudgetError, match=key):
             ckconf.apply(model, {"validate": {key: 2 * estimate.by_device["cuda:0"]}}, step=step)

@@ -375,6 +375,7 @@ class _Replay(Packer):
         else:
             if self._weights_swap and is_parameter(tensor):
                 note_use(tensor)
+            given = tensor
             tensor = alias(tensor) if type(tensor) is nn.Parameter else tensor  # its owner will swap it
             if self._first is not None:
                 self._as_saved[place] = alias(tensor)
@@ -387,7 +388,7 @@ class _Replay(Packer):
                 self.suspect, self._last = place if self.suspect is None else self.suspect, sys.maxsize
             if (
                 place + 2 > self._last
-                and not (tensor.requires_grad or held.version)
+                and not (tensor.requires_grad or held.version or is_parameter(given))
                 and tensor.is_floating_point()
             ):
                 self._may_be_filling = next_node_number()
