@@ -265,6 +265,9 @@ class Supervisor:
             stranded = self._cache.empty()
             if self._step is None:
                 self.record.stranded_bytes = stranded
+                if not step.gradients and self.record.covers(extents):  # or it is about to be estimated
+                    with self._guarded():
+                        self.record.check_evaluation()
 
     def _check_again(self, batch: Any) -> None:
         """The first steps leave more on the device, such as the script's variables."""
