@@ -39,18 +39,19 @@ class CourseNorm(nn.RMSNorm):
 
 
 class CourseBlock(nn.Module):
-    """Stanford CS336's "medium" layer. Norm, rotation, softmax and SiLU are spelled out, so all are saved."""
+    """Stanford CS336's layer, by default "medium". Norm, rotation, softmax and SiLU are spelled out."""
 
-    def __init__(self):
+    def __init__(self, width=1024, heads=16):
         super().__init__()
-        self.norms = nn.ModuleList(CourseNorm(1024) for _ in range(2))
-        self.square = nn.ModuleList(nn.Linear(1024, 1024, bias=False) for _ in range(4))
-        self.gate, self.up = (nn.Linear(1024, 4096, bias=False) for _ in range(2))
-        self.down = nn.Linear(4096, 1024, bias=False)
+        self.heads = heads
+        self.norms = nn.ModuleList(CourseNorm(width) for _ in range(2))
+        self.square = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(4))
+        self.gate, self.up = (nn.Linear(width, 4 * width, bias=False) for _ in range(2))
+        self.down = nn.Linear(4 * width, width, bias=False)
 
     def attend(self, x):
-        q, k, v = (each(x).unflatten(-1, (16, 64)).transpose(1, 2) for each in self.square[:3])
-        turn, place = x.new_ones(x.shape[1], 32), torch.arange(x.shape[1], device=x.device)
+        q, k, v = (each(x).unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in self.square[:3])
+        turn, place = x.new_ones(x.shape[1], q.shape[-1] // 2), torch.arange(x.shape[1], device=x.device)
         pairs = [(each[..., ::2], each[..., 1::2]) for each in (q, k)]
         q, k = (torch.cat([a * turn - b * turn, a * turn + b * turn], -1) for a, b in pairs)
         scores = torch.where(place[:, None] >= place, q @ k.mT / 8, -torch.inf)

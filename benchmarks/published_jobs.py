@@ -155,7 +155,7 @@ def titan(spread: Callable[..., Any], rows: int = 1, is_recent: bool = False) ->
     return reserved
 
 
-def qlora() -> int:
+def qlora_job() -> tuple[nn.Module, ckconf.Step, Any]:
     """As trl 0.13 prepared it, with float32 norms, and with the loss of transformers 4.48."""
     import peft
     import transformers
@@ -179,7 +179,11 @@ def qlora() -> int:
     model = peft.get_peft_model(model, adapters, low_cpu_mem_usage=True)
     step = ckconf.Step(torch.ones(4, 4096, dtype=torch.long), loss, torch.optim.AdamW, BF16)
     policy = {"rules": {"blocks": {"match": {"role": "block"}, "mode": "reentrant"}}}
-    return ckconf.estimate(model, step, policy, target="a100-80gb").peak_bytes
+    return model, step, policy
+
+
+def qlora() -> int:
+    return ckconf.estimate(*qlora_job(), target="a100-80gb").peak_bytes
 
 
 class Job(NamedTuple):

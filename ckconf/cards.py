@@ -27,6 +27,7 @@ class Card:
     half_flops: float  # a second, on tensor cores
     float_flops: float
     bandwidth: float  # of its memory, in bytes a second
+    cache: int  # the L2 that one multiprocessor reaches directly, which is half of an A100's and its heirs'
     host_link: float  # in bytes a second each way
     source: str
 
@@ -44,26 +45,35 @@ class Card:
 _PCIE = {3: 15.75e9, 4: 31.5e9, 5: 63e9}  # 16 lanes, by generation
 
 _ROWS = (
-    # name, GiB, capability, multiprocessors, half and float TFLOP/s, GB/s, PCIe, NVIDIA's or AWS's document
-    ("t4", 14.56, (7, 5), 40, 65, 8.1, 300, 3, "T4 datasheet"),
-    ("l4", 21.95, (8, 9), 58, 121, 30.3, 300, 4, "L4 datasheet"),
-    ("l40s", 44.31, (8, 9), 142, 362, 91.6, 864, 4, "L40S datasheet"),
-    ("a10g", 21.98, (8, 6), 80, 70, 35, 600, 4, "A10G datasheet"),
-    ("a100-40gb", 39.38, (8, 0), 108, 312, 19.5, 1555, 4, "A100 datasheet, SXM"),
-    ("a100-80gb", 79.14, (8, 0), 108, 312, 19.5, 2039, 4, "A100 datasheet, SXM"),
-    ("h100", 79.10, (9, 0), 132, 989, 67, 3350, 5, "H100 datasheet, SXM"),
-    ("h200", 139.72, (9, 0), 132, 989, 67, 4800, 5, "H200 datasheet, SXM"),
-    ("b200", 178.35, (10, 0), 148, 2250, 75, 7700, 5, "Blackwell datasheet, HGX B200"),
-    ("rtx3090", 23.56, (8, 6), 82, 71, 35.6, 936, 4, "Ampere GA102 architecture whitepaper"),
-    ("rtx4090", 23.52, (8, 9), 128, 165, 82.6, 1008, 4, "Ada architecture whitepaper"),
-    ("rtx5090", 31.35, (12, 0), 170, 209, 104.8, 1792, 5, "RTX Blackwell architecture whitepaper"),
+    # name, GiB, capability, multiprocessors, half and float TFLOP/s, GB/s, MiB of cache, PCIe, the document
+    ("t4", 14.56, (7, 5), 40, 65, 8.1, 300, 4, 3, "T4 datasheet"),
+    ("l4", 21.95, (8, 9), 58, 121, 30.3, 300, 48, 4, "L4 datasheet"),
+    ("l40s", 44.31, (8, 9), 142, 362, 91.6, 864, 96, 4, "L40S datasheet"),
+    ("a10g", 21.98, (8, 6), 80, 70, 35, 600, 6, 4, "A10G datasheet"),
+    ("a100-40gb", 39.38, (8, 0), 108, 312, 19.5, 1555, 20, 4, "A100 datasheet, SXM"),
+    ("a100-80gb", 79.14, (8, 0), 108, 312, 19.5, 2039, 20, 4, "A100 datasheet, SXM"),
+    ("h100", 79.10, (9, 0), 132, 989, 67, 3350, 25, 5, "H100 datasheet, SXM"),
+    ("h200", 139.72, (9, 0), 132, 989, 67, 4800, 25, 5, "H200 datasheet, SXM"),
+    ("b200", 178.35, (10, 0), 148, 2250, 75, 7700, 63, 5, "Blackwell datasheet, HGX B200"),
+    ("rtx3090", 23.56, (8, 6), 82, 71, 35.6, 936, 6, 4, "Ampere GA102 architecture whitepaper"),
+    ("rtx4090", 23.52, (8, 9), 128, 165, 82.6, 1008, 72, 4, "Ada architecture whitepaper"),
+    ("rtx5090", 31.35, (12, 0), 170, 209, 104.8, 1792, 96, 5, "RTX Blackwell architecture whitepaper"),
 )
 
 CARDS: dict[str, Card] = {
     name: Card(
-        name, int(gib * _GIB), capability, count, half * 1e12, single * 1e12, gb * 1e9, _PCIE[bus], paper
+        name,
+        int(gib * _GIB),
+        capability,
+        count,
+        half * 1e12,
+        single * 1e12,
+        gb * 1e9,
+        l2 << 20,
+        _PCIE[bus],
+        paper,
     )
-    for name, gib, capability, count, half, single, gb, bus, paper in _ROWS
+    for name, gib, capability, count, half, single, gb, l2, bus, paper in _ROWS
 }
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from ckconf.devices.cuda.queue import duration_of
 from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
+from ckconf.devices.cuda.speed import speed_of
 from ckconf.errors import CkconfError
 from ckconf.memory.away import weights_away
 from ckconf.memory.breakdown import by_module
@@ -83,6 +85,7 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
         headroom = CUDNN_WORKSPACE_BYTES if fake.tracer.convolved else 0
         reservation = Reservation(trace.histories, target.allocator, headroom)
     away = weights_away(fake.regions, fake.other_pagers)
+    duration = None if target.is_any_gpu else target.card and duration_of(trace.tasks, speed_of(target.card))
     return Estimate(
         device=target.kind,
         target=target.name,
@@ -100,6 +103,8 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
         by_module=by_module(trace.at_peak, fake.paths, fake.blocks),
         flops=trace.flops,
         recomputed_flops=trace.recomputed_flops,
+        step_seconds=duration.seconds if duration else None,
+        copy_wait_seconds=duration.waiting if duration else None,
         world_size=fake.parallelism.world_size,
         parallel=fake.parallelism.kind,
         assumptions=assumptions_of(fake),

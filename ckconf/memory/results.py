@@ -76,6 +76,8 @@ class Estimate(Usage):
     advice: tuple[Note, ...]  # what a policy cannot help with, and parts of this one that do nothing
     target: str | None = None  # "cpu", "cuda" or a card
     capacity_bytes: int | None = None  # what torch's allocator may take
+    step_seconds: float | None = None  # predicted for a card, without the time of collectives
+    copy_wait_seconds: float | None = None  # how much of that is waiting for copies to the host and back
     reservation: Reservation | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -139,6 +141,10 @@ class Estimate(Usage):
             lines[0] += f", on each of {self.world_size} ranks ({self.parallel})"
         if self.recomputed_flops:
             lines.append(f"recomputed: {self.recomputed_fraction:.1%} more FLOPs")
+        if self.step_seconds is not None:
+            waiting = f", of which {format_seconds(self.copy_wait_seconds or 0)} is waiting for copies"
+            remarks = waiting * bool(self.copy_wait_seconds) + ", without collectives" * bool(self.parallel)
+            lines.append(f"predicted time: {format_seconds(self.step_seconds)}{remarks}")
         modules = dict(list(self.by_module.items())[:_MODULES_SHOWN])
         if rest := self.peak_bytes - sum(modules.values()):
             modules[f"{len(self.by_module) - len(modules)} more"] = rest
@@ -148,6 +154,11 @@ class Estimate(Usage):
         lines += [f"assumed: {text}" for text in self.assumptions]
         lines += [f"advice: {text}" for text in self.advice]
         return "\n".join(lines)
+
+
+def format_seconds(seconds: float) -> str:
+    """`1.25 s` or `48.1 ms`."""
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.{2 if seconds < 10 else 1}f} s"
 
 
 def _listed(parts: Mapping[str, int], count: int | None = None) -> str:

@@ -1,7 +1,7 @@
-"""How long things take on a target: a model of compute and memory traffic.
+"""What a plan's choices cost in time.
 
-Only ratios matter to a plan, so one typical core stands for every CPU and a card's row for the card. A plan
-for either is the same wherever it is made.
+A card's kernels and copies take as long as in an estimate, by `devices.cuda.speed`. One typical core stands
+for every CPU, since only ratios matter to a plan. So a plan is the same wherever it is made.
 """
 
 import re
@@ -9,11 +9,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
-import torch
-
 from ckconf.cards import Card
+from ckconf.devices.cuda import speed
+from ckconf.devices.cuda.speed import Speed, speed_of
 from ckconf.graph.ops import facts_of
 from ckconf.memory.tracing.tracer import TracedOp
+from ckconf.memory.tracing.work import bytes_touched
 
 # These read no more of their source than they return.
 _GATHERS = re.compile(r"embedding|index|index_select|gather|.*_like|new_.*")
@@ -23,22 +24,24 @@ _GATHERS = re.compile(r"embedding|index|index_select|gather|.*_like|new_.*")
 class Costs:
     """Rates are per second, and the rest is seconds."""
 
-    flops_16_bit: float
-    flops_32_bit: float
     memory_bytes: float
     offload_bytes: Mapping[str, float]
     offload_drag: float  # the share of a hidden transfer's time that it takes from the computation
-    op: float  # to start any op
-    recording: float  # a selective region's own work for each op, and again to replay it
-    packing: float  # any region's for each saved tensor
-    region: float  # and for each call
-    is_gpu: bool = False  # the host runs ahead, so that its work can hide behind the kernels
+    recording: float = speed.RECORDING
+    packing: float = speed.PACKING
+    region: float = speed.REGION
+    card: Speed | None = None
+
+    @property
+    def is_gpu(self) -> bool:
+        """The host runs ahead, so that its work can hide behind the kernels."""
+        return self.card is not None
 
     def for_forward(self, ops: int, seconds: float) -> "Costs":
         """These costs, less the host's work that a GPU hides in a forward of `ops` ops and `seconds`."""
-        if not self.is_gpu or not ops:
+        if self.card is None or not ops:
             return self
-        idle = max(seconds / ops - _HOST_OP, 0)
+        idle = max(seconds / ops - self.card.launch_seconds, 0)
         felt = max(1 - idle / self.recording, _LEAST_EXPOSED)
         return replace(
             self, recording=felt * self.recording, packing=felt * self.packing, region=felt * self.region
@@ -51,19 +54,18 @@ class Costs:
         return self.seconds(call) / 3
 
     def seconds(self, call: TracedOp) -> float:
+        if self.card is not None:
+            return sum(map(self.card.seconds, call.kernel.work))
         facts = facts_of(call.op)
         if facts.ignorable or not call.outputs:
             return 0.0
         if facts.uninitialised:
-            return self.op
+            return _CPU_OP
         name = call.op.overloadpacket.__name__
-        written = sum(map(_bytes_touched, call.outputs))
-        read = written if _GATHERS.fullmatch(name) else sum(map(_bytes_touched, call.inputs))
+        written = sum(map(bytes_touched, call.outputs))
+        read = written if _GATHERS.fullmatch(name) else sum(map(bytes_touched, call.inputs))
         moved = read + written
-        rate = self.flops_32_bit if (call.inputs or call.outputs)[0].element_size() > 2 else self.flops_16_bit
-        arithmetic = call.kernel.flops / rate
-        if self.is_gpu:
-            return self.op + max(arithmetic, moved / self.memory_bytes)
+        arithmetic = call.kernel.flops / _CPU_FLOPS
         # One core overlaps little of its arithmetic with its traffic, and writes in place to cached lines.
         if facts.family == "conv":
             moved *= _CONV_PASSES
@@ -71,7 +73,7 @@ class Costs:
             arithmetic /= _ATTENTION_EFFICIENCY
         elif facts.writes and not facts.allocates:
             moved = read
-        return self.op + arithmetic + moved / self.memory_bytes + call.outputs[0].numel() * _per_element(name)
+        return _CPU_OP + arithmetic + moved / self.memory_bytes + call.outputs[0].numel() * _per_element(name)
 
     def offloading(self, store: str, nbytes: int, forward_seconds: float) -> float:
         """The write hides behind the region's forward, and the read behind its backward, twice as long."""
@@ -85,12 +87,8 @@ class Costs:
         `held_bytes` are the gradients and the state.
         """
         transfer = weight_bytes / self.offload_bytes["cpu"]
-        update = 2 * (weight_bytes + held_bytes) / _HOST_MEMORY_BYTES
+        update = 2 * (weight_bytes + held_bytes) / speed.HOST_MEMORY_BYTES
         return transfer * self.offload_drag + (update + transfer) / batches
-
-
-def _bytes_touched(tensor: torch.Tensor) -> int:
-    return min(tensor.nbytes, tensor.untyped_storage().nbytes())
 
 
 @cache
@@ -99,6 +97,7 @@ def _per_element(name: str) -> float:
 
 
 # One core of a server CPU, from op timings on the benchmark's six models.
+_CPU_FLOPS, _CPU_OP = 72e9, 4e-6  # a second, and the seconds to start any op
 _CONV_PASSES = 3  # oneDNN reorders operands and results
 _ATTENTION_EFFICIENCY = 0.6  # of the fused kernel, against a matmul
 _PER_ELEMENT = {  # seconds, by a regex for the op's name
@@ -109,38 +108,15 @@ _PER_ELEMENT = {  # seconds, by a regex for the op's name
     r"silu|gelu|sigmoid|^(elu|erf|exp|log|sin|cos)": 0.9e-9,
     r"^(cat|clone|copy_|_to_copy)$|(layer|group)_norm": 0.4e-9,
 }
-_CPU = Costs(
-    flops_16_bit=72e9,
-    flops_32_bit=72e9,
-    memory_bytes=17e9,
-    offload_bytes={"disk": 1.5e9},
-    offload_drag=0.25,
-    op=4e-6,
-    recording=90e-6,
-    packing=25e-6,
-    region=350e-6,
-)
+_CPU = Costs(memory_bytes=17e9, offload_bytes={"disk": 1.5e9}, offload_drag=0.25)
 
-
-# The shares of a card's published rates that a training step sustains.
-_OF_HALF_FLOPS, _OF_FLOAT_FLOPS, _OF_BANDWIDTH, _OF_HOST_LINK = 0.6, 0.75, 0.75, 0.65
-_HOST_MEMORY_BYTES = 30e9  # a second, for an optimizer on all of a desktop's cores
-_HOST_OP = 10e-6  # Python and torch's dispatch, for an op that ckconf does not touch
 _LEAST_EXPOSED = 0.04  # a step waits for its loss, and the host then starts with no lead
 
 
-@cache
 def costs_for(card: Card | None) -> Costs:
-    """A CPU's, or a card's. ckconf's own Python takes as long beside a GPU as it does with none."""
+    """A CPU's, or a card's."""
     if card is None:
         return _CPU
-    return replace(
-        _CPU,
-        flops_16_bit=_OF_HALF_FLOPS * card.half_flops,
-        flops_32_bit=_OF_FLOAT_FLOPS * card.float_flops,
-        memory_bytes=_OF_BANDWIDTH * card.bandwidth,
-        offload_bytes={"cpu": _OF_HOST_LINK * card.host_link, "disk": 3e9},
-        offload_drag=0.02,
-        op=3e-6,
-        is_gpu=True,
-    )
+    rates = speed_of(card)
+    streaming = rates.memory_bytes["streaming"]
+    return Costs(memory_bytes=streaming, offload_bytes=rates.link_bytes, offload_drag=0.02, card=rates)

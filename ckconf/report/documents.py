@@ -102,6 +102,8 @@ def estimate_document(estimate: Estimate) -> Document:
         "disk_bytes": estimate.disk_bytes,
         "flops": estimate.flops,
         "recomputed_flops": estimate.recomputed_flops,
+        "step_seconds": estimate.step_seconds,
+        "copy_wait_seconds": estimate.copy_wait_seconds,
         "by_kind": dict(estimate.by_kind),
         "by_module": dict(estimate.by_module),
         "assumptions": list(estimate.assumptions),

@@ -8,7 +8,7 @@ from importlib import resources
 
 from torch import nn
 
-from ckconf.memory.results import Estimate
+from ckconf.memory.results import Estimate, format_seconds
 from ckconf.memory.room import Room
 from ckconf.policy import format_size
 from ckconf.report import charts
@@ -139,9 +139,11 @@ def _summary(
                 f"{format_size(size)} to {place}" for place, size in offloaded.items() if size
             ),
             "FLOPs": format_change(estimate.recomputed_fraction),
+            "Predicted time": format_seconds(estimate.step_seconds) if estimate.step_seconds else "",
+            "Waiting for copies": format_seconds(wait) if (wait := estimate.copy_wait_seconds) else "",
             "Largest batch": f"{trial.largest.batch:,}" if trial.largest else "",
             "Most tokens": trial.largest.length_text if trial.largest else "",
-            "Step": f"{trial.step_seconds:.3g} s" if trial.step_seconds else "",
+            "Step": format_seconds(trial.step_seconds) if trial.step_seconds else "",
         }
         rows.append((trial, each, figures))
     titles = [title for title in rows[0][2] if any(figures.get(title) for _, _, figures in rows)]

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ckconf.memory.limits import Fit
-from ckconf.memory.results import Estimate
+from ckconf.memory.results import Estimate, format_seconds
 from ckconf.memory.room import Room
 from ckconf.policy import Policy, format_size
 from ckconf.report.documents import policy_keys
@@ -121,6 +121,11 @@ class Terminal:
             if size:
                 rows.append(row(place, 0, size))
         rows.append(("Recomputed FLOPs", "", "", format_change(estimate.recomputed_fraction)))
+        if (after := estimate.step_seconds) and (before := baseline.step_seconds):
+            label = "Predicted time" + ", without collectives" * bool(estimate.parallel)
+            rows.append((label, _seconds(before), _seconds(after), format_change(after / before - 1)))
+        if estimate.copy_wait_seconds:
+            rows.append(("  waiting for copies", "", _seconds(estimate.copy_wait_seconds), ""))
         self._table(("Estimate", ">No policy", ">This policy", ">Change"), rows)
 
     def holders(self, estimate: Estimate) -> None:
@@ -183,6 +188,10 @@ class Terminal:
             ">Change": lambda trial, estimate: format_change(-saving(estimate.peak_bytes, baseline)),
             ">FLOPs": lambda trial, estimate: format_change(estimate.recomputed_fraction),
         }
+        if any(estimate.step_seconds for _, estimate in estimated):
+            columns[">Time"] = lambda trial, estimate: _seconds(estimate.step_seconds)
+        if any(estimate.copy_wait_seconds for _, estimate in estimated):
+            columns[">Waiting"] = lambda trial, estimate: _seconds(estimate.copy_wait_seconds or None)
         if any(estimate.reserved_bytes for _, estimate in estimated):
             columns[">Reserved"] = lambda trial, estimate: _size(estimate.reserved_bytes)
         if any(estimate.host_bytes or estimate.disk_bytes for _, estimate in estimated):
@@ -281,7 +290,7 @@ def _yes_or_no(spare: int) -> Text:
 
 
 def _seconds(seconds: float | None) -> str:
-    return "" if seconds is None else f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+    return "" if seconds is None else format_seconds(seconds)
 
 
 def _as_typed(value: Any) -> str:

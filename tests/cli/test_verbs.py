@@ -34,6 +34,18 @@ def test_estimates_for_a_gpu_and_for_ranks_need_neither(ckconf):
     assert sharded["by_kind"]["optimizer state"] < replicated["by_kind"]["optimizer state"] / 2
 
 
+@pytest.mark.slow
+def test_a_cards_time_is_in_the_tables_the_json_and_the_report(ckconf):
+    write("away.yaml", "rules: {blocks: {match: {role: block}, mode: none, offload: disk}}")
+    options = (*TINY, "data.batch_size=4096", "target=h100")
+    found = ckconf("estimate", *options, "ckpt=away.yaml", "format=json").json
+    assert found["estimate"]["step_seconds"] > found["estimate"]["copy_wait_seconds"] > 0
+    assert found["baseline"]["step_seconds"] > found["baseline"]["copy_wait_seconds"] == 0
+    assert "waiting for copies" in ckconf("estimate", *options, "ckpt=away.yaml").out
+    assert "Waiting" in ckconf("compare", "away.yaml", *options, "report=page.html").out
+    assert "Waiting for copies" in Path("page.html").read_text(encoding="utf-8")
+
+
 def test_a_description_is_shown_as_it_was_written(ckconf):
     write("odd.yaml", "defaults: [full]\ndescription: '[red]x[/bold] :smile:'\n")
     assert "[red]x[/bold] :smile:" in ckconf("explain", *TINY, "ckpt=odd.yaml").out

@@ -18,8 +18,8 @@ from ckconf.memory.tracing.values import UnknownValueError
 def composite_kernel(outer: Tracer, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Kernel:
     """What `body` allocates and does not return is the op's workspace."""
     inner = Tracer(outer.device, outer.target, outer.handler_for)
-    flops: list[int] = []
-    inner.observers.append(lambda call: flops.append(call.kernel.flops))
+    parts: list[Kernel] = []
+    inner.observers.append(lambda call: parts.append(call.kernel))
     args, kwargs = mapped((args, kwargs), torch.Tensor, inner.own)
     with inner, patch.object(ShapeTensor, "data_ptr", _refuse_address):
         returned = body(*args, **kwargs)
@@ -28,7 +28,8 @@ def composite_kernel(outer: Tracer, body: Callable[..., Any], args: Any, kwargs:
     levels = ledger.levels(0, ledger.clock + 1).values()
     return Kernel(
         describe(returned, leaves((args, kwargs), torch.Tensor)),
-        flops=sum(flops),
+        flops=sum(each.flops for each in parts),
+        work=tuple(work for each in parts for work in each.work),
         workspace_bytes=max(int(each.max() - each[-1]) for each in levels),
         requests=_requests(ledger.order, results) if inner.target.kind == "cuda" else (),
     )

@@ -14,10 +14,12 @@ from ckconf.cards import Card
 from ckconf.devices.cpu import scratch_bytes
 from ckconf.devices.cuda.blas import blas_settings
 from ckconf.devices.cuda.scratch import requests_of
+from ckconf.devices.cuda.speed import Work
 from ckconf.devices.requests import OpCall, Request, excess_bytes
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.corrections import results_of
 from ckconf.memory.tracing.flops import count_flops
+from ckconf.memory.tracing.work import work_of
 from ckconf.runtime.layout import Layout
 
 _SEQUENCES = (list, tuple)
@@ -46,6 +48,7 @@ class Kernel:
     flops: int = 0
     workspace_bytes: int = 0  # the most that it holds inside, beyond its arguments and results
     requests: tuple[Request, ...] = ()  # to a caching allocator, if they are not just the results in order
+    work: tuple[Work, ...] = ()  # for each kernel that it starts on a GPU
 
 
 class Kernels:
@@ -96,7 +99,8 @@ class Kernels:
         with _fake_mode():
             requests = requests_of(op, call, self._card)
         sizes = [result.storage_bytes for result in leaves(kernel.results, Result)]
-        return replace(kernel, workspace_bytes=excess_bytes(requests, sizes), requests=requests)
+        work = work_of(op, args, kwargs, returned, kernel.flops)
+        return replace(kernel, workspace_bytes=excess_bytes(requests, sizes), requests=requests, work=work)
 
 
 def _view_kernel(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Kernel:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ckconf.devices.cuda.allocator import Event
 from ckconf.devices.cuda.history import History
+from ckconf.devices.cuda.queue import Launch, Task
 from ckconf.devices.requests import Request
 
 Kind = Literal[
@@ -52,6 +53,7 @@ class Mark(NamedTuple):
     order: int
     flops: int
     recomputed_flops: int
+    tasks: int
 
 
 class Span(NamedTuple):
@@ -72,6 +74,7 @@ class Ledger:
         self.flops = self.recomputed_flops = 0
         self.allocations: list[Allocation] = []
         self.order: list[Allocation] = []  # each appears when it is allocated, and again when it is freed
+        self.tasks: list[Task] = []  # what a GPU would be asked to do
         self._reused: dict[Allocation, Allocation] = {}  # results, with the operand that each overwrote
         self._checked: dict[int, set[Allocation]] = {}  # what each call would hold for its fingerprints
         self._freed_late: dict[Allocation, int] = {}  # each with its free's place in `order` in such a step
@@ -99,7 +102,8 @@ class Ledger:
         self._followers.setdefault(leader, []).append(follower)
 
     def mark(self) -> Mark:
-        return Mark(self.clock, len(self.allocations), len(self.order), self.flops, self.recomputed_flops)
+        counts = len(self.allocations), len(self.order), self.flops, self.recomputed_flops, len(self.tasks)
+        return Mark(self.clock, *counts)
 
     def span(self, start: Mark, stop: Mark) -> Span:
         new = self.allocations[start.allocations : stop.allocations]
@@ -142,6 +146,10 @@ class Ledger:
         self.clock += span.stop.clock - span.start.clock
         self.flops += span.stop.flops - span.start.flops
         self.recomputed_flops += span.stop.recomputed_flops - span.start.recomputed_flops
+        # A region that offloads really runs, and books its own copies.
+        self.tasks += [
+            each for each in self.tasks[span.start.tasks : span.stop.tasks] if type(each) is Launch
+        ]
         return copies
 
     def note_checked_save(self, call: int, allocation: Allocation | None) -> None:

@@ -4,7 +4,7 @@ It is deliberately not torch's `FakeTensor`: libraries that see one of those tak
 compiled, and choose another path with other memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +19,7 @@ from ckconf._torch.estimating import (
 )
 from ckconf._torch.ops import OpOverload
 from ckconf._torch.stand_ins import python_dispatch_is_off
+from ckconf.devices.cuda.queue import Task
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Ledger
@@ -35,6 +36,8 @@ class Owner(Protocol):
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
     def read(self, tensor: "ShapeTensor") -> torch.Tensor: ...
+
+    def launch(self, tensors: Iterable[torch.Tensor]) -> None: ...
 
     def assume(self, assumption: str) -> None: ...
 
@@ -107,6 +110,10 @@ class ShapeTensor(torch.Tensor):
             info_of(other).allocation.is_fetched = True
 
         return write
+
+    def tasks(self) -> list[Task]:
+        """The trace's, to which a store adds its copies."""
+        return info_of(self).tracer.ledger.tasks
 
     def leave_ledger(self) -> None:
         """From now on the storage takes none of the device's memory, as a CPU's weight does in a file."""

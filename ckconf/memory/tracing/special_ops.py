@@ -47,17 +47,24 @@ def _one_by_one(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> Any:
     count = len(args[0]) if isinstance(args[0], list) else 1
     if count < 2 or any(isinstance(each, Tensor) and each.dim() for each in args):
         return NotImplemented
+    operands = leaves(args, Tensor)
+    changed = leaves([args[position : position + 1] for position, _ in written_arguments(op)], Tensor)
     if tracer.phase == "optimizer" and written_arguments(op) and any(each.dim() for each in args[0]):
         # An update in place allocates nothing, and depends on the gradients.
-        for position, _ in written_arguments(op):
-            for tensor in leaves(args[position : position + 1], ShapeTensor):
-                info_of(tensor).recipe = None
+        for tensor in leaves(changed, ShapeTensor):
+            info_of(tensor).recipe = None
         tracer.ledger.clock += 1
+        tracer.launch([*operands, *changed])
         return None
-    results = [
-        tracer.run(op, [each[i : i + 1] if isinstance(each, list) else each for each in args], kwargs)
-        for i in range(count)
-    ]
+    tracer.is_in_list_op = True
+    try:
+        results = [
+            tracer.run(op, [each[i : i + 1] if isinstance(each, list) else each for each in args], kwargs)
+            for i in range(count)
+        ]
+    finally:
+        tracer.is_in_list_op = False
+    tracer.launch([*operands, *changed, *leaves(results, Tensor)])
     return None if results[0] is None else [tensor for (tensor,) in results]
 
 

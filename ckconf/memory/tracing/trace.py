@@ -5,14 +5,18 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ckconf import runtime
+from ckconf._torch.ops import aten
 from ckconf._torch.sharding import defers_reduction
+from ckconf.devices.cuda import speed
 from ckconf.devices.cuda.history import History
+from ckconf.devices.cuda.queue import Launch, Task
 from ckconf.errors import CkconfWarning
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
@@ -26,6 +30,8 @@ from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 from ckconf.runtime.replay.comparison import unchecked_save_listeners
 
 _MOST_STEPS = 3
+# Autograd and the regions call these far more often in a trace than in a real step.
+_BOOKKEEPING = (aten.detach.default, aten.new_empty.default)
 
 
 class Product(NamedTuple):
@@ -52,6 +58,7 @@ class Trace:
     products: list[Product] = field(default_factory=list)  # but for the recomputed ones
     flops: int = 0
     recomputed_flops: int = 0
+    tasks: list[Task] = field(default_factory=list)  # for a GPU
     activation_bytes: int = 0
     resident_bytes: int = 0
     offloaded: OffloadedBytes = field(default_factory=OffloadedBytes)
@@ -137,6 +144,9 @@ class _Recording:
         self._trace = Trace(self._ledger.clock)
         self._activations: list[Allocation] = []
         self._first_of_step = self._first_of_phase = len(self._ledger.allocations)
+        self._first_task = len(self._ledger.tasks)
+        self._selective = {each.spec.path for each in self._regions if each.spec.mode == "selective"}
+        self._is_watched = cache(lambda module: any(_is_inside(module, path) for path in self._selective))
 
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
         fake, trace, ledger = self._fake, self._trace, self._ledger
@@ -148,6 +158,7 @@ class _Recording:
         trace.steady &= not (self._is_first and any(region.spec.places_weights for region in self._regions))
         self._label_gradients()
         stop, trace.flops, trace.recomputed_flops = ledger.clock, ledger.flops, ledger.recomputed_flops
+        trace.tasks = ledger.tasks[self._first_task :]
         clear_gradients(fake.model, (fake.step.batch, fake.step.others))
         self._label_survivors(optimizer)
         levels = ledger.levels(trace.start, stop)
@@ -159,7 +170,17 @@ class _Recording:
         trace.at_peak = ledger.live_at(trace.peak_tick, device)
         return trace
 
+    def _python_seconds(self, call: TracedOp) -> float:
+        """A region's own, for an op. One that is recomputed has about one saved tensor, and is met twice."""
+        if call.replaying is None:
+            return speed.WATCHING if call.phase == "forward" and self._is_watched(call.module) else 0.0
+        each_time = speed.RECORDING if call.replaying in self._selective else speed.PACKING
+        return 2 * each_time if call.kernel.work else 0.0
+
     def _count(self, call: TracedOp) -> None:
+        tracer = self._fake.tracer
+        if tracer.target.card is not None and not tracer.is_in_list_op and call.op not in _BOOKKEEPING:
+            self._ledger.tasks.append(Launch(call.kernel.work, self._python_seconds(call), runtime.repeats()))
         if flops := call.kernel.flops and call.kernel.flops * runtime.repeats():
             self._ledger.flops += flops
             if call.replaying is None:
@@ -175,6 +196,7 @@ class _Recording:
         if phase == "forward" and self._fake.step.needs_lead_in:  # whose work is the last step's
             self._ledger.flops = self._ledger.recomputed_flops = 0
             self._trace.products.clear()
+            self._first_task = len(self._ledger.tasks)
         if phase != "forward" and self._fake.parallelism.kind:
             label_weights(self._fake.paths)
         made = self._ledger.allocations[self._first_of_phase :]
@@ -208,6 +230,10 @@ class _Recording:
             if self._is_first and allocation.died == NEVER and allocation.born and allocation.nbytes:
                 allocation.kind = "buffers"  # a cache, or a result that the model keeps
                 self._trace.steady = False
+
+
+def _is_inside(module: str, path: str) -> bool:
+    return not path or f"{module}.".startswith(f"{path}.")
 
 
 def _label(tensors: Iterable[torch.Tensor], kind: Kind, parameter: torch.Tensor) -> list[Allocation]:

@@ -1,7 +1,7 @@
 """The dispatch mode that runs ops on shape tensors, and books each storage in the ledger."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from ckconf._torch.estimating import (
 from ckconf._torch.ops import LeanDispatchMode, OpOverload
 from ckconf._torch.sharding import in_fake_mode
 from ckconf._torch.tensors import CONJUGATE, mark_conjugated
+from ckconf.devices.cuda.queue import Launch
+from ckconf.devices.cuda.speed import Work
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import values
@@ -28,7 +30,8 @@ from ckconf.memory.tracing.ledger import Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ModuleTracker
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of, value_of
 from ckconf.memory.tracing.values import UnknownValueError
-from ckconf.runtime import replaying
+from ckconf.memory.tracing.work import bytes_touched
+from ckconf.runtime import repeats, replaying
 from ckconf.runtime.layout import Layout
 
 aten = torch.ops.aten
@@ -120,6 +123,7 @@ class Tracer(LeanDispatchMode):
         self.observers: list[Callable[[TracedOp], None]] = []
         self.phase: Phase = "forward"
         self.active = True
+        self.is_in_list_op = False  # the running op is one part of what a GPU does as one kernel
         self.meta_is_device = False
         self.assumptions: dict[str, dict[str, None]] = {}  # each with the modules that needed it
         self.outsiders: dict[Allocation, int] = {}  # the bytes that ops have read, but that are not booked
@@ -185,6 +189,11 @@ class Tracer(LeanDispatchMode):
         if tensor.is_leaf:
             self.external_tensors.setdefault(id(tensor), (tensor, tensor.grad))
         return self.adopt(tensor, known=not tensor.requires_grad)
+
+    def launch(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Books a GPU's kernel that no observer sees, and that goes once over each of these."""
+        work = Work("streaming", sum(map(bytes_touched, tensors)))
+        self.ledger.tasks.append(Launch((work,), times=repeats()))
 
     # Running ops
 

@@ -22,6 +22,8 @@ def skip(launch: Launch) -> bool:
         info.tracer.assume(_NOT_RUN)
         if info.recipe is not None and info.recipe.is_blank:  # the kernel may well have written to it
             info.recipe = None
+    if infos:
+        infos[0].tracer.launch(launch.tensors)
     return bool(infos)
 
 

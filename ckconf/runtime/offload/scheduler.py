@@ -131,7 +131,7 @@ class Offloader:
         link = host.link_for(device)
         if is_fake(tensor):
             moves = self._kind == "disk" or link is not None or fakes_are_cuda.get()
-            return Nowhere() if moves else None
+            return Nowhere(self._kind) if moves else None
         if link is None and device.type != "cpu":
             if device.type != "meta":
                 message = f"offload: {self._kind} moves CUDA and CPU tensors only; those on {device} stay."

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from ckconf.devices.cuda.queue import Copy, Task, Wait
 from ckconf.devices.link import Stream
 
 
@@ -36,26 +37,56 @@ class Store(Protocol):
 
 
 class Nowhere:
-    """The store, and each replica, of fake tensors. What the estimator knows of their values comes back."""
+    """The store, and each replica, of fake tensors. What the estimator knows of their values comes back.
 
-    _give_values: Callable[[Tensor], None] | None = None
+    The estimator is also told of each copy that a store of this `kind` would make, and of each wait.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._give_values: Callable[[Tensor], None] | None = None
+        self._tasks: list[Task] = []
+        self._written: Copy | None = None
+        self._under_way: Copy | None = None
 
     def new_replica(self, device: torch.device) -> Replica:
-        return Nowhere()
+        return Nowhere(self._kind)
 
-    def write(self, data: Tensor, stream: Stream | None) -> None:
+    def remember(self, data: Tensor) -> None:
         if hasattr(data, "remembered"):
             self._give_values = data.remembered()
 
-    def read(self, data: Tensor) -> None:
+    def recall(self, data: Tensor) -> None:
         if self._give_values is not None:
             self._give_values(data)
 
+    def write(self, data: Tensor, stream: Stream | None) -> None:
+        self.remember(data)
+        self._written = self._start(data, is_inbound=False)
+
+    def read(self, data: Tensor) -> None:
+        self.recall(data)
+        self._start(data, is_inbound=True)
+
     def wait(self, data: Tensor) -> None:
-        pass
+        self.discard()
 
     def discard(self) -> None:
-        pass
+        if self._under_way is not None:
+            self._tasks.append(Wait(self._under_way))
+        self._under_way = None
+
+    def _start(self, data: Tensor, *, is_inbound: bool) -> Copy:
+        self.discard()
+        self._tasks = tasks_of(data)
+        self._under_way = Copy(data.nbytes, self._kind, is_inbound, self._written)
+        self._tasks.append(self._under_way)
+        return self._under_way
+
+
+def tasks_of(fake: Tensor) -> list[Task]:
+    """What an estimate will time. Nobody reads the list of any other fake tensor."""
+    return fake.tasks() if hasattr(fake, "tasks") else []
 
 
 fakes_are_cuda: ContextVar[bool] = ContextVar("fakes_are_cuda", default=False)

@@ -59,7 +59,7 @@ class Slot:
         host, kind = self.host, (data.numel(), data.device)
         if self._home is None or self._kind != kind or self._tenant() is not None:
             if is_fake(data):
-                home: Home = Unreal(data, is_direct=False, is_counted=True)
+                home: Home = Unreal(data)
             else:
                 home = host.store.pinned_home(data.numel(), data.device, max(host.unpinned_bytes, kind[0]))
             host.unpinned_bytes -= self.nbytes * (self._home is None)

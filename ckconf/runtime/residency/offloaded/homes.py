@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.tensors import address_of, is_fake
+from ckconf.devices.cuda.queue import HostPass
 from ckconf.devices.link import Event, Link, Stream
 from ckconf.errors import CkconfError
 from ckconf.runtime.offload import host
@@ -20,7 +21,7 @@ from ckconf.runtime.offload.directory import default_parent, warn_if_in_ram
 from ckconf.runtime.offload.disk import write_bytes
 from ckconf.runtime.offload.host import PinnedCopy
 from ckconf.runtime.offload.ledger import Kind
-from ckconf.runtime.offload.stores import Nowhere, fakes_are_cuda
+from ckconf.runtime.offload.stores import Nowhere, fakes_are_cuda, tasks_of
 from ckconf.runtime.offload.worker import DiskTask, Worker
 from ckconf.runtime.residency.offloaded.pinned import Slabs, bytes_of
 from ckconf.runtime.residency.offloaded.room import WEIGHTS, Need, require_disk, require_host_memory
@@ -209,32 +210,54 @@ class StagedFile(MappedFile):
 class Unreal(Home):
     """Of a tensor without data. With `is_direct`, it takes none of the memory that an estimate counts."""
 
-    def __init__(self, source: Tensor, *, is_direct: bool, is_counted: bool, nbytes: int = 0) -> None:
+    def __init__(
+        self, source: Tensor, kind: Kind = "cpu", *, is_direct: bool = False, nbytes: int = 0
+    ) -> None:
         super().__init__(torch.UntypedStorage(nbytes or source.numel(), device="meta"))
-        self.is_direct, self._like, self._values = is_direct, source.new_empty(0), Nowhere()
+        self.is_direct, self._like, self._values = is_direct, source.new_empty(0), Nowhere(kind)
+        self._is_leaving = False
         self._kept = source if is_direct else None
         self._label = source.weight_label() if hasattr(source, "weight_label") else None
         if not nbytes:
-            self._values.write(source, None)
-        if is_direct and not is_counted and hasattr(source, "leave_ledger"):
+            self._values.remember(source)
+        if is_direct and kind == "disk" and hasattr(source, "leave_ledger"):
             source.leave_ledger()
 
     def of_size(self, nbytes: int) -> "Unreal":
         """Another that is off the device, and of whose values nothing is known."""
-        return Unreal(self._like, is_direct=False, is_counted=True, nbytes=nbytes)
+        return Unreal(self._like, nbytes=nbytes)
 
     def bytes(self) -> Tensor:
-        return self.fetch()
+        return self._new_data(self._values.recall)
 
     def fetch(self) -> Tensor:
+        self._is_leaving = False
+        return self._new_data(self._values.read)
+
+    def wait(self, data: Tensor) -> None:
+        if not self._is_leaving:  # bytes may be read while they leave
+            self.release()
+
+    def before_write(self) -> None:
+        self.release()
+
+    def release(self) -> None:
+        self._values.discard()
+
+    def note_host_pass(self, nbytes: int) -> None:
+        """Tells an estimate of an op that the host would run on this home's bytes, among others."""
+        tasks_of(self._like).append(HostPass(nbytes))
+
+    def _new_data(self, fill: Callable[[Tensor], None]) -> Tensor:
         if self._kept is not None:
             return self._kept
-        self._values.read(data := self._like.new_empty(self.storage.nbytes()))
+        fill(data := self._like.new_empty(self.storage.nbytes()))
         if self._label is not None:
             data.take_label(self._label)  # type: ignore[attr-defined]
         return data
 
     def save(self, data: Tensor, stream: Stream | None) -> None:
+        self._is_leaving = True
         self._values.write(data, None)
 
 
@@ -267,7 +290,7 @@ class Store:
         link = host.link_for(device)
         if is_fake(source):
             is_direct = link is None and not fakes_are_cuda.get()
-            return Unreal(source, is_direct=is_direct, is_counted=self.kind == "cpu")
+            return Unreal(source, self.kind, is_direct=is_direct)
         if self.kind == "disk":
             storage = self._mapped(source, address_of(source) % _CPU_ALIGNMENT if link is None else 0)
             return MappedFile(storage) if link is None else StagedFile(link, device, storage)

@@ -44,7 +44,7 @@ class HostStore(Store):
 
     def home_for(self, source: Tensor, device: torch.device, expected: int) -> Home:
         if is_fake(source):
-            return self.counted(Unreal(source, is_direct=False, is_counted=True))
+            return self.counted(Unreal(source))
         return self.counted(Pageable(source.to("cpu", copy=True).untyped_storage(), device))
 
     def counted(self, home: Home) -> Home:
@@ -138,6 +138,8 @@ class Host(Pager):
             return NotImplemented
         self.store.note_staging(host_ops.staged_sizes(facts, operands))
         like = next(each for each in operands if isinstance(each, Offloaded))
+        if isinstance(home := part_of(like).home, Unreal):
+            home.note_host_pass(host_ops.bytes_passed(facts, args, kwargs, operands))
         return host_ops.run_on_host(facts, args, kwargs, operands, partial(self._adopt, part_of(like)))
 
     def _adopt(self, like: Part, result: Tensor) -> Tensor:

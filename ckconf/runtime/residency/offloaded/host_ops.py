@@ -95,6 +95,12 @@ def staged_sizes(facts: OpFacts, operands: list[Tensor]) -> list[int]:
     return [1 << (each.nbytes - 1).bit_length() for each in operands if _is_staged(facts, each)]
 
 
+def bytes_passed(facts: OpFacts, args: Any, kwargs: Any, operands: list[Tensor]) -> int:
+    """What the op reads and writes. A new result is like the first argument."""
+    written = written_tensors(facts, args, kwargs) if facts.writes else tensors_among(args[:1], {})
+    return sum(each.nbytes for each in (*operands, *written))
+
+
 def tensors_among(args: Any, kwargs: Any) -> list[Tensor]:
     found = flat_results([args, list(kwargs.values())])
     return list({id(each): each for each in found if isinstance(each, Tensor)}.values())
