@@ -80,7 +80,7 @@ class Copier:
         unused = torch.empty(0)
         copier = cls(lambda tensor: unused)
         # FSDP sets itself up in the first step. With only a part of that undone, it stops communicating.
-        copier._machinery = ("torch.distributed",)
+        copier._machinery = ("torch.distributed", "ckconf.runtime")  # and a region keeps what it has learnt
         copier._walk(value)
         found = [copier._met[key] for key in copier._copies]
         cells = [namespaces.variable_in(each) for each in found if type(each) is CellType]
