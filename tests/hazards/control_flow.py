@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.hazards.case import (
+    ROWS,
     Case,
     D,
     Does,
@@ -108,3 +109,17 @@ def adapter_chosen_by_an_enum():
         lambda self, x, task: x + self.adapters[task.value](x), adapters=nn.ModuleList([mlp(), mlp()])
     )
     return Case(Net(block), "block", numbered(step), "the second adapter is first trained late", steps=6)
+
+
+@case
+def table_indexed_by_the_length():
+    table = torch.linspace(1, 2, 2 * ROWS)[None]
+    return around(lambda self, x: x * self.table[:, len(x)], "a tile has another length", table=table)
+
+
+@case
+def dropout_inside_torchs_checkpoint():
+    def run(self, x):
+        return torch.utils.checkpoint.checkpoint(self.body, x, use_reentrant=False)
+
+    return around(run, "it draws the mask again in backward", body=mlp(nn.Dropout(0.3)))

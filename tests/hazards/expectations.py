@@ -75,5 +75,6 @@ UNTILEABLE = {*MIXES_ROWS, *TAKES_OR_GIVES_MORE_THAN_ROWS}
 WRITTEN_LATE = {
     "large_buffer_first_written_late",
     "input_first_overwritten_late",
+    "time_stepped_in_place_once_the_unroll_grows",
     "input_first_overwritten_late_by_the_caller",
 }

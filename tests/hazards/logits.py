@@ -134,3 +134,33 @@ def logits_refined_again_and_again():
         return loss, logits
 
     return on_the_head(step, "each round reads the one before twice")
+
+
+@case
+def documents_sliced_by_a_moving_offset():
+    def step(model, number):
+        logits, offset, documents, rows = logits_of(model), 0, [], [0, 1]
+        for length in torch.tensor([3, 5, 6]):
+            documents += [logits[offset : offset + length], logits[rows]]
+            offset += length
+            rows[0] += 2
+        loss = nn.utils.rnn.pad_sequence(documents).logsumexp(-1).sum()
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "the indices have changed by the time that the slices are needed whole")
+
+
+@case
+def teacher_swapped_in_for_one_forward():
+    def step(model, number):
+        model.head.weight.data.mul_(0.5)
+        with torch.no_grad():
+            teacher = logits_of(model)
+        model.head.weight.data.mul_(2)
+        student = logits_of(model).log_softmax(-1)
+        loss = F.kl_div(student, teacher.softmax(-1), reduction="none").sum(-1).mean()
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "backward needs the teacher's logits, whose weights are gone")

@@ -156,3 +156,17 @@ def data_of_a_saved_result_assigned():
         return squashed * x
 
     return around(binarise, "the backward of tanh reads the values that it gave, and not the new data")
+
+
+@case
+def time_stepped_in_place_once_the_unroll_grows():
+    def step(model, number):
+        h, time = model.stem(data()), torch.ones(6, 1)
+        for turn in range(1 + (number > 4)):
+            if turn:
+                time -= 0.1
+            h = model.block(h, time)
+        h.square().mean().backward()
+
+    block = Does(lambda self, x, time: self.body(x * time.cos()), body=mlp())
+    return Case(Net(block), "block", numbered(step), "a second input is first written late", steps=6)

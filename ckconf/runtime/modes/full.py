@@ -123,6 +123,7 @@ class Frame(Packer):
         self.outputs: dict[int, tuple[weakref.ref[Value], int]] = {}  # by place, with the storage's size
         self.inputs: list[Value] = []
         self.on_replay: Callable[[], None] | None = None
+        self.failure: type | None = None  # that ended the first run, as a hook may once it has an activation
         self._count = 0
         self._stream: StreamKey | None = None  # of the first run
         self._running = True
@@ -150,9 +151,9 @@ class Frame(Packer):
                 output = snapshot.run_first(call)
             if not self.in_replay:
                 snapshot.hold_inputs(keeper)
-        except BaseException:
+        except BaseException as error:
             snapshot.release_arguments()
-            self._first = None
+            self._first, self.failure = None, type(error)
             raise
         finally:
             self._running, self._held_inputs = False, ()
@@ -341,6 +342,7 @@ class _Replay(Packer):
         self.wanted, self._first, self._samples = wanted, first, samples
         self._mode, self._region, self._resident = frame.mode, frame.region, frame.resident
         self._weights_swap = frame.snapshot.weights_swap
+        self._failure = frame.failure
         self.record: RunRecord | None = None
         self.suspect: int | None = None  # the first tensor that needs no gradient and has other values
         self.went_on = False  # forward caught what should have ended it, and took some other path
@@ -355,8 +357,8 @@ class _Replay(Packer):
         with refusing_failures(self._region), self.hooks():
             try:
                 output = forward(*args, **kwargs)
-            except Exception:
-                if not self._stops:
+            except Exception as error:
+                if not self._stops and type(error) is not self._failure:
                     raise
                 self.went_on = self._stops > 1
                 return None

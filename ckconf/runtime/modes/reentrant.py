@@ -7,6 +7,7 @@ call is tested for what the trial ruled out, and one that fails is undone and ru
 
 import gc
 import re
+import traceback
 import weakref
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -25,9 +26,11 @@ from ckconf._torch.autograd import (
     node_has_hooks,
     node_number,
 )
+from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
+from ckconf.errors import CkconfError
 from ckconf.runtime.call import Call, Forward
 from ckconf.runtime.gradient_order import order_matters
 from ckconf.runtime.modes.full import HIDDEN_STATE, Frame, Full, refusing_failures
@@ -61,8 +64,15 @@ _UNDONE = object()
 class _TensorTracker(Transcript):
     """Follows a first run: the functions that it calls, and the tensors that it makes, reads and writes."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, harmless_writes: set[Hashable] | None = None) -> None:
         super().__init__(_labels_of(snapshot))
+        self.cache_misses = snapshot.objects.cache_misses()
+        self._is_trial, self._leaves_history = harmless_writes is None, False
+        self.harmless_writes = (
+            harmless_writes or set()
+        )  # the state to which the trial's writes gave no history
+        pairs = zip(snapshot.state, snapshot.state_tensors, strict=True)
+        self._state = {storage_of(t): g.path for g, t in pairs if not g.needs_grad and _can_have_gradient(t)}
         self.reads_outer_graph = self.reads_outer_leaf = False
         self.inputs = snapshot.input_tensors
         self.given = self.inputs + [guard.itself for guard in snapshot.state if guard.itself is not None]
@@ -75,9 +85,12 @@ class _TensorTracker(Transcript):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, has_graph = getattr(func, "__name__", ""), kwargs or {}, torch.is_grad_enabled()
-        if not has_graph and (_IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs):
+        writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs
+        if writes and not has_graph:
             self._copy_inputs_under(kwargs.get("out", args[:1]))
         result = func(*args, **kwargs)
+        for tensor in tensors_in(kwargs.get("out", args[:1])) if writes else ():
+            self._note_write(tensor)
         self.note(func, args, kwargs, result)
         operands, results = list(tensors_in((args, kwargs))), set(map(id, tensors_in(result)))
         for tensor in tensors_in(result):
@@ -91,6 +104,14 @@ class _TensorTracker(Transcript):
             if (results or result is None) and id(tensor) not in results:
                 self._read.add(id(tensor))
         return result
+
+    def _note_write(self, tensor: Tensor) -> None:
+        """With gradients off, only the trial can tell a running mean from a loss that is added to."""
+        if (storage := storage_of(tensor)) is None or (path := self._state.get(storage)) is None:
+            return
+        if self._is_trial and not tensor.requires_grad:
+            self.harmless_writes.add(path)
+        self._leaves_history |= tensor.requires_grad or path not in self.harmless_writes
 
     def _copy_inputs_under(self, written: Any) -> None:
         storages = set(map(storage_of, tensors_in(written))) - {None}
@@ -106,7 +127,7 @@ class _TensorTracker(Transcript):
             return _WRITES_INPUT
         if hook_keys(self.inputs + outputs) - self._input_hooks:
             return _HOOKS
-        if self.survivors(leaves):
+        if self._leaves_history or self.survivors(leaves):
             return _SIDE_OUTPUT
         if self.reads_outer_graph:
             return _OUTER_GRAPH
@@ -158,6 +179,7 @@ class _TrialCall:
     """A call that ran as `full`. It has `passed` once its backward has come."""
 
     frame: weakref.ref[Frame]
+    harmless_writes: set[Hashable]
     passed: bool = False
 
 
@@ -187,7 +209,7 @@ class Reentrant(Full):
 
         trial = self._trials.get(snapshot.situation)
         if trial is not None and trial.passed:
-            output = _Reentry(self, call.forward, snapshot).first_run(call)
+            output = _Reentry(self, call.forward, snapshot).first_run(call, trial.harmless_writes)
             if output is not _UNDONE:
                 return output
             snapshot = self.snapshot(call)
@@ -212,7 +234,7 @@ class Reentrant(Full):
         outputs = list(_own_outputs(tree_leaves(output), tracker.given).values())
         if reason := tracker.obstacle(output) or _obstacle_in_graph(outputs, boundary, first_node):
             self.give_way(reason)
-        trial = self._trials[snapshot.situation] = _TrialCall(weakref.ref(frame))
+        trial = self._trials[snapshot.situation] = _TrialCall(weakref.ref(frame), tracker.harmless_writes)
 
         def judge() -> None:
             if torch.is_grad_enabled() or not backward_reaches_all_leaves():
@@ -239,6 +261,15 @@ def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
     if any(guard.needs_grad and guard.itself is None for guard in snapshot.state):
         return "it holds a tensor that is part of an outer graph"
     return None
+
+
+def _obstacle_in_failure(error: Exception, tracker: _TensorTracker) -> str | None:
+    if isinstance(error, RuntimeError) and re.search("requires?[ _]grad", str(error)):
+        return f"its forward fails with gradients off ({error})"  # as in `register_hook` or `backward`
+    if isinstance(error, CkconfError) or is_out_of_memory(error):
+        return None
+    traceback.clear_frames(error.__traceback__)  # a hook may take an activation, and then stop the forward
+    return _SIDE_OUTPUT if tracker.survivors([]) else None
 
 
 def _writes_input(snapshot: Snapshot) -> bool:
@@ -326,10 +357,10 @@ class _Reentry:
         self._samples: list[Sample] = []
         self._transcript: list[Hashable] = []
 
-    def first_run(self, call: Call) -> Any:
+    def first_run(self, call: Call, harmless_writes: set[Hashable]) -> Any:
         """The call's output, or `_UNDONE` if it has to run again as `full`."""
         snapshot, inputs = self._snapshot, self._snapshot.input_tensors
-        tracker = _TensorTracker(snapshot)
+        tracker = _TensorTracker(snapshot, harmless_writes)
         try:
             with torch.no_grad(), Undo() as undo, tracker:
                 # A weight cast with gradients off must not be found later by code that needs its gradient.
@@ -338,10 +369,9 @@ class _Reentry:
                 output = snapshot.run_first(call)
             snapshot.notice_writes()
             cause = tracker.obstacle(output)
-        except RuntimeError as error:
-            if not re.search("requires?[ _]grad", str(error)):  # as from `register_hook` or `backward`
+        except Exception as error:
+            if (cause := _obstacle_in_failure(error, tracker)) is None:
                 raise
-            cause = f"its forward fails with gradients off ({error})"
         if cause is not None:
             output = None
             self._undo(tracker, cause)
@@ -372,6 +402,7 @@ class _Reentry:
         remove_new_hooks(tracker.given, tracker.hooks)
         if not self._snapshot.roll_back():
             raise self._refusal(cause)
+        self._snapshot.objects.clear_caches_filled_since(tracker.cache_misses)
         # What the run handed to a global or a closure would be found there beside the next run's.
         if tracker.survivors([]) and (gc.collect(), tracker.survivors([]))[1]:
             raise self._refusal(_SIDE_OUTPUT)

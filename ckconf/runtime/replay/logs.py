@@ -49,9 +49,9 @@ def cells_of(logs: Iterable[Store], depth: int = _DEEPEST) -> Iterator[Cell]:
 
 def protect_logs(logs: Iterable[Store], undo: Undo, *, wholly: bool) -> list[Cell]:
     """At `undo`, take the tensors out that have been added, or everything if `wholly`. Gives the cells."""
-    cells = []
-    for owner, part, items in list(cells_of(logs)):
-        undo.callback(_put_back, owner, part, items, wholly)
+    cells, present = [], list(cells_of(logs))
+    undo.callback(_put_back, present, wholly)
+    for owner, part, items in present:
         if type(owner) not in _SEQUENCES and any(type(each) in _SUMS for each in values_in(items)):
             spares = [_spare(each) if type(each) in _SUMS else each for each in values_in(items)]
             items = dict(zip(items, spares, strict=True)) if isinstance(items, dict) else spares
@@ -76,11 +76,17 @@ def _write_tail(start: int, log: list[Any], items: list[Any]) -> None:
     log[start:] = items
 
 
-def _put_back(owner: Any, part: Part, items: Any, wholly: bool) -> None:
-    known, present = set(map(id, values_in(items))), part.read(owner)
-    added = [each for each in values_in(present) if id(each) not in known]
-    if (wholly and not identical(present, items)) or not all(map(_is_plain, added)):
-        part.write(owner, items)
+def _put_back(cells: list[Cell], wholly: bool) -> None:
+    """All or none, since a mean may be one log over another."""
+    changed = [cell for cell in cells if not identical(cell[1].read(cell[0]), cell[2])]
+    if wholly or not all(_is_plain(each) for cell in changed for each in _added_to(*cell)):
+        for owner, part, items in changed:
+            part.write(owner, items)
+
+
+def _added_to(owner: Any, part: Part, items: Any) -> list[Any]:
+    known = set(map(id, values_in(items)))
+    return [each for each in values_in(part.read(owner)) if id(each) not in known]
 
 
 def _is_plain(value: Any, depth: int = _DEEPEST) -> bool:

@@ -82,7 +82,7 @@ class Objects:
         self._iterators = {id(each): _Iterator(region, each) for each in walk.iterators}
         self._records, self._logs = list(walk.records.values()), walk.logs
         self._logs_values = walk.logs_values
-        self.hooks, self.caches, self.has_iterators = walk.hooks, walk.caches, bool(walk.iterators)
+        self.hooks, self._caches, self.has_iterators = walk.hooks, walk.caches, bool(walk.iterators)
         self.calls_unreached = walk.calls_unreached
         stand_ins = guards | self._arguments | self._iterators | walk.records
         # Whether a module holds any stand-in.
@@ -116,3 +116,11 @@ class Objects:
         self.settings.restore(undo)
         kwargs = dict(zip(self._names, values[self._count :], strict=False))
         return Entered(values[: self._count], kwargs, contents)
+
+    def cache_misses(self) -> list[int]:
+        return [function.cache_info().misses for function in self._caches]
+
+    def clear_caches_filled_since(self, misses: list[int]) -> None:
+        for function, before in zip(self._caches, misses, strict=True):
+            if function.cache_info().misses != before:
+                function.cache_clear()

@@ -16,7 +16,7 @@ from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.replay.guard import Guard, TensorPath, WriteCheck, compare_probes, is_weight
 from ckconf.runtime.replay.logs import cells_of
 from ckconf.runtime.replay.objects import Entered, Objects
-from ckconf.runtime.replay.probe import CopyBeforeWrite, ForeseenCopy, WriteWatcher
+from ckconf.runtime.replay.probe import SMALL_BYTES, CopyBeforeWrite, ForeseenCopy, WriteWatcher
 from ckconf.runtime.replay.randomness import CpuDraws, MovedDraws, SharedDraws, device_streams, rewind
 from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.replay.schedule import CallCheck, argument_structure
@@ -279,8 +279,9 @@ def _prepare(
         is_spared = is_nested and nested_bytes > _MOST_PROBED_NESTED_BYTES
         if probe := guard.prepare(WriteCheck.VERSION if is_spared else write_check):
             watched.append(probe)
-        if shares_inputs and not (is_state or depth) and tensor.is_cpu and tensor.is_floating_point():
-            if tensor.requires_grad or is_first:  # masks and tables of positions are not written to
+        if shares_inputs and not (is_state or depth) and tensor.is_cpu:
+            is_main = tensor.is_floating_point() and (tensor.requires_grad or is_first)
+            if is_main or (is_strided(tensor) and tensor.nbytes <= SMALL_BYTES):  # a kernel may copy a mask
                 guard.share_lazily()
-            is_first = False
+            is_first &= not is_main
     return watched

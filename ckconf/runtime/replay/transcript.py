@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ckconf._torch.compiler import never_traced
+from ckconf._torch.ops import tree_leaves
 
 # These compute nothing, and their arguments, or whether they are called, follow from sizes and strides.
 _UNRECORDED = re.compile(
@@ -48,6 +49,8 @@ class Transcript(TorchFunctionMode):
             operands = [*args, *kwargs.values()]
             if name in _FROM_NUMBERS:
                 operands += [repr(each) for each in operands if isinstance(each, list | tuple | np.ndarray)]
+            elif name == "__getitem__" and isinstance(args[1], tuple | list):
+                operands += [each for each in tree_leaves(args[1]) if isinstance(each, int)]
             self.entries.append((name, *map(self.label, operands)))
 
     def label(self, operand: Any) -> Hashable:

@@ -149,7 +149,7 @@ class CallWalk(Walk):
         self.arguments: list[Any] = []  # mutable ones that can be rebuilt
         self.records: dict[int, Records] = {}  # by the id of their list
         self.logs: list[Store] = []
-        self.logs_values = False  # the code that adds to a log takes numbers from tensors
+        self.logs_values = False  # the code that adds to a log takes numbers from tensors, or sums more
         self.iterators: list[Any] = []
         self.caches: list[Any] = []  # functions under `lru_cache`
         self.hooks: list[Any] = []  # those that run again with forward
@@ -308,7 +308,7 @@ class CallWalk(Walk):
         is_read |= is_updated and not all(isinstance(each, Counter | set) for each in values_in(items))
         if not is_read and all(is_log(each, is_summed=is_summed) for each in values_in(items)):
             self.logs.append((owner, part))
-            self.logs_values |= scope.names.takes_numbers
+            self.logs_values |= scope.names.takes_numbers or bool(scope.names.summed - {name, "update"})
             return
         self.contents.cells.append((owner, part, items))
         for value in (each for each in values_in(items) if type(each) not in ATOMS):

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class Use:
         self.first: Logits = next(history.find((args, kwargs), Logits))
         self.source = self.first.meaning
         self._copies: list[LazyCopy] = []
-        self.args, self.kwargs = history.replace((args, kwargs), Tensor, self._protected)
+        self.args, self.kwargs = history.replace(_as_now((args, kwargs)), Tensor, self._protected)
         self.tensors: list[Tensor] = list(history.find((self.args, self.kwargs), Tensor))
         self._blanks: dict[Term, Tensor] = {}  # each operand on one row of zeros
 
@@ -166,6 +167,19 @@ class Use:
             self._copies.append(lazy)
             return Fill.apply(tensor, lazy.contents().detach)
         return tensor if torch.is_grad_enabled() else tensor.detach()
+
+
+def _as_now(value: Any) -> Any:
+    """The arguments with copies of their lists, arrays and slices' bounds, which the user may yet change."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_as_now, value))
+    if type(value) is dict:
+        return {key: _as_now(item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(
+            *(each if each is None else index(each) for each in (value.start, value.stop, value.step))
+        )
+    return value.copy() if type(value) is np.ndarray else value
 
 
 def values_of(logits: Logits) -> Tensor:

@@ -22,7 +22,7 @@ from ckconf.errors import RecomputeError
 from ckconf.graph.ops import facts_of, flat_results, written_tensors
 from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
 from ckconf.runtime.modes.tiling.row_tracker import is_opaque, row_axes, step_of
-from ckconf.runtime.tensors import memory_of, tensors_in
+from ckconf.runtime.tensors import is_offloaded, memory_of, tensors_in
 
 # What does not come from the rows is computed, so that forward may read it or leave it in a cache. These
 # limits are for a tensor of the module's own, and for one made from nothing.
@@ -131,7 +131,7 @@ class OnBlanks(LeanDispatchMode):
     @never_traced
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Blank and kind is not Tensor and not is_fake(kind) for kind in types):
-            self.read.update(map(memory_of, tensors_in((args, kwargs))))
+            self.read.update(memory_of(each) for each in tensors_in((args, kwargs)) if is_offloaded(each))
             return NotImplemented  # a quantized weight comes back with its plain ops
         if not isinstance(op, OpOverload) or facts_of(op).family == "collective":
             raise MixesRows(f"it runs {op}, which cannot be repeated for each tile")

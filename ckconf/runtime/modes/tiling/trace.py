@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ckconf._torch.autograd import node_has_hooks, output_layouts_of
+from ckconf._torch.autograd import node_has_hooks, output_layouts_of, saved_tensor_hooks
 from ckconf._torch.ops import without_function_modes
 from ckconf._torch.settings import remove_function_modes
 from ckconf._torch.tensors import version_of
@@ -26,7 +26,8 @@ from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
 from ckconf.runtime.modes.tiling.rows import counted, row_count
 from ckconf.runtime.replay.randomness import SharedDraws
-from ckconf.runtime.tensors import alias, is_gapless, memory_of, storage_of
+from ckconf.runtime.saved.holding import Packer
+from ckconf.runtime.tensors import alias, is_gapless, is_strided, memory_of, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
 
 _ATTEMPTS = 4  # to find a moment in which no other thread draws random numbers
@@ -63,9 +64,11 @@ class RowFunction:
 class _Watching(TorchFunctionMode):
     """Stops a forward before it does to autograd, or to a weight, what no dispatch mode would see."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.asked_for_nodes = False
+        self.strangers: list[int] = []  # the memory of tensors that come from elsewhere, as from a cache
+        self._known = weakref.WeakSet(each for each in map(storage_of, weights) if each is not None)
         self._cast: tuple[Any, Any] = None, None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -76,12 +79,18 @@ class _Watching(TorchFunctionMode):
             raise Untileable("it watches a gradient, and would be given each tile's")
         if function == Tensor.grad.__get__:  # type: ignore[union-attr]
             raise Untileable("its forward reads a gradient")
+        if (hooks := saved_tensor_hooks()) and not isinstance(
+            getattr(hooks[0], "__self__", 0), _Trace | Packer
+        ):
+            raise Untileable("it has saved-tensor hooks of its own, as torch's checkpoint does")
         if function in _BACKWARDS:
             raise Untileable("its forward has a backward of its own")
         if getattr(function, "__name__", "") == "__set__" and not self._is_cast(*args):
             raise Untileable(f"it assigns to a tensor's `{function.__self__.__name__}`")
         self.asked_for_nodes |= function == Tensor.grad_fn.__get__  # type: ignore[union-attr]
         result = function(*args, **(kwargs or {}))
+        self.strangers += [id(each) for each in _real_storages((args, kwargs)) if each not in self._known]
+        self._known.update(_real_storages(result))
         if function is Tensor.to and not isinstance(result, Blank):
             self._cast = storage_of(args[0]), result
         return result
@@ -89,6 +98,12 @@ class _Watching(TorchFunctionMode):
     def _is_cast(self, tensor: Tensor, value: Any) -> bool:
         """As bitsandbytes gives a frozen bias the input's dtype, which the first tile would do too."""
         return value is self._cast[1] and storage_of(tensor) is self._cast[0] and not tensor.requires_grad
+
+
+def _real_storages(values: Any) -> list[torch.UntypedStorage]:
+    return [
+        each.untyped_storage() for each in tensors_in(values) if type(each) is Tensor and is_strided(each)
+    ]
 
 
 def trace(
@@ -107,16 +122,11 @@ def trace(
     """
     first_moves: list[Any] = []
     for _ in range(_ATTEMPTS):
-        draws, misses = (
-            SharedDraws(with_torchs=True),
-            [f.cache_info().misses for f in call.snapshot.objects.caches],
-        )
+        draws, misses = SharedDraws(with_torchs=True), call.snapshot.objects.cache_misses()
         run = _Trace(call, leading, follows_rows, as_given, trial)
         outcome: Any = run.outcome(inputs, weights)
         if run.has_survivors() and all((gc.collect(age), run.has_survivors())[1] for age in (1, 2)):
-            for function, before in zip(call.snapshot.objects.caches, misses, strict=True):
-                if function.cache_info().misses != before:
-                    function.cache_clear()
+            call.snapshot.objects.clear_caches_filled_since(misses)
             outcome = (
                 KeepsTensors,
                 "something outside it keeps one of its activations, and would get only a tile",
@@ -203,7 +213,7 @@ class _Trace:
         remove_function_modes("ckconf.runtime", undo.callback)
         attributes = _attributes_of(weights)
         tracker = self._tracker = RowTracker(rows, self._trial) if self._follows_rows else None
-        watching, masks = _Watching(), GivenMasks(row_count(rows[0]), None)
+        watching, masks = _Watching(weights), GivenMasks(row_count(rows[0]), None)
         transcript, generators = transcript_for(weights), self._generator_states()
         with mode, torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor):
             with tracker or nullcontext(), watching, masks, transcript:
@@ -222,7 +232,10 @@ class _Trace:
             function.trained = self._follow_graph(
                 node, [*leaves, *weights], tracker, watching.asked_for_nodes
             )
-            function.ops, function.steps = tuple(mode.ops), tuple(mode.steps)
+            function.ops, function.steps = (
+                (*mode.ops, *watching.strangers),
+                (*mode.steps, *watching.strangers),
+            )
             function.kernels, self._tracker = tuple(mode.kernels), None
             function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
         if _attributes_of(weights) != attributes:
