@@ -197,6 +197,8 @@ def convolution_backend(input: torch.Tensor, weight: torch.Tensor, *settings: An
 @needed_for("estimates for several ranks")
 def finished_collective(op: OpOverload, args: Any) -> Any:
     """What a c10d op returns: some of its leading arguments, then a handle to wait on."""
+    if not op._schema.returns:
+        return None
     work = torch._C._distributed_c10d.FakeWork().boxed()
     results = (*args[: len(op._schema.returns) - 1], work)
     return results if len(results) > 1 else work

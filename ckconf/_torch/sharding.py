@@ -1,7 +1,7 @@
 """Process groups, one of which connects nothing, and FSDP2's record of how it sharded a model."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
@@ -19,6 +19,13 @@ _MESHES = "estimates for several ranks"
 # Groups are named by a counter, and C++ keeps one table of names for the whole process.
 _NAMES_SKIPPED = 10**9
 _REDUCTIONS = ("reduce_grads", "all_reduce_grads")
+_REDUCER_RECORD = ("_static_graph_delay_allreduce_enqueued", "_has_rebuilt_buckets", "_lazy_init_ran")
+_PENDING: dict[str, Callable[[], Any]] = {
+    "unsharded_accumulated_grad": lambda: None,
+    "_partial_reduce_output": lambda: None,
+    "_partial_reduce_output_layout": dict,
+}
+_COMPRESSIONS = {"fp16_compress": torch.float16, "bf16_compress": torch.bfloat16}
 _TABLES = ("_pg_map", "_pg_names", "_pg_group_ranks", "_pg_backend_config", "_tags_to_pg", "_pg_to_tag")
 
 
@@ -61,15 +68,20 @@ def _meshes_on(device: torch.device) -> Any:
     return patch.object(mesh_class, "__init__", init)
 
 
-@explained(_RANKS)
 def collectives_begun() -> int:
-    """By this process, in all its groups. NCCL leaves sends and receives out of its count."""
-    count = 0
+    """By this process, in all its groups."""
+    return sum(collectives_by_group().values())
+
+
+@explained(_RANKS)
+def collectives_by_group() -> dict[Any, int]:
+    """In the order in which the groups were made. NCCL leaves sends and receives out of its count."""
+    counts = {}
     groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
     for group in groups:
         with suppress(RuntimeError):  # a backend that keeps no count
-            count += group._get_sequence_number_for_group()
-    return count
+            counts[group] = group._get_sequence_number_for_group()
+    return counts
 
 
 @explained(_RANKS)
@@ -83,6 +95,49 @@ def group_named(name: str) -> Any:
     """It finds one that `fake_world` hides too, and raises `RuntimeError` for one that was destroyed."""
     c10d: Any = dist.distributed_c10d
     return c10d._resolve_process_group(name)
+
+
+@contextmanager
+def pickling_wrapped(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Of the two functions by which `all_gather_object` and its like turn objects into tensors and back."""
+    with ExitStack() as stack:
+        with explained(_MESHES):
+            for name in ("_object_to_tensor", "_tensor_to_object") if dist.is_available() else ():
+                function = getattr(dist.distributed_c10d, name)
+                stack.enter_context(patch.object(dist.distributed_c10d, name, wrap(function)))
+        yield
+
+
+class Collective:
+    """The arguments of an op of `c10d` or `_c10d_functional`, which name the same things differently."""
+
+    _REDUCE_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor")
+
+    @explained(_MESHES)
+    def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
+        self._given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+        self.kind: str = op.overloadpacket.__name__.strip("_").replace("all_to_all", "alltoall")
+        self.sent = next((value for name, value in self._given.items() if name.startswith("input")), args[0])
+        self.root: int | None = self._given.get("root_rank", self._given.get("src"))
+        self.shares: list[int] | None = self._given.get("input_split_sizes")
+        self.lists_shares = "input_tensors" in self._given  # a tensor for each rank
+
+    @property
+    @explained(_MESHES)
+    def group(self) -> Any:
+        group = self._given.get("process_group", self._given.get("group_name"))
+        if isinstance(group, torch.ScriptObject):
+            return dist.ProcessGroup.unbox(group)
+        return group_named(group) if isinstance(group, str) else group
+
+    @property
+    @explained(_MESHES)
+    def reduction(self) -> str:
+        how = self._given["reduce_op"]
+        if isinstance(how, str):
+            return how.lower()
+        number = int(how.op() if callable(how.op) else how.op)
+        return dict(enumerate(self._REDUCE_OPS)).get(number, "other")
 
 
 @needed_for(ESTIMATES)
@@ -128,6 +183,95 @@ def offloads_to_host(module: Any) -> bool:
 @explained(SHARDING)
 def is_resharded(module: Any) -> bool:
     return not all(group.is_unsharded for group in _groups_of(module._get_fsdp_state()))
+
+
+def _fsdp_groups_among(modules: Iterable[nn.Module]) -> dict[Any, Any]:
+    """Each group of weights, with a module that it belongs to."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharded = [each for each in modules if fsdp and isinstance(each, fsdp.FSDPModule)]
+    return {group: module for module in sharded for group in _groups_of(module._get_fsdp_state())}
+
+
+@explained(SHARDING)
+def held_by_fsdp(modules: Iterable[nn.Module]) -> list[Tensor]:
+    """Shards, gathered weights and unreduced gradients. A module shows only one of the first two."""
+    held = []
+    for group in _fsdp_groups_among(modules):
+        held.append(group._partial_reduce_output)
+        for each in group.fsdp_params:
+            held += [
+                each.sharded_param,
+                vars(each).get("_unsharded_param"),
+                vars(each).get("unsharded_accumulated_grad"),
+            ]
+    return [each for each in held if each is not None]
+
+
+@explained(SHARDING)
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """FSDP2 leaves a root gathered after a forward alone, and any module if it is told to."""
+    for module in _fsdp_groups_among(modules).values():
+        module.reshard()
+
+
+@explained(SHARDING)
+def _take_pending(groups: Iterable[Any]) -> list[tuple[Any, str, Any]]:
+    """Clears the gradients that await reduction, and returns each with its place."""
+    places = []
+    for group in groups:
+        for owner in (group, *group.fsdp_params):
+            places += [(owner, name, empty()) for name, empty in _PENDING.items() if name in vars(owner)]
+            places += [(owner._unsharded_param, "grad", None)] if "_unsharded_param" in vars(owner) else []
+    taken = [(owner, name, getattr(owner, name)) for owner, name, _ in places]
+    for place in places:
+        setattr(*place)
+    return taken
+
+
+@contextmanager
+def fsdp_at_rest(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Inside, weights start as shards and no gradient awaits reduction. Afterwards both are as they were."""
+    with explained(SHARDING):
+        groups = _fsdp_groups_among(modules)
+        gathered = [module for group, module in groups.items() if group.is_unsharded]
+
+    reshard(modules)
+    pending = _take_pending(groups)
+    try:
+        yield
+    finally:
+        _take_pending(groups)
+        for owner, name, value in pending:
+            setattr(owner, name, value)
+    for module in gathered:  # not after an error, which the other ranks may not have met
+        module.unshard()
+
+
+@contextmanager
+def reducers_kept_in_step(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """DDP's record of what its reducer has done outlasts the block, since nothing winds a reducer back."""
+    replicas = [vars(each) for each in modules if isinstance(each, nn.parallel.DistributedDataParallel)]
+    records = [{name: each[name] for name in _REDUCER_RECORD if name in each} for each in replicas]
+    try:
+        yield
+    finally:
+        for replica, record in zip(replicas, records, strict=True):
+            replica.update(record)
+
+
+@explained(SHARDING)
+def dtypes_of_wrappers(modules: Sequence[nn.Module]) -> set[torch.dtype]:
+    """Those in which FSDP2 or DDP has weights used, outputs returned or gradients sent."""
+    settings = [module._get_fsdp_state()._mp_policy for module in _fsdp_groups_among(modules).values()]
+    dtypes = set()
+    for each in modules:
+        if isinstance(each, nn.parallel.DistributedDataParallel):
+            settings.append(each.mixed_precision)
+            hooks = " ".join(getattr(hook, "__qualname__", "") for hook, _ in each._comm_hooks)
+            dtypes |= {dtype for name, dtype in _COMPRESSIONS.items() if name in hooks}
+    names = ("param_dtype", "reduce_dtype", "output_dtype")
+    found = (getattr(each, name, None) for each in settings for name in names)
+    return dtypes | {each for each in found if isinstance(each, torch.dtype)}
 
 
 @explained(SHARDING)

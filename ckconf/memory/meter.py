@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ckconf import runtime
+from ckconf._torch.sharding import held_by_fsdp
 from ckconf.devices.gauges import gauge_for
 from ckconf.memory.away import weights_away
 from ckconf.memory.results import Measurement, Phase, thin_timeline
@@ -88,7 +89,8 @@ class PeakMeter:
 
 def held_storages(holders: Any, batch: Any, devices: Container[torch.device]) -> dict[int, int]:
     """The size of each storage, by address, that the holders and their gradients have, or the batch uses."""
-    tensors = Holdings(holders).tensors
+    holdings = Holdings(holders)
+    tensors = holdings.tensors + held_by_fsdp(holdings.modules)
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     sizes = storage_bytes_in_use(Holdings(batch).tensors)
     storages = (each.untyped_storage() for part in dense_parts(tensors) for each in _in_memory(part))

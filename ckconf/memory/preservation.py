@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from ckconf._torch.estimating import versions_kept
+from ckconf._torch.sharding import fsdp_at_rest, reducers_kept_in_step, reshard
 from ckconf.memory.draws import random_state_kept
-from ckconf.memory.state import Holdings, dense_parts
+from ckconf.memory.stacks import check_restorable
+from ckconf.memory.state import Holdings, dense_parts, is_freed
 from ckconf.memory.tracing.copier import Copier
 
 
@@ -21,25 +23,50 @@ def preserved(model: nn.Module, step: Any = None) -> Iterator[None]:
     batch. Gradients are `None` on entry. The copies wait in host memory.
     """
     objects, variables = Copier.reached_from((model, step))
-    holdings = Holdings(model, step, *objects)
+    modules = Holdings(model, step, *objects).modules
+    check_restorable(each for each in modules if "training" in vars(each))  # one may be half built
+    with fsdp_at_rest(modules), _put_back(Holdings(model, step, *objects), modules), ExitStack() as stack:
+        for variable in variables:
+            stack.callback(variable.bind, variable.value)
+        yield
+
+
+@contextmanager
+def _put_back(holdings: Holdings, modules: list[nn.Module]) -> Iterator[None]:
     leaves = [(tensor, tensor.grad) for tensor in holdings.tensors if tensor.is_leaf]
     # An expanded tensor cannot be written to, by the step or by us.
-    writable = [part for part in dense_parts(holdings.tensors) if not _is_expanded(part) and not part.is_meta]
-    values = [(part, part.data, part.detach().to("cpu", copy=True)) for part in writable]
+    writable = [
+        part
+        for part in dense_parts([*holdings.tensors, *_gradients_in_buckets(modules)])
+        if not (_is_expanded(part) or part.is_meta or is_freed(part))
+    ]
+    values = [
+        (part, part.data, part.detach().to("cpu", copy=True), part.untyped_storage().nbytes())
+        for part in writable
+    ]
     try:
         for leaf, _ in leaves:
             leaf.grad = None
-        with ExitStack() as stack, random_state_kept(holdings), versions_kept(holdings.tensors):
-            for variable in variables:
-                stack.callback(variable.bind, variable.value)
+        with random_state_kept(holdings), versions_kept(holdings.tensors):
             yield
     finally:
-        holdings.put_back()
-        for tensor, data, value in values:
+        reshard(modules)
+        with reducers_kept_in_step(modules):
+            holdings.put_back()
+        for tensor, data, value, nbytes in values:
+            if is_freed(data):
+                data.untyped_storage().resize_(nbytes)
             with torch.inference_mode(tensor.is_inference()):
                 tensor.data = data if _is_unchanged_mapping(data, value) else data.copy_(value)
         for leaf, grad in leaves:
             leaf.grad = grad
+
+
+def _gradients_in_buckets(modules: list[nn.Module]) -> list[torch.Tensor]:
+    """A step writes over those that are views of DDP's buckets."""
+    replicas = [each for each in modules if isinstance(each, nn.parallel.DistributedDataParallel)]
+    weights = (weight for each in replicas if each.gradient_as_bucket_view for weight in each.parameters())
+    return [weight.grad for weight in weights if weight.grad is not None]
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

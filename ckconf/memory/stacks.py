@@ -1,10 +1,11 @@
-"""The stacks that hold weights, gradients and optimizer state in ways that no estimate follows."""
+"""The stacks that hold weights, gradients and optimizer state in ways that no estimate or trial follows."""
 
 from collections.abc import Iterable
 
 from torch import nn
 
 from ckconf._torch.modules import forward_hook_tables
+from ckconf.errors import CkconfError
 
 # What each leaves on a model: its wrapper's class, and attributes of weights.
 _MARKS = {
@@ -32,3 +33,12 @@ def obstacle_in(models: Iterable[nn.Module]) -> str | None:
     if (stack := unfollowed_stack(models)) is None:
         return None
     return f"no estimate follows {stack}; it does follow DDP and FSDP2"
+
+
+def check_restorable(models: Iterable[nn.Module]) -> None:
+    """Before real steps that are to be undone."""
+    if (stack := unfollowed_stack(models)) is not None:
+        raise CkconfError(
+            f"measure and verify do not follow {stack}, whose gradients and state they can neither see nor "
+            f"put back. Call them before {stack} wraps the model, or under DDP or FSDP2."
+        )

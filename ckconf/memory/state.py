@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch.estimating import inner_tensors
+from ckconf._torch.estimating import has_own_dispatch, inner_tensors
 from ckconf._torch.modules import MODULE_TABLES
 from ckconf.runtime.replay.containers import CONTAINERS
 from ckconf.runtime.replay.walk import Walk
@@ -36,6 +36,7 @@ class Holdings(Walk):
 
     def __init__(self, *roots: Any) -> None:
         super().__init__()
+        self.modules: list[nn.Module] = []
         self.add(enumerate(roots))
         self.tensors: list[torch.Tensor] = [entry[0] for entry in self.found]
 
@@ -52,6 +53,7 @@ class Holdings(Walk):
             self._queue(vars(tensor).items(), path, is_state, depth)
 
     def _module(self, module: nn.Module, path: Hashable, is_state: bool, depth: int) -> None:
+        self.modules.append(module)
         for name, value in self._note_table(vars(module)).items():
             if type(value) in CONTAINERS and not value:
                 self.contents.empty.append(value)
@@ -77,6 +79,11 @@ def dense_parts(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
             yield from dense_parts(parts.values())
         elif tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
             yield tensor
+
+
+def is_freed(part: torch.Tensor) -> bool:
+    """Its storage was resized to nothing, as FSDP does. To read or write it would end the process."""
+    return not has_own_dispatch(type(part)) and part.numel() > 0 and not part.untyped_storage().nbytes()
 
 
 def storage_bytes_in_use(tensors: Iterable[torch.Tensor]) -> dict[torch.UntypedStorage, int]:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckconf.memory.state import Holdings, dense_parts
+from ckconf._torch.sharding import reshard
+from ckconf.memory.state import Holdings, dense_parts, is_freed
 from ckconf.memory.step import Step, device_of, run_step
 from ckconf.transform import canonical_names
 
@@ -44,6 +45,7 @@ class Difference:
 def outcome_of(model: nn.Module, step: Step) -> Outcome:
     """Runs forward and backward, and copies the results to the host."""
     outcome: Outcome = {("loss", ""): host_copy(run_step(model, step))}
+    reshard(model.modules())  # the gradients are the shards'
     for module, path in canonical_names(model).items():
         for kind, name, value in _own_state(module):
             outcome[kind, f"{path}.{name}" if path else name] = host_copy(value)
@@ -62,7 +64,7 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.is_nested:
         return torch.cat([host_copy(row) for row in tensor.unbind()])
     parts = dense_parts([tensor if tensor.layout == torch.strided else tensor.to_dense()])
-    return torch.cat([part.cpu().flatten() for part in parts])
+    return torch.cat([torch.empty(0, dtype=p.dtype) if is_freed(p) else p.cpu().flatten() for p in parts])
 
 
 def _own_state(module: nn.Module) -> Iterator[tuple[Kind, str, torch.Tensor]]:
@@ -139,9 +141,10 @@ def compare(expected: Outcome, found: Outcome) -> list[Difference]:
 class Rounding:
     """How far a value of one outcome may move when sums are taken in another order."""
 
-    def __init__(self, outcome: Outcome, autocast: torch.dtype | None) -> None:
+    def __init__(self, outcome: Outcome, dtypes: Iterable[torch.dtype]) -> None:
+        """`dtypes` are those that the step computes in, whatever its results are stored in."""
         self._outcome = outcome
-        self._autocast = autocast
+        self._dtypes = tuple(dtypes)
         self._largest_gradient = max(
             (magnitude(value) for (kind, _), value in outcome.items() if kind == "gradient"), default=0.0
         )
@@ -149,7 +152,7 @@ class Rounding:
     def epsilon(self, value: torch.Tensor | None) -> float:
         if value is None or not (value.is_floating_point() or value.is_complex()):
             return 0.0
-        return max(torch.finfo(dtype).eps for dtype in (value.dtype, self._autocast or value.dtype))
+        return max(torch.finfo(dtype).eps for dtype in (value.dtype, *self._dtypes))
 
     def relative(self, value: torch.Tensor | None) -> float:
         return self.epsilon(value) ** _AGREEING_DIGITS

@@ -4,13 +4,14 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
 from torch import nn
 
 from ckconf import runtime
+from ckconf._torch.sharding import dtypes_of_wrappers
 from ckconf.devices.gauges import peak_counters_kept
 from ckconf.errors import CkconfError, RecomputeError
 from ckconf.memory.preservation import preserved
@@ -29,6 +30,7 @@ from ckconf.verification.outcome import (
     outcome_of,
     worst_errors,
 )
+from ckconf.verification.peers import Peers
 
 _STEPS = 3  # a region checks itself for two steps, and takes a leaner path from the third
 _REPEATS = 2  # of the plain step, to learn its noise
@@ -89,7 +91,7 @@ def verify(model: nn.Module, step: Step, policy: PolicyLike | None = None) -> Ve
     `policy` is whatever `load_policy` takes; `None` is the one on the model. Loss, gradients, buffers and
     random state must be bitwise equal, but for the plain model's own run-to-run noise, and rounding under
     `reentrant`, `tiled`, `chunked_loss` or `torch.compile`. The plain step must fit in memory. The model is
-    left as it was.
+    left as it was. Ranks that communicate in the step all pass or all fail.
     """
     check_arguments(model, step)
     if (device := device_of(model, step.batch)).type == "meta":
@@ -126,6 +128,9 @@ class _Trials:
         if step.autocast and any(region.trained_pager for region in regions):
             self.rounded.add("gradients")  # a weight that is used twice is cast twice
         self.allowed: dict[str, None] = {}
+        self.dtypes = dtypes_of_wrappers(list(nn.ModuleList([model, *step.others]).modules()))
+        self.dtypes |= {step.autocast} if step.autocast else set()
+        self.peers = Peers()
 
     def run(self) -> Verification:
         optimizer = build_optimizer(self.model, self.step)
@@ -144,19 +149,35 @@ class _Trials:
 
     def _compare(self, number: int) -> Verification | None:
         """None if this step is the same with the policy."""
-        expected = self._outcome(plain=True)
+        with self.peers.found():
+            expected = self._outcome(plain=True)
+        is_finite = expected["loss", ""].isfinite().all()
+        failure = None if is_finite else "the loss is not finite, even without the policy."
+        if (failed := self._shared(Verification(steps=number, failure=failure))) is not None:
+            return failed
         try:
-            if not expected["loss", ""].isfinite().all():
-                return Verification(steps=number, failure="the loss is not finite, even without the policy.")
             differences = self._unexplained(compare(expected, self._outcome(plain=False)), expected)
         except RecomputeError as error:
+            if self.peers:  # they may be waiting in the middle of the step
+                raise
             return Verification(steps=number, failure=str(error), region=error.region)
         except _UnrepeatableError as error:
-            return Verification(steps=number, failure=str(error))
-        if not differences:
-            return None
-        region = self._locate(differences, Rounding(expected, self.step.autocast))
-        return Verification(steps=number, differences=tuple(differences), region=region)
+            differences, failure = [], str(error)
+        region = None
+        if self.peers.any(differences):
+            region = self._locate(differences, Rounding(expected, self.dtypes))
+        found = Verification(steps=number, differences=tuple(differences), failure=failure)
+        return self._shared(replace(found, region=region) if differences else found)
+
+    def _shared(self, own: Verification) -> Verification | None:
+        """This rank's if it has failed, or else that of the first rank that has."""
+        by_rank = self.peers.gather(own)
+        if not own.ok:
+            return own
+        for rank, found in sorted(by_rank.items()):
+            if not found.ok:
+                return replace(found, notes=(Note(NoteKind.POLICY, f"that is what rank {rank} found."),))
+        return None
 
     @contextmanager
     def _trial(self, *, plain: bool) -> Iterator[None]:
@@ -172,15 +193,17 @@ class _Trials:
             return outcome_of(self.model, self.step)
 
     def _unexplained(self, differences: list[Difference], expected: Outcome) -> list[Difference]:
-        if not differences:
+        if not self.peers.any(differences):
             return []
-        rounding = Rounding(expected, self.step.autocast)
+        rounding = Rounding(expected, self.dtypes)
         remaining = [d for d in differences if not (self._may_round(d) and d.error <= rounding.allowance(d))]
         if len(remaining) < len(differences):
             self.allowed["rounding"] = None
-        if not remaining:
+        if not self.peers.any(remaining):
             return []
         noise = worst_errors(compare(expected, self._outcome(plain=True)) for _ in range(_REPEATS))
+        if not remaining:
+            return []
         for wobble in noise.values():
             if wobble.error > _LOUDEST_NOISE * rounding.allowance(wobble):
                 raise _UnrepeatableError(
@@ -219,6 +242,8 @@ class _Trials:
         try:
             return first_divergence(self._record(plain=True), self._record(plain=False), differences, differ)
         except RecomputeError as error:
+            if self.peers:
+                raise
             return error.region
 
     def _record(self, *, plain: bool) -> RegionRuns:

@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,6 +21,7 @@ import ckconf
 from ckconf.runtime.offload import host
 from tests.distributed.cases import CASES, POLICIES
 from tests.distributed.models import MODELS, WIDTH
+from tests.distributed.trials import CHECKS
 from tests.offload.stand_ins import StandInLink
 
 STEPS = 5
@@ -123,6 +125,14 @@ def main(device, directory, name_part=""):
                 result = {"error": traceback.format_exc()}
         result["warnings"] = [str(w.message) for w in caught if w.category is ckconf.CkconfWarning]
         results[str(case)] = result
+    for name, check in CHECKS.items():
+        if device == "cpu" and name_part in f"check {name}":
+            print(name, file=sys.stderr)
+            try:
+                check(mesh)
+                results[name] = {}
+            except (Exception, pytest.fail.Exception):
+                results[name] = {"error": traceback.format_exc()}
     torch.save(results, Path(directory) / f"rank{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

@@ -16,6 +16,7 @@ from tests.distributed.cases import (
     Case,
 )
 from tests.distributed.launching import on_ranks
+from tests.distributed.trials import CHECKS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchrun")]
 
@@ -98,6 +99,11 @@ def test_a_policy_adds_no_traffic(results, parallel, policy):
 def test_offloading_the_weights_that_fsdp_shards_names_its_own_setting(results, case):
     for result in results(case, is_refused=True):
         assert "CkconfError" in result["error"] and "CPUOffloadPolicy" in result["error"]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_each_rank(results, check):
+    assert results(check) == [{}, {}]
 
 
 def test_reentrant_says_why_it_gives_way_under_ddp(results):

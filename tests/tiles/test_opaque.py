@@ -109,6 +109,20 @@ def test_a_custom_op_is_tiled_only_if_it_keeps_rows_apart(kernel, way):
     assert (rows, "_activation_1a2b3c4::gelu" in notes) == ((50, False) if kernel in BY_ROWS else (300, True))
 
 
+@torch.library.custom_op("ckconf_tests::times_float8", mutates_args=())
+def times_float8(x: torch.Tensor, rows: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x * rows.to(x.dtype) * weight.to(x.dtype)
+
+
+times_float8.register_fake(lambda x, rows, weight: torch.empty_like(x))
+times_float8.register_autograd(lambda ctx, gradient: (gradient, None, None))
+
+
+def test_a_custom_op_on_float8_operands_is_tiled():
+    weight = torch.linspace(1, 2, HIDDEN).to(torch.float8_e4m3fn)
+    assert compared(Mlp(lambda x: times_float8(x, x.detach().to(weight.dtype), weight))) == ("", 50)
+
+
 def test_a_weight_of_zeros_hides_no_mixing():
     mlp = Mlp(lambda x: Opaque.apply(x, "centred", "silu"))
     nn.init.zeros_(mlp[1].weight)

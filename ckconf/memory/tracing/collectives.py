@@ -9,6 +9,7 @@ from ckconf._torch.estimating import finished_collective
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.arguments import leaves
 from ckconf.memory.tracing.ledger import Kind
+from ckconf.memory.tracing.received import receiver
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
 
@@ -23,13 +24,16 @@ def run_collective(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> An
         return _fsdp_copy(tracer, name, args, kwargs)
     if name in ("wait_tensor", "_wrap_tensor_autograd"):
         return tracer.run(aten.alias.default, args, {})
-    if name == "all_reduce":  # a count that is read afterwards is then this rank's
-        return tracer.run(aten.clone.default, args[:1], {"memory_format": torch.contiguous_format})
-    if op.namespace == "c10d":  # its caller has allocated the results
+    if name == "wait_tensors":
+        return [tracer.run(aten.alias.default, (each,), {}) for each in args[0]]
+    receive = receiver(op, args, kwargs)
+    if name == "all_reduce":
+        result = tracer.run(aten.clone.default, args[:1], {"memory_format": torch.contiguous_format})
+    elif op.namespace == "c10d":  # its caller has allocated the results
         result = finished_collective(op, args)
     else:
         result = tracer.run_kernel(op, args, kwargs)
-        _mark(result, None)
+    receive(result)
     if tracer.target.kind == "cpu" and ("gather" in name or "reduce_scatter" in name):
         # gloo gathers into a buffer of its own, and reduces a copy of the whole.
         whole = max(each.nbytes for each in leaves((args, result), Tensor))
@@ -50,8 +54,8 @@ def _fsdp_copy(tracer: Tracer, name: str, args: Any, kwargs: Any) -> Any:
     return None
 
 
-def _mark(tensors: Any, kind: Kind | None) -> None:
+def _mark(tensors: Any, kind: Kind) -> None:
     """Their values come from other ranks, and are unknown."""
     for info in map(info_of, leaves(tensors, ShapeTensor)):
         info.recipe = None
-        info.allocation.kind = kind or info.allocation.kind
+        info.allocation.kind = kind

@@ -19,6 +19,7 @@ from ckconf._torch.compiler import compiled_code_run_eagerly
 from ckconf._torch.copying import active_dispatch_modes
 from ckconf._torch.estimating import autocast_overloads, temporary_kernels, without_onednn
 from ckconf._torch.ops import OpOverload
+from ckconf._torch.sharding import pickling_wrapped
 from ckconf._torch.stand_ins import (
     flex_attention_replaced,
     jagged_attention_chosen_by,
@@ -28,7 +29,7 @@ from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_jagged_attention
 from ckconf.devices.triton import launches_offered_to
 from ckconf.memory.state import Holdings, dense_parts
-from ckconf.memory.tracing import cuda, flex, packed, triton
+from ckconf.memory.tracing import cuda, flex, packed, received, triton
 from ckconf.memory.tracing.arguments import mapped
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
 from ckconf.memory.tracing.tracer import Tracer
@@ -143,6 +144,7 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
         stack.enter_context(standing_in_for_cuda())
     elif card is not None and card.capability != torch.cuda.get_device_capability(tracer.device):
         stack.enter_context(_attention_of(card))
+    stack.enter_context(pickling_wrapped(partial(received.on_real_bytes, tracer)))
     stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
     stack.enter_context(flex_attention_replaced(partial(flex.attend, tracer), as_cuda=tracer.stands_in))
     if tracer.stands_in and "transformers.modeling_utils" in sys.modules:

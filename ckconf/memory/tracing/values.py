@@ -25,6 +25,7 @@ UNIT_SCALARS = "a single number that depends on the weights is 1.0"
 ARBITRARY_VALUES = "a tensor that depends on the weights, read as a whole, holds arbitrary numbers near 1"
 MEDIAN_DRAWS = "a single random draw, as for skipping a layer, takes its likelier branch"
 TYPICAL_DRAWS = "random masks select as many elements as in one sample draw"
+ALIKE_RANKS = "in a collective whose result is read, every rank sends what this one does"
 META_ONES = "integer and boolean tensors on the meta device hold ones, so a mask hides nothing"
 
 
@@ -85,13 +86,13 @@ def computed(op: OpOverload, arguments: Any, index: int, layout: Layout) -> Form
         return _filled(layout, 0.5, MEDIAN_DRAWS)
 
     def make(args: Any, kwargs: Any) -> torch.UntypedStorage:
-        return _laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
+        return laid_out(leaves(run_for_real(op, args, kwargs), torch.Tensor)[index], layout)
 
     return Formula(make, arguments, layout.stop, _drawn(op), is_blank=op.overloadpacket in _BLANKS)
 
 
 def copied(value: KnownValue, layout: Layout) -> Formula:
-    return Formula(lambda tensor: _laid_out(tensor, layout), (value,), layout.stop)
+    return Formula(lambda tensor: laid_out(tensor, layout), (value,), layout.stop)
 
 
 def overwritten(op: OpOverload, known: Any, index: int, nbytes: int) -> Formula:
@@ -122,7 +123,7 @@ def decided(op: OpOverload, args: Any, kwargs: Any, layout: Layout) -> Formula |
         return None
     if packet in _ORDERINGS and layout.nbytes == 1 and not isinstance(args[1], torch.Tensor):
         limit = args[1]
-        return _assumed(lambda: _laid_out(op(torch.ones(()), limit), layout), 1, UNIT_SCALARS)
+        return _assumed(lambda: laid_out(op(torch.ones(()), limit), layout), 1, UNIT_SCALARS)
     if packet in _ORDERINGS:
         return _filled(layout, True, FULL_MASKS)
     if packet in _DEFAULT_ANSWERS:
@@ -147,15 +148,15 @@ def _spread(layout: Layout, among: torch.Size, dim: int | None) -> Formula:
     def make() -> torch.UntypedStorage:
         turns = torch.arange(torch.Size(layout.shape).numel()) % choices
         if dim is None or not among or len(layout.shape) != len(among):
-            return _laid_out(turns.view(layout.shape), layout)
+            return laid_out(turns.view(layout.shape), layout)
         dim_last = torch.empty(layout.shape, device="meta").movedim(dim, -1).shape
-        return _laid_out(turns.view(dim_last).movedim(-1, dim), layout)
+        return laid_out(turns.view(dim_last).movedim(-1, dim), layout)
 
     return _assumed(make, layout.stop, EVEN_ROUTING)
 
 
 def _filled(layout: Layout, value: float, assumption: str) -> Formula:
-    return _assumed(lambda: _laid_out(torch.tensor(value), layout), layout.stop, assumption)
+    return _assumed(lambda: laid_out(torch.tensor(value), layout), layout.stop, assumption)
 
 
 def _assumed(make: Callable[[], torch.UntypedStorage], nbytes: int, assumption: str) -> Formula:
@@ -166,7 +167,7 @@ def _drawn(op: OpOverload) -> frozenset[str]:
     return frozenset([TYPICAL_DRAWS] if torch.Tag.nondeterministic_seeded in op.tags else [])
 
 
-def _laid_out(tensor: torch.Tensor, layout: Layout) -> torch.UntypedStorage:
+def laid_out(tensor: torch.Tensor, layout: Layout) -> torch.UntypedStorage:
     storage = torch.UntypedStorage(layout.stop)
     layout.on(storage).copy_(tensor)
     return storage
@@ -217,7 +218,9 @@ def stand_in(layout: Layout) -> tuple[torch.Tensor, frozenset[str]]:
     if layout.nbytes > LARGEST_VALUE:
         raise UnknownValueError(f"it needs the values of {described}, which is too large to work out")
     if not layout.dtype.is_floating_point:
-        raise UnknownValueError(f"it needs the values of {described}, and they depend on the weights")
+        raise UnknownValueError(
+            f"it needs the values of {described}, and they depend on the weights or on another rank"
+        )
     if layout.nbytes == layout.dtype.itemsize:
         return torch.ones(layout.shape, dtype=layout.dtype), frozenset([UNIT_SCALARS])
     draws = torch.rand(layout.shape, generator=torch.Generator().manual_seed(0))

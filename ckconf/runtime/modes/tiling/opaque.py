@@ -76,7 +76,7 @@ class KernelTrial:
         self._among: dict[int, _Among] = {}
 
     def see(self, place: int, call: OpaqueCall) -> None:
-        if any(each.is_blank and not each.tensor.is_floating_point() for each in call.operands):
+        if any(each.is_blank and not _is_drawn(each.tensor.dtype) for each in call.operands):
             raise Untileable(f"{call.name} takes integers that follow from the input, so it cannot be tried")
         if call.rows > self._few:
             self._among[place] = _Among(call.shared_layouts, call.key)
@@ -100,7 +100,9 @@ class KernelTrial:
             among.before.append(rows)
             if rows is not None:
                 places = torch.unravel_index(torch.tensor(picked), tensor.shape[: operand.row_axes])
-                tensor.mul_(_OTHER_ROWS_SCALE)[places] = rows
+                scaled = tensor.to(_workable(tensor.dtype)).mul_(_OTHER_ROWS_SCALE)
+                scaled[places] = rows.to(scaled.dtype)
+                tensor.copy_(scaled)
         among.after = [_picked(each, picked, call.rows) for each in _run(call, tensors)]
 
     def _run_few(self, call: OpaqueCall, among: _Among) -> None:
@@ -111,7 +113,7 @@ class KernelTrial:
             if rows is not None:
                 tensor.copy_(rows.view(tensor.shape))
         for found, expected in zip(_run(call, tensors), among.after, strict=True):
-            if not expected.isfinite().all():
+            if not expected.to(_workable(expected.dtype)).isfinite().all():
                 raise Untileable(f"{call.name} gives no finite result on random rows, so it cannot be tried")
             if not _is_close(found.reshape(expected.shape), expected):
                 raise MixesRows(f"{call.name} gives a token another result among other tokens")
@@ -137,18 +139,28 @@ def _remembering_faults(key: Hashable, call: OpaqueCall) -> Iterator[None]:
 def _random_like(operand: Operand, seed: int) -> Tensor:
     """With the operand's strides. A weight, or one number for each row, is positive: it may be a variance."""
     like = operand.tensor
-    if not like.is_floating_point():
+    if not _is_drawn(like.dtype):
         return like.clone()
     # A view's kernel may reach the rest of its storage, and a blank does not know where in that it lies.
     size, extent = like.element_size(), like.untyped_storage().nbytes()
     count = extent // size * (1 if like.numel() * size == extent else 2)
     generator = torch.Generator(like.device).manual_seed(seed)
-    values = torch.empty(count, dtype=like.dtype, device=like.device)
+    values = torch.empty(count, dtype=_workable(like.dtype), device=like.device)
     if 0 < operand.row_axes < like.ndim:
         values.normal_(generator=generator)
     else:
         values.uniform_(0.5, 1.5, generator=generator)
-    return values.as_strided(like.shape, like.stride())
+    return values.to(like.dtype).as_strided(like.shape, like.stride())
+
+
+def _is_drawn(dtype: torch.dtype) -> bool:
+    """Nothing converts to a pair of 4-bit floats, so those are taken as integers are."""
+    return dtype.is_floating_point and dtype is not torch.float4_e2m1fn_x2
+
+
+def _workable(dtype: torch.dtype) -> torch.dtype:
+    """torch has no draws and no arithmetic in float8."""
+    return torch.bfloat16 if _is_drawn(dtype) and dtype.itemsize == 1 else dtype
 
 
 def _run(call: OpaqueCall, tensors: list[Tensor]) -> list[Tensor]:
