@@ -160,6 +160,25 @@ def compiled(budget: float) -> Recipe:
     return recipe
 
 
+def compiled_blocks(budget: float) -> Recipe:
+    """Likewise block by block, with one compilation for like blocks. It draws other random numbers."""
+
+    # A backend of its own, or the compiler would give it the graphs of another budget.
+    def backend(graph: Any, examples: Any) -> Any:
+        from torch._inductor.compile_fx import compile_fx
+
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            return compile_fx(graph, examples)
+
+    def recipe(workload: Workload) -> Workload:
+        torch._dynamo.config.recompile_limit = 256  # blocks of one class may have many widths
+        for block in workload.blocks:
+            block.forward = torch.compile(block.forward, backend=backend, dynamic=False)
+        return workload
+
+    return recipe
+
+
 def synchronous_disk(workload: Workload) -> Workload:
     """Each storage that a block saves is written at once, and read when backward asks for it."""
     parameters = {parameter.untyped_storage() for parameter in workload.model.parameters()}

@@ -56,6 +56,7 @@ offload: null             # plan: cpu or disk lets it offload, and none forbids 
 offload_weights: null     # plan: likewise for frozen weights
 offload_optimizer: null   # plan: likewise cpu or none, for gradients and optimizer state
 tiling: null              # plan: likewise true or false, for tiles and a chunked loss, which round otherwise
+compile: false            # plan: for compiled blocks
 
 policies: []              # compare: names or paths; empty is every one that `ckconf list` shows
 measure: false            # compare: also run a real step under each

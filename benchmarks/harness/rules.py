@@ -36,7 +36,11 @@ class Rule:
 
     @property
     def is_bitwise(self) -> bool:
-        return not self.modes & ROUNDING_MODES
+        return not (self.modes & ROUNDING_MODES or self.compiles)
+
+    @property
+    def compiles(self) -> bool:
+        return any(keys.get("compile") for keys in self.keys.values())
 
     @property
     def insists_on_tiles(self) -> bool:
@@ -107,5 +111,17 @@ RULES = {
     "selective-trained": Rule(block={"mode": "selective", **_TRAINED_AWAY}),
     "tiles-trained": Rule(
         block={"mode": "full", **_TRAINED_AWAY}, part=_TILES_IF_POSSIBLE, head={**_CHUNKED, **_TRAINED_AWAY}
+    ),
+}
+
+# Apart, since a run under one of these takes a hundred times as long.
+_COMPILE = {"compile": True}
+COMPILED_RULES = {
+    "compiled-none": Rule(block={"mode": "none", **_COMPILE}),
+    "compiled-full": Rule(block={"mode": "full", **_COMPILE}),
+    "compiled-dropped": Rule(block={"mode": "full", "drop_output": True, "group": 2, **_COMPILE}),
+    "compiled-selective": Rule(block={"mode": "selective", "offload": "disk", **_COMPILE}),
+    "compiled-tiles": Rule(
+        block={"mode": "full", **_COMPILE}, part=_TILES_IF_POSSIBLE, head={**_CHUNKED, **_COMPILE}
     ),
 }

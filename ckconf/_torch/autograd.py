@@ -1,6 +1,6 @@
 """Autograd's hooks, nodes and running backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
@@ -101,3 +101,15 @@ def is_result_of_latest_kernel(tensor: Tensor) -> bool:
     if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
         return False
     return node_number(node) + 1 == next_node_number()
+
+
+def nodes_since(number: int, results: Iterable[torch.Tensor]) -> list[Any]:
+    """The nodes behind `results` that were made from that number on, in the order of their making."""
+    found: set[Any] = set()
+    pending: list[Any] = [each.grad_fn for each in results]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and node.next_functions and node._sequence_nr() >= number:
+            found.add(node)
+            pending += (following for following, _ in node.next_functions)
+    return sorted(found, key=lambda node: node._sequence_nr())

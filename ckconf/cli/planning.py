@@ -65,6 +65,7 @@ def planned(session: Session) -> Choice:
     options = {
         **{key: getattr(settings, key) for key in STORES},
         "tiling": settings.tiling,
+        "compile": settings.compile,
         **job.placement,
         "target": card or job.target,
     }

@@ -41,6 +41,7 @@ Runs a training script, and puts a policy on the model that it trains.
   offload_weights=cpu|disk, offload_optimizer=cpu
                      likewise, for weights, and for gradients and optimizer state
   tiling=true        likewise true or false, for tiled modules and a chunked loss
+  compile=true       plan for compiled blocks
   model=NAME         if several models train: one's variable, or its class
   out=DIR            write summary.json and policy.yaml there
   offload_dir=DIR    for what is offloaded to disk
@@ -66,6 +67,7 @@ class RunSettings:
     offload_optimizer: str | None = None
     solver: str | None = None
     tiling: bool | None = None
+    compile: bool = False
     model: str | None = None
     out: str | None = None
     offload_dir: str | None = None
@@ -100,7 +102,7 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
     settings.budget = budget_setting(settings.budget)
     if settings.budget and policy_overrides:
         raise budget_beside_policy(settings.budget, "a policy")
-    for key in ("reserve", *STORES, "solver", "tiling"):
+    for key in ("reserve", *STORES, "solver", "tiling", "compile"):
         if getattr(settings, key) and not settings.budget:
             raise SettingsError(f"{key}= is for a plan, and there is no budget=.")
     size_setting("reserve", settings.reserve)
@@ -115,7 +117,7 @@ def read_command_line(argv: Sequence[str]) -> tuple[RunRequest, Path | None, lis
             for key, words in options.items()
             if (value := getattr(settings, key))
         }
-        | {"tiling": settings.tiling},
+        | {"tiling": settings.tiling, "compile": settings.compile},
         strict=settings.strict,
         offload_dir=settings.offload_dir and os.path.abspath(os.path.expanduser(settings.offload_dir)),
     )

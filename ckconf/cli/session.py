@@ -229,6 +229,7 @@ class Session:
         if verb == "estimate" or (verb != "plan" and not has_budget):
             idle["solver"] = "nothing is planned here"
             idle["tiling"] = "nothing is planned here. For a policy, choose ckpt=chunked_loss or long_context"
+            idle["compile"] = "nothing is planned here. For a policy, set ckpt.rules.blocks.compile=true"
             idle["offload"] = "nothing is planned here. For a policy, set ckpt.rules.blocks.offload"
             for key in WEIGHT_KEYS:
                 idle[key] = f"nothing is planned here. For a policy, choose ckpt={key}"

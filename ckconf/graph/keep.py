@@ -37,9 +37,10 @@ class _Entry:
 
 
 class KeepFilter:
-    """Follows one call of a region."""
+    """Follows one call of a region. If it `is_compiled`, attention's dropout is held as its mask alone."""
 
-    def __init__(self, keep: Sequence[KeptOps]) -> None:
+    def __init__(self, keep: Sequence[KeptOps], *, is_compiled: bool = False) -> None:
+        self._is_compiled = is_compiled
         self._entries = [_Entry(kept) for kept in keep]
         self._names_ops = any("::" in name for entry in self._entries for name in entry.names)
         self._scalings = 0
@@ -63,6 +64,8 @@ class KeepFilter:
                 family = None
         elif "aten::mul.Scalar" in facts.names:
             self._scalings += 1
+        elif self._is_compiled and facts.name in ("aten::div_", "aten::mul"):  # as a CPU applies a mask
+            return self._matches(facts.names, None, running)
         if family is None and not self._names_ops:
             return bool(self._attention_kept)
         return self._matches(facts.names, family, running) or bool(self._attention_kept)

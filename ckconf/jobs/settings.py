@@ -115,6 +115,7 @@ class Settings:
     offload_weights: str | None
     offload_optimizer: str | None
     tiling: bool | None
+    compile: bool
     policies: list[str]
     measure: bool
     format: str

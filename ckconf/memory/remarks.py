@@ -34,7 +34,7 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
             f"the weights are not quantized, though the config names {method}: `from_config` builds plain "
             "layers. `ckconf estimate model=hf` puts in the quantized ones."
         )
-    lines += _left_unquantized(fake)
+    lines += _left_unquantized(fake) + _compiled(fake)
     if target.is_any_gpu:
         lines.append("an A100's kernels, which every later GPU has. Name a card as the target for its own.")
     if target.card is not None:
@@ -52,6 +52,18 @@ def assumptions_of(fake: FakeModel) -> tuple[Note, ...]:
             "the batch, lie outside this figure."
         )
     return tuple(Note(NoteKind.ASSUMED, line) for line in lines)
+
+
+def _compiled(fake: FakeModel) -> list[str]:
+    specs = [region.spec for region in fake.regions if region.spec.compile and region.calls]
+    chosen = [spec.path or "the model" for spec in specs if spec.mode == "none"]
+    if chosen:
+        return [
+            f"the compiler chooses what `mode: none` holds (in {summarize_names(chosen)}), and is counted as "
+            "holding all that autograd would. So this peak is an upper bound."
+        ]
+    line = "compiled regions hold what their rule says. Their temporaries and their time are counted unfused."
+    return [line] * bool(specs)
 
 
 def _left_unquantized(fake: FakeModel) -> list[str]:

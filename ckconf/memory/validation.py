@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -94,8 +94,8 @@ def check_saving(
             f"{policy.origin(None, 'min_saving')}: validate.min_saving: the policy saves "
             f"{result.saving:.1%}, less than {100 * limits.min_saving:g}%: {change}. {why}"
         )
-    has_regions = any(rule.makes_regions for rule in policy.rules)
-    if limits.min_saving is None and has_regions and result.saving <= 0:
+    aims_to_save = any(replace(rule, compile=False).makes_regions for rule in policy.rules)
+    if limits.min_saving is None and aims_to_save and result.saving <= 0:
         warnings.warn(f"{policy.source} saves no memory: {change}. {why}", CkconfWarning, stacklevel=2)
     return result
 

@@ -37,6 +37,7 @@ def plan(
     tiling: bool | None = None,
     offload_weights: Offload = None,
     offload_optimizer: Literal["cpu", "none", False] | None = None,
+    compile: bool = False,
     progress: Callable[[str], None] | None = None,
 ) -> Policy:
     """The fastest policy whose estimated peak, with `reserve`, is within `budget`. Nothing is allocated.
@@ -46,9 +47,10 @@ def plan(
     `allocator` are as for `estimate`. With `tiling=True` the plan may use the modes `chunked_loss` and
     `tiled`, which round otherwise. `offload`, `offload_weights` and `offload_optimizer` each name a store
     that it may use. `False` forbids any of the four. Left out, each is used only if nothing fits without it,
-    in that order. `solver="chen"` is the baseline of Chen et al. 2016. `progress` is called with a line for
-    each phase; by default those that begin after two seconds are printed to standard error. Raises
-    `BudgetError`, with the least peak that can be reached, if nothing fits.
+    in that order. With `compile=True` it plans for compiled blocks, and writes `compile: true`.
+    `solver="chen"` is the baseline of Chen et al. 2016. `progress` is called with a line for each phase; by
+    default those that begin after two seconds are printed to standard error. Raises `BudgetError`, with the
+    least peak that can be reached, if nothing fits.
     """
     card = find_card(str(budget))
     if card is None:
@@ -67,6 +69,7 @@ def plan(
         tiling=tiling,
         offload_weights=offload_weights,
         offload_optimizer=offload_optimizer,
+        compile=compile,
         progress=progress or partial(_report_if_slow, time.monotonic()),
     )
     limit = int(limit * planner.plain_peak_bytes) if isinstance(limit, float) else limit

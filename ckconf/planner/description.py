@@ -36,11 +36,12 @@ def describe(
         found.parallel and f"{found.world_size} ranks ({found.parallel})",
     ]
     margin = room.nbytes - room.taken_by(found)
+    than = " than compiled with no budget" * any(rule.compile for rule in rules)
     sentences = [
         f"Planned for {', '.join(part for part in setting if part)}.",
         f"The estimated peak of {format_size(found.peak_bytes)} leaves a margin of {format_size(margin)}.",
         extra_time == 0 and ("Nothing is recomputed." if rules else "The model fits as it is."),
-        extra_time and f"Forward and backward should take {extra_time:.1%} longer.",
+        extra_time and f"Forward and backward should take {extra_time:.1%} longer{than}.",
     ]
     return " ".join(sentence for sentence in sentences if sentence)
 

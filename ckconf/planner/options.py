@@ -34,9 +34,10 @@ _LEAST_GAIN = 0.0002  # as a share of all activations: an option that saves less
 
 
 class Options:
-    def __init__(self, chain: Chain, nodes: Sequence[Node], costs: Costs) -> None:
+    def __init__(self, chain: Chain, nodes: Sequence[Node], costs: Costs, *, compiles: bool = False) -> None:
         """`nodes` are the model's, in the order of `named_modules()`."""
         self._chain, self._stages, self._costs = chain, chain.stages, costs
+        self._compiles = compiles
         self._nodes = {node.module: node for node in nodes}
         self._order = {node.module: place for place, node in enumerate(nodes)}
         self._calls: dict[nn.Module, list[int]] = defaultdict(list)
@@ -129,7 +130,10 @@ class Options:
 
         least = _LEAST_GAIN * self._activation_bytes
         held, peak = extent(PLAIN)
-        return [PLAIN] + [s for s in strategies if max(held - extent(s)[0], peak - extent(s)[1]) > least]
+        saving = [s for s in strategies if max(held - extent(s)[0], peak - extent(s)[1]) > least]
+        # Left alone, a compiled block holds what the compiler chooses, which no estimate follows.
+        is_ruled = self._compiles and stage.is_block and any(s.mode == "selective" for s in saving)
+        return saving if is_ruled else [PLAIN, *saving]
 
     def _runs(self) -> Iterator[range]:
         longest = max(2 * math.isqrt(len(self._stages)) + 2, 6)
@@ -153,6 +157,8 @@ class Options:
             heavy = frozenset(map(Entry, FAMILIES))
             strategies = [Strategy("full"), *(Strategy("selective", routing | k) for k in (heavy, routing))]
         for strategy in strategies:
+            if self._compiles and strategy.mode == "selective":
+                continue  # it would run uncompiled
             found = self._simulate(self._members(dict.fromkeys(run, strategy)))
             suits = found.is_chained and all(self._suits(strategy, stage) for stage in stages)
             if suits and (option := self.run(run, strategy)):

@@ -21,6 +21,7 @@ from ckconf.memory.tracing.parallel import Parallel, world_size_of
 from ckconf.memory.trial import Trial
 from ckconf.planner.chain import find_chain
 from ckconf.planner.chen import ChenSolver
+from ckconf.planner.compiling import fused, with_compile
 from ckconf.planner.costs import costs_for
 from ckconf.planner.description import describe, needed
 from ckconf.planner.options import Options
@@ -79,12 +80,16 @@ class Planner:
         tiling: bool | None = None,
         offload_weights: Offload = None,
         offload_optimizer: Literal["cpu", "none", False] | None = None,
+        compile: bool = False,
         progress: Callable[[str], None] = lambda stage: None,
     ) -> None:
         check_arguments(model, step)
         of_weights = {"offload_weights": offload_weights, "offload_optimizer": offload_optimizer}
         given = {"tiling": tiling, "offload": offload, **of_weights}
         _check_options(solver, given)
+        if not isinstance(compile, bool):
+            raise CkconfError(f"compile: {compile!r} is not True or False.")
+        self._compiles = compile
         self._model, self._step, self._solver_name = model, step, solver
         self._offload = offload if offload == "cpu" or offload == "disk" else None
         self._left_out = [key for key, value in given.items() if value is None]
@@ -111,6 +116,7 @@ class Planner:
         with fake_model(model, step, bare, **self._placement) as fake:
             self._target = fake.tracer.target
             costs = costs_for(self._target.card)
+            costs = fused(costs) if self._compiles else costs
             for key, store in {"offload": offload, **self._stores}.items():
                 if store is not None and store not in costs.offload_bytes:
                     way_out = "Plan" if key == "offload_optimizer" else "Use `disk`, or plan"
@@ -126,7 +132,8 @@ class Planner:
             sum(each.nbytes for each in model.parameters() if each.requires_grad), 1
         )
         self.chain = find_chain(recording, set(self._blocks.values()))
-        self._options = Options(self.chain, nodes, costs.for_forward(len(ops), sum(op.seconds for op in ops)))
+        costs = costs.for_forward(len(ops), sum(op.seconds for op in ops))
+        self._options = Options(self.chain, nodes, costs, compiles=self._compiles)
 
     def _movable(self, fake: FakeModel) -> list[Holder]:
         """None, unless they were asked for, where FSDP or another owner moves the weights."""
@@ -427,7 +434,7 @@ class Planner:
         return peak_bytes + int(self._margin * (peak_bytes - resident_bytes))
 
     def _confirmed(self, rules: tuple[Rule, ...], extra_time: float | None) -> Outcome:
-        policy = Policy(rules=rules, source="plan")
+        policy = Policy(rules=with_compile(self._model, rules) if self._compiles else rules, source="plan")
         found = self._estimate(policy)
         with_margin = self._with_margin(found.peak_bytes, found.resident_bytes)
         return Outcome(policy=policy, estimate=found, extra_time=extra_time, peak_with_margin=with_margin)

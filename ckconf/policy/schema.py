@@ -140,6 +140,9 @@ class Rule:
     drop_output: Annotated[
         bool, Key(Flag(), "Recompute the output too, where a later op saves it.", modes=_REPLAYABLE)
     ] = False
+    compile: Annotated[bool, Key(Flag(), "Compile the module, and hold for backward what the rule says.")] = (
+        False
+    )
     optional: Annotated[bool, Key(Flag(), "The rule may come to nothing.")] = False
 
     @property
@@ -148,7 +151,11 @@ class Rule:
 
     @property
     def makes_regions(self) -> bool:
-        return self.places_activations or any(getattr(self, key) != "none" for key in WEIGHT_KEYS)
+        return (
+            self.places_activations
+            or self.compile
+            or any(getattr(self, key) != "none" for key in WEIGHT_KEYS)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -95,5 +95,6 @@ def _treatment(placement: Ruling) -> Treatment:
         rule.rows and f"{rule.rows:,} rows",
         rule.group and f"group {rule.group}",
         rule.drop_output and "drop output",
+        placement.spec is not None and placement.spec.compile and "compiled",
     ]
     return Treatment(rule.mode, ", ".join(detail for detail in details if detail), rule.name)

@@ -28,6 +28,7 @@ class CompiledSpec(NamedTuple):
     recomputes: bool
     keep: _Keep
     caveat: str
+    compiles_itself: bool  # outside the user's graph, which would lose a part of the rule
 
 
 def compiled_spec(spec: RegionSpec) -> CompiledSpec:
@@ -43,10 +44,10 @@ def compiled_spec(spec: RegionSpec) -> CompiledSpec:
     listed = ", ".join(feature for feature, used in ignored.items() if used)
     caveat = listed and (
         f"rule '{spec.rule}': torch.compile does without {listed}, because a compiled graph decides by "
-        "itself what it saves. To keep the whole rule, compile the submodules of the wrapped modules instead."
+        "itself what it saves. To keep the whole rule, give it `compile: true`."
     )
     keep = tuple((tuple(sorted(entry.ops)), entry.every) for entry in anywhere)
-    return CompiledSpec(mode.recomputes_when_compiled, keep, caveat)
+    return CompiledSpec(mode.recomputes_when_compiled, keep, caveat, spec.compile and bool(caveat))
 
 
 def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

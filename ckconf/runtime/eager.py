@@ -1,5 +1,6 @@
 """One call of a wrapped module, outside torch.compile."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from ckconf._torch.compiler import never_compiled
 from ckconf._torch.optimizers import is_held_by_autograd
 from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
+from ckconf.runtime.compiling.call import run_compiled
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
 from ckconf.runtime.modes.tiling.call import TileTranscript
 from ckconf.runtime.ranks import watch_for_refusals
@@ -67,7 +69,9 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
             args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
         call = Call(module, forward, args, kwargs, keeper)
         is_watched = region.habits.takes_data and function_mode_of(DataWatcher) is None
-        run = partial(_run_watched, mode, call) if is_watched else partial(mode.run, call)
+        is_compiled = region.spec.compile and not mode.makes_tiles
+        run = partial(run_compiled, mode, call, mode.run) if is_compiled else partial(mode.run, call)
+        run = partial(_run_watched, run) if is_watched else run
         residency = residency_of(module) if mode.repeats_forward else None
         output = (
             run() if residency is None else residency.run_whole(module, [*tensors_in((args, kwargs))], run)
@@ -136,11 +140,11 @@ def _takes_data(module: nn.Module) -> bool:
     return walk.takes_data
 
 
-def _run_watched(mode: Mode, call: Call) -> Any:
+def _run_watched(run: Callable[[], Any]) -> Any:
     watcher = DataWatcher()
     try:
         with watcher:
-            return mode.run(call)
+            return run()
     finally:
         watcher.finish()
 

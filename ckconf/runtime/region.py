@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from ckconf.errors import CkconfWarning, RecomputeError
+from ckconf.runtime.compiling.store import Graphs
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.replay.habits import Habits
 from ckconf.runtime.replay.schedule import CallCheck, Schedules
@@ -33,6 +35,10 @@ class RuleRecord:
 
     warned: set[str] = field(default_factory=set)
     useful_keep_entries: set[str | None] = field(default_factory=set)
+
+    @cached_property
+    def graphs(self) -> Graphs:
+        return Graphs()
 
 
 class Region:
@@ -91,6 +97,10 @@ class Region:
         return [*dict.fromkeys(filter(None, (self.pager, self.trained_pager)))]
 
     @property
+    def graphs(self) -> Graphs:
+        return self._rule.graphs
+
+    @property
     def module(self) -> nn.Module:
         module = self._module()
         if module is None:
@@ -132,6 +142,9 @@ class Region:
         if message not in self._rule.warned:
             self._rule.warned.add(message)
             warnings.warn(f"{self.label}: {message}", CkconfWarning, stacklevel=2)
+
+    def note_uncompiled(self, cause: str) -> None:
+        self.notify(f"runs uncompiled, with its whole rule, as {cause}")
 
     def note_kept(self, entries: Iterable[KeptOps]) -> None:
         self._rule.useful_keep_entries.update(entry.label for entry in entries)

@@ -26,6 +26,7 @@ class RegionSpec:
     offload_optimizer: Literal["none", "cpu"] = "none"
     group: GroupPlace | None = None
     drop_output: bool = False
+    compile: bool = False
     rows: int | None = None  # in a tile; None leaves it to the mode
     optional: bool = False  # a module that cannot be tiled runs whole, and is not refused
 

@@ -73,16 +73,22 @@ class Wrapper:
                 return forward(*args, **kwargs)
             if self.mode is None:
                 return call_dropping(forward, args, kwargs)
-            if compiler_is_on():
+            if compiler_is_on() and not self.mode.region.spec.compile:
                 note_uncompiled(self.mode.region)
             return call_region(self.mode, module, forward, args, kwargs)
         if self._compiled is None or is_exporting():
             return forward(*args, **kwargs)
+        if self._compiled.compiles_itself:
+            return self._call_apart(args, kwargs)
         # After a graph break, torch's checkpoint would run uncompiled, with no replay of state. A break
         # inside a loop makes the compiler give up on this whole method, which then takes the path above.
         for _ in range(1):
             output = trace_region(self._compiled, forward, args, kwargs)
         return output
+
+    @never_compiled
+    def _call_apart(self, args: Any, kwargs: Any) -> Any:
+        return self(*args, **kwargs)
 
     @never_compiled
     def _call_paging(self, pager: Pager, is_compiled: bool, args: Any, kwargs: Any) -> Any:

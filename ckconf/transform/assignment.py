@@ -95,4 +95,5 @@ def _treatment(rule: Rule, placements: list[Ruling]) -> str:
     if sizes := sorted({p.spec.group.size for p in placements if p.spec and p.spec.group}, reverse=True):
         words.append(f"groups of {' and '.join(map(str, sizes))}")
     words += [key for key in ("nested", "drop_output") if getattr(rule, key)]
+    words += ["compiled"] * any(p.spec is not None and p.spec.compile for p in placements)
     return ", ".join(words)

@@ -139,6 +139,7 @@ class _Decision:
                 offload_optimizer=rule.offload_optimizer,
                 group=groups.get(node),
                 drop_output=rule.drop_output,
+                compile=self._is_compiled(node),
                 rows=rule.rows,
                 optional=rule.optional,
             )
@@ -153,6 +154,12 @@ class _Decision:
             )
             for node in nodes
         ]
+
+    def _is_compiled(self, node: Node | None) -> bool:
+        """A region with others inside it hands its `compile` down to them."""
+        while node is not None and not (node in self.deciding and self.deciding[node].compile):
+            node = node.parent
+        return node is not None
 
     def _refuse_attention(self, rule: Rule, nodes: list[Node]) -> None:
         # Whatever else mixes its rows is refused when it first runs.

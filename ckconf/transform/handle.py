@@ -13,7 +13,7 @@ from ckconf import runtime
 from ckconf._torch.modules import remove_forward_pre_hook
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import Policy
-from ckconf.transform.assignment import Assignment
+from ckconf.transform.assignment import Assignment, counted
 from ckconf.transform.decide import assign
 from ckconf.transform.folding import summarize_names
 from ckconf.transform.loading.arrivals import hand_over
@@ -61,6 +61,11 @@ class Handle:
 
     def __str__(self) -> str:
         lines = [str(self._assignment), *(f"  note: {note}" for note in self._later_notes())]
+        stores = {region.graphs for region in self._regions if region.spec.compile}
+        if count := sum(each.count for each in stores):
+            lines.append(
+                f"  Compiled {counted(count, 'graph')} in {sum(each.seconds for each in stores):.0f} s."
+            )
         if self._regions and not self._is_live():
             lines.append("  This policy is no longer on the model.")
         elif self._regions and not any(region.calls for region in self._regions):

@@ -123,7 +123,7 @@ class _Trials:
         self.model = model
         self.step = step
         self.regions = regions
-        self.compiled = is_compiled(model)
+        self.compiled = is_compiled(model) or any(region.spec.compile for region in regions)
         self.rounded = {runtime.MODES[region.spec.mode].rounds for region in regions} - {"nothing"}
         if step.autocast and any(region.trained_pager for region in regions):
             self.rounded.add("gradients")  # a weight that is used twice is cast twice

@@ -23,6 +23,7 @@ class Case:
     note: str
     steps: int = 4
     tile_rounding: float = ROUNDING  # tiles round each one's share of a gradient, which shows in 16 bits
+    compiled_rounding: float = ROUNDING  # where a graph rounds more than tiles do
 
 
 CASES: dict[str, Callable[[], Case]] = {}

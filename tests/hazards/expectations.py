@@ -25,6 +25,13 @@ MAY_BE_REFUSED = {
     **{f"held_in_{holder}": RUNS_FORWARD_AGAIN for holder in HIDDEN_HOLDERS},
 }
 
+# A compiled graph has no second derivative, and a copy of its input only where earlier steps asked for one.
+REFUSED_WHEN_COMPILED = {
+    "gradient_penalty",
+    "batched_gradients",
+    "input_first_overwritten_late_by_the_caller",
+}
+
 # `tiled` without `optional` may say that these "cannot be tiled".
 MIXES_ROWS = [
     "batchnorm_stats",

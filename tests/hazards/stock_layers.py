@@ -1,12 +1,13 @@
 """torch's own layers that have odd insides."""
 
 import warnings
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from tests import torchscript
-from tests.hazards.case import ROWS, Case, D, Net, around, case, data, mlp, plain_step
+from tests.hazards.case import BF16_ROUNDING, ROWS, Case, D, Net, around, case, data, mlp, plain_step
 
 
 @case
@@ -44,7 +45,8 @@ def batch_norm_case(norm, arrange, autocast=False):
 
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
-    return around(apply, "its replay takes a shortcut", norm=norm, widen=nn.Linear(D, norm.num_features))
+    made = around(apply, "its replay takes a shortcut", norm=norm, widen=nn.Linear(D, norm.num_features))
+    return replace(made, compiled_rounding=BF16_ROUNDING) if autocast else made
 
 
 @case

@@ -1,6 +1,8 @@
 """Every hazard under every rule. `pytest -m '' tests/hazards -k NAME` runs one hazard or one rule."""
 
+import itertools
 import json
+import os
 import re
 import zlib
 from functools import cache
@@ -10,11 +12,18 @@ import pytest
 
 import ckconf
 from benchmarks.harness import RULES, Places, Rule, judge, observe, observing, seed
-from benchmarks.harness.rules import TILE_MODES, freeze_matrices
+from benchmarks.harness.rules import COMPILED_RULES, TILE_MODES, freeze_matrices
 from ckconf.runtime.offload import host
+from tests.compiling import without_kernels
 from tests.hazards import CASES
 from tests.hazards.case import ROUNDING
-from tests.hazards.expectations import MAY_BE_REFUSED, REFUSED, UNTILEABLE, WRITTEN_LATE
+from tests.hazards.expectations import (
+    MAY_BE_REFUSED,
+    REFUSED,
+    REFUSED_WHEN_COMPILED,
+    UNTILEABLE,
+    WRITTEN_LATE,
+)
 from tests.offload.stand_ins import StandInLink
 from tests.runtime.support import as_on_an_accelerator
 from tests.tiles.support import Watch
@@ -78,6 +87,8 @@ def verdict_of(name, rule, policy=policy_for):
     found = observing(case.model, step_of(case), case.steps)
     if rule.offloads_trained_weights and case.tile_rounding != ROUNDING:  # it computes in 16 bits
         return judge(expected, found, case.tile_rounding)
+    if rule.compiles:
+        return judge(expected, found, max(case.tile_rounding, case.compiled_rounding))
     rounding = case.tile_rounding if rule.modes & TILE_MODES else ROUNDING
     return judge(expected, found, 0.0 if rule.is_bitwise else rounding)
 
@@ -124,6 +135,35 @@ def test_training_is_unchanged(name, key):
         assert "cannot be tiled" in verdict.detail
     else:
         assert_ends(verdict, *allowed(name, rule))
+
+
+def compiled_pairs():
+    """All of them take six minutes, so without CKCONF_ALL_COMPILED=1 it is a sample and the hard cases."""
+    hard = {
+        *REFUSED_WHEN_COMPILED,
+        "two_backwards",
+        "held_in_large_numpy_array",
+        "steered_by_read_in_backward",
+    }
+    for name, key in itertools.product(CASES, COMPILED_RULES):
+        is_sampled = zlib.crc32(f"{name} {key}".encode()) % 40 == 0 or (
+            name in hard and key == "compiled-full"
+        )
+        if is_sampled or os.environ.get("CKCONF_ALL_COMPILED"):
+            yield pytest.param(name, key, id=f"{name}-{key}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "key"), list(compiled_pairs()))
+def test_compiled_training_is_unchanged(name, key):
+    """A graph calls forward once, so it may be exact where its mode, which it falls back to, is refused."""
+    rule = COMPILED_RULES[key]
+    with without_kernels():
+        verdict = verdict_of(name, rule)
+        may_refuse = verdict.kind == "refused" and (
+            name in REFUSED_WHEN_COMPILED or "refused" in allowed(name, rule)
+        )
+    assert_ends(verdict, "refused" if may_refuse else "exact")
 
 
 @pytest.mark.parametrize(
@@ -187,7 +227,11 @@ def test_the_table_has_every_mode_and_key_of_a_rule():
     schema = json.loads(files("ckconf.policy").joinpath("policy.schema.json").read_text())
     known = next(keys for keys in dicts_in(schema) if {"mode", "offload", "match"} <= keys.keys())
     places = Places(block="a", part="b", head="c")
-    rules = [each for rule in RULES.values() for each in rule.policy(places, 1)["rules"].values()]
+    rules = [
+        each
+        for rule in (RULES | COMPILED_RULES).values()
+        for each in rule.policy(places, 1)["rules"].values()
+    ]
     assert {key for rule in rules for key in rule} == known.keys() - {"select"}
     for key in ("mode", "offload", "offload_weights", "offload_optimizer"):
         values = next(each["enum"] for each in dicts_in(known[key]) if "enum" in each)
@@ -203,4 +247,4 @@ def dicts_in(value):
 
 
 def test_expectations_name_only_hazards_that_exist():
-    assert {*REFUSED, *MAY_BE_REFUSED, *UNTILEABLE, *WRITTEN_LATE} <= CASES.keys()
+    assert {*REFUSED, *REFUSED_WHEN_COMPILED, *MAY_BE_REFUSED, *UNTILEABLE, *WRITTEN_LATE} <= CASES.keys()

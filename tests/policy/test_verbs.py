@@ -36,7 +36,7 @@ def test_check_reports_every_fault_of_every_file_at_once(write, capsys):
 
 def test_check_takes_a_folder_and_passes_the_built_in_policies(capsys):
     assert main(["check", str(conf_dir() / "ckpt")]) == 0
-    assert capsys.readouterr().out == "13 files checked, no faults.\n"
+    assert capsys.readouterr().out == "14 files checked, no faults.\n"
 
 
 def test_check_finds_a_backtracking_regex_without_a_model(write, capsys):

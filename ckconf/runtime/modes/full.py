@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -50,8 +50,7 @@ class Full(Mode):
     changes_saved_tensors = False  # unseen by autograd, so a replay must sample each as it is saved
 
     def run(self, call: Call) -> Any:
-        # An outer replay may run on the device's thread while this region's own forward waits for it.
-        with nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module):
+        with self.lock_for(call):
             try:
                 snapshot = self.snapshot(call)
             except LazyParameters:
@@ -59,6 +58,10 @@ class Full(Mode):
             if snapshot is None:  # initialisation happens once, and cannot be replayed
                 return call.run()
             return self.first_run(call, snapshot)
+
+    def lock_for(self, call: Call) -> AbstractContextManager[Any]:
+        # An outer replay may run on the device's thread while this region's own forward waits for it.
+        return nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module)
 
     def snapshot(self, call: Call) -> Snapshot:
         return Snapshot(self.region, call)

@@ -1,7 +1,6 @@
 """`mode: tiled`: run a module on a few rows at a time, hold only its input, and recompute tile by tile."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import count
 from typing import Any
@@ -15,6 +14,7 @@ from ckconf._torch.failures import is_out_of_memory
 from ckconf.devices import backend_of
 from ckconf.errors import RecomputeError
 from ckconf.runtime.call import Call
+from ckconf.runtime.compiling.call import run_compiled
 from ckconf.runtime.gradient_order import GradientOrder
 from ckconf.runtime.modes.full import HIDDEN_STATE, Full, refusing_failures
 from ckconf.runtime.modes.tiling.call import (
@@ -49,6 +49,7 @@ class Tiled(Full):
 
     rounds = "values"
     acts_without_gradients = True
+    makes_tiles = True
     lost_when_compiled = "`tiled` (it runs as `full`)"
 
     def __init__(self, region: Region) -> None:
@@ -68,12 +69,13 @@ class Tiled(Full):
         # Ranks must take the same path whatever their lengths: a replay under `full` may gather weights.
         is_tiled = rows > size or has_other_ranks()
         if is_tiled or self._may_refuse:
-            lock = nullcontext() if call.keeper.in_replay else self.region.lock_for(call.module)
-            with lock, held_for_tiles(call.module):
+            with self.lock_for(call), held_for_tiles(call.module):
                 output = self._run_tiles(call, size if is_tiled else None)
             if output is not None:
                 return output
-        return call.run() if is_tiled else super().run(call)
+        if is_tiled:
+            return call.run()
+        return run_compiled(self, call, super().run) if self.region.spec.compile else super().run(call)
 
     def _run_tiles(self, call: Call, size: int | None) -> Tensor | None:
         """None if the call has yet to run. With no `size`, it only finds whether the rule is mistaken."""

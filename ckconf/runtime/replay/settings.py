@@ -67,6 +67,11 @@ class OpSettings:
         self._autocast = _autocast_state()
         self._values = list(map(operator.call, _GETTERS))
 
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """Equal for equal settings."""
+        return self._autocast, self._values
+
     def read_lazy_ones(self) -> None:
         """Call after the first run, which may have made torch set them. It will not do so again."""
         for place in LAZY_SETTINGS:

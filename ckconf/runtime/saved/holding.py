@@ -48,7 +48,7 @@ class Resident:
 class Watched:
     """A tensor held elsewhere, which still notices a write to the original."""
 
-    __slots__ = ("_held", "_version", "_witness")
+    __slots__ = ("__weakref__", "_held", "_version", "_witness")
 
     def __init__(self, tensor: Tensor, held: Held) -> None:
         self._held = held
@@ -156,6 +156,7 @@ class Keeper(Packer):
         self.records = self._outer is not None and self._outer.records
         self.stay: Collection[torch.UntypedStorage] = ()  # the model's own storages, never offloaded
         self.dropped_any = False
+        self.shipped: list[tuple[Tensor, Watched]] | None = None  # if a list, it takes what is offloaded
         if region is not None and region.offloader is not None:
             self._outer = None
             if not self.in_replay:
@@ -178,7 +179,12 @@ class Keeper(Packer):
         if self._shipment is None or not self._is_activation(tensor):
             return Resident(tensor)
         parked = self._shipment.put(alias(tensor))
-        return Resident(tensor) if isinstance(parked, InPlace) else Watched(tensor, parked)
+        if isinstance(parked, InPlace):
+            return Resident(tensor)
+        held = Watched(tensor, parked)
+        if self.shipped is not None:
+            self.shipped.append((tensor, held))
+        return held
 
     def skip(self, tensor: Tensor) -> None:
         if self._outer is not None:

@@ -43,6 +43,7 @@ class ChunkedLoss(Mode):
     repeats_forward = True
     recomputes_when_compiled = False
     acts_without_gradients = True
+    makes_tiles = True
     lost_when_compiled = "`chunked_loss`"
 
     def __init__(self, region: Region) -> None:

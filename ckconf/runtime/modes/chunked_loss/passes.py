@@ -24,6 +24,7 @@ from ckconf.runtime.modes.chunked_loss.expression import (
     RowIds,
     Term,
 )
+from ckconf.runtime.modes.chunked_loss.fusing import Fused
 from ckconf.runtime.modes.chunked_loss.head import Head, stale
 from ckconf.runtime.modes.tiling.call import refusing_obstacles, without_autocast_cache
 from ckconf.runtime.modes.tiling.gradients import GradientSums, private_graph, wide
@@ -126,11 +127,18 @@ class _Tile:
         return self._known[key]
 
     def _compute(self, node: Term, ids: np.ndarray) -> Any:
+        region = self._head.region
+        if isinstance(node, Apply) and region.spec.compile and self._head.call.has_values:
+            evaluate = Fused(node, self._pass.shared).run(region, partial(self.value, ids=ids))
+            with Undo() as undo:
+                node.settings.restore(undo)
+                without_autocast_cache(undo)
+                return evaluate()
         if isinstance(node, Apply):
             args = [self.value(each, ids) for each in node.args]
             kwargs = {name: self.value(each, ids) for name, each in node.kwargs.items()}
-            if isinstance(node, Overwriting):
-                kwargs["overwrite"] = self._is_private(node.args[0])
+            if isinstance(node, Overwriting):  # a graph leaves its inputs as they are, so its estimate must
+                kwargs["overwrite"] = self._is_private(node.args[0]) and not region.spec.compile
             with Undo() as undo:
                 node.settings.restore(undo)
                 without_autocast_cache(undo)

@@ -371,7 +371,7 @@ class TapeCall(Packer):
 
 
 def _recorder(region: Region, tape: Tape, running: list[str], input_bytes: int) -> Recorder:
-    return Recorder(tape, KeepFilter(region.spec.keep), running, input_bytes)
+    return Recorder(tape, KeepFilter(region.spec.keep, is_compiled=region.spec.compile), running, input_bytes)
 
 
 class Selective(Mode):

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.compiler import never_traced
+from ckconf._torch.graphs import NotCompiled
 from ckconf._torch.ops import LeanDispatchMode
 from ckconf.graph.ops import facts_of
+from ckconf.runtime.compiling.graph_call import GraphCall
+from ckconf.runtime.compiling.obstacles import obstacle_in
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import GivenMasks
 from ckconf.runtime.modes.tiling.gradients import GradientSums, gradients_with_graph
@@ -41,6 +44,22 @@ class _Skipping(LeanDispatchMode):
         return facts.run(*args, **(kwargs or {}))
 
 
+class _Unread(torch.autograd.Function):
+    """Does for a compiled tile what `_Skipping` does: the compiler leaves out what only the values need."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor) -> Tensor:
+        return torch.empty(output.shape, dtype=output.dtype, device=output.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _unread(output: Tensor) -> Any:
+    return _Unread.apply(output)
+
+
 class _TileGraph(Packer):
     """Takes what a tile saves for backward, so that the saved-tensor hooks around the call do not see it."""
 
@@ -64,6 +83,7 @@ class Tiler:
     masks: Sequence[Tensor]  # for each dropout
     weights: Sequence[Tensor]  # stand-ins
     alike: list[Hashable] | None = None  # another transcript that has been found to mean the same
+    _compiles: bool = False  # the next tile
 
     def check_custom_backward(self) -> None:
         """For a run after the call has returned. No transcript shows what forward leaves on a `ctx`."""
@@ -81,14 +101,24 @@ class Tiler:
             tensor.requires_grad_(guard.needs_grad)
         return rows
 
-    def run(self, rows: Sequence[Tensor], places: Places, on_save: Any = None, *modes: Any) -> Tensor:
-        """The module's result as a matrix. It has a graph only if gradients are on."""
+    def run(
+        self, rows: Sequence[Tensor], places: Places, on_save: Any = None, *, is_read: bool = True
+    ) -> Tensor:
+        """The module's result as a matrix, with a graph if gradients are on. Unless `is_read`, only that."""
         masks, count = [take_rows(mask, places) for mask in self.masks], row_count(rows[0])
         if count == 1 < row_count(self.inputs[0]):  # many a module takes another path for a single token
             with torch.enable_grad():
                 rows, masks = ([torch.cat([each, each], -2) for each in some] for some in (rows, masks))
         graph = _TileGraph(is_held=torch.is_grad_enabled(), on_save=on_save)
-        output = self._run(rows, self.weights, masks, graph.hooks(), *modes).reshape(-1, self.function.width)
+        output = None
+        # The first tile is the one that is checked, and a short last one is not worth a graph of its own.
+        if self._compiles and count == self.size:
+            output = self._run_compiled(rows, graph, is_read=is_read)
+        if output is None:
+            skipping = [] if is_read or not self.function.unread else [_Skipping(self.function.unread)]
+            output = self._run(rows, self.weights, masks, graph.hooks(), *skipping)
+            self._compiles = self.call.region.spec.compile and self.call.has_values
+        output = output.reshape(-1, self.function.width)
         output = output if torch.is_grad_enabled() else output.detach()
         return output if len(output) == count else output[:count]
 
@@ -155,14 +185,33 @@ class Tiler:
             self.alike = transcript.entries
         return output
 
+    @interruptible
+    def _run_compiled(self, rows: Sequence[Tensor], graph: _TileGraph, *, is_read: bool) -> Tensor | None:
+        """None if the tile has yet to run."""
+        call = self.call
+        # A tile whose graph is let go should write nothing for it.
+        graph_call = GraphCall(call.region, "none" if torch.is_grad_enabled() else "full")
+        finish = None if is_read else _unread
+        with call.region.lock_for(call.module), Undo() as undo, graph.hooks():
+            args, kwargs, _ = call.enter(rows, self.weights, undo)
+            try:
+                if (
+                    obstacle := "its tiles share a dropout mask"
+                    if self.masks
+                    else obstacle_in(call.module, rows)
+                ):
+                    raise NotCompiled(obstacle)
+                return graph_call.call(call.module, call.forward, args, kwargs, finish=finish, dynamic=False)
+            except NotCompiled as cause:
+                call.region.note_uncompiled(str(cause))
+        return None
+
     def _backward_tile(self, places: slice, cotangent: Tensor, sums: GradientSums, on_save: Any) -> None:
-        rows, unread = self.input_rows(places), self.function.unread
+        rows = self.input_rows(places)
         leaves = self.leaves(rows)
         with ReplayOf(self.call.region), torch.enable_grad():
             # An edge, so that the result's memory is free during its backward.
-            edge = torch.autograd.graph.get_gradient_edge(
-                self.run(rows, places, on_save, *[_Skipping(unread)] * bool(unread))
-            )
+            edge = torch.autograd.graph.get_gradient_edge(self.run(rows, places, on_save, is_read=False))
         found = list(torch.autograd.grad([edge], list(leaves.values()), [cotangent], allow_unused=True))
         for number in reversed(leaves):
             if (gradient := found.pop()) is not None:

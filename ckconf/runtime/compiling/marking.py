@@ -1,0 +1,163 @@
+"""Marks each node of a traced forward as held for backward or computed again, as a rule says."""
+
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ckconf._torch.graphs import NotCompiled, bytes_of, eager_op_of, forward_nodes, modules_around
+from ckconf.graph.graph import Graph, Op, Save, Storage
+from ckconf.graph.keep import KeepFilter
+from ckconf.graph.ops import OpFacts, facts_of
+from ckconf.graph.partition import partition
+
+aten = torch.ops.aten
+
+_TORCHS_OWN = ("aten::", "prims::", "inductor::", "higher_order::flex_attention")
+
+
+def mark_for_the_compilers_choice(joint: GraphModule) -> None:
+    for node in _readers_of_changed_inputs(joint):
+        _mark(node, is_held=True)
+
+
+def mark_for_full(joint: GraphModule) -> None:
+    _mark_all(joint, _readers_of_changed_inputs(joint))
+
+
+def mark_for_selective(joint: GraphModule, keep: KeepFilter) -> None:
+    kept = set(_kept(joint, keep)) | _readers_of_changed_inputs(joint)
+    nodes = forward_nodes(joint)
+    made = [node for node in nodes if _owner(node) is node and bytes_of(node)]
+    numbers = {node: number for number, node in enumerate(made)}
+    storages = [Storage(bytes_of(node), "private") for node in made]
+    for node in joint.graph.find_nodes(op="placeholder"):
+        numbers[node] = len(storages)
+        storages.append(Storage(bytes_of(node), "imported"))
+
+    # Each result of an op with several counts as an op of its own.
+    events: list[Op | Save] = []
+    for node in made:
+        owners = map(_owner, _maker(node).all_input_nodes)
+        reads = tuple(dict.fromkeys(numbers[each] for each in owners if each in numbers))
+        events.append(Op(_facts(node), reads=reads, makes=(numbers[node],)))
+    in_forward = set(nodes)
+    for node in nodes:
+        is_read_later = any(user not in in_forward and user.op != "output" for user in node.users)
+        if is_read_later and _owner(node) in numbers:
+            events.append(Save(numbers[_owner(node)], ""))
+    places = {numbers[node] for node in made if node in kept or _maker(node) in kept}
+    parts = partition(Graph(tuple(events), tuple(storages), (), ()), places)
+    again = {value.storage for recipe in parts.recipes for value in recipe.outputs}
+    _mark_all(joint, {node for node in made if numbers[node] not in again})
+
+
+def refuse_saving_changed_inputs(forward: GraphModule, outputs: int) -> None:
+    """Backward would read what forward has written since."""
+    results: Any = forward.graph.output_node().args[0]
+    if not _changed_inputs(forward).isdisjoint(map(_owner, results[outputs:])):
+        raise NotCompiled("its backward needs a tensor that its forward changes in place")
+
+
+def _mark_all(joint: GraphModule, held: Collection[Node]) -> None:
+    for node in forward_nodes(joint):
+        if _is_op(node) and _facts(node).writes:
+            continue
+        results = [user for user in node.users if user.target is operator.getitem] or [node]
+        is_held = _maker(node) in held or all(each in held for each in results)
+        if not is_held and _is_op(node) and not _facts(node).name.startswith(_TORCHS_OWN):
+            raise NotCompiled(
+                f"the rule runs {_facts(node).name} again, which may draw random numbers unseen"
+            )
+        if not isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+            _mark(node, is_held=is_held)
+
+
+def _mark(node: Node, *, is_held: bool) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE if is_held else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _kept(joint: GraphModule, keep: KeepFilter) -> Iterator[Node]:
+    """The results of the ops that `keep` covers, without what is only a step towards one."""
+    for op, nodes in _eager_ops(joint):
+        facts, running, last = facts_of(op), modules_around(nodes[0]), nodes[-1]
+        if facts.ignorable:
+            continue
+        if op is aten.native_dropout.default and last.meta["val"][0].is_cpu:
+            # Uncompiled, a CPU draws the mask by an op of its own.
+            if keep.keeps(facts_of(aten.bernoulli_.float), running):
+                yield from _mask_apart(joint, last)
+        elif keep.keeps(facts, running):
+            inside = set(nodes)
+            for node in nodes:
+                later = (user for user in node.users if user.meta.get("partitioner_tag") != "is_backward")
+                if node is last or not inside.issuperset(later) or facts_of(node.target).family:
+                    yield _owner(node)
+
+
+def _eager_ops(joint: GraphModule) -> list[tuple[Any, list[Node]]]:
+    """The ops that an uncompiled forward would call, each with the nodes that it has become."""
+    found: list[tuple[Any, list[Node]]] = []
+    latest = None
+    for node in filter(_is_op, forward_nodes(joint)):
+        origin = eager_op_of(node)
+        if origin != latest or node.target is origin[0] or found[-1][1][-1].target is origin[0]:
+            found.append((origin[0], []))
+        found[-1][1].append(node)
+        latest = origin
+    return found
+
+
+def _mask_apart(joint: GraphModule, dropout: Node) -> Iterator[Node]:
+    """Yields the mask, and makes the result follow from it, so that the mask alone need be held."""
+    results = {user.args[1]: user for user in dropout.users}
+    chance: Any = dropout.args[1]
+    if len(results) == 2 and isinstance(chance, float) and chance < 1:
+        with joint.graph.inserting_before(max(results.values()).next):
+            masked = joint.graph.call_function(aten.mul.Tensor, (dropout.args[0], results[1]))
+            scaled = joint.graph.call_function(aten.mul.Tensor, (masked, 1 / (1 - chance)))
+        masked.meta, scaled.meta = dict(results[0].meta), dict(results[0].meta)
+        results[0].replace_all_uses_with(scaled)
+        joint.graph.erase_node(results.pop(0))
+    yield from results.values()
+
+
+def _changed_inputs(graph: GraphModule) -> set[Node]:
+    return {
+        _owner(node.args[0]) for node in graph.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    }
+
+
+def _readers_of_changed_inputs(joint: GraphModule) -> set[Node]:
+    changed = _changed_inputs(joint)
+    return {
+        node
+        for node in filter(_is_op, forward_nodes(joint))
+        if not (_facts(node).ignorable or _facts(node).writes)
+        and not changed.isdisjoint(map(_owner, node.all_input_nodes))
+    }
+
+
+def _is_op(node: Node) -> bool:
+    """As against picking a result, or arithmetic on lengths."""
+    return node.op == "call_function" and hasattr(node.target, "namespace")
+
+
+def _maker(node: Node) -> Any:
+    return node.args[0] if node.target is operator.getitem else node
+
+
+def _facts(node: Node) -> OpFacts:
+    return facts_of(_maker(node).target)
+
+
+def _owner(node: Any) -> Any:
+    """The node whose memory this one views, or else itself."""
+    while isinstance(node, Node) and _is_op(_maker(node)) and _facts(node).ignorable:
+        if not _maker(node).all_input_nodes:
+            break
+        node = _maker(node).all_input_nodes[0]
+    return node

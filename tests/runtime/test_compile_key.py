@@ -1,0 +1,304 @@
+"""`compile: true`. Each test asserts the notes, since a region that falls back trains correctly too."""
+
+import copy
+import gc
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import ckconf
+from benchmarks.measuring import peak_bytes
+from ckconf._torch.graphs import MOST_GRAPHS
+from ckconf.runtime import regions
+from tests.compiling import without_kernels
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")]
+
+WIDTH, ROWS, DEPTH = 64, 256, 4
+UNIT = WIDTH * ROWS * 4  # the bytes of a block's input
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return self.down(F.silu(self.up(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, chance=0.0):
+        super().__init__()
+        self.norm, self.mlp, self.drop = nn.LayerNorm(WIDTH), Mlp(), nn.Dropout(chance)
+
+    def forward(self, x):
+        return x + self.drop(self.mlp(self.norm(x))).tanh()
+
+
+def stack(make=Block, depth=DEPTH):
+    torch.manual_seed(0)
+    return nn.Sequential(*[make() for _ in range(depth)])
+
+
+def rule(name=r"\d", **keys):
+    return {"match": {"name": name}, "compile": True, **keys}
+
+
+def compiled(model, offload_dir=None, **keys):
+    return ckconf.apply(model, {"rules": {"blocks": rule(**keys)}}, offload_dir=offload_dir)
+
+
+def batch(rows=ROWS):
+    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(1))
+
+
+def square(output):
+    return output.square().mean()
+
+
+def step(model, rows=ROWS, loss=square):
+    torch.manual_seed(2)
+    model.zero_grad()
+    loss(model(batch(rows).to(next(model.parameters()).dtype).requires_grad_())).backward()
+    return [each.grad for each in model.parameters()], [*model.buffers()], torch.get_rng_state()
+
+
+def graphs_of(model):
+    return sum(each.count for each in {region.graphs for region in regions(model)})
+
+
+@pytest.fixture(autouse=True)
+def quick(request):
+    if "kernels" in request.node.name:
+        yield
+    else:
+        with without_kernels():
+            yield
+
+
+def held_by_forward(model):
+    """In units of a block's input, by the allocator, without the batch and the output."""
+    x, kept = batch().requires_grad_(), []
+
+    def forward_and_a_mark():
+        kept.append(model(x))
+        torch.empty(100 * UNIT, dtype=torch.uint8)
+
+    gc.collect()
+    return peak_bytes(forward_and_a_mark) / UNIT - 100
+
+
+@pytest.mark.parametrize(
+    ("keys", "units"),
+    [
+        ({"mode": "full"}, 4),
+        ({"mode": "reentrant"}, 4),
+        ({"mode": "selective"}, 4 * (1 + 4 + 1)),
+        ({"mode": "selective", "keep": [{"ops": "matmul", "in": r"mlp\.down"}]}, 4 * (1 + 1)),
+        ({"mode": "selective", "keep": ["aten::bernoulli_"]}, 4 * (1 + 1 / 4)),
+        ({"mode": "full", "group": 2}, 2),
+    ],
+)
+def test_the_rule_decides_what_is_held_and_like_blocks_share_a_graph(keys, units, capsys):
+    plain, model = (stack(lambda: Block(0.3)) for _ in range(2))
+    handle = compiled(model, **keys)
+    for _ in range(3):
+        torch.testing.assert_close(step(model), step(plain))
+    assert not handle.notes
+    assert held_by_forward(model) == pytest.approx(units, abs=0.5)  # the rest is statistics and random state
+    assert graphs_of(model) <= (2 if "group" in keys else 1)
+    assert "Compiled " in str(handle) and "ckconf: compiled 0 (rule 'blocks') in " in capsys.readouterr().err
+
+
+def test_what_a_graph_holds_is_offloaded(tmp_path):
+    plain, model = stack(depth=8), stack(depth=8)
+    handle = compiled(model, tmp_path, mode="selective", offload="disk")
+    for _ in range(3):
+        torch.testing.assert_close(step(model, 8 * ROWS), step(plain, 8 * ROWS))
+    peak = peak_bytes(lambda: step(model, 8 * ROWS))
+    assert not handle.notes
+    compiled(model, mode="selective")
+    assert peak < 0.7 * peak_bytes(lambda: step(model, 8 * ROWS))
+
+
+def test_real_kernels_are_as_near_to_float64_and_draw_the_same_masks():
+    def make():
+        return nn.Sequential(nn.BatchNorm1d(WIDTH), Block(0.3))
+
+    def error(found):
+        return sum((a - b).square().sum() for a, b in zip(found[0], truth[0], strict=True)).sqrt()
+
+    truth, expected, model = step(stack(make, 2).double()), step(stack(make, 2)), stack(make, 2)
+    handle = compiled(model, mode="selective")
+    found = step(model, loss=lambda output: square(output.mul_(1)))
+    assert not handle.notes and graphs_of(model) == 1
+    assert error(found) <= 1.25 * error(expected)
+    torch.testing.assert_close(found, expected)
+
+
+def test_lengths_that_vary_need_one_more_graph_and_a_replay_gets_its_first_runs():
+    def two_lengths(model):
+        model.zero_grad()
+        sum(square(model(batch(rows).requires_grad_())) for rows in (40, 24, 56, 72)).backward()
+        return [each.grad for each in model.parameters()]
+
+    plain, model = stack(), stack()
+    handle = compiled(model, drop_output=True)
+    torch.testing.assert_close(two_lengths(model), two_lengths(plain))
+    assert not handle.notes and graphs_of(model) == 2
+
+
+class Counts(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.name = ""
+
+    def forward(self, x):
+        self.name += "x"
+        return super().forward(x) * len(self.name)
+
+
+def test_a_module_that_needs_a_graph_for_each_call_stops_compiling():
+    plain, model = stack(Counts, 1), stack(Counts, 1)
+    handle = compiled(model, mode="none")
+    for _ in range(MOST_GRAPHS + 3):
+        torch.testing.assert_close(step(model), step(plain))
+    assert graphs_of(model) == MOST_GRAPHS and f"more than {MOST_GRAPHS} graphs" in handle.notes[0]
+
+
+class Branches(Block):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+@pytest.mark.parametrize(
+    ("make", "keys", "cause", "units"),
+    [
+        (Branches, {}, "the compiler stopped with", 4),
+        (Block, {"mode": "selective", "keep": [], "drop_output": True}, "cannot make its output again", 1),
+        (Block, {"offload_weights": "disk"}, "weights are offloaded", None),
+    ],
+)
+def test_what_cannot_be_compiled_runs_with_its_whole_rule_and_says_so(make, keys, cause, units, tmp_path):
+    plain, model = stack(make), stack(make)
+    for each in (*plain, *model):
+        each.mlp.requires_grad_("offload_weights" not in keys)
+    handle = compiled(model, tmp_path, **keys)
+    for _ in range(3):
+        torch.testing.assert_close(step(model), step(plain), rtol=0, atol=0)
+    (note,) = handle.notes
+    assert "runs uncompiled, with its whole rule" in note and cause in note
+    assert units is None or held_by_forward(model) == pytest.approx(units, abs=0.5)
+
+
+def test_a_hook_on_one_of_the_like_blocks_is_not_skipped():
+    plain, model = stack(), stack()
+    handle = compiled(model)
+    step(model)
+    for each in (plain, model):
+        each[2].mlp.register_forward_hook(lambda module, args, output: 2 * output)
+    torch.testing.assert_close(step(model), step(plain))
+    assert not handle.notes
+
+
+class TwoStreams(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = Mlp(), Mlp()
+
+    def forward(self, x):
+        return self.used(x), self.unused(x)
+
+
+def test_weights_behind_an_unused_result_get_no_gradient():
+    plain, model = stack(TwoStreams, 1), stack(TwoStreams, 1)
+    handle = compiled(model)
+    found, expected = (step(each, loss=lambda pair: square(pair[0])) for each in (model, plain))
+    torch.testing.assert_close(found, expected)
+    assert not handle.notes and model[0].unused.up.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits: F.cross_entropy(logits.float(), torch.arange(ROWS) % 50),
+        lambda logits: (logits.tanh() * 3).logsumexp(-1).mean(),
+    ],
+)
+def test_tiles_and_a_chunked_loss_are_compiled_inside_a_block(loss):
+    plain, model = (stack(depth=2).append(nn.Linear(WIDTH, 50)) for _ in range(2))
+    rules = {
+        "blocks": rule("[01]", nested=True),
+        "mlp": {"match": {"name": r"\d\.mlp"}, "mode": "tiled", "rows": 64},
+        "head": rule("2", mode="chunked_loss", rows=64),
+    }
+    handle = ckconf.apply(model, {"rules": rules})
+    for _ in range(2):
+        torch.testing.assert_close(step(model, loss=loss), step(plain, loss=loss))
+    (note,) = handle.notes
+    assert "regions inside it" in note
+    counts = {region.spec.rule: region.graphs.count for region in regions(model)}
+    assert counts["mlp"] == 2 and counts["head"] >= 1  # a tile's forward, and its backward
+
+
+def test_a_compiled_tile_runs_no_more_matmuls_than_an_uncompiled_one():
+    def matmuls(is_compiled):
+        model = stack(Mlp, 1)
+        compiled(model, mode="tiled", rows=64, compile=is_compiled)
+        for _ in range(3):
+            with torch.profiler.profile() as profile:
+                step(model)
+        assert graphs_of(model) == 2 * is_compiled
+        return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events())
+
+    assert matmuls(True) <= matmuls(False)
+
+
+def test_under_the_users_own_compile_the_whole_rule_stays():
+    plain, model = stack(), stack()
+    handle = compiled(model, group=2)
+    whole = torch.compile(model, backend="aot_eager")
+    for _ in range(3):
+        torch.testing.assert_close(step(whole), step(plain))
+    assert not handle.notes and graphs_of(model)
+    assert held_by_forward(whole) == pytest.approx(2, abs=0.5)
+
+
+def test_copies_compile_afresh_and_remove_leaves_the_plain_model():
+    plain, model = stack(), stack()
+    handle = compiled(model)
+    step(model)
+    torch.save(model, file := io.BytesIO())
+    for other in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert graphs_of(other) == 0
+        torch.testing.assert_close(step(other), step(plain))
+        assert graphs_of(other) == 1
+    handle.remove()
+    torch.testing.assert_close(step(model), step(plain), rtol=0, atol=0)
+    assert all("forward" not in vars(block) for block in model)
+
+
+def test_a_step_that_is_dropped_leaves_nothing_for_the_cycle_collector():
+    model = stack()
+    compiled(model, mode="selective")
+    step(model)
+    gc.disable()
+    try:
+        first = model[0](batch())
+        memory, last = weakref.ref(first.untyped_storage()), model[1:](first)
+        del first
+        assert memory() is not None
+        del last
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_the_built_in_follows_another():
+    (blocks,) = ckconf.load_policy({"defaults": ["selective", "compiled"]}).rules
+    assert (blocks.mode, blocks.compile) == ("selective", True)
