@@ -10,7 +10,9 @@ from benchmarks.publish import ROOT, markdown, rewrite
 from tests.distributed.stacks import STACKS, Case, Outcome, launch
 
 # `policy` is the commented starting point, which equals `full`.
-POLICIES = sorted({path.stem for path in (ROOT / "conf" / "ckpt").glob("*.yaml")} - {"none", "policy", "compiled"})
+POLICIES = sorted(
+    {path.stem for path in (ROOT / "conf" / "ckpt").glob("*.yaml")} - {"none", "policy", "compiled"}
+)
 CASES = [Case(*each) for each in product(STACKS, POLICIES, ((), ("lora",)))]
 
 
