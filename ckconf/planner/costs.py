@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import fmean
 
 from ckconf.cards import Card
 from ckconf.devices.cuda import speed
@@ -76,9 +77,13 @@ class Costs:
         return _CPU_OP + arithmetic + moved / self.memory_bytes + call.outputs[0].numel() * _per_element(name)
 
     def offloading(self, store: str, nbytes: int, forward_seconds: float) -> float:
-        """The write hides behind the region's forward, and the read behind its backward, twice as long."""
+        """The write hides behind the region's forward, and the read behind its backward, twice as long.
+
+        The forward's time is known only roughly, and a copy that barely hides may not. So this is a mean.
+        """
         transfer = nbytes / self.offload_bytes[store]
-        exposed = max(transfer - forward_seconds, 0) + max(transfer - 2 * forward_seconds, 0)
+        forwards = (forward_seconds * factor for factor in (1 - _TIME_ERROR, 1, 1 + _TIME_ERROR))
+        exposed = fmean(max(transfer - each, 0) + max(transfer - 2 * each, 0) for each in forwards)
         return exposed + 2 * transfer * self.offload_drag
 
     def updating_on_the_host(self, weight_bytes: int, held_bytes: int, batches: int) -> float:
@@ -110,6 +115,7 @@ _PER_ELEMENT = {  # seconds, by a regex for the op's name
 }
 _CPU = Costs(memory_bytes=17e9, offload_bytes={"disk": 1.5e9}, offload_drag=0.25)
 
+_TIME_ERROR = 0.3  # about the worst against published step times
 _LEAST_EXPOSED = 0.04  # a step waits for its loss, and the host then starts with no lead
 
 

@@ -28,7 +28,7 @@ _KEEPS_ALONE, _KEEPS_IN_RUNS = 12, 8  # `keep` lists for each class of module
 _RUN_LENGTHS = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)
 _MEDIUM_CHAIN = 48  # stages. On a longer one, runs get half as many `keep` lists.
 _LONG_CHAIN = 256  # On a longer one, a run begins only at a multiple of its length.
-_WINDOW_SIZES, _WINDOW_RATIO = 14, 1.5
+_WINDOW_SIZES, _WINDOW_RATIO = 20, 1.3
 _RULE_PRICE = 0.002  # as a share of the step's time: a rule must gain this much to be worth reading
 _LEAST_GAIN = 0.0002  # as a share of all activations: an option that saves less is not listed
 
@@ -198,8 +198,9 @@ class Options:
         }
         seconds = found.seconds
         if (store := strategies[first].offload) != "none":
-            claims |= self._offload(stages[0], found, levels)
+            claims |= self._offload(stages[0], strategies[first], found, levels)
             seconds += self._costs.offloading(store, sum(found.held_sizes), stages[0].outline.seconds)
+            seconds += self._waiting_for_earlier(first, store)
         else:
             for stage, storages in reversed(list(zip(stages, found.shared, strict=True))):
                 claims |= self._tensor_claims(stage, storages)
@@ -235,15 +236,32 @@ class Options:
         }
         return {shared: stop for shared, stop in stops.items() if stop > shared.start}
 
-    def _offload(self, stage: Stage, found: Simulation, levels: dict[int, int]) -> dict[SharedCost, int]:
-        """Lowers `levels` to the bytes that stay in flight, and returns the claims on the offload window."""
-        held = sum(found.held_sizes)
-        share = min(WINDOW_SHARE, WINDOW_MAX_BYTES / max(self._activation_bytes, 1))
+    def _waiting_for_earlier(self, number: int, store: str) -> float:
+        """A region ends only when the one before has left, so a short one hides less than that counted on."""
+        if not number:
+            return 0.0
+        earlier, own = (stage.outline for stage in self._stages[number - 1 : number + 1])
+        leaving = min(earlier.saved_bytes / self._costs.offload_bytes[store], earlier.seconds)
+        return max(leaving - own.seconds, 0.0)
+
+    def _offload(
+        self, stage: Stage, strategy: Strategy, found: Simulation, levels: dict[int, int]
+    ) -> dict[SharedCost, int]:
+        """Takes what the stage holds off `levels`, and returns the claims on the offload window.
+
+        That has at most one region's tensors, and all of a selective one's.
+        """
+        window, largest = sum(found.held_sizes), max(found.held_sizes, default=0)
+        if strategy.mode != "selective":
+            stored = (
+                window * self._activation_bytes / max(stage.outline.saved_bytes, 1)
+            )  # if all did likewise
+            window = min(window, max(WINDOW_TENSORS * largest, int(WINDOW_SHARE * stored)))
+            window = min(window, WINDOW_MAX_BYTES + largest)
         if stage.forward + 1 < stage.backward:
-            levels[stage.forward + 1] = int(share * held)
+            levels[stage.forward + 1] = 0
         storages = (stage.outline.storages[each] for each in found.shared[0])
         levels[stage.backward] += sum(storage.nbytes for storage in storages if storage.scope == "imported")
-        window = min(WINDOW_TENSORS * max(found.held_sizes, default=0), held)
         return {
             part: stage.backward for size, part in self._window_parts if size <= window * _WINDOW_RATIO**0.5
         }

@@ -192,6 +192,8 @@ def _promising(found: list[_Extensions], most: int, slack: float) -> dict[Option
         ranked = [_ranked(members, cost, held, width, slack) for members in classes]
         order, ranks = (np.concatenate(column) for column in zip(*ranked, strict=True))
         count = np.clip(np.sum(ranks <= 0), most, _MOST_OVER * most)
+        if np.sum(ranks <= 0) > count:  # else those that have prepaid most would be the ones to go
+            ranks = np.concatenate([_thinning(each) for _, each in ranked])
         order = order[np.argsort(ranks, kind="stable")[:count]]
     chosen = defaultdict(list)
     for each in order:
@@ -220,6 +222,15 @@ def _ranked(
     bands[0] = -1  # always keep the smallest, which a tight limit may need
     order = np.lexsort((excess, bands))
     return members[order], np.arange(len(order)) - np.searchsorted(bands[order], bands[order])
+
+
+def _thinning(ranks: np.ndarray) -> np.ndarray:
+    """New ranks for the best of each band: the two ends, and then every 2**n-th from the largest n down."""
+    best = np.flatnonzero(ranks <= 0)
+    places, thinned = np.arange(len(best)), np.ones(len(ranks))
+    thinned[best] = -(places & -places)
+    thinned[best[[0, -1]]] = -np.inf
+    return thinned
 
 
 def _lower_hull(x: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -86,17 +86,22 @@ def test_one_huge_region_still_saves_memory(disk, monkeypatch):
 
 @pytest.mark.parametrize("one_region", [False, True])
 def test_backward_reads_ahead_in_its_own_order_and_within_bounds(disk, monkeypatch, one_region):
-    started, held = [], []
-    original = disk_module._File.read
+    started, held, positions = [], [], {}
+    original, original_write = disk_module._File.read, disk_module._File.write
+
+    def write(self, data, stream):
+        positions[self] = int(data.view(torch.float32)[0])
+        original_write(self, data, stream)
 
     def read(self, data):
-        started.append(int(self._path.name))
+        started.append(positions[self])
         held.append(watch(data))
         original(self, data)
 
     monkeypatch.setattr(disk_module._File, "read", read)
+    monkeypatch.setattr(disk_module._File, "write", write)
     groups = [range(32)] if one_region else [range(n, n + 2) for n in range(0, 32, 2)]
-    parked = [item for group in groups for item in ship(disk, *(torch.ones(1024) for _ in group))]
+    parked = [item for group in groups for item in ship(disk, *(torch.full([1024], 1.0 * n) for n in group))]
     for position in reversed(range(32)):
         parked[position].get()  # all stay parked, as under retain_graph
         assert max(position - 1, 0) in started

@@ -33,6 +33,7 @@ from ckconf.runtime.tensors import ByStorage
 WINDOW_TENSORS = 3
 WINDOW_SHARE = 1 / 8
 WINDOW_MAX_BYTES = 1 << 30
+BURST_SHARE = 0.6  # of all that is stored
 
 _LOOKAHEAD = 96  # how many earlier puts a prefetch considers
 
@@ -101,8 +102,19 @@ class Offloader:
     def _close(self, shipment: int) -> None:
         """The region's last tensors stay until the next region ends. The last region's never leave."""
         with self._lock:
+            recent = self._recent(shipment)
+            staying = self._window(recent)
+            # A selective region puts all its tensors as it ends, so their copies have had no kernel to hide
+            # behind. They stay too, unless the region is most of the model.
+            queued = {reference() for reference in self._unsent}
+            unsent = [storage for storage in recent if storage in queued]
+            if sum(storage.nbytes for storage in unsent) <= BURST_SHARE * self._stored_bytes:
+                staying = list(dict.fromkeys([*staying, *unsent]))
+            # Those go last, and in backward's order: it may come next, and frees each once that has gone.
+            places: dict[object, int] = {storage: place for place, storage in enumerate(staying, 1)}
+            self._unsent.sort(key=lambda reference: places.get(reference(), 0))
             self._send()
-            self._release_all_but(self._window(self._recent(shipment)))
+            self._release_all_but(staying)
 
     def _get(self, parked: "_Away") -> Tensor:
         raise_interrupt()
@@ -116,9 +128,9 @@ class Offloader:
             behind = self._window(
                 [storage for storage in self._recent(parked.shipment) if storage not in wanted]
             )
-            # So the window may draw back for a moment. What it has sent for stays, or it would come twice.
-            sent_for = [storage for storage in upcoming if storage.is_fetched]
-            self._release_all_but([*wanted, *behind, *sent_for])
+            # So the window may draw back for a moment. What is here for later stays, or it would come twice.
+            here = [storage for storage in upcoming if storage.is_on_device]
+            self._release_all_but([*wanted, *behind, *here])
             for storage in wanted:
                 storage.fetch()
             for storage in reversed(ahead):

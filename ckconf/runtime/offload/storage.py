@@ -42,9 +42,9 @@ class OffloadedStorage:
         entry.open(self.nbytes)
 
     @property
-    def is_fetched(self) -> bool:
-        """Whether a copy is on the device, or on its way there."""
-        return self._fetched and self._data is not None
+    def is_on_device(self) -> bool:
+        """Whether the bytes are there, or on their way."""
+        return self._data is not None
 
     def contains(self, tensor: Tensor, layout: Layout) -> bool:
         """Whether another tensor in the same storage lies within these bytes, unchanged since."""
