@@ -30,7 +30,7 @@ WIDTH, VOCAB, DEPTH, TOKENS = 32, 96, 4, 24
 STEPS = 4  # two of warm-up with their checks, and two like all later ones
 _PLACES = Places(block=r"layers\.\d+", part=r"layers\.\d+\.mlp", head="lm_head")
 _BUILT_INS = sorted(path.stem for path in (Path(__file__).parents[1] / "conf" / "ckpt").glob("*.yaml"))
-_BUILT_INS.remove("compiled")  # the stub does not see its kernels
+_BUILT_INS.remove("compiled")  # the check does not see generated kernels
 
 POLICIES: dict[str, Any] = {
     **{f"ckpt={name}": name for name in _BUILT_INS if name != "policy"},  # that one is for the command's GPT

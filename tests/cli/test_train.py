@@ -13,7 +13,6 @@ from ckconf.jobs.settings import DataSettings
 from ckconf.jobs.text import ByteVocabulary, TextData, next_token
 from ckconf.policy import conf_dir
 from tests.cli.conftest import FACTORIES, TINY, write
-from tests.compiling import without_kernels
 
 BUILT_IN = sorted({path.stem for path in (conf_dir() / "ckpt").glob("*.yaml")} - {"compiled"})
 
@@ -196,9 +195,9 @@ def test_the_built_in_models_are_exact_and_estimated_within_5_percent_under_ever
 
 @pytest.mark.slow
 def test_the_built_in_compiled_trains_as_no_policy_does(train):
-    with without_kernels():
-        compiled, plain = (train(f"+ckpt={policy}", "strict=true") for policy in ("compiled", "none"))
+    compiled, plain = (train(f"+ckpt={policy}", "strict=true") for policy in ("compiled", "none"))
     assert compiled["losses"] == pytest.approx(plain["losses"], rel=1e-4)
+    assert compiled["measured_peak_bytes"] == pytest.approx(compiled["estimated_peak_bytes"], rel=0.05)
 
 
 @pytest.mark.gpu
