@@ -6,7 +6,6 @@ RUNS_FORWARD_AGAIN = {"full", "reentrant"}
 REFUSED = {
     "func_grad_inside_forward": {"full", "selective", "reentrant", "none"},
     "backward_inside_forward": RUNS_FORWARD_AGAIN,
-    "state_updated_with_gradients_on": {"reentrant"},
 }
 
 # State that a snapshot need not reach, so long as a check notices it.
@@ -70,6 +69,7 @@ TAKES_OR_GIVES_MORE_THAN_ROWS = [
     "structured_and_unused_outputs",
     "list_appended_later",
     "kv_cache",
+    "distribution_as_an_argument",
     "deep_cache",
     "preallocated_cache",
     "jagged_input",

@@ -164,3 +164,27 @@ def teacher_swapped_in_for_one_forward():
         return loss
 
     return on_the_head(step, "backward needs the teacher's logits, whose weights are gone")
+
+
+@case
+def perturbation_made_like_the_logits():
+    def step(model, number):
+        logits = logits_of(model)
+        delta = torch.zeros_like(logits, requires_grad=True)
+        F.cross_entropy(logits + delta, LABELS).backward()
+        return delta.grad, torch.ones_like(logits).requires_grad
+
+    return on_the_head(step, "it is a leaf of its own")
+
+
+@case
+def logits_kept_past_a_handwritten_update():
+    def step(model, number):
+        logits = logits_of(model, number)
+        kept.append(logits.detach())
+        (logits - kept[max(len(kept) - 2, 0)] / 2).square().sum(-1).mean().backward()
+        with torch.no_grad():
+            model.head.weight -= 0.1 * model.head.weight.grad
+
+    kept = []
+    return on_the_head(step, "no optimizer says that the weight is about to change")

@@ -82,3 +82,60 @@ def cached_table_meets_a_new_length():
         model(data(6 + (number > 3), D)).backward()
 
     return Case(model, "block", numbered(step), "the cache keeps a tensor that a late call made", steps=5)
+
+
+def output_also_kept(returned):
+    def keep(self, x):
+        skips.append(hidden := self.body(x))
+        return returned(hidden)
+
+    def step(model, number):
+        loss = model(data()) + skips.pop().sin().mean()
+        loss.backward()
+        return loss
+
+    skips = []
+    return Case(Net(Does(keep, body=mlp())), "block", numbered(step), "as for a U-Net's skip connection")
+
+
+@case
+def output_also_kept_in_a_list():
+    return output_also_kept(lambda hidden: hidden)
+
+
+@case
+def base_of_the_output_kept_in_a_list():
+    return output_also_kept(lambda hidden: hidden.view_as(hidden))
+
+
+@case
+def gradient_statistics_gathered_from_a_late_step():
+    def watch(self, x):
+        scores = self.scores
+        if self.is_on and x.requires_grad:
+            x.register_hook(lambda gradient: (scores.add_(gradient.abs().sum(0)), None)[1])
+        return x
+
+    def step(model, number):
+        layer.is_on = number > 3
+        model(data()).backward()
+
+    layer = Does(watch, scores=torch.zeros(D))
+    return Case(Net(mlp(layer)), "block", numbered(step), "with gradients off there is no hook", steps=5)
+
+
+@case
+def hessians_gathered_by_a_hook():
+    hessians, counts = {place: torch.zeros(D, D) for place in range(300)}, {"rows": 0}
+
+    def gather(module, args, output):
+        hessians[len(hessians) - 1].addmm_(output.detach().T, output.detach())
+        counts["rows"] += len(output)
+
+    def step(model, number):
+        model(data()).backward()
+        return hessians[299].clone(), counts["rows"]
+
+    model = Net(mlp())
+    model.block[0].register_forward_hook(gather)
+    return Case(model, "block", numbered(step), "a large model has hundreds of layers")

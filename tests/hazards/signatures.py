@@ -198,3 +198,12 @@ def deep_cache():
         return h
 
     return Case(Net(Does(attend, body=mlp()), call), "block", large_step, "its layers are noted in bulk")
+
+
+@case
+def distribution_as_an_argument():
+    def call(block, h):
+        return block(h, torch.distributions.Categorical(logits=h))
+
+    block = Does(lambda self, x, prior: self.body(x * prior.probs), body=mlp())
+    return Case(Net(block, call), "block", plain_step, "it computes `probs` once, and keeps it")

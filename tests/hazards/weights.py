@@ -1,5 +1,7 @@
 """Parameters that are swapped, frozen, written or computed."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
@@ -159,3 +161,16 @@ def teacher_behind_a_hook_updated_before_backward():
 @case
 def idle_adapter_updated_before_backward():
     return changed_but_not_read(lambda block, distiller: block[0].add_module("average", distiller))
+
+
+@case
+def average_held_as_a_parameter_first_written_late():
+    def follow(self, x):
+        self.calls += 1
+        if self.calls == 5:
+            self.average.data.lerp_(x.detach(), 0.1)
+        return x
+
+    average = nn.Parameter(torch.zeros(ROWS, D), requires_grad=False)
+    found = around(follow, "no later tensor of that call shows the write", average=average, calls=0)
+    return replace(found, steps=6)

@@ -289,21 +289,16 @@ def hooked_step(model, x):
     (first.square().sum() + second.sum() + x.square().sum()).backward()
 
 
+@pytest.mark.parametrize("first", [0, 4])
 @pytest.mark.parametrize("second", HOOKED.values(), ids=HOOKED)
-def test_under_reentrant_a_hook_that_forward_adds_only_with_gradients_on_is_followed_or_refused(x, second):
+def test_under_reentrant_a_hook_that_forward_adds_only_with_gradients_on_is_followed(x, second, first):
     plain, model = pair(TwoOutputs, mode="reentrant")
     for each in (plain, model):
-        each.blocks[0].second = second
-        for _ in range(3):
+        for step in range(first + 3):
+            if step == first:
+                each.blocks[0].second = second
             hooked_step(each, x)
     assert_same_gradients(plain, model)
-
-    model = pair(TwoOutputs, mode="reentrant")[1]
-    for _ in range(4):
-        hooked_step(model, x)
-    model.blocks[0].second = second
-    with pytest.raises(ckconf.RecomputeError, match="gradient hook on an input or an output"):
-        hooked_step(model, x)
 
 
 def test_reentrant_serves_a_late_backward_that_wants_only_its_weights(x):

@@ -185,7 +185,8 @@ def test_a_large_buffer_that_grows_in_place_is_replayed_or_refused_in_plain_word
             trained("full")
 
 
-def test_a_weight_first_overwritten_late_is_refused_once_and_then_copied(x):
+@as_on_an_accelerator()
+def test_on_an_accelerator_a_weight_first_overwritten_late_is_refused_once_and_then_copied(x):
     def shrink(block, _):
         with torch.no_grad():
             block.weight.mul_(0.5)

@@ -135,6 +135,27 @@ class _TensorTracker(Transcript):
             return _ALIASES
         return _CHAINED if len(outputs) > 1 and not self._read.isdisjoint(map(id, outputs)) else None
 
+    def ready_for_history(self, output: Any) -> tuple[Any, list[weakref.ref[Tensor]]]:
+        """The output with an alias for each tensor that cannot be given a history itself, such as a view.
+
+        Also gives those that were made here, and their bases. Whoever else holds one would get no gradient.
+        """
+        leaves = tree_leaves(output)
+        aliases: dict[int, Tensor] = {}
+        replaced: list[weakref.ref[Tensor]] = []
+        for tensor in _own_outputs(leaves, self.given).values():
+            made = [each for each in (tensor, base_of(tensor)) if each is not None and self._has_made(each)]
+            if not self._has_made(tensor) or base_of(tensor) is not None:
+                replaced += map(weakref.ref, made)
+                aliases[id(tensor)] = alias = tensor.detach()
+                vars(alias).update(vars(tensor))
+        if aliases:
+            output = tree_with_leaves(output, (aliases.get(id(leaf), leaf) for leaf in leaves))
+        return output, replaced
+
+    def _has_made(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._made and self._made[id(tensor)]() is tensor
+
     def survivors(self, outputs: list[Any]) -> list[Tensor]:
         """The floating-point tensors that the run made and that outlive it, besides `outputs`."""
         tensors = [item for item in outputs + self.inputs if isinstance(item, Tensor)]
@@ -250,6 +271,8 @@ def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
         return "no input needs a gradient"
     if _writes_input(snapshot):
         return _WRITES_INPUT
+    if snapshot.objects.minds_gradients:
+        return "its code asks whether gradients are on, or has a custom backward"
     if keeper.counts or keeper.records:
         return "it is inside another region"
     if inside_ddp_forward():
@@ -368,7 +391,10 @@ class _Reentry:
                 torch.set_autocast_cache_enabled(False)
                 output = snapshot.run_first(call)
             snapshot.notice_writes()
-            cause = tracker.obstacle(output)
+            if (cause := tracker.obstacle(output)) is None:
+                output, replaced = tracker.ready_for_history(output)
+                if snapshot.has_values and any(each() is not None for each in replaced):
+                    cause = _SIDE_OUTPUT
         except Exception as error:
             if (cause := _obstacle_in_failure(error, tracker)) is None:
                 raise
@@ -392,11 +418,8 @@ class _Reentry:
         elif snapshot.has_values:
             self._samples = [sample(tensor, as_values=True) for tensor in outputs.values()]
         # With an edge to each weight, a backward that asks for the weights alone still comes here.
-        attached = ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs, *self._weights)
-        stand_ins = {id(old): new for old, new in zip(outputs.values(), attached, strict=True)}
-        for old, new in zip(outputs.values(), attached, strict=True):
-            vars(new).update(vars(old))
-        return tree_with_leaves(output, (stand_ins.get(id(leaf), leaf) for leaf in leaves))
+        ReentrantCheckpoint.apply(self, list(outputs.values()), *inputs, *self._weights)
+        return output
 
     def _undo(self, tracker: _TensorTracker, cause: str) -> None:
         remove_new_hooks(tracker.given, tracker.hooks)
@@ -497,7 +520,7 @@ class ReentrantCheckpoint(torch.autograd.Function):
     def forward(ctx: Any, reentry: _Reentry, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.reentry = reentry
-        return tuple(tensor.detach() for tensor in outputs)
+        return tuple(outputs)  # themselves, so that whoever else has kept one has its history too
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:

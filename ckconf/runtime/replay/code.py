@@ -19,6 +19,8 @@ _INSTALLED = (
     "<frozen ",
 )
 _WEIGHT = re.compile("weight|bias|param")
+_MEASURES = re.compile(r"item|tolist|numpy|int|[a-z]\w*[^_]_")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
 
 
 WHOLLY = ("wholly", None)
@@ -35,11 +37,8 @@ class Names(NamedTuple):
     imported: frozenset[str] = frozenset()
     assigned: frozenset[str] = frozenset()  # the attributes that it sets
     takes_data: bool = False  # it has `x.data`, of something that may be an activation
-
-    @property
-    def takes_numbers(self) -> bool:
-        """Whether it may turn a tensor's values into Python's integers."""
-        return "int" in self.variables or not self.attributes.isdisjoint(("item", "tolist", "numpy"))
+    keeps_statistics: bool = False  # it may note more of a call than that it came
+    minds_gradients: bool = False  # it has a branch, and asks whether a gradient will be needed
 
     def __or__(self, other: "Names") -> "Names":
         return Names(*(mine | theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[operator, arg-type]
@@ -68,11 +67,30 @@ def names_in(code: CodeType) -> Names:
             _is_attribute(each) and each.argval == "data" and not _WEIGHT.search(str(owner.argval))
             for owner, each in pairwise(instructions)
         ),
+        _keeps_statistics(code, instructions, {_start(each) for each in variables + attributes} & sums),
+        any(each.argval in ("requires_grad", "is_grad_enabled") for each in variables + attributes)
+        and any("JUMP" in each.opname and "_IF_" in each.opname for each in instructions),
     )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names |= names_in(constant)
     return names
+
+
+def _keeps_statistics(code: CodeType, instructions: list[dis.Instruction], sums: set[object]) -> bool:
+    """Whether it takes numbers from tensors, writes in place, assigns to state, or sums variables."""
+    for before, each in pairwise(instructions):
+        is_state = each.opname in _STORES or (
+            each.opname == "STORE_DEREF" and each.argval in code.co_freevars
+        )
+        if _start(each) in sums:
+            if each.argrepr == "+=" and not before.opname.endswith(("_CONST", "_SMALL_INT")):
+                return True
+        elif is_state:
+            return True
+        if (_is_attribute(each) or each.opname == "LOAD_GLOBAL") and _MEASURES.fullmatch(each.argval):
+            return True
+    return False
 
 
 def _uses_in(instructions: list[dis.Instruction], named: set[int]) -> Iterator[tuple[Any, Use]]:

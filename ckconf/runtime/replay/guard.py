@@ -173,6 +173,20 @@ class Guard:
         if not (self._copied or (self._probe and self._probe.has_copy)) and type(tensor) is Tensor:
             self._probe = (is_strided(tensor) and LazyCopy.of(tensor)) or self._probe
 
+    def expect_write(self, *, is_hidden: bool) -> CopyBeforeWrite | None:
+        """After `prepare`, for a parameter. An accelerator's is watched only if the write may be hidden."""
+        tensor = self._live
+        assert tensor is not None
+        if self._copied or isinstance(self._probe, CopyBeforeWrite):
+            return None
+        if is_parameter_itself(tensor) and _can_probe(tensor) and not is_offloaded(tensor):
+            if (lazy := LazyCopy.of(tensor)) is not None:
+                self._probe = lazy
+            elif is_hidden and self._probe is None:
+                self._probe = watched = CopyBeforeWrite(tensor, None)
+                return watched
+        return None
+
     @property
     def was_written(self) -> bool:
         return self.path in self._region.habits.written

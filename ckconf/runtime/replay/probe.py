@@ -189,8 +189,9 @@ class CopyBeforeWrite(Probe):
     def differs_from(self, tensor: Tensor) -> bool:
         if self._copy is not None:
             return True
-        has_changed = super().differs_from(tensor)
-        if has_changed and tensor.untyped_storage() is not self.original.untyped_storage():
+        is_rebound = tensor.untyped_storage() is not self.original.untyped_storage()
+        has_changed = is_rebound if self._before is None else super().differs_from(tensor)
+        if has_changed and is_rebound:
             self._copy = self.original
         return has_changed
 

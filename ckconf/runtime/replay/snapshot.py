@@ -84,8 +84,13 @@ class Snapshot:
             walk = CallWalk.of(call, in_bulk=False)
 
         probes_parameters = bool(write_check) and not self.weights_swap
+        # Code that can write to a weight may first do so in any step.
+        takes_data = walk.names_any("data")
+        may_write = takes_data or walk.names_any("no_grad")
+        may_write &= self.check is not None and self.has_values and not (self.weights_swap or is_for_tiles)
         guards = self._guard(
-            walk, guards_parameters=probes_parameters or habits.touches_parameters or not is_plain
+            walk,
+            guards_parameters=probes_parameters or may_write or habits.touches_parameters or not is_plain,
         )
         self._attributes = [
             TensorAttribute(module, name, tensor, guards[id(tensor)])
@@ -95,6 +100,8 @@ class Snapshot:
         attributes = {attribute.guard for attribute in self._attributes}
         self._weights = Weights(region, self._unguarded, [g for g in self.state if g not in attributes])
         self._watched = _prepare(walk.found, guards, write_check, shares_inputs=self.check is not None)
+        for guard in self.state if may_write and write_check is not WriteCheck.COPY else ():
+            self._watched += filter(None, [guard.expect_write(is_hidden=takes_data)])
         self._is_watched, self._is_probed = bool(self._watched), bool(write_check)
         self.objects = Objects(region, call, walk, guards)
         self._start = None  # for `roll_back`

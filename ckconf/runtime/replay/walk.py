@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.autograd import Function
 
 from ckconf._torch.modules import (
     MODULE_HOOKS,
@@ -149,11 +150,12 @@ class CallWalk(Walk):
         self.arguments: list[Any] = []  # mutable ones that can be rebuilt
         self.records: dict[int, Records] = {}  # by the id of their list
         self.logs: list[Store] = []
-        self.logs_values = False  # the code that adds to a log takes numbers from tensors, or sums more
+        self.logs_values = False  # the code that adds to a log does more than count its calls
         self.iterators: list[Any] = []
         self.caches: list[Any] = []  # functions under `lru_cache`
         self.hooks: list[Any] = []  # those that run again with forward
         self.takes_data = False
+        self.minds_gradients = False  # its own code may do something else with gradients off, or in backward
         self.calls_unreached = False  # its code has a method of a queue, a logger or the like
         self._in_bulk = in_bulk
         self._classes: set[type] = set()
@@ -185,6 +187,10 @@ class CallWalk(Walk):
             walk.add((("a cached parametrization", cache[key]) for key in keys), is_state=True)
         walk.parametrizations = depth, keys
         return walk
+
+    def names_any(self, *attributes: str) -> bool:
+        """Whether the program's own code has one of these."""
+        return not self._asked.isdisjoint(attributes)
 
     def _tensor(self, tensor: Tensor, path: Hashable, is_state: bool, depth: int) -> None:
         if (kind := type(tensor)) is not nn.Parameter and kind is not Tensor:
@@ -274,6 +280,7 @@ class CallWalk(Walk):
             known is None or scope.names != known.names
         ):
             self._own_classes[cls] = scope
+            self.minds_gradients |= issubclass(cls, Function)
             self._note_scope(scope, path, depth)
 
     def _follow(self, value: Any, path: Hashable, depth: int) -> None:
@@ -292,6 +299,7 @@ class CallWalk(Walk):
     def _note_scope(self, scope: Scope | None, path: Hashable, depth: int) -> None:
         if scope is not None:
             self.takes_data |= scope.names.takes_data
+            self.minds_gradients |= scope.names.minds_gradients
             if (
                 not scope.names.attributes <= self._asked
             ):  # it may call methods of a class that was met before
@@ -308,14 +316,15 @@ class CallWalk(Walk):
         is_read |= is_updated and not all(isinstance(each, Counter | set) for each in values_in(items))
         if not is_read and all(is_log(each, is_summed=is_summed) for each in values_in(items)):
             self.logs.append((owner, part))
-            self.logs_values |= scope.names.takes_numbers or bool(scope.names.summed - {name, "update"})
+            self.logs_values |= scope.names.keeps_statistics or bool(scope.names.summed - {name, "update"})
             return
         self.contents.cells.append((owner, part, items))
+        longest = self.most_items if scope.names.keeps_statistics else self._LONGEST_GLOBAL
         for value in (each for each in values_in(items) if type(each) not in ATOMS):
             if depth < self._DEEPEST and (inner := narrowed(value, uses)) is not None:
                 for each in inner:
                     self._variable(each, scope, (path, name), depth + 1)
-            elif type(value) in containers.CONTAINERS and len(value) > self._LONGEST_GLOBAL:
+            elif type(value) in containers.CONTAINERS and len(value) > longest:
                 self.logs += [(owner, part)] * (type(value) is list)  # or a data set
                 self.calls_unreached |= any(kind == "attribute" for kind, _ in uses)
             else:
@@ -334,6 +343,7 @@ _MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "triton", "ckconf", "
     "weakref",
     "_weakrefset",
 }
+_PLAIN = ("torch.distributions.", "torch.quasirandom")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
@@ -346,7 +356,9 @@ def _has_ordinary_state(cls: type) -> bool:
         base in containers.BASES
         or (
             base.__flags__ & (_IMMUTABLE_TYPE | _HEAP_TYPE) == _HEAP_TYPE  # it is written in Python
-            and (base.__module__ or "").partition(".")[0] not in machinery
+            and (
+                (home := base.__module__ or "").partition(".")[0] not in machinery or home.startswith(_PLAIN)
+            )
         )
         for base in cls.__mro__
     )

@@ -73,7 +73,6 @@ class Head:
             place: _Weight(
                 weight.detach().clone() if is_sharded else weight,
                 is_copied=not (call.has_graph or is_sharded),
-                has_graph=call.has_graph,
             )
             for place, weight in enumerate(self._originals)
             if place in function.read
@@ -155,8 +154,8 @@ class Head:
 class _Weight:
     """One that a head reads. A CPU's is shared lazily, and `is_copied` copies any other to the host."""
 
-    def __init__(self, weight: Tensor, *, is_copied: bool, has_graph: bool) -> None:
-        self._has_graph, self._has_differed = has_graph, False
+    def __init__(self, weight: Tensor, *, is_copied: bool) -> None:
+        self._has_differed = False
         self._tensor, self._version, self.nbytes = (
             weight.detach(),
             version_of(weight),
@@ -176,7 +175,7 @@ class _Weight:
         return self._copy is not None or version_of(self._tensor) != self._version or was_freed(self._tensor)
 
     def as_it_was(self, *, may_wait: bool) -> Tensor | None:
-        """None if that is lost. Its own backward gets no earlier values, as under autograd."""
+        """None if that is lost."""
         if self._copy is not None:
             return self._copy.to(self._tensor.device, non_blocking=True)
         is_cheap = isinstance(self._probe, LazyCopy | OffloadedCopy)
@@ -184,10 +183,10 @@ class _Weight:
             self._has_differed = self._probe.differs_from(self._tensor)
         if not (self.is_changed or self._has_differed):
             return self._tensor
-        return None if self._has_graph and in_backward() else self._probe.contents()
+        return self._probe.contents()
 
     def was_overwritten(self) -> bool:
-        return self._copy is None and self.as_it_was(may_wait=False) is None
+        return self._copy is None and self.as_it_was(may_wait=False) is not self._tensor
 
     def copy_to_host(self) -> None:
         if self._copy is None and (values := self.as_it_was(may_wait=self._tensor.is_cpu)) is not None:

@@ -21,7 +21,7 @@ _ELEMENTWISE = """
     negative pow rpow square sqrt rsqrt reciprocal abs sign exp exp2 expm1 log log2 log10 log1p logaddexp
     xlogy entr tanh sigmoid expit log_sigmoid softplus relu gelu silu clamp clip clamp_min clamp_max maximum
     minimum lerp masked_fill where nan_to_num isnan isinf isfinite eq ne lt le gt ge invert and or logical_not
-    logical_and logical_or zeros_like ones_like full_like
+    logical_and logical_or
 """
 _OPERATORS_IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
 # Reducing all the axes in turn gives the same as reducing them at once.
@@ -66,6 +66,12 @@ def _elementwise(use: Use, *args: Any, **kwargs: Any) -> Any:
     if use.name in ("eq", "ne") and not isinstance(args[-1], Tensor | Number):  # as in `None in outputs`
         return use.function(torch.empty(0), *args[1:], **kwargs)
     return use.mapped(_applied(use, use.function))
+
+
+def _filled(use: Use, input: Tensor, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Any:
+    require(not requires_grad)
+    with torch.no_grad():
+        return use.mapped(_applied(use, use.function))
 
 
 @cache
@@ -186,6 +192,7 @@ def _handlers() -> dict[str, Callable[..., Any]]:
     table: dict[str, Callable[..., Any]] = {
         _CASTS: _cast,
         _ELEMENTWISE: _elementwise,
+        "zeros_like ones_like full_like": _filled,
         "repr format tolist item equal allclose multinomial": _read,
         "softmax log_softmax cumsum": _along_columns,
         " ".join((*_SEPARABLE, "max min argmax argmin")): _reduce,
