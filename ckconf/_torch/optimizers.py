@@ -1,17 +1,20 @@
 """Following optimizers that ckconf has not been given, and DDP's hold on trained parameters."""
 
 import gc
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ckconf._torch.missing import OPTIMIZERS, needed_for
+from ckconf._torch.tensors import hidden_from_modes, is_fake
 
 
 @needed_for(OPTIMIZERS)
@@ -43,8 +46,28 @@ def after_loading_state(callback: Callable[[Tensor, Tensor], None]) -> None:
 
 @needed_for(OPTIMIZERS)
 def is_held_by_autograd(tensor: Tensor) -> bool:
-    """Whether a graph, a view or DDP's reducer may refer to a trained tensor."""
-    return tensor.requires_grad and tensor._use_count() > 1
+    """Whether a graph, a view or DDP's reducer may refer to a tensor that is trained, or was until lately."""
+    if tensor._use_count() == 1 or tensor.requires_grad:
+        return tensor._use_count() > 1
+    if is_fake(tensor) or tensor.is_inference() or not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    with hidden_from_modes(), thawed([tensor]):
+        count = tensor._use_count()
+        _edge = get_gradient_edge(tensor)  # a node that is made only now takes another reference
+        return tensor._use_count() == count
+
+
+@contextmanager
+def thawed(tensors: Iterable[Tensor]) -> Iterator[None]:
+    frozen = [each for each in tensors if not each.requires_grad]
+    try:
+        with torch.inference_mode(False):
+            for each in frozen:
+                each.requires_grad_(True)
+            yield
+    finally:
+        for each in frozen:
+            each.requires_grad_(False)
 
 
 def has_ranks() -> bool:
@@ -64,11 +87,13 @@ def renew_reducers(parameters: Collection[Tensor]) -> None:
     for ddp in found:
         if "reducer" not in vars(ddp) or changed.isdisjoint(map(id, ddp.module.parameters())):
             continue
-        ddp._remove_autograd_hooks()
-        ddp.reducer = ddp.logger = None  # so that the old buckets go before the new ones come
-        trained, are_sparse = ddp._build_params_for_reducer()
-        names = ddp._build_debug_param_to_name_mapping(trained)
-        ddp._ddp_init_helper(trained, are_sparse, names, ddp.static_graph)
+        # Some that it averages may be frozen for now.
+        with thawed(p for p in ddp.module.parameters() if id(p) in changed or is_held_by_autograd(p)):
+            ddp._remove_autograd_hooks()
+            ddp.reducer = ddp.logger = None  # so that the old buckets go before the new ones come
+            trained, are_sparse = ddp._build_params_for_reducer()
+            names = ddp._build_debug_param_to_name_mapping(trained)
+            ddp._ddp_init_helper(trained, are_sparse, names, ddp.static_graph)
         ddp._has_rebuilt_buckets = False
         if ddp.static_graph:
             ddp.static_graph = False

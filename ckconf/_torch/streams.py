@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.missing import private_or
+from ckconf._torch.missing import WEIGHTS, needed_for, private_or
 
 StreamKey = tuple[int, int, int]  # the stream's id, and its device's index and type
 
@@ -35,3 +35,9 @@ def on_stream(key: StreamKey | None) -> AbstractContextManager[Any]:
     if key is None or key == _current_key(key[1]):
         return nullcontext()
     return torch.cuda.stream(stream_with(key))
+
+
+@needed_for(WEIGHTS)
+def free_idle_pinned_memory() -> None:
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()

@@ -1,11 +1,13 @@
 """Giving a tensor another class and other memory while it stays the same object."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from ckconf._torch.compiler import never_traced
 from ckconf._torch.missing import WEIGHTS, needed_for, private
 from ckconf._torch.ops import sharing_versions
 
@@ -45,6 +47,44 @@ def become(tensor: Any, other: Any) -> None:
     if other.requires_grad and other.is_leaf and other._use_count() > 1:
         other.grad, other._backward_hooks = None, {}
         other._post_accumulate_grad_hooks = {0: partial(_pass_gradient_on, tensor)}
+
+
+class _Data:
+    """`Tensor.data`. On the class it reads as torch's own, which function modes compare with."""
+
+    def __init__(self, special: type, assign: Callable[[Any, Any], None]) -> None:
+        self._own: Any = torch.Tensor.data
+        self._special, self._assign = special, assign
+
+    @never_traced
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        return self._own.__get__(tensor, owner)
+
+    @never_traced
+    def __set__(self, tensor: Any, value: Any) -> None:
+        (self._assign if isinstance(value, self._special) else self._own.__set__)(tensor, value)
+
+
+@needed_for(WEIGHTS)
+def intercept_sharing(special: type, assign: Callable[[Any, Any], None], make: Callable[..., Any]) -> None:
+    """From now on, hand over the two calls that take a `special` tensor's storage without asking its class.
+
+    They are `other.data = tensor`, and the making of a subclass of `Parameter`.
+    """
+    if "data" in vars(torch.Tensor):
+        return
+    original = torch.Tensor._make_subclass
+
+    @never_traced
+    def making(cls: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = (
+            isinstance(data, special) and torch.nn.Parameter in cls.__mro__ and not issubclass(cls, special)
+        )
+        return (make if is_ours else original)(cls, data, *args, **kwargs)
+
+    making.__wrapped__ = original  # type: ignore[attr-defined]  # the compiler checks its signature on import
+    torch.Tensor.data = _Data(special, assign)  # type: ignore[assignment]
+    torch.Tensor._make_subclass = staticmethod(making)  # type: ignore[method-assign,assignment]
 
 
 def _pass_gradient_on(tensor: Any, earlier: Any) -> None:

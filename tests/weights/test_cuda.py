@@ -11,9 +11,12 @@ from torch import nn
 import ckconf
 from benchmarks.long_context import qlora, step_of
 from benchmarks.weights import llama
+from ckconf.graph.ops import facts_of
 from ckconf.memory import build_optimizer, run_step
 from ckconf.memory.away import weights_away
 from ckconf.runtime import regions
+from ckconf.runtime.residency.offloaded import room
+from ckconf.runtime.residency.offloaded.host_ops import suits_host
 from tests.weights.support import Stack, away, batch, pager_of, policy, stack
 
 pytestmark = pytest.mark.cuda
@@ -209,3 +212,50 @@ def test_training_on_the_host_is_that_on_the_device(first, fused):
             scaler.update()
         found.append([each.detach().clone() for each in model.parameters()])
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_the_pinned_memory_of_a_deleted_model_is_room_for_the_next(monkeypatch):
+    def held():
+        return torch.cuda.host_memory_stats()["allocated_bytes.current"]
+
+    ckconf.apply(model := stack().cuda(), policy("cpu"))
+    del model
+    gc.collect()
+    torch.cuda.synchronize()
+    limit = held()
+    monkeypatch.setattr(room, "available_host_bytes", lambda: limit - held())
+    ckconf.apply(model := stack().cuda(), policy("cpu"))
+    assert away(model) and held() <= limit
+
+
+def test_a_fused_update_with_moments_of_another_dtype_runs_on_the_device():
+    model = stack(depth=2).requires_grad_().cuda()
+    ckconf.apply(model, "offload_optimizer")
+    weight = model.head.weight
+    moments = [torch.zeros_like(weight, dtype=torch.bfloat16) for _ in range(2)]
+    model(batch("cuda")).backward()
+    lists = [weight], [weight.grad], moments[:1], moments[1:]
+    facts, operands = facts_of(torch.ops.aten._fused_adamw_.default), [each for (each,) in lists]
+    assert not suits_host(facts, lists, {}, operands) and suits_host(facts, lists, {}, operands[:2])
+
+
+def test_weights_that_are_cast_around_each_call_leave_no_copies_on_the_device():
+    def cast(dtype, layer, *_):
+        layer.to(dtype)
+
+    x = torch.ones(4, 512, device="cuda", requires_grad=True)
+    nn.functional.linear(x, x, x[0, :4]).sum().backward()
+    start = allocated()
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(64)))
+    model.requires_grad_(False).to("cuda", torch.float16)
+    whole = allocated() - start
+    for block in model:
+        block[0].register_forward_pre_hook(partial(cast, torch.float32))
+        block[0].register_forward_hook(partial(cast, torch.float16))
+    ckconf.apply(
+        model, {"rules": {"blocks": {"match": {"role": "block"}, "offload_weights": "cpu", "mode": "full"}}}
+    )
+    allocated()
+    for _ in range(2):
+        model(x).sum().backward()
+    assert torch.cuda.max_memory_allocated() - start < whole / 2

@@ -1,5 +1,7 @@
 """What estimates, limits and advice make of offloaded weights."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ def loss(model, ids):
     return model(ids)
 
 
+FUSED = partial(torch.optim.AdamW, fused=True)
 STEP = ckconf.Step(batch(), loss)
 
 
@@ -52,6 +55,13 @@ def test_another_models_offloaded_weights_are_not_counted_on_the_device():
 
     whole, away = with_teacher(stack()), with_teacher(offloaded("cpu"))
     assert away.host_bytes == FROZEN_BYTES and away.peak_bytes < whole.peak_bytes - FROZEN_BYTES / 2
+
+
+def test_the_host_counts_the_gradients_and_state_of_a_steps_other_models(link):
+    critic = stack().requires_grad_()
+    ckconf.apply(critic, {"defaults": ["offload_weights", "offload_optimizer"]})
+    step = ckconf.Step(batch(), lambda model, ids: model(ids) + critic(ids), others=[critic], optimizer=FUSED)
+    assert 4 * FROZEN_BYTES <= ckconf.estimate(stack(), step, target="h100").host_bytes < 4.5 * FROZEN_BYTES
 
 
 @pytest.mark.parametrize(

@@ -216,17 +216,6 @@ def test_an_address_that_a_kernel_takes_stays_valid_through_the_call(link):
     assert found == [ctypes.string_at(block.mlp[0].weight.data_ptr(), 64) for block in plain.blocks]
 
 
-def test_taking_a_weights_memory_unseen_is_right_on_a_cpu_and_an_error_over_a_link(store, request):
-    other = torch.empty(0)
-    other.data = offloaded(store).head.weight.data
-    gc.collect(0)
-    if "link" in request.fixturenames:
-        with pytest.raises(RuntimeError, match="offload_weights"):
-            other + 1
-    else:
-        assert torch.equal(other, stack().head.weight)
-
-
 def test_deleting_the_model_frees_the_homes_at_once(link):
     gc.disable()
     try:

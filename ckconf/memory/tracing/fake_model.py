@@ -31,7 +31,7 @@ from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
-from ckconf.runtime.residency.offloaded import Offloaded, Pager, kind_of, offload
+from ckconf.runtime.residency.offloaded import Host, Offloaded, Pager, kind_of, offload, watch
 from ckconf.runtime.residency.offloaded.finding import tensors_of
 from ckconf.runtime.residency.offloaded.tensor import has_no_data
 from ckconf.runtime.tensors import is_offloaded
@@ -56,7 +56,7 @@ class FakeModel:
     roles: Roles  # of the user's model, whose paths are the copy's
     originals: dict[nn.Module, nn.Module]  # the user's module for each of the copy's
     held_optimizers: list[torch.optim.Optimizer]  # copies of those that the step can reach, as from a hook
-    other_pagers: list[Pager]  # of the weights that the step's other models have offloaded
+    other_pagers: list[Pager]  # of what the step's other models have offloaded
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:
@@ -188,8 +188,13 @@ def fake_model(
 
 
 def _offload_alike(originals: dict[nn.Module, nn.Module]) -> list[Pager]:
-    """The trial is not for the step's other models, so their copies' weights go where their own are."""
+    """The trial is not for the step's other models, so their copies' tensors go where their own are."""
     away: defaultdict[Pager, list[list[torch.Tensor]]] = defaultdict(list)
+    hosts: set[Host] = set()
+    for region in runtime.regions(nn.ModuleList(originals)):
+        if region.host is not None and region.module in originals:
+            watch(region.module.parameters(), region.host)
+            hosts.add(region.host)
     for copy, original in originals.items():
         for name, weight in original.named_parameters(recurse=False):
             if part := next((each.part for each in tensors_of(weight) if isinstance(each, Offloaded)), None):
@@ -197,7 +202,7 @@ def _offload_alike(originals: dict[nn.Module, nn.Module]) -> list[Pager]:
     pagers = [Pager(pager.store.kind) for pager in away]
     for weights, pager in zip(away.values(), pagers, strict=True):
         offload(weights, pager)
-    return pagers
+    return [*pagers, *hosts]
 
 
 def label_weights(paths: dict[nn.Module, str]) -> None:

@@ -150,7 +150,8 @@ class Guard:
         if (region.habits.written and self.path in region.habits.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
-            self._live, self._copied = duplicate(tensor), True
+            self._live = OffloadedCopy(tensor).contents() if is_offloaded(tensor) else duplicate(tensor)
+            self._copied = True
         elif is_offloaded(tensor):
             self._probe = OffloadedCopy(tensor)
         elif region.habits.rebound and self.path in region.habits.rebound and is_strided(tensor):

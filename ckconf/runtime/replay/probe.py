@@ -22,6 +22,7 @@ from ckconf._torch.tensors import (
     share_memory_still,
 )
 from ckconf.graph.ops import OpFacts, facts_of, written_tensors
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.finalizer import finalizer
 from ckconf.runtime.offload.ledger import booked_copy
 from ckconf.runtime.offload.stores import fakes_are_cuda
@@ -36,7 +37,7 @@ from ckconf.runtime.tensors import (
     is_offloaded,
     is_parameter,
     is_strided,
-    unseen,
+    memory_of,
 )
 
 # Up to this size, a tensor costs less to copy than to watch.
@@ -200,27 +201,18 @@ class CopyBeforeWrite(Probe):
 
 
 class OffloadedCopy(Probe):
-    """For an offloaded weight, which sees every write to itself. It costs nothing until one comes."""
+    """For an offloaded weight, which sees every write to itself. It takes none of the device's memory."""
 
     def __init__(self, tensor: Any) -> None:
         super().__init__(None)
-        self._original: Any = alias(tensor)
-        self._copy: Tensor | None = None
-        tensor.before_write(self._take_copy)
-
-    def _take_copy(self) -> None:
-        with unseen(self._original.part.is_fake):
-            self._copy = self._original.plain_copy()
+        self._earlier: Tensor = tensor.snapshot()
 
     def differs_from(self, tensor: Tensor) -> bool:
-        return self._copy is not None
+        earlier = self._earlier
+        return memory_of(tensor) is not memory_of(earlier) or Layout.of(tensor) != Layout.of(earlier)
 
-    def contents(self) -> Tensor | None:
-        return self._copy
-
-    def earlier(self) -> Tensor:
-        """The values that the weight had when the probe was made."""
-        return self._original if self._copy is None else self._copy
+    def contents(self) -> Tensor:
+        return self._earlier
 
 
 class WriteWatcher(LeanDispatchMode):

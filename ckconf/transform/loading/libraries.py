@@ -1,4 +1,4 @@
-"""Adapts the libraries that would need room for a whole model, or plain memory for each weight."""
+"""Adapts the libraries that would need room for a whole model."""
 
 import os
 import sys
@@ -10,8 +10,6 @@ from unittest import mock
 
 import torch
 from torch import nn
-
-from ckconf.runtime.residency.offloaded import Offloaded
 
 # Their threads would copy the whole checkpoint to the device before its first weight is set.
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -30,8 +28,6 @@ class Libraries:
             ("transformers.integrations.accelerate", "infer_auto_device_map"): _without_spilling,
             ("diffusers.models.model_loading_utils", "infer_auto_device_map"): _without_spilling,
             ("accelerate.big_modeling", "infer_auto_device_map"): _without_spilling,
-            ("bitsandbytes.nn.modules", "Params4bit"): _from_plain_data,
-            ("bitsandbytes.nn.modules", "Int8Params"): _from_plain_data,
         }
 
     def adapt(self) -> None:
@@ -40,9 +36,6 @@ class Libraries:
             self._replace(sys.modules[module], name, self._waiting.pop((module, name)))
 
     def _replace(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """A function, or a class's constructor."""
-        if isinstance(getattr(owner, name), type):
-            owner, name = getattr(owner, name), "__new__"
         original = getattr(owner, name)
 
         @wraps(original)
@@ -67,15 +60,6 @@ class Libraries:
             return
         self._setting.callback(_set_variable, _ONE_AT_A_TIME, os.environ.get(_ONE_AT_A_TIME))
         _set_variable(_ONE_AT_A_TIME, "1")
-
-
-def _from_plain_data(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A weight that is to be quantized is made of another's memory, which an offloaded one has not got."""
-
-    def plain(value: Any) -> Any:
-        return value.plain_copy() if isinstance(value, Offloaded) else value
-
-    return original(*map(plain, args), **{key: plain(value) for key, value in kwargs.items()})
 
 
 def _set_variable(name: str, value: str | None) -> None:

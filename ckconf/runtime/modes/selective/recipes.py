@@ -143,6 +143,6 @@ def _thaw(arguments: Iterable[Any], bases: dict[Any, Tensor]) -> list[Any]:
         elif kind is Template:
             argument = argument.make()
         elif kind is OffloadedCopy:
-            argument = argument.earlier()
+            argument = argument.contents()
         thawed.append(argument)
     return thawed

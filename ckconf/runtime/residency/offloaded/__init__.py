@@ -22,6 +22,8 @@ The rules:
 - What is on the device follows from the order of ops alone, never from the link's speed. So a slow link costs
   time and never memory, and tensors without data give the peak of a real run.
 - A tensor changes its class only once its new memory has the values, so a failure leaves every weight whole.
+- Tensors that share bytes go on sharing them, whoever holds them: they move together or stay (sharing.py),
+  and `.data =` joins them (assigning.py). Only a graph goes on with the old memory.
 - Code that goes round the dispatcher gets valid memory or an error. See `Offloaded.data_ptr`.
 
 `offload_optimizer` is built of the same parts. A hook (gradients.py) makes each gradient `Offloaded` as
@@ -32,6 +34,7 @@ on them, and those that update an offloaded weight, on the host's memory with to
 meaning, and no optimizer, scaler or clipping has to be known or changed.
 """
 
+from ckconf.runtime.residency.offloaded import assigning as assigning
 from ckconf.runtime.residency.offloaded.finding import offloaded_weights
 from ckconf.runtime.residency.offloaded.gradients import (
     bring_back_gradients,

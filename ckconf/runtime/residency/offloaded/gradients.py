@@ -13,11 +13,12 @@ from ckconf.runtime.layout import Layout
 from ckconf.runtime.residency.offloaded.finding import is_hostable, is_movable
 from ckconf.runtime.residency.offloaded.homes import Home, Unreal
 from ckconf.runtime.residency.offloaded.host import Host, is_off_host
-from ckconf.runtime.residency.offloaded.moving import Extent, bring_back
+from ckconf.runtime.residency.offloaded.moving import bring_back
 from ckconf.runtime.residency.offloaded.owners import refuse_deepspeed
 from ckconf.runtime.residency.offloaded.pager import Part, Weight
 from ckconf.runtime.residency.offloaded.placing import Placement
 from ckconf.runtime.residency.offloaded.room import OPTIMIZER, require_host_memory
+from ckconf.runtime.residency.offloaded.sharing import Extent
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, has_no_data, offloaded_tensor
 from ckconf.runtime.tensors import is_gapless, unseen
 
@@ -44,6 +45,8 @@ class Slot:
 
     def _send(self, parameter: Tensor, gradient: Tensor) -> None:
         layout = Layout.of(gradient)
+        if not is_fake(gradient):
+            Offloaded.follow_assignments()
         with unseen(is_fake(gradient)), torch.inference_mode(False):
             data = Extent(layout.start, layout.stop, [gradient]).bytes()
             part = Part(self._vacant_home(data), gradient.device, self.host, Weight())

@@ -16,6 +16,7 @@ from ckconf._torch.tensors import address_of, is_fake
 from ckconf.devices.cuda.queue import HostPass
 from ckconf.devices.link import Event, Link, Stream
 from ckconf.errors import CkconfError
+from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.directory import default_parent, warn_if_in_ram
 from ckconf.runtime.offload.disk import write_bytes
@@ -77,10 +78,10 @@ class InPlace(Home):
     def __init__(self, source: Tensor) -> None:
         start = int(source.storage_offset())
         super().__init__(source.untyped_storage()[start : start + source.numel()])
-        self._source = source
+        self._whole, self._layout = source.untyped_storage(), Layout.of(source)
 
     def for_keeps(self, on_host: Tensor, device: torch.device) -> Tensor:
-        return self._source
+        return self._layout.on(self._whole)
 
 
 class MappedFile(Home):

@@ -51,6 +51,8 @@ def suits_host(facts: OpFacts, args: Any, kwargs: Any, operands: list[Tensor]) -
     plain = [each for each in operands if not isinstance(each, Offloaded)]
     if not all(map(is_strided, plain)) or kwargs.get("device") not in (None, operands[0].device):
         return False
+    if facts.name.startswith("aten::_fused_") and len({each.dtype for each in operands if each.ndim}) > 1:
+        return False  # only a GPU's kernel takes moments of another dtype
     if facts.writes:  # a home cannot grow, as an `out=` may
         out = kwargs.get("out")
         return out is None or all(
@@ -67,7 +69,7 @@ def run_on_host(
     written = {id(each): each for each in written_tensors(facts, args, kwargs)}
     parts = [part_of(each) for each in written.values() if isinstance(each, Offloaded)]
     for part in parts:
-        part.tell_watchers()
+        part.spare_snapshots()
     if is_unreal := any(map(has_no_data, operands)):
         for part in parts:
             with unseen(True):

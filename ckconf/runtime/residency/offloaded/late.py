@@ -1,11 +1,13 @@
 """Weights that are frozen, made or replaced after the policy has gone on."""
 
+import gc
 from collections.abc import Iterable
 from functools import cache
 
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ckconf._torch.optimizers import has_ranks, is_held_by_autograd
 from ckconf._torch.tensors import is_fake, tensors_sharing
 from ckconf.runtime.residency.offloaded.finding import offloaded_weights, tensors_of
 from ckconf.runtime.residency.offloaded.moving import offload
@@ -15,8 +17,23 @@ from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
 
 def take_late_weights(parameters: Iterable[Tensor], pager: Pager) -> None:
     """Call before a module's first forward, and again once `pager.replacements` has moved."""
-    weights = map(tensors_of, parameters)
-    offload([tensors for tensors in weights if _is_free(tensors) or _is_scattered(tensors, pager)], pager)
+    weights = [each for each in map(tensors_of, parameters) if _is_free(each) or _is_scattered(each, pager)]
+    paused = {id(each[0]) for each in weights if not each[0].requires_grad} & pager.trained_at_first
+    paused &= _in_optimizers() if paused else set()
+    offload([each for each in weights if id(each[0]) not in paused and not is_paused(each[0])], pager)
+
+
+def is_paused(parameter: Tensor) -> bool:
+    """Whether it is frozen on the device while DDP holds it, as under peft's `disable_adapter`."""
+    is_frozen_here = not (parameter.requires_grad or isinstance(parameter, Offloaded))
+    return is_frozen_here and has_ranks() and is_held_by_autograd(parameter)
+
+
+def _in_optimizers() -> set[int]:
+    """Nothing leads from a parameter to its optimizer, which may not have stepped yet."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), optim.Optimizer))
+    groups = (group for each in found for group in vars(each).get("param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}
 
 
 def note_block(module: nn.Module, pager: Pager) -> None:

@@ -98,7 +98,7 @@ class _Data:
         return inspect.getattr_static(Tensor, "data").__get__(parameter, owner)
 
     def __set__(self, parameter: Tensor, value: Tensor) -> None:
-        plain = value.plain_copy() if isinstance(value, Offloaded) else value
+        plain = value.plain_copy() if isinstance(value, Offloaded) and value.part.pager.is_host else value
         inspect.getattr_static(Tensor, "data").__set__(parameter, plain)
 
 

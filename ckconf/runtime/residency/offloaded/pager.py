@@ -4,7 +4,7 @@ import copy
 import statistics
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
@@ -64,7 +64,9 @@ class Part:
         self.home, self.device, self.pager, self.nbytes = home, device, pager, home.storage.nbytes()
         self.is_fake = isinstance(home, Unreal)
         self.data: Tensor | None = None  # the bytes on the device
-        self.watchers: list[weakref.WeakMethod[Callable[[], None]]] = []  # to call before the next write
+        # The storages of the tensors that lie in it, and of those that are to keep its present values.
+        self.shells: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.snapshots: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.is_changed = False
         self.host: Pager | None = None  # for a weight that an optimizer updates on the host
         self._writer: Stream | None = None
@@ -82,13 +84,17 @@ class Part:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Part":
         pager = copy.deepcopy(self.pager, memo)
-        with unseen(self.is_fake):
+        return self.copied(pager, copy.deepcopy(self.weight, memo), self.pager.nbytes - pager.nbytes)
+
+    def copied(self, pager: "Pager", weight: Weight, expected: int = 0) -> "Part":
+        """The same bytes in a home of their own."""
+        with unseen(self.is_fake), torch.inference_mode(False):
             source = self.on_host()
             if self.home.is_direct and pager.store.kind == "cpu":
                 source = source.clone()
-            home = pager.store.home_for(source, self.device, self.pager.nbytes - pager.nbytes)
+            home = pager.store.home_for(source, self.device, expected)
         self.home.page_out()
-        return Part(home, self.device, pager, copy.deepcopy(self.weight, memo))
+        return Part(home, self.device, pager, weight)
 
     def fetch(self) -> Tensor:
         if self.data is None:
@@ -105,11 +111,13 @@ class Part:
             raise
         return data
 
-    def tell_watchers(self) -> None:
-        while self.watchers:
-            if (watcher := self.watchers[-1]()) is not None:
-                watcher()
-            self.watchers.pop()
+    def spare_snapshots(self) -> None:
+        """Call before the bytes change."""
+        if shells := list(self.snapshots):
+            spare = self.copied(self.pager, Weight())
+            for shell in shells:
+                shell.part = spare  # type: ignore[attr-defined]
+            self.snapshots.clear()
 
     def note_write(self) -> None:
         """Call after `ready`, before an op writes to the bytes."""
@@ -156,6 +164,7 @@ class Pager:
     def __init__(self, kind: Kind, directory: Path | None = None) -> None:
         self.store = Store(kind, directory)
         self.replacements = 0  # of its parameters by others
+        self.trained_at_first: set[int] = set()  # ids of the parameters that stayed for that reason
         self._blocks: dict[int, list[Weight]] = {}
         self.parts: weakref.WeakSet[Part] = weakref.WeakSet()
         self.lock = threading.RLock()  # each GPU's backward has a thread of its own

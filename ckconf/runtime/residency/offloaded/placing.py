@@ -8,12 +8,13 @@ from types import MappingProxyType
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.tensors import is_fake
+from ckconf._torch.tensors import base_of, is_fake
 from ckconf.errors import CkconfError
 from ckconf.runtime.residency.offloaded.finding import held_by, is_movable, offloaded_weights, tensors_of
-from ckconf.runtime.residency.offloaded.late import follow_replacements
-from ckconf.runtime.residency.offloaded.moving import bring_back, extents_of, offload
+from ckconf.runtime.residency.offloaded.late import follow_replacements, is_paused
+from ckconf.runtime.residency.offloaded.moving import bring_back, offload
 from ckconf.runtime.residency.offloaded.pager import Pager
+from ckconf.runtime.residency.offloaded.sharing import Extent, aliases_of, can_follow, extents_of
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
 
 Placement = dict[Pager, list[list[Tensor]]]  # each pager's weights
@@ -41,7 +42,9 @@ def wanted_placement(
     for module in filter(pagers.__contains__, model.modules()):
         for parameter in module.parameters():
             pager = trained.get(parameter) if parameter.requires_grad else pagers[module]
-            if pager is not None and (tensors := tensors_of(parameter)):
+            if pager is None:
+                pagers[module].trained_at_first.add(id(parameter))
+            elif not is_paused(parameter) and (tensors := tensors_of(parameter)):
                 wanted[id(parameter)] = pager, tensors
     owners = {id(tensor): key for key, (_, tensors) in wanted.items() for tensor in tensors}
     state = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
@@ -51,9 +54,11 @@ def wanted_placement(
     fixed = {id(each) for each in others if each.requires_grad and id(each) not in wanted}
     fixed |= {id(each) for each in model.buffers()}
     candidates = [*(tensor for _, tensors in wanted.values() for tensor in tensors), *others]
-    for extent in extents_of(each for each in candidates if isinstance(each, Offloaded) or is_movable(each)):
+    extents = extents_of(each for each in candidates if isinstance(each, Offloaded) or is_movable(each))
+    outside = aliases_of([each for each in extents if not isinstance(each.tensors[0], Offloaded)])
+    for extent in extents:
         keys = [owners[id(each)] for each in extent.tensors if id(each) in owners]
-        if not fixed.isdisjoint(map(id, extent.tensors)):
+        if not fixed.isdisjoint(map(id, extent.tensors)) or _is_kept(extent, outside.get(extent, [])):
             for key in keys:
                 wanted.pop(key, None)
         elif keys and keys[0] in wanted:
@@ -62,6 +67,14 @@ def wanted_placement(
     for pager, tensors in wanted.values():
         placement[pager].append(tensors)
     return placement
+
+
+def _is_kept(extent: Extent, outside: list[Tensor]) -> bool:
+    """By a tensor outside the model. What a quantized weight's parts were cut from is only held by them."""
+    bases = {id(base_of(each)) for each in extent.tensors}
+    return any(
+        each.requires_grad or not can_follow(each, extent) for each in outside if id(each) not in bases
+    )
 
 
 def place(model: nn.Module, placement: Placement) -> None:

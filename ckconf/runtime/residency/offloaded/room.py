@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ckconf._torch.streams import free_idle_pinned_memory
 from ckconf.errors import CkconfError
 
 _MEMINFO, _CGROUP = Path("/proc/meminfo"), Path("/sys/fs/cgroup")
@@ -27,6 +28,9 @@ OPTIMIZER = Need("offload_optimizer", "Offload fewer modules, or train fewer par
 def require_host_memory(nbytes: int, need: Need = WEIGHTS) -> None:
     """Pinned memory cannot be swapped out, so asking for too much gets the process killed."""
     if (room := available_host_bytes()) is not None and nbytes > room:
+        free_idle_pinned_memory()  # torch's pool keeps what an earlier model had
+        room = available_host_bytes()
+    if room is not None and nbytes > room:
         raise CkconfError(
             f"{need.key}: cpu needs {_size(nbytes)} of host memory{need.purpose}, and {_size(room)} is "
             f"available. {need.way_out}. If more is available, set {_OVERRIDE} to it."

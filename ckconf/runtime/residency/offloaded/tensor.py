@@ -37,14 +37,14 @@ _CPU = torch.device("cpu")
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _ON_LISTS = ("aten::_foreach_", "aten::_amp_foreach_", "aten::_fused_ada", "aten::_fused_sgd")
 _NO_ADDRESS = (
-    "This tensor has the memory of a weight that `offload_weights` keeps off the device, as after "
-    "`other.data = weight.data` or in an extension that torch's dispatcher does not call. Use "
-    "`weight.clone()` there, or leave the weight's module out of the rule."
+    "This tensor has the memory of a weight that `offload_weights` keeps off the device, as in an "
+    "extension that torch's dispatcher does not call. Use `weight.clone()` there, or leave the weight's "
+    "module out of the rule."
 )
 _ON_HOST = (
     "This tensor has the memory of a gradient or of optimizer state that `offload_optimizer` keeps on the "
-    "host, as after `other.data = tensor` or in an extension that torch's dispatcher does not call. Use "
-    "`other.data.copy_(tensor)` there, or an optimizer of torch ops such as `torch.optim.AdamW`."
+    "host, as in an extension that torch's dispatcher does not call. Use `tensor.clone()` there, or an "
+    "optimizer of torch ops such as `torch.optim.AdamW`."
 )
 
 
@@ -53,8 +53,10 @@ class Offloaded(Tensor):
 
     is_offloaded = True
     kind: ClassVar[type[Tensor] | None] = None  # the class that it had, unless that is Tensor or Parameter
-    # Gives a tensor the values of a plain one, and leaves it offloaded. moving.py sets it.
+    # assigning.py sets these. The first gives a tensor the memory of a plain one.
     assign: ClassVar[Callable[["Offloaded", Tensor], None]]
+    follow_assignments: ClassVar[Callable[[], None]]
+    bring_back: ClassVar[Callable[[Iterable[Tensor]], None]]
     __torch_function__ = no_torch_function
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +75,8 @@ class Offloaded(Tensor):
         facts, kwargs = facts_of(op), kwargs or {}
         if facts.name.startswith(_ON_LISTS) and len(args[0]) > 1:
             return _one_by_one(facts, args, kwargs)
+        if facts.name.startswith("aten::set_") and len(args) > 1 and isinstance(args[1], Offloaded):
+            return _set(facts, args, kwargs)
         host = _host_for(facts, args, kwargs)
         if host is not None and (result := host.run(facts, args, kwargs)) is not NotImplemented:
             return result
@@ -80,10 +84,12 @@ class Offloaded(Tensor):
         result = NotImplemented if handler is None else handler(facts, args, kwargs)
         return _run_on_copies(facts, args, kwargs) if result is NotImplemented else result
 
-    def before_write(self, method: Callable[[], None]) -> None:
-        """Call a bound method, if its object still lives, before the bytes next change or are replaced."""
-        part = part_of(self)
-        part.watchers = [each for each in part.watchers if each() is not None] + [weakref.WeakMethod(method)]
+    def snapshot(self) -> Tensor:
+        """A tensor that keeps these values. It takes no memory until they change, and then a home's."""
+        if self.is_conj() or self.is_neg():
+            return self.plain_copy()
+        with unseen(part_of(self).is_fake):
+            return offloaded_tensor(part_of(self), Layout.of(self), is_snapshot=True)
 
     def plain_copy(self) -> Tensor:
         """A plain tensor on the device with these values and strides. It does not count as a use."""
@@ -104,7 +110,6 @@ class Offloaded(Tensor):
         part = part_of(self)
         if isinstance(value, Offloaded) and value.part is part and Layout.of(value) == Layout.of(self):
             return
-        part.tell_watchers()
         if not isinstance(value, Offloaded):
             Offloaded.assign(self, value)
         elif value.part.pager.is_host and not part.pager.is_host:
@@ -163,7 +168,10 @@ class Offloaded(Tensor):
         return f"{prefix}{host_view(self)!r}, offloaded from {self.device}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        part = copy.deepcopy(part_of(self), memo)
+        if isinstance(self, nn.Parameter) and kind_of(self).__deepcopy__ is nn.Parameter.__deepcopy__:
+            part = part_of(self).__deepcopy__(memo)  # which clones, whatever shares the memory
+        else:
+            part = copy.deepcopy(part_of(self), memo)
         twin = memo[id(self)] = offloaded_tensor(part, Layout.of(self), type(self))
         vars(twin).update(copy.deepcopy(vars(self), memo))
         twin.requires_grad_(self.requires_grad)
@@ -234,7 +242,9 @@ def class_for(kind: type[Tensor]) -> type[Offloaded]:
     return type(kind.__name__, (_OfSubclass, kind), {"kind": kind})
 
 
-def offloaded_tensor(part: Part, layout: Layout, cls: type[Offloaded] = Offloaded) -> Offloaded:
+def offloaded_tensor(
+    part: Part, layout: Layout, cls: type[Offloaded] = Offloaded, *, is_snapshot: bool = False
+) -> Offloaded:
     """A new tensor in `part`. On a CPU it has the home's memory, so code that takes its address works."""
     shape, strides, offset, dtype, _ = layout
     with hidden_from_modes(), torch.inference_mode(False):
@@ -247,7 +257,8 @@ def offloaded_tensor(part: Part, layout: Layout, cls: type[Offloaded] = Offloade
                 forbid_data_access(hollow)
             else:
                 forbid_reading(hollow, _ON_HOST if part.pager.is_host else _NO_ADDRESS)
-        _storage_of(hollow).part = part
+        (shell := _storage_of(hollow)).part = part
+        (part.snapshots if is_snapshot else part.shells).add(shell)
         return make_subclass(cls, hollow)  # type: ignore[no-any-return]
 
 
@@ -320,7 +331,7 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     if facts.is_custom and any(part.pager.is_host for part in parts.values()) and is_stepping():
         written = tensors  # an optimizer's own op may not say what it writes to
     for key in written:
-        parts[key].tell_watchers()
+        parts[key].spare_snapshots()
     copies: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for pager in dict.fromkeys(part.pager for part in parts.values()):
@@ -413,6 +424,16 @@ def _reshape(facts: OpFacts, args: Any, kwargs: Any) -> Any:
         with hidden_from_modes():
             op(*args, **kwargs)
     return args[0]
+
+
+def _set(facts: OpFacts, args: Any, kwargs: Any) -> Any:
+    """`tensor.set_(offloaded)` shares memory. A plain tensor cannot change its class in its own op."""
+    tensor, source, *layout = args
+    if isinstance(tensor, Offloaded) and not layout:
+        tensor.data = source
+        return tensor
+    Offloaded.bring_back([source := source.detach()])
+    return facts.run(tensor, source, *layout, **kwargs)
 
 
 def _like(facts: OpFacts, args: Any, kwargs: Any) -> Any:
