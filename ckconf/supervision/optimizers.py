@@ -10,44 +10,68 @@ from torch.optim import Optimizer
 
 
 def unwrapped(optimizers: Iterable[Any]) -> list[Optimizer]:
-    """The optimizers inside accelerate's and Lightning's wrappers, less those with nothing to update."""
-    found = []
+    """Those that update weights, each once: not accelerate's or Lightning's wrappers, nor one such as SAM."""
+    found: list[Optimizer] = []
     for optimizer in optimizers:
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         if isinstance(optimizer, Optimizer) and optimizer.param_groups:
-            found.append(optimizer)
-    return found
+            inner = _inner(optimizer).values()
+            only_wraps = inner and _weights([optimizer]) <= _weights(inner)
+            found += unwrapped(inner) if only_wraps else [optimizer]
+    parts = [each for optimizer in found for each in _inner(optimizer).values()]
+    return [each for each in dict.fromkeys(found) if each not in parts]
+
+
+def _inner(optimizer: Optimizer) -> dict[str, Optimizer]:
+    held = vars(optimizer).items()
+    return {name: each for name, each in held if isinstance(each, Optimizer) and each is not optimizer}
+
+
+def _weights(optimizers: Iterable[Optimizer]) -> set[int]:
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    return {id(weight) for group in groups for weight in group["params"]}
 
 
 def rebuilt(optimizers: Sequence[Optimizer], trainable: Sequence[nn.Parameter]) -> Callable[..., Any] | None:
-    """For `Step`: builds optimizers with the classes, groups and attributes of the trainer's own.
-
-    Each is constructed, since that may make its state. Then it is given the real one's attributes, since
-    `defaults` need not have every setting: bitsandbytes keeps the width of its state elsewhere.
-    """
+    """For `Step`: builds optimizers with the classes, groups and attributes of the trainer's own."""
     places = {id(parameter): place for place, parameter in enumerate(trainable)}
-    recipes = []
-    for optimizer in optimizers:
-        groups = [
+    recipes = [_Recipe(each, places) for each in optimizers if not _weights([each]).isdisjoint(places)]
+    return (lambda parameters: [each.build(parameters) for each in recipes]) if recipes else None
+
+
+class _Recipe:
+    """An optimizer without its state, and with its weights' `places` for the weights."""
+
+    def __init__(self, optimizer: Optimizer, places: Mapping[int, int]) -> None:
+        self._kind, self._arguments = type(optimizer), _arguments(optimizer)
+        self._attributes = _attributes(optimizer)
+        self._inner = {name: _Recipe(each, places) for name, each in _inner(optimizer).items()}
+        self._groups = [
             {key: value for key, value in group.items() if key != "param_names"}
             | {"params": [places[id(each)] for each in group["params"] if id(each) in places]}
             for group in optimizer.param_groups
         ]
-        if any(group["params"] for group in groups):
-            recipes.append((type(optimizer), groups, _arguments(optimizer), _attributes(optimizer)))
 
-    def build(parameters: Sequence[nn.Parameter]) -> list[Optimizer]:
-        made = []
-        for kind, groups, arguments, attributes in recipes:
-            filled = [
-                group | {"params": [parameters[place] for place in group["params"]]} for group in groups
-            ]
-            made.append(kind(filled, **arguments))
-            vars(made[-1]).update(attributes)
+    def build(self, parameters: Sequence[nn.Parameter]) -> Optimizer:
+        """By the constructor if that takes the groups back, since it may make the state.
+
+        Then come the real one's attributes, since `defaults` need not have every setting: bitsandbytes keeps
+        the width of its state elsewhere.
+        """
+
+        def groups() -> list[dict[str, Any]]:
+            return [each | {"params": [parameters[n] for n in each["params"]]} for each in self._groups]
+
+        try:
+            made = self._kind(groups(), **self._arguments)
+        except Exception:
+            made = object.__new__(self._kind)
+            vars(made).update(self._attributes)
+            Optimizer.__init__(made, groups(), {})
+            vars(made).update({name: each.build(parameters) for name, each in self._inner.items()})
+        vars(made).update(self._attributes)
         return made
-
-    return build if recipes else None
 
 
 def _arguments(optimizer: Optimizer) -> dict[str, Any]:

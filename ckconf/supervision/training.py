@@ -55,7 +55,7 @@ class Training:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return [each for reference in self._optimizers if (each := reference()) is not None]
+        return unwrapped(reference() for reference in self._optimizers)
 
     @property
     def optimizer_bytes(self) -> int:

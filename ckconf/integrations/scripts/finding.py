@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ckconf.errors import CkconfError
 from ckconf.memory.stacks import unfollowed_stack
+from ckconf.memory.tracing.copier import is_copy
 
 
 def trained_by(optimizers: Sequence[Optimizer]) -> set[int]:
@@ -36,7 +37,8 @@ def share_of(module: nn.Module, trained: set[int]) -> set[int]:
 
 
 def is_frozen(module: nn.Module) -> bool:
-    return not any(parameter.requires_grad for parameter in module.parameters())
+    """Whether it has weights, of which none trains."""
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
 def holds(module: nn.Module, inner: nn.Module) -> bool:
@@ -46,9 +48,8 @@ def holds(module: nn.Module, inner: nn.Module) -> bool:
 def live_modules() -> list[nn.Module]:
     gc.collect()
     # By type, since `isinstance` would ask lazy proxies for their class. Some modules are still being built.
-    return [
-        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "training" in vars(each)
-    ]
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    return [each for each in modules if "training" in vars(each) and not is_copy(each)]
 
 
 def live_roots() -> list[nn.Module]:

@@ -20,19 +20,21 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset
 
 from ckconf._torch.copying import gradient_hooks, scripted_copy
 from ckconf._torch.estimating import inner_tensors
 from ckconf.memory.tracing import namespaces
 from ckconf.memory.tracing.cached import with_own_cache
 from ckconf.memory.tracing.namespaces import Variable, is_users
+from ckconf.memory.tracing.records import Records
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
 from ckconf.runtime.replay.scope import CACHED_FUNCTION
 
-# A model may point at its trainer, and that at a data set. Past these bounds, data is shared.
-_MOST_RECORDS = 1_000  # in a list
-_MOST_OBJECTS = 1_000_000
+# A model may point at its trainer, and that at a data set. 
+_MOST_RECORDS = 1_000  # in a list. More are copied only as they are read.
+_MOST_OBJECTS = 1_000_000  # the rest are shared
 _LARGEST_ARRAY_BYTES = 2**24
 
 _HEAP_TYPE = 1 << 9
@@ -45,6 +47,13 @@ _MACHINERY = (
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _PLAIN_ITERATORS: tuple[type, ...] = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
+
+_MODULE_COPIES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+def is_copy(module: nn.Module) -> bool:
+    """Whether a trace made it. An exception's traceback, for one, keeps such modules alive."""
+    return _MODULE_COPIES.get(id(module)) is module
 
 
 class Copier:
@@ -62,12 +71,12 @@ class Copier:
         self._states: list[Callable[[], object]] = []  # last, and inner objects first
         self._variables: dict[tuple[int, str], Variable] = {}
         self._kept: list[Any] = []  # copies that only a weak reference may reach
-        self._shares_records = True
+        self._defers_records = True
         self._machinery: tuple[str, ...] = ()  # further packages whose objects are not entered
 
     def __call__(self, value: Any, *, whole: Any = None) -> Any:
         """The copy of `value`. `whole` is a part of it, such as the batch, of which no data may be shared."""
-        for root, self._shares_records in ((whole, False), (value, True)):
+        for root, self._defers_records in ((whole, False), (value, True)):
             self._walk(root)
         for fill in (*self._attributes, *self._items, *reversed(self._states)):
             fill()
@@ -112,6 +121,8 @@ class Copier:
         kind = type(value)
         if kind in (dict, OrderedDict, set) and not value:  # a module has a dozen
             self._copies[id(value)] = kind()
+        elif kind is Records or (kind is list and self._defers_records and _is_data(value)):
+            self._copies[id(value)] = Records(list.copy(value), _with_same_tensors)
         elif issubclass(kind, Tensor):
             self._tensor(value)
         elif kind is FunctionType:
@@ -202,7 +213,7 @@ class Copier:
         self._pending.append(kind)
         if issubclass(kind, nn.Module) and (scripted := scripted_copy(value)):
             new, parts, assign = scripted
-            self._copies[id(value)] = new
+            self._copies[id(value)] = _MODULE_COPIES[id(new)] = new
             self._part(new, ATTRIBUTES, parts, lambda _, items: [assign(*item) for item in items.items()])
             return
         if (new := _empty_like(value)) is None:
@@ -217,6 +228,8 @@ class Copier:
         if is_bare and not is_users(kind.__module__):  # a marker, which a library knows by identity
             return
         self._copies[id(value)] = new
+        if issubclass(kind, nn.Module):
+            _MODULE_COPIES[id(new)] = new
         if issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(new)
         for part, items in contents:
@@ -234,12 +247,8 @@ class Copier:
             return
         copy_of, write = self._copy_of, write or part.write
         if isinstance(items, list):
-            is_data = len(items) > _MOST_RECORDS and issubclass(type(items[0]), (*CONTAINERS, tuple))
-            if is_data and self._shares_records:
-                write(new, items)
-            else:
-                self._queue(items)
-                self._items.append(lambda: write(new, [*map(copy_of, items)]))
+            self._queue(items)
+            self._items.append(lambda: write(new, [*map(copy_of, items)]))
             return
         self._queue(itertools.chain(items, items.values()))
         is_named = part is ATTRIBUTES or not isinstance(new, CONTAINERS)
@@ -293,6 +302,15 @@ class _Unreadable:
         raise UnknownValueError("it reads from an iterator, whose items the real steps would then miss")
 
 
+def _is_data(items: list[Any]) -> bool:
+    return len(items) > _MOST_RECORDS and issubclass(type(items[0]), (*CONTAINERS, tuple))
+
+
+def _with_same_tensors(record: Any) -> Any:
+    """The tracer stands in for those itself, as it meets them."""
+    return Copier(lambda tensor: tensor)(record)
+
+
 def _is_users_cache(cached: Any) -> bool:
     return type(cached.__wrapped__) is FunctionType and is_users(cached.__wrapped__.__module__)
 
@@ -340,6 +358,8 @@ def _plain_base(cls: type) -> Any:
     """The built-in class whose instances this one's are, with attributes added. None for machinery."""
     base = next(each for each in cls.__mro__ if each in _PLAIN_BASES or not each.__flags__ & _HEAP_TYPE)
     homes = [str(each.__module__) for each in cls.__mro__]
+    if issubclass(cls, Dataset | Sampler | DataLoader) and cls is not TensorDataset:  # they may draw or count
+        homes = [home for home in homes if not home.startswith("torch.utils.data")]
     is_machinery = hasattr(cls, "__del__") or any(  # a copy's `__del__` would close the original's files
         home.startswith(_MACHINERY) or home.partition(".")[0] in sys.stdlib_module_names - _PLAIN_HOMES
         for home in homes

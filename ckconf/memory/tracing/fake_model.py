@@ -215,6 +215,7 @@ def label_weights(paths: dict[nn.Module, str]) -> None:
 
 def _deactivate(tracer: Tracer) -> None:
     tracer.active = False
+    tracer.observers.clear()  # or they would hold the copies, in a cycle that the collector cannot see
     tracer.forget_adopted()
     for tensor, grad in tracer.external_tensors.values():
         tensor.grad = grad
