@@ -45,10 +45,34 @@ class SupervisingHooks(Adapter):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if not _drives_the_loop(pl_module.validation_step):
-            indices = (batch_idx, dataloader_idx)
-            loss = partial(_output, pl_module, "validation_step", "val_step_context", indices)
-            self._before_batch(Step(batch, loss, gradients=False))
+        self._evaluates(pl_module, "validation_step", "val_step_context", batch, batch_idx, dataloader_idx)
+
+    def on_test_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._evaluates(pl_module, "test_step", "test_step_context", batch, batch_idx, dataloader_idx)
+
+    def on_predict_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._evaluates(pl_module, "predict_step", "predict_step_context", batch, batch_idx, dataloader_idx)
+
+    def _evaluates(self, pl_module: Any, hook: str, context: str, batch: Any, *indices: int) -> None:
+        if not _drives_the_loop(getattr(pl_module, hook)):
+            self._before_batch(
+                Step(batch, partial(_output, pl_module, hook, context, indices), gradients=False)
+            )
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._begins_evaluation(pl_module, lambda: self._start(Training(pl_module), None))
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self.supervisor.pause()
+
+    on_validation_start = on_predict_start = on_test_start
+    on_validation_end = on_predict_end = on_test_end
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self.supervisor.finish()

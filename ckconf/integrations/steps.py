@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from torch import nn
 from ckconf._torch.autograd import in_backward
 from ckconf.memory import Step
 from ckconf.memory.state import Holdings
-from ckconf.supervision.batches import Arguments, CallLoss
+from ckconf.supervision.batches import LAST_OUTPUT, Arguments, CallLoss, without_floats
 from ckconf.supervision.isolation import autocast_dtype
 from ckconf.supervision.supervisor import Supervisor
 
-_MOST_CALLS = 8  # in one estimate. A loop may call a cell a thousand times before its backward.
+# A loop may call a cell a thousand times before its backward. So past this many, the calls are estimated
+# each time that their number has doubled, and all of them as the step ends.
+_FEW_CALLS = 8
 
 
 class CallWatcher:
@@ -39,6 +42,7 @@ class _Call:
 
     module: nn.Module
     arguments: Arguments | None
+    output: weakref.ref[torch.Tensor] | None = None
 
     def __call__(self, gradients: Any) -> None:
         self.arguments = None
@@ -52,18 +56,21 @@ class Calls:
     ) -> None:
         self._supervisor, self._accumulate, self._when = supervisor, accumulate, when
         self._device = supervisor.training.device
-        self._watched: set[nn.Module] = set()
+        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._outermost: nn.Module | None = None
         self._latest: _Call | None = None
         self._waiting: list[weakref.ref[_Call]] = []
+        self._unreported: tuple[list[tuple[nn.Module, Any]], torch.dtype | None] | None = None
+        supervisor.unreported_calls = self._take_unreported
 
-    def watch(self, module: nn.Module) -> None:
+    def watch(self, module: nn.Module, within: nn.Module | None = None) -> None:
+        """The supervised model that it is `within` then lives as long as it does."""
         if module not in self._watched:
             self._watched.add(module)
             before = module.register_forward_pre_hook(
                 CallWatcher(self._before), prepend=True, with_kwargs=True
             )
-            after = module.register_forward_hook(CallWatcher(self._after), always_call=True)
+            after = module.register_forward_hook(CallWatcher(partial(self._after, within)), always_call=True)
             for hook in before, after:
                 self._supervisor.hooks.callback(hook.remove)
 
@@ -75,35 +82,37 @@ class Calls:
         gradients = torch.is_grad_enabled()
         live = [call for each in self._waiting if (call := each()) and call.arguments]
         self._waiting = [weakref.ref(call) for call in live]
-        earlier = live if gradients else []
-        if len(earlier) < _MOST_CALLS:
-            step = Step(
-                [*(call.arguments for call in earlier), (args, kwargs)],
-                CallLoss([*(call.module for call in earlier), module]),
-                autocast=autocast_dtype(self._device),
-                accumulate=self._accumulate,
-                gradients=gradients,
+        earlier = [(call.module, call.arguments) for call in live if gradients]
+        count, autocast = len(earlier) + 1, autocast_dtype(self._device)
+        last = live[-1].output if earlier else None
+        if last and args and (output := last()) is not None and args[0] is output:
+            args = (LAST_OUTPUT, *args[1:])
+        latest = _Call(module, without_floats((args, kwargs))) if gradients else None
+        if count <= _FEW_CALLS or count.bit_count() == 1:
+            self._supervisor.before_batch(
+                self._step([*earlier, (module, (args, kwargs))], autocast, gradients)
             )
-            self._supervisor.before_batch(step)
-            self._latest = _Call(module, _without_floats((args, kwargs))) if gradients else None
-        self._outermost = module
+        elif latest and count >= len(self._unreported[0] if self._unreported else ()):
+            self._unreported = [*earlier, (module, latest.arguments)], autocast
+        self._latest, self._outermost = latest, module
 
-    def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _step(
+        self, calls: list[tuple[nn.Module, Any]], autocast: torch.dtype | None, gradients: bool = True
+    ) -> Step:
+        loss = CallLoss([module for module, _ in calls])
+        batch = [arguments for _, arguments in calls]
+        return Step(batch, loss, autocast=autocast, accumulate=self._accumulate, gradients=gradients)
+
+    def _take_unreported(self) -> Step | None:
+        unreported, self._unreported = self._unreported, None
+        return self._step(*unreported) if unreported else None
+
+    def _after(self, within: nn.Module | None, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if module is not self._outermost or not self._supervisor.is_active:
             return
         call, self._latest, self._outermost = self._latest, None, None
         if call and (nodes := [each.grad_fn for each in Holdings(output).tensors if each.grad_fn]):
+            call.output = weakref.ref(output) if isinstance(output, torch.Tensor) else None
             for node in nodes:
                 node.register_prehook(call)
             self._waiting.append(weakref.ref(call))
-
-
-def _without_floats(value: Any) -> Any:
-    """The same arguments with meta tensors for activations, whose memory must not be held."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_floats, value))
-    if type(value) is dict:
-        return {key: _without_floats(item) for key, item in value.items()}
-    if type(value) is torch.Tensor and value.is_floating_point() and value.ndim > 1 and not value.is_nested:
-        return torch.empty_like(value, device="meta", requires_grad=value.requires_grad)
-    return value

@@ -4,18 +4,19 @@ import copy
 import functools
 import gc
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import nn
 from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import has_length
 from transformers.training_args import ParallelMode
 
 from ckconf.errors import BudgetError
 from ckconf.integrations.adapter import Adapter
-from ckconf.integrations.evaluation import longest_evaluation
+from ckconf.integrations.evaluation import batches_kept, evaluation_step, longest_evaluation
 from ckconf.integrations.steps import Calls, CallWatcher
 from ckconf.memory import Placement, Step
 from ckconf.supervision.forecaster import NoEstimate
@@ -40,24 +41,42 @@ class PolicyCallback(Adapter, TrainerCallback):
     limit is not met, `BudgetError` stops the training and the policy comes off.
     """
 
+    def on_init_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
+        if self.supervisor.policy is not None and (trainer := _trainer_of(state)):
+            self.watch_evaluation(trainer)
+
     def on_train_begin(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         # Not before: `train()` may build the model anew, and turns the model's own checkpointing on.
         model, trainer = context["model"], _trainer_of(state)
+        self._begin(args, trainer, model, context["optimizer"])
+        if self.supervisor.is_active:
+            self._watch_calls(args, trainer, model)
+            self._foresees_evaluation = self.supervisor.is_limited and self.supervisor.worst_case is None
+            if trainer:
+                self.watch_evaluation(trainer)
+
+    def watch_evaluation(self, trainer: Any) -> None:
+        """For good, since no callback is told that `evaluate` or `predict` begins."""
+        loop = trainer.evaluation_loop
+        while isinstance(loop, functools.partial) and loop.func is _evaluate:
+            loop = loop.args[-1]
+        trainer.evaluation_loop = functools.partial(_evaluate, self, trainer, loop)
+
+    def _begin(self, args: TrainingArguments, trainer: Any, model: nn.Module, optimizer: Any) -> None:
         held = vars(trainer).values() if trainer else ()
         listed = (each for value in held for each in (value if type(value) is list else [value]))
         others = [each for each in listed if isinstance(each, nn.Module)]
         is_ddp = args.parallel_mode == ParallelMode.DISTRIBUTED and not is_sharded(model)
         self.supervisor.stop()  # or the trainer's methods may still be wrapped
         placement = Placement.replicated(args.world_size if is_ddp else 1)
-        training = Training(model, [context["optimizer"]], others=others, placement=placement)
+        training = Training(model, [optimizer], others=others, placement=placement)
         self._start(training, _obstacle(args))
-        if not self.supervisor.is_active:
-            return
-        shards_another = any(map(is_sharded, parts_apart(others, [model])))
-        traces = bool(trainer) and not shards_another
+        self._shards_another = any(map(is_sharded, parts_apart(others, [model])))
+
+    def _watch_calls(self, args: TrainingArguments, trainer: Any, model: nn.Module) -> None:
+        traces = bool(trainer) and not self._shards_another
         self._traces_loss = {True: traces, False: traces}  # with gradients, and without
-        self._in_traced_loss = False
-        self._foresees_evaluation = self.supervisor.is_limited and self.supervisor.worst_case is None
+        self._in_traced_loss = self._foresees_evaluation = False
         if trainer:
             self._watch(trainer, model, args.gradient_accumulation_steps)
         calls = Calls(
@@ -73,6 +92,30 @@ class PolicyCallback(Adapter, TrainerCallback):
 
     def on_train_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         self.supervisor.finish(is_compiled=args.torch_compile)
+
+    def _begin_evaluation(self, trainer: Any) -> None:
+        """A model that is yet to be sharded gets its policy only after that."""
+        if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+            self._begin(trainer.args, trainer, trainer.model, trainer.optimizer)
+
+    def _counting_predictions(self, trainer: Any, kept: int) -> Callable[..., Any]:
+        """`prediction_step`, with an estimate of all that the trainer would gather of such batches."""
+        supervisor, predict = self.supervisor, trainer.prediction_step
+        beside, traces = supervisor.outside_bytes(), True
+
+        @functools.wraps(predict)
+        def watched(model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+            nonlocal traces
+            if traces and not prediction_loss_only and supervisor.is_active:
+                step = evaluation_step(trainer, inputs, kept, kwargs.get("ignore_keys"))
+                try:
+                    supervisor.before_batch(step, has_fallback=True, beside=beside)
+                except NoEstimate as error:
+                    traces = False
+                    supervisor.record.inform(f"the predictions that are kept go without an estimate: {error}")
+            return predict(model, inputs, prediction_loss_only, *args, **kwargs)
+
+        return watched
 
     def _may_shrink_batch(self, trainer: Any) -> bool:
         """Not on one rank of several, whose peers would go on, nor for a missed `min_saving`."""
@@ -134,6 +177,37 @@ class PolicyCallback(Adapter, TrainerCallback):
 
         supervisor.hooks.enter_context(patch.object(trainer, "training_step", watched_step))
         supervisor.hooks.enter_context(patch.object(trainer, "compute_loss", watched_loss))
+
+
+def _evaluate(
+    callback: PolicyCallback, trainer: Any, loop: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """The trainer's `evaluation_loop`, in training or outside it."""
+    supervisor, model = callback.supervisor, trainer.model
+    if callback not in trainer.callback_handler.callbacks:
+        return loop(*args, **kwargs)
+    if is_alone := callback._begins_evaluation(model, lambda: callback._begin_evaluation(trainer)):
+        callback._watch_calls(trainer.args, trainer, model)
+    given = dict(zip(("dataloader", "description"), args, strict=False)) | kwargs
+    with ExitStack() as stack:
+        is_known = has_length(given["dataloader"]) and not getattr(
+            trainer.args, "predict_with_generate", False
+        )
+        if supervisor.is_active and supervisor.is_limited and is_known and callback._traces_loss[False]:
+            predicts = given.get("description") == "Prediction"
+            kept = batches_kept(trainer.args, len(given["dataloader"]), predicts=predicts)
+            watched = callback._counting_predictions(trainer, kept)
+            stack.enter_context(patch.object(trainer, "prediction_step", watched))
+        try:
+            output = loop(*args, **kwargs)
+        except BaseException:
+            if is_alone:
+                with suppress(BudgetError):  # its record has that
+                    supervisor.pause()
+            raise
+    if is_alone:
+        supervisor.pause()
+    return output
 
 
 def _loss(

@@ -16,7 +16,16 @@ _RANK_KEYS = (
     "measured_reserved_bytes",
     "measured_by_device",
 )
-_NOT_IN_SUMMARY = ("rank", "error", "is_bad_input", "policy_yaml", "regions", "host_bytes", "disk_bytes")
+_NOT_IN_SUMMARY = (
+    "only_evaluates",
+    "rank",
+    "error",
+    "is_bad_input",
+    "policy_yaml",
+    "regions",
+    "host_bytes",
+    "disk_bytes",
+)
 
 
 def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[str]:
@@ -36,7 +45,8 @@ def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[
             figures[1] += f" ({round(measured / estimated - 1, 3) or 0:+.1%})"
         if baseline := report["baseline_peak_bytes"]:
             figures.append(f"without ckconf {format_size(baseline)}")
-        yield f"{rank}peak: {', '.join(figures)}"
+        if not _only_evaluates(report):
+            yield f"{rank}peak: {', '.join(figures)}"
         if peak:
             where = "in a step" if report["peak_is_in_a_step"] else "between steps"
             yield f"{rank}whole run: measured {format_size(peak)}, {where}"
@@ -47,6 +57,10 @@ def closing_lines(reports: Sequence[Document], *, has_failed: bool) -> Iterator[
             yield f"{rank}reserved: estimated {estimated}, measured {measured}"
         if report["rank"] == 0:
             yield from _remarks(report, has_failed)
+
+
+def _only_evaluates(report: Document) -> bool:
+    return report.get("only_evaluates", False)
 
 
 def _remarks(report: Document, has_failed: bool) -> Iterator[str]:
@@ -67,6 +81,7 @@ def _remarks(report: Document, has_failed: bool) -> Iterator[str]:
 def summary_of(reports: Sequence[Document], *, has_failed: bool) -> Document:
     """Of the model that was trained last. `models` has the peaks of each. A failed run is not said to fit."""
     trained = [each for each in reports if "model" in each]
+    trained = [each for each in trained if not _only_evaluates(each)] or trained
     latest = sorted({each["rank"]: each for each in trained}.values(), key=lambda each: each["rank"])
     first = (
         latest[0] if latest else {"model": None, "estimated_peak_bytes": None, "baseline_peak_bytes": None}

@@ -14,6 +14,7 @@ from ckconf.memory import Step
 from ckconf.memory.state import Holdings, leaves_of, nodes_behind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+LAST_OUTPUT = ...  # as a call's first argument: what the call before it returned
 
 
 class SkippedBatch(CkconfError):
@@ -31,9 +32,14 @@ class CallLoss:
     as_cross_entropy: bool = False
 
     def __call__(self, model: nn.Module, calls: Sequence[Arguments]) -> torch.Tensor | None:
-        losses = []
+        losses, fed = [], []
         for count, (module, (args, kwargs)) in enumerate(zip(self.modules, calls, strict=True), start=1):
-            losses += _loss_of(module(*args, **kwargs), self.as_cross_entropy and count == len(calls))
+            output = module(fed.pop(), *args[1:], **kwargs) if fed else module(*args, **kwargs)
+            if count < len(calls) and (following := calls[count][0]) and following[0] is LAST_OUTPUT:
+                fed.append(output)
+            else:
+                losses += _loss_of(output, self.as_cross_entropy and count == len(calls))
+            del output
         if not losses and torch.is_grad_enabled():
             raise SkippedBatch
         return sum(losses[1:], start=losses[0]) if losses else None
@@ -72,9 +78,10 @@ class Extents:
     idle_bytes: int = field(
         default=0, compare=False
     )  # gradients and optimizer state that only wait meanwhile
+    setup: int = field(default=0, compare=False)  # as `Training.setup` gives it
 
     @classmethod
-    def of(cls, step: Step, idle_bytes: int = 0) -> Self:
+    def of(cls, step: Step, idle_bytes: int = 0, setup: int = 0) -> Self:
         tensors = Holdings(step.batch).tensors
         sizes: Counter[Hashable] = Counter()
         for tensor in tensors:
@@ -85,11 +92,11 @@ class Extents:
         called = tuple(map(id, step.loss.modules)) if isinstance(step.loss, CallLoss) else ()
         passes = step.accumulate > 1, step.needs_lead_in
         kind = step.gradients, passes, called, frozenset(sizes), _regular_rows(tensors)
-        return cls(kind, sizes, idle_bytes)
+        return cls(kind, sizes, idle_bytes, setup)
 
     def growth(self, known: "Extents") -> float:
         """The most by which any size is larger than in `known`, as a factor from 1 up."""
-        if self.kind != known.kind:
+        if self.kind != known.kind or self.setup != known.setup:
             return math.inf
         return max([1.0, *(size / max(known.sizes[key], 1) for key, size in self.sizes.items())])
 
@@ -110,3 +117,14 @@ def _regular_rows(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
             steps = (tensor.byte() if tensor.dtype == torch.bool else tensor).diff()
             found.append(torch.stack([(steps == 0).all(), (steps == 1).all()]))
     return tuple(torch.stack([each.to(found[0].device) for each in found]).sum(0).tolist()) if found else ()
+
+
+def without_floats(value: Any) -> Any:
+    """The same arguments with meta tensors for activations, whose memory must not be held."""
+    if type(value) in (list, tuple):
+        return type(value)(map(without_floats, value))
+    if type(value) is dict:
+        return {key: without_floats(item) for key, item in value.items()}
+    if type(value) is torch.Tensor and value.is_floating_point() and value.ndim > 1 and not value.is_nested:
+        return torch.empty_like(value, device="meta", requires_grad=value.requires_grad)
+    return value

@@ -83,7 +83,7 @@ class Forecaster:
         if not (planning and known and self._may_plan_again) or self._plans_for_unseen == _MOST_PLANS:
             return False
         self._plans_for_unseen += 1
-        extents = Extents.of(step, known.extents.idle_bytes)
+        extents = Extents.of(step, known.extents.idle_bytes, self._training.setup(step))
         unseen = peak_bytes - known.estimate.peak_bytes - known.beside - extents.idle_bytes
         planning.unseen_bytes = max(unseen, planning.unseen_bytes + peak_bytes // 100)
         self._plan(step, known.beside + extents.idle_bytes)
@@ -93,7 +93,7 @@ class Forecaster:
     def of_measured(self, step: Step) -> Forecast | None:
         """The batch that was measured need not be one that was validated."""
         extents, needs_baseline = Extents.of(step), self._record.is_published or self._training.is_own
-        for known in self._record.forecasts:
+        for known in reversed(self._record.forecasts):
             if known.extents == extents and (known.baseline or not needs_baseline):
                 return known
         with suppress(NoEstimate, SkippedBatch), self._tracing(warns=False):
@@ -139,8 +139,9 @@ class Forecaster:
                 break
         else:
             return False
-        self._planning.tiles = tiles
+        self._planning.tiles, compared = tiles, record.compared
         self._adopt(policy)
+        record.compared = compared  # there may be no later step to take its place
         record.inform(
             f"planned again, with the tiles that evaluation needs: {', '.join(r.name for r in tiles)}."
         )
@@ -149,6 +150,7 @@ class Forecaster:
     def _adopt(self, policy: Policy) -> None:
         self._record.policy, self._record.forecasts, self._record.compared = policy, [], None
         self._installation.apply(self._training.models)
+        self._installation.is_untried = True
 
     def _hold_to_limits(self, step: Step, extents: Extents, beside: int, is_first: bool) -> Forecast:
         record, training = self._record, self._training
@@ -187,6 +189,7 @@ class Forecaster:
             gradients=step.gradients,
             is_early=not self.has_stepped,
             is_partial=isinstance(step.loss, CallLoss),
+            remedy=getattr(step.loss, "remedy", ""),
         )
 
     @contextmanager

@@ -23,6 +23,7 @@ from ckconf.errors import CkconfError
 from ckconf.memory.away import weights_away
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 from ckconf.runtime.offload.ledger import Kind
+from ckconf.supervision.prelude import Prelude
 from ckconf.supervision.training import Training
 
 # With no limit to hold, a CPU's run is followed for this many allocations, which cost a few seconds.
@@ -80,7 +81,7 @@ class RunMeter:
     Peaks leave out the libraries' `workspace_bytes`, as estimates do.
     """
 
-    def __init__(self, training: Training, *, is_thorough: bool) -> None:
+    def __init__(self, training: Training, *, is_thorough: bool, prelude: Prelude | None = None) -> None:
         self.peak_bytes: int | None = None
         self.reserved_bytes: int | None = None
         self.by_device: dict[str, int] = {}
@@ -98,6 +99,16 @@ class RunMeter:
         self._stretch: _Stretch | None = None
         self._unread: Reading | None = None
         self._stack = ExitStack()
+        self._prelude_bytes = 0
+        if prelude is not None:
+            prelude.read()
+            self._prelude_bytes, self.ran_out = prelude.peak_bytes, prelude.ran_out
+
+    def take_prelude(self) -> int:
+        """Counts the peak before training into the run's. Gives it the first time, and then 0."""
+        peak, self._prelude_bytes = max(self._prelude_bytes - self.workspace_bytes, 0), 0
+        self.peak_bytes = max(self.peak_bytes or 0, peak) or None
+        return peak
 
     def outside_bytes(self, training: Training, batch: Any) -> int:
         """What the device now holds that an estimate does not count. A CPU shows only the other models."""
@@ -110,7 +121,7 @@ class RunMeter:
     def open(self, batch: Any, *, is_step: bool, is_compared: bool) -> None:
         """Begins a stretch, unless one is open. Only one that `is_compared` need have `step_bytes`."""
         training = self._training()
-        if self._stretch is not None or self._is_off or training is None:
+        if self._stretch is not None or self._is_off or training is None or not training.models:
             return
         try:
             self._devices = self._devices or self._find_devices(training)

@@ -18,6 +18,7 @@ from ckconf.report.json_text import Document
 from ckconf.report.messages import say
 from ckconf.supervision.batches import Extents
 from ckconf.supervision.meter import Reading, RunMeter
+from ckconf.supervision.prelude import Prelude
 
 _FIXED = ("parameters", "optimizer state")
 _RAN_OUT = "the device ran out of memory, so the run is not known to fit."
@@ -36,6 +37,7 @@ class Forecast:
     gradients: bool = True
     is_early: bool = False  # it is from before the optimizers had made their state
     is_partial: bool = False  # it is of the models' calls, and not of the trainer's loss
+    remedy: str = ""  # that the step's loss knows of, should it not fit
 
     @cached_property
     def workspace_bytes(self) -> int:
@@ -55,12 +57,14 @@ class Record:
         self.forecasts: list[Forecast] = []
         self.compared: tuple[Forecast | None, int] | None = None  # a step's estimates, and its measured peak
         self.meter: RunMeter | None = None
+        self.prelude: Prelude | None = None  # if what the process did before training is of the run
         self.facts: Document = {}  # of the models, and what the policy does to them
         self.stranded_bytes = 0  # free, but between tensors that last, so that the allocator cannot return it
         self.unchecked: list[str] = []
         self._peak_is_in_a_step: bool | None = None
         self._warnings: list[str] = []
         self._failure: BaseException | None = None
+        self.overrun: BudgetError | None = None  # after which training went on, under another plan
 
     @property
     def is_published(self) -> bool:
@@ -120,6 +124,7 @@ class Record:
                 raise
             raise BudgetError(
                 f"{error} This is with gradients off, in evaluation or generation: give that a smaller batch."
+                f"{forecast.remedy}"
             ) from None
 
     def check_evaluation(self) -> None:
@@ -134,6 +139,8 @@ class Record:
             return
         limits, step = Limits(self.policy), self.highest
         limits.check_host(self.meter.host_bytes, "measured")
+        if is_step or self.forecasts:  # by now a plan has set the limits, and the workspaces are known
+            self.check_before_training()
         if self.meter.ran_out and _RAN_OUT not in self.unchecked:
             self.unchecked.append(_RAN_OUT)
             self.publish()
@@ -155,6 +162,11 @@ class Record:
             context = "It came in a training step."
         more_on_card = step.on_card.peak_bytes - step.estimate.peak_bytes if step and is_step else 0
         limits.check_measured(reading.peak_bytes, more_on_card, context)
+
+    def check_before_training(self) -> None:
+        limits = Limits(self.policy)
+        if self.meter and limits.rooms and (peak := self.meter.take_prelude()):
+            limits.check_measured(peak, 0, "It came before training, as in loading or in caching.")
 
     def close(self) -> None:
         """Ends the measuring, and checks what has run since the last step."""
@@ -200,7 +212,7 @@ class Record:
 
     def report(self) -> Document:
         """This rank's figures, as `report.summary` reads them."""
-        failure = self._failure
+        failure = self._failure or self.overrun
         return {
             "rank": self.rank,
             "error": failure and f"{'strict=true: ' * isinstance(failure, Warning)}{failure}",
@@ -223,7 +235,10 @@ class Record:
             spares += [Fit.of(fit, each.on_card).spare] if (fit := own.capacity(each.on_card)) else []
         if self.meter and (peak := self.meter.peak_bytes) is not None:
             spares += [each.spare(peak) for each in limits.rooms.values()]
-        if self.meter and self.meter.ran_out and min(spares, default=0) >= 0:
+        is_unseen = self.meter and (
+            self.meter.ran_out or self.meter.gap or (self.unchecked and not self.meter.peak_bytes)
+        )
+        if is_unseen and min(spares, default=0) >= 0:
             spares = []
         without_gradients = [each for each in self.forecasts if not each.gradients]
         return {

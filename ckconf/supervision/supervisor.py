@@ -1,7 +1,7 @@
 """Decides which batches to estimate, where the meter's stretches end, and which step to compare."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -15,7 +15,7 @@ from ckconf.memory import Limits, Step, check_measurement
 from ckconf.memory.stacks import obstacle_in
 from ckconf.memory.step import in_trial
 from ckconf.policy import Policy, PolicyLike, format_size, load_policy
-from ckconf.supervision.batches import CallLoss, Extents, SkippedBatch, elements_of
+from ckconf.supervision.batches import CallLoss, Extents, SkippedBatch, elements_of, without_floats
 from ckconf.supervision.cache import Cache
 from ckconf.supervision.forecaster import Forecaster, NoEstimate
 from ckconf.supervision.gradients import Gradients
@@ -50,7 +50,11 @@ def _may_be_decoding(step: Step) -> bool:
 
 def _is_under_way(step: Step) -> bool:
     """Whether the step's earlier calls have already run."""
-    return isinstance(step.loss, CallLoss) and len(step.loss.modules) > 1
+    return _calls_in(step) > 1
+
+
+def _calls_in(step: Step) -> int:
+    return len(step.loss.modules) if isinstance(step.loss, CallLoss) else 1
 
 
 class Supervisor:
@@ -74,20 +78,22 @@ class Supervisor:
         self.worst_case, self._planning, self._offload_dir = worst_case, planning, offload_dir
         self.hooks = ExitStack()  # what the trainer's adapter undoes when supervision ends
         self.record = Record(Policy())
-        self.handle: transform.Handle | None = None  # of the first model
+        self.unreported_calls: Callable[[], Step | None] = lambda: None  # is asked as each step ends
         self.is_steady = False  # a step that is like all later ones has run
-        self._is_started = False
+        self._is_started = self._is_paused = False
 
     @property
     def is_active(self) -> bool:
         """False too while an estimate runs the trainer's code."""
         return self._is_started and not in_trial()
 
-    def start(self, training: Training, record: Record | None = None, *, obstacle: str | None = None) -> None:
-        """Puts the policy on. `obstacle` is why no step can be estimated, if none can."""
+    def start(
+        self, training: Training, record: Record | None = None, *, obstacle: str | None = None
+    ) -> transform.Handle | None:
+        """Puts the policy on the first model. `obstacle` is why no step can be estimated, if none can."""
         self.stop()
         if self.policy is None:
-            return
+            return None
         self.training, self.record = training, (record := record or Record(self.policy))
         self._installation = Installation(training, record, self._offload_dir)
         self._forecaster = Forecaster(self._installation, self._planning)
@@ -103,21 +109,22 @@ class Supervisor:
         self._estimates = {True: estimates, False: estimates}  # by `Step.gradients`
         self._owes_tolerance = self.policy.validate.tolerance is not None or training.is_own
         if self.is_limited or self._owes_tolerance or record.is_published:
-            record.meter = RunMeter(training, is_thorough=self.is_limited)
+            record.meter = RunMeter(training, is_thorough=self.is_limited, prelude=record.prelude)
         obstacle = obstacle_in([training.root]) or obstacle
         with self._guarded():
-            self._installation.apply(training.models, awaits_plan=self._planning is not None)
-            self.handle = self._installation.handles[training.models[0]]
+            self._installation.check_rules()
+            handle, *_ = self._installation.apply(training.models, awaits_plan=self._planning is not None)
             if obstacle is not None:
                 self._go_without_estimate(f"{obstacle}.")
             elif self.worst_case is not None:
                 self._validate(self.worst_case, Extents.of(self.worst_case))
         self._open()
+        return handle
 
     def add_model(self, model: nn.Module) -> None:
         """For one more that gradients pass through. Call it before that model's forward."""
         with self._guarded():
-            self.training.models.append(model)
+            self.training.add_model(model)
             self._installation.apply([model])
 
     def reached_by_gradients(self, step: Step, frozen: Sequence[nn.Module]) -> list[nn.Module]:
@@ -127,26 +134,30 @@ class Supervisor:
         self._open()
         return found
 
-    def before_batch(self, step: Step, *, has_fallback: bool = False) -> None:
+    def before_batch(self, step: Step, *, has_fallback: bool = False, beside: int | None = None) -> None:
         """Estimates the batch if a limit may depend on it. The step's optimizer and others are filled in.
 
         With `has_fallback`, raises `NoEstimate` if the step cannot be traced, and expects another.
+        `beside` is what `outside_bytes` was before the part of the step that has already run.
         """
         if not self.is_active:
             return
+        self._before(self._gradients.counted_in(step), has_fallback, beside)
+
+    def _before(self, step: Step, has_fallback: bool = False, beside: int | None = None) -> None:
         begins_step = step.gradients and self._step is None
         self._calls += not step.gradients
+        self._installation.is_untried &= not begins_step
         if begins_step or (self._step is None and self._calls % _CALLS_IN_A_STRETCH == 0):
             self._read()
         for model in () if _may_be_decoding(step) else self.training.models:
             runtime.reinstate(model)
-        step = self._gradients.counted_in(step)
         try:
             extents = self._extents(step) if self._wants_estimate(step) else None
             if extents and self.record.policy.validate.fits:
                 self._tend_cache(step, extents)
             if extents and not self.record.covers(extents):
-                self._validate(step, extents, has_fallback=has_fallback)
+                self._validate(step, extents, has_fallback=has_fallback, beside=beside)
             elif begins_step and self.is_limited and not self.is_steady:
                 self._check_again(step.batch)
         except SkippedBatch:
@@ -161,6 +172,10 @@ class Supervisor:
     def end_step(self) -> None:
         if not self.is_active:
             return
+        if (unreported := self.unreported_calls()) and self._step:
+            like = self._step.largest
+            unreported = replace(unreported, accumulate=like.accumulate, late_zero_grad=like.late_zero_grad)
+            self._before(unreported)  # its own gradients are there now, and were not as it began
         ended, self._step = self._step, None
         self._gradients.end_step()
         self._forecaster.has_stepped = True
@@ -176,7 +191,7 @@ class Supervisor:
             self._steps += 1
             try:
                 self.record.check_reading(reading, is_step=True)
-            except BudgetError:
+            except BudgetError as error:
                 if not (
                     ended
                     and reading
@@ -184,6 +199,9 @@ class Supervisor:
                 ):
                     raise
                 self.is_steady, self._uncompared = False, None
+                self.record.overrun = BudgetError(f"{error} Training went on under a new plan.")
+                self.record.inform(str(self.record.overrun))
+                self.record.publish()
             else:
                 self._note_step(ended, reading.step_bytes if reading else None)
         self._open()
@@ -198,16 +216,36 @@ class Supervisor:
             self._name_what_is_unchecked()
             is_compiled |= any(map(transform.is_compiled, self.training.models))  # such code counts no calls
             self._installation.report(counts_calls=not (is_compiled or self.training.is_own))
+        self.pause()
+
+    def pause(self) -> None:
+        """Ends a training or an evaluation, which another evaluation may follow."""
+        if not self.is_active:
+            return
+        self._read()
+        self.record.facts["only_evaluates"] = not (self._steps or self._saw_a_batch)
+        self.record.publish()
         self._is_started, self._step = False, None
         self.hooks.close()
         if self.record.is_published and (self.is_limited or self.training.device.type != "cpu"):
             self._open()
         else:
             self.stop()
+        self._is_paused = True
+
+    def resume(self) -> bool:
+        """Goes on after `pause` or `finish`, with the same policy or plan. False if it was stopped."""
+        if not self._is_paused:
+            return False
+        self._is_started, self._is_paused, self._state = True, False, ((0, 0), 0)
+        if self.is_limited and not self.record.is_published:
+            self.record.meter = RunMeter(self.training, is_thorough=True)
+        self._open()
+        return True
 
     def stop(self) -> None:
         """Ends supervision with no more checks, and leaves the policy on."""
-        self._is_started, self._step, self._uncompared = False, None, None
+        self._is_started, self._is_paused, self._step, self._uncompared = False, False, None, None
         self.hooks.close()
         if self.record.meter is not None:
             self.record.meter.stop()
@@ -236,13 +274,18 @@ class Supervisor:
             if (moment := (self._steps, len(self.training.optimizers))) != self._state[0]:
                 self._state = moment, self.training.optimizer_bytes
             idle_bytes += self._state[1]
-        return Extents.of(step, idle_bytes)
+        elif self._steps and not self.training.is_own:
+            idle_bytes += self.training.idle_state_bytes(step)
+        return Extents.of(step, idle_bytes, 0 if self.training.is_own else self.training.setup(step))
 
-    def _validate(self, step: Step, extents: Extents, *, has_fallback: bool = False) -> None:
+    def _validate(
+        self, step: Step, extents: Extents, *, has_fallback: bool = False, beside: int | None = None
+    ) -> None:
         self._read()  # a trace's own allocations are not the run's
         is_first, known = self._is_first(step), self.record.highest
         # Earlier calls of the step have left their activations, which the estimate counts too.
-        beside = known.beside if _is_under_way(step) and known else self._outside_bytes(step.batch)
+        if beside is None:
+            beside = known.beside if _is_under_way(step) and known else self.outside_bytes(step.batch)
         with self._guarded():
             try:
                 forecast = self._forecaster.validate(step, extents, beside, is_first=is_first)
@@ -272,12 +315,13 @@ class Supervisor:
     def _check_again(self, batch: Any) -> None:
         """The first steps leave more on the device, such as the script's variables."""
         if known := None if self._planning else self.record.highest:
-            known.beside = max(known.beside, self._outside_bytes(batch))
+            known.beside = max(known.beside, self.outside_bytes(batch))
             with self._guarded(), warnings.catch_warnings(action="ignore", category=CkconfWarning):
                 self.record.check_forecast(known)
                 self.record.check_evaluation()
 
-    def _outside_bytes(self, batch: Any) -> int:
+    def outside_bytes(self, batch: Any = None) -> int:
+        """What the device now holds that no estimate counts."""
         return self.record.meter.outside_bytes(self.training, batch) if self.record.meter else 0
 
     def _go_without_estimate(self, reason: str, *, gradients: bool = True) -> None:
@@ -300,7 +344,7 @@ class Supervisor:
         if current is None:
             is_learning = not self.is_steady and any(each.learning for each in self._installation.regions)
             current = self._step = _RealStep(step, elements, is_learning, is_compared=not self.is_steady)
-        if elements > current.elements:
+        if (elements, _calls_in(step)) > (current.elements, _calls_in(current.largest)):
             current.largest, current.elements = step, elements
         if step.accumulate > current.largest.accumulate:
             current.largest = replace(current.largest, accumulate=step.accumulate)
@@ -311,6 +355,10 @@ class Supervisor:
         if ended and ended.is_compared:
             self._compared_elements = ended.elements
             if measured_bytes:
+                if isinstance(
+                    ended.largest.loss, CallLoss
+                ):  # or this batch would add to the next step's peak
+                    ended.largest = replace(ended.largest, batch=without_floats(ended.largest.batch))
                 ended.measured_bytes, self._uncompared = measured_bytes, ended
         is_unsteady = self._steps <= _UNSTEADY_STEPS or (ended is not None and ended.is_learning)
         self.is_steady |= not is_unsteady or self._steps >= _MOST_UNSTEADY_STEPS
@@ -337,7 +385,7 @@ class Supervisor:
             return
         gap, step = meter.gap, record.highest
         if meter.peak_bytes is None and any(room.spare(meter.earlier_peak_bytes) < 0 for room in rooms):
-            gap = gap or (
+            gap = meter.gap = gap or (
                 f"the device's counter was at {format_size(meter.earlier_peak_bytes)} before training. "
                 "Call torch.cuda.reset_peak_memory_stats() first"
             )

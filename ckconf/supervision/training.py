@@ -14,14 +14,15 @@ from ckconf.errors import PolicyError
 from ckconf.memory import Placement, Step
 from ckconf.memory.meter import bucket_bytes, held_storages
 from ckconf.memory.step import device_of
-from ckconf.policy import Policy
+from ckconf.policy import Policy, Rule
+from ckconf.supervision.batches import CallLoss
 from ckconf.supervision.optimizers import rebuilt, unwrapped
 from ckconf.transform import Assignment, assign
 from ckconf.transform.tree import build_tree
 
 
 class Training:
-    """The policy goes on `models`. `others` and the optimizers only count, and may be deleted meanwhile.
+    """The policy goes on `models`. `others` and the optimizers only count. Any may be deleted meanwhile.
 
     An `outline` is for ckconf's own trainer: it is estimated in the model's place, and nothing else in the
     process is of the run.
@@ -36,7 +37,7 @@ class Training:
         placement: Placement | None = None,
         outline: nn.Module | None = None,
     ) -> None:
-        self.models = [model]
+        self._models = [weakref.ref(model)]
         self.placement, self.outline = placement or Placement(), outline
         self.has_several = False  # so only the whole first step shows what the policy does
         self.is_lenient = False  # a rule may come to nothing on one model, since it suits another
@@ -47,11 +48,28 @@ class Training:
         self.add_others(others)
         self.add_optimizers(unwrapped(optimizers))
 
+    @property
+    def models(self) -> list[nn.Module]:
+        return [each for reference in self._models if (each := reference()) is not None]
+
+    @models.setter
+    def models(self, models: Iterable[nn.Module]) -> None:
+        self._models = [weakref.ref(each) for each in models]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether none of the models has been deleted."""
+        return len(self.models) == len(self._models)
+
+    def add_model(self, model: nn.Module) -> None:
+        self._models.append(weakref.ref(model))
+
     def add_others(self, others: Iterable[nn.Module]) -> None:
-        self._others += map(weakref.ref, others)
+        live = (other for reference in self._others if (other := reference()) is not None)
+        self._others = [weakref.ref(each) for each in {id(each): each for each in (*live, *others)}.values()]
 
     def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
-        self._optimizers += map(weakref.ref, optimizers)
+        self._optimizers = [each for each in (*self._optimizers, *map(weakref.ref, optimizers)) if each()]
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -62,6 +80,25 @@ class Training:
         """Of the state that is now on the device."""
         states = [list(optimizer.state.values()) for optimizer in self.optimizers]
         return sum(held_storages(states, None, [self.device]).values())
+
+    def idle_state_bytes(self, step: Step) -> int:
+        """Of the optimizers' state for the models' weights that the step does not train."""
+        called = step.loss.modules if isinstance(step.loss, CallLoss) else self.models
+        trained = {id(each) for each in nn.ModuleList(called).parameters() if each.requires_grad}
+        idle = [each for each in nn.ModuleList(self.models).parameters() if id(each) not in trained]
+        states = [each.state[weight] for each in self.optimizers for weight in idle if weight in each.state]
+        return sum(held_storages(states, None, [self.device]).values())
+
+    def setup(self, step: Step) -> int:
+        """Stands for what decides the step's memory, other than its batch, and that a script may change."""
+        weights = nn.ModuleList(self.models).parameters()
+        kinds = tuple((each.dtype, each.requires_grad and step.gradients) for each in weights)
+        groups = tuple(
+            (type(each), len(group["params"]))
+            for each in (self.optimizers if step.gradients else ())
+            for group in each.param_groups
+        )
+        return hash((kinds, groups, step.autocast))
 
     @property
     def is_own(self) -> bool:
@@ -134,7 +171,7 @@ class Training:
         return replace(step, optimizer=rebuilt(self.optimizers, trainable) if step.gradients else None)
 
     def assignments(self, policy: Policy) -> list[Assignment]:
-        if len(self.models) == 1 and not self.is_lenient:
+        if len(self._models) == 1 and not self.is_lenient:
             return [assign(self.models[0], policy)]
         return [assign_leniently(name, model, policy) for name, model in self.named_models.items()]
 
@@ -147,6 +184,23 @@ def assign_leniently(name: str, model: nn.Module, policy: Policy) -> Assignment:
     except PolicyError:
         found = assign(model, lenient)
     return found if found.specs else assign(nn.ModuleDict({name: model}), lenient)
+
+
+def unmatched_rules(policy: Policy, models: Sequence[nn.Module]) -> tuple[Rule, ...]:
+    """Those that are not `optional`, and come to nothing on each of the models."""
+
+    def matches(rule: Rule, model: nn.Module) -> bool:
+        alone = replace(policy, rules=(replace(rule, optional=True),))
+        name = build_tree(model).cls.__name__
+        names = [name, *(f"{name}{count}" for count in range(2, len(models) + 1) if rule.match.name)]
+        roots = (model, *(nn.ModuleDict({each: model}) for each in names))
+        try:
+            return any(assign(root, alone).placements for root in roots)
+        except PolicyError:  # about what it has matched
+            return True
+
+    weighty = [each for each in models if next(each.parameters(), None) is not None]
+    return tuple(r for r in policy.rules if not (r.optional or any(matches(r, each) for each in weighty)))
 
 
 def parts_apart(modules: Iterable[nn.Module], models: Sequence[nn.Module]) -> list[nn.Module]:

@@ -41,38 +41,48 @@ class Handle:
     @property
     def notes(self) -> tuple[Note, ...]:
         """Every way in which the policy has been found to do less than it says."""
-        return (*self._assignment.notes, *self._later_notes())
+        return (*self._assignment.notes, *later_notes(self._model, self._regions))
 
     def remove(self) -> None:
         """Undoes the `apply` that gave this handle. Whatever a later `apply` put on stays."""
-        if self._is_live():
-            runtime.remove(self._model, self._regions)
-            covered = {each for region in runtime.regions(self._model) for each in region.module.modules()}
-            resume(each for each in self._model.modules() if each not in covered)
-            _outlast_resets(self._model)
-
-    def _is_live(self) -> bool:
-        return not set(self._regions).isdisjoint(runtime.regions(self._model))
-
-    def _later_notes(self) -> list[Note]:
-        own = _own_checkpointing(self._model)
-        twice = Note(NoteKind.POLICY, f"{own}, so regions are recomputed twice. Turn it off.")
-        return run_notes(self._regions, compiled=is_compiled(self._model)) + [twice] * bool(own.switches)
+        uninstall(self._model, self._regions)
 
     def __str__(self) -> str:
-        lines = [str(self._assignment), *(f"  note: {note}" for note in self._later_notes())]
+        lines = [
+            str(self._assignment),
+            *(f"  note: {note}" for note in later_notes(self._model, self._regions)),
+        ]
         stores = {region.graphs for region in self._regions if region.spec.compile}
         if count := sum(each.count for each in stores):
             lines.append(
                 f"  Compiled {counted(count, 'graph')} in {sum(each.seconds for each in stores):.0f} s."
             )
-        if self._regions and not self._is_live():
+        if self._regions and not _are_live(self._model, self._regions):
             lines.append("  This policy is no longer on the model.")
         elif self._regions and not any(region.calls for region in self._regions):
             lines.append("  No region has run yet with gradients on, unless compiled.")
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def uninstall(model: nn.Module, regions: list[runtime.Region]) -> None:
+    if _are_live(model, regions):
+        runtime.remove(model, regions)
+        covered = {each for region in runtime.regions(model) for each in region.module.modules()}
+        resume(each for each in model.modules() if each not in covered)
+        _outlast_resets(model)
+
+
+def _are_live(model: nn.Module, regions: list[runtime.Region]) -> bool:
+    return not set(regions).isdisjoint(runtime.regions(model))
+
+
+def later_notes(model: nn.Module, regions: list[runtime.Region]) -> list[Note]:
+    """Those that could not be known as the policy was put on."""
+    own = _own_checkpointing(model)
+    twice = Note(NoteKind.POLICY, f"{own}, so regions are recomputed twice. Turn it off.")
+    return run_notes(regions, compiled=is_compiled(model)) + [twice] * bool(own.switches)
 
 
 def run_notes(regions: list[runtime.Region], *, compiled: bool) -> list[Note]:

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 import ckconf
+from ckconf._torch.counters import around_resets
 from ckconf.integrations.steps import Calls
 from ckconf.supervision.batches import CallLoss
 from ckconf.supervision.optimizers import rebuilt
 from ckconf.supervision.planning import Planning
+from ckconf.supervision.prelude import Prelude
 from ckconf.supervision.record import Record
 from ckconf.supervision.supervisor import Supervisor
 from ckconf.supervision.training import Training
@@ -263,3 +265,118 @@ def test_a_run_that_has_caught_an_out_of_memory_error_is_not_said_to_fit():
     torch.cuda.reset_accumulated_memory_stats()
     report = ended(supervisor)
     assert report["fits"] is None and "ran out of memory" in report["warnings"][-1]
+
+
+class Orthogonal(Narrow):
+    def __init__(self, params):
+        assert isinstance(params[0], nn.Parameter)
+        super().__init__(params, 3)
+
+
+class Sharp(torch.optim.Optimizer):
+    def __init__(self, params, base):
+        super().__init__(params, {})
+        self.base = base(self.param_groups)
+
+    def step(self, closure):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("make", "share"), [(Orthogonal, 3), (lambda weights: Sharp(weights, torch.optim.Adagrad), 1)]
+)
+def test_an_optimizer_is_traced_though_it_cannot_be_constructed_again(make, share):
+    model = network()
+    optimizer = make([*model.parameters()])
+    step = Training(model, [optimizer]).completed(ckconf.Step(torch.ones(1, 64), lambda m, x: m(x).mean()))
+    state = ckconf.estimate(model, step).by_kind["optimizer state"]
+    assert state == pytest.approx(share * weight_bytes(model), rel=0.001)
+
+
+def test_weights_that_thaw_are_estimated_before_they_train():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    truth = weight_bytes(model) + peak_of(lambda: train(model, optimizer, "fbsz"))[1]
+    model[:-1].requires_grad_(False)
+    supervisor = supervised([model], [optimizer], budget=f"{int(0.9 * truth)}B")
+    train(model, optimizer, "fbsz" * 4)
+    model.requires_grad_(True)
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        train(model, optimizer, "f")
+    assert not supervisor.is_active
+
+
+def test_every_call_of_a_step_is_in_its_estimate():
+    cell = network()[0]
+    optimizer = torch.optim.SGD(cell.parameters())
+
+    def unrolled():
+        train(nn.Sequential(*[cell] * 11), optimizer, "fbsz")
+
+    truth = weight_bytes(cell) + peak_of(unrolled)[1]
+    supervisor = supervised([cell], [optimizer], budget="1GiB")
+    unrolled()
+    assert ended(supervisor)["validated_peak_bytes"] == pytest.approx(truth, rel=0.02)
+
+
+def test_a_step_over_a_planned_budget_is_a_failure_though_training_goes_on():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    peak = weight_bytes(model) + peak_of(lambda: train(model, optimizer, "fbsz"))[1]
+    supervisor = supervised([model], [optimizer], planning=Planning(int(1.1 * peak)))
+    loss = model(torch.ones(256, 64)).mean()
+    torch.ones(peak // 3, dtype=torch.uint8)
+    loss.backward()
+    optimizer.step()
+    report = ended(supervisor)
+    assert report["fits"] is False and "new plan" in report["error"] and not report["warnings"]
+
+
+def test_one_model_of_several_can_be_deleted():
+    first, second = network(), network()
+    optimizers = [torch.optim.SGD(each.parameters()) for each in (first, second)]
+    supervisor = supervised([first, second], optimizers, "full", budget="1GiB")
+    train(first, optimizers[0], "fbsz")
+    train(second, optimizers[1], "fbsz" * 4)
+    weight = weakref.ref(first[0].mlp[0].weight)
+    del first, optimizers[0]
+    gc.collect()
+    assert weight() is None
+    train(second, optimizers[0], "fbsz", rows=512)
+    assert ended(supervisor)["fits"]
+
+
+def test_a_run_of_which_a_part_was_not_measured_is_not_said_to_fit():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    supervisor = supervised([model], [optimizer], budget="1GiB")
+    train(model, optimizer, "fbsz")
+    peak_of(lambda: train(model, optimizer, "fbsz"))
+    assert ended(supervisor)["fits"] is None
+
+
+def test_an_estimate_of_like_blocks_leaves_no_copy_of_the_model():
+    class Marked(Block):
+        pass
+
+    model = nn.Sequential(*(Marked(8) for _ in range(12)))
+    ckconf.estimate(model, ckconf.Step(torch.ones(4, 8), lambda m, x: m(x).mean()), "full")
+    gc.collect()
+    assert sum(type(each) is Marked for each in gc.get_objects()) == 12
+
+
+@pytest.mark.cuda
+def test_the_peak_before_training_is_held_to_the_limits():
+    prelude = Prelude()
+    torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    with around_resets(prelude.before_reset):
+        torch.cuda.reset_peak_memory_stats()
+    model = network().cuda()
+    supervisor = Supervisor({"validate": {"budget": "1GiB"}})
+    (record := Record(supervisor.policy)).prelude = prelude
+    prelude.ran_out = False
+    torch.cuda.reset_accumulated_memory_stats()
+    supervisor.start(Training(model), record)
+    supervisor.before_batch(ckconf.Step(torch.ones(1, 64, device="cuda"), lambda m, x: m(x).mean()))
+    with pytest.raises(ckconf.BudgetError, match="before training"):
+        supervisor.end_step()

@@ -262,3 +262,61 @@ def test_a_model_whose_optimizer_has_copies_of_its_weights_gets_the_policy(
     result = start(*RUN, "ckpt=full", "ckpt.validate.budget=1GiB", "--", script, stack)
     assert result.status == 0 and "6" in result.out.splitlines(), result.err
     assert "no estimate follows" in result.err
+
+
+LATECOMERS = """
+import torch
+from torch import nn
+def network():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16), 2, None, False)
+def train(*pairs, rows=4):
+    for model, optimizer in pairs:
+        model(torch.randn(rows, 2, 8)).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+def trained(model):
+    return model, torch.optim.SGD(model.parameters())
+teacher, first = network().requires_grad_(False), trained(network())
+train(first, first)
+train(trained(nn.Linear(8, 8)))
+second = trained(network())
+train(first, second)
+print("forward" in vars(second[0].layers[0]))
+train(first, rows=2**16)
+"""
+
+
+@pytest.mark.slow
+def test_later_optimizers_join_the_training_and_a_rule_must_match_in_some_model(start):
+    result = start(*RUN, "ckpt=full", "ckpt.validate.budget=8MiB", "--", "-c", LATECOMERS)
+    assert (result.status, result.out) == (1, "True\n") and "estimated peak" in said(result)[-1], result.err
+    typo = start(*RUN, "ckpt=full", "ckpt.rules.typo.match.name=nothing", "--", "-c", LATECOMERS)
+    assert typo.status == 2 and "'typo' matches no module" in typo.err
+
+
+TUNED = """
+import lightning, torch
+from torch import nn
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+    test_step = training_step
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+def data(rows):
+    return torch.utils.data.DataLoader(torch.randn(8, rows, 8), batch_size=2)
+trainer, task = lightning.Trainer(max_epochs=1, logger=False, accelerator="cpu"), Task()
+lightning.pytorch.tuner.Tuner(trainer).lr_find(task, data(4), num_training=3, update_attr=False)
+trainer.fit(task, data(4))
+trainer.test(task, data(4))
+trainer.test(task, data(2**16))
+"""
+
+
+@pytest.mark.slow
+def test_lightnings_tuner_runs_and_a_test_is_held_to_the_limits(start):
+    pytest.importorskip("lightning")
+    result = start(*RUN, "ckpt=full", "ckpt.validate.budget=8MiB", "--", "-c", TUNED)
+    assert result.status == 1 and "gradients off" in said(result)[-1], result.err

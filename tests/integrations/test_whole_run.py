@@ -201,3 +201,41 @@ def test_a_trainer_that_finds_its_batch_size_finds_one_within_the_budget(tmp_pat
     assert found._train_batch_size == 2
     with pytest.raises(ckconf.BudgetError, match="over the budget"):
         trainer(1, PolicyCallback(limited(budget="1KiB"))).train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trains_first", [False, True])
+def test_evaluation_outside_training_is_held_to_the_limits(tmp_path, trains_first):
+    trainer = trainer_for(llama(), tmp_path, [PolicyCallback(limited(budget="2MiB"))], rows(16))
+    if trains_first:
+        trainer.train()
+    trainer.evaluate(rows(16))
+    assert ckconf.runtime.regions(trainer.model)
+    with pytest.raises(ckconf.BudgetError, match=r"estimated peak.*gradients off"):
+        trainer.predict(rows(*[1024] * 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "reduces"),
+    [
+        ({}, False),
+        ({}, True),
+        ({"eval_do_concat_batches": False}, False),
+        ({"batch_eval_metrics": True}, False),
+    ],
+)
+def test_the_predictions_that_a_trainer_keeps_are_estimated(tmp_path, settings, reduces):
+    model, data = llama(), rows(*[64] * 48)
+
+    def evaluate(*callbacks):
+        trainer = trainer_for(model, tmp_path, callbacks)
+        vars(trainer.args).update(settings)
+        trainer.compute_metrics = lambda *args, **kwargs: {}
+        trainer.preprocess_logits_for_metrics = (lambda logits, _: logits.argmax(-1)) if reduces else None
+        trainer.evaluate(data)
+
+    truth = sum(each.nbytes for each in model.parameters()) + peak_of(evaluate)[1]
+    evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))

@@ -290,3 +290,30 @@ def test_measure_does_not_write_to_a_data_set_that_is_mapped_for_reading(tmp_pat
     with warnings.catch_warnings(action="ignore"):
         means = torch.from_numpy(np.load(tmp_path / "means.npy", mmap_mode="r"))
     assert ckconf.measure(network(), step_of(lambda model, x: model(x - means).sum())).peak_bytes
+
+
+def test_data_sets_samplers_and_the_records_of_a_long_list_are_untouched():
+    class Rows(torch.utils.data.Dataset):
+        reads = 0
+
+        def __getitem__(self, place):
+            self.reads += 1
+            return records[place]
+
+    class Turns(torch.utils.data.Sampler):
+        turn = 0
+
+    records = [{"seen": [], "weight": torch.ones(())} for _ in range(2000)]
+    rows, turns = torch.utils.data.Subset(Rows(), [5]), Turns()
+
+    def loss(model, batch):
+        turns.turn += 1
+        for record in (rows[0], records[-1], *records[7:9], next(iter(records)), records.pop(1500)):
+            record["seen"].append(1)
+            record["weight"].add_(1)
+        assert records[5]["seen"]
+        return model(batch).sum()
+
+    ckconf.estimate(nn.Linear(4, 4), ckconf.Step(torch.ones(4), loss))
+    assert (rows.dataset.reads, turns.turn) == (0, 0)
+    assert records == [{"seen": [], "weight": 1}] * 2000

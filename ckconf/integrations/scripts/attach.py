@@ -21,6 +21,7 @@ from ckconf.integrations.scripts import FOLDER_VARIABLE
 if TYPE_CHECKING:
     from ckconf.integrations.scripts.loop import Loop
     from ckconf.integrations.scripts.watch import Watch
+    from ckconf.supervision.prelude import Prelude
 
 
 def attach() -> None:
@@ -40,6 +41,7 @@ class Attachment:
         self._waiting: dict[str, Callable[[Any], None]] = {
             "torch": self._hook_torch,
             "transformers.trainer_callback": self._hook_transformers,
+            "transformers.trainer": self._hook_evaluation,
             "lightning.pytorch.strategies.strategy": self._hook_lightning,
             "pytorch_lightning.strategies.strategy": self._hook_lightning,
         }
@@ -62,10 +64,18 @@ class Attachment:
         from ckconf.integrations.scripts.exchange import Exchange
         from ckconf.integrations.scripts.watch import Watch
 
-        watch = Watch(Exchange(self._folder))
+        watch = Watch(Exchange(self._folder), self._prelude)
         if watch.request.strict:
             warnings.simplefilter("error", CkconfWarning)
         return watch
+
+    @functools.cached_property
+    def _prelude(self) -> "Prelude":
+        from ckconf._torch.counters import around_resets
+        from ckconf.supervision.prelude import Prelude
+
+        self._undo.enter_context(around_resets((prelude := Prelude()).before_reset))
+        return prelude
 
     @functools.cached_property
     def loop(self) -> "Loop":
@@ -113,31 +123,42 @@ class Attachment:
 
         self._precede(module.CallbackHandler, "on_train_begin", begin)
 
+    def _hook_evaluation(self, module: Any) -> None:
+        for name in "evaluate", "predict":
+            self._precede(module.Trainer, name, lambda trainer, *_, **__: self.watch.join_evaluation(trainer))
+
     def _hook_lightning(self, module: Any) -> None:
         def begin(strategy: Any) -> None:
             trainer = strategy.lightning_module.trainer
             if trainer.training or trainer.sanity_checking:
                 self.loop.forget()
                 self.watch.join_lightning(trainer, module.pl.Callback)
+            elif trainer.state.fn != "fit":
+                self.watch.join_lightning_evaluation(trainer, module.pl.Callback)
 
-        for hook in "on_validation_start", "on_train_start":
+        for hook in "on_validation_start", "on_train_start", "on_test_start", "on_predict_start":
             self._precede(module.Strategy, hook, begin)
 
     def _hook_torch(self, torch: Any) -> None:
+        construct = torch.optim.Optimizer.__init__
+
+        @functools.wraps(construct)
         def note(optimizer: Any, *args: Any, **kwargs: Any) -> None:
             from ckconf.memory.step import in_trial
 
+            construct(optimizer, *args, **kwargs)
             if not in_trial() and not self.watch.is_in_a_trainer:
                 self._see  # noqa: B018 (made now, since a compiled step could not make it)
                 self.loop.note_optimizer(optimizer)
 
         self._torch = torch
-        self._precede(torch.optim.Optimizer, "__init__", note)
+        torch.optim.Optimizer.__init__ = note
+        self._undo.callback(setattr, torch.optim.Optimizer, "__init__", construct)
         self._await_a_module(torch)
         self._look(True)
 
     def _await_a_module(self, torch: Any) -> None:
-        """Follows weights from the first module on. For now, an import of ckconf's may be half done."""
+        """Follows weights and peaks from the first module on. An import of ckconf's may now be half done."""
         from ckconf.integrations.scripts.exchange import Exchange
 
         try:
@@ -147,6 +168,9 @@ class Attachment:
 
         def begin(*args: Any, **kwargs: Any) -> None:
             waiting.close()
+            self._prelude  # noqa: B018 (it now sees the script's resets)
+            if not places_weights:
+                return
             from ckconf.transform.loading import loading_for_a_plan, loading_for_a_script
 
             self._undo.enter_context(
@@ -160,7 +184,8 @@ class Attachment:
         keys = (
             key for rule in request.policy.rules for key in (rule.offload_weights, rule.offload_optimizer)
         )
-        if request.budget or any(key != "none" for key in keys):
+        places_weights, limits = request.budget or any(key != "none" for key in keys), request.policy.validate
+        if places_weights or limits.budget is not None or limits.fits is not None:
             waiting = self._undo.enter_context(ExitStack())
             for name in "__init__", "__setstate__":
                 self._precede(torch.nn.Module, name, begin, waiting)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ckconf.errors import CkconfError
 from ckconf.memory.stacks import unfollowed_stack
 from ckconf.memory.tracing.copier import is_copy
+from ckconf.transform import find_blocks
 
 
 def trained_by(optimizers: Sequence[Optimizer]) -> set[int]:
@@ -43,6 +44,11 @@ def is_frozen(module: nn.Module) -> bool:
 
 def holds(module: nn.Module, inner: nn.Module) -> bool:
     return any(each is inner for each in module.modules())
+
+
+def is_a_piece(called: nn.Module, model: nn.Module) -> bool:
+    """Whether the model has blocks outside `called`."""
+    return not set(called.modules()).issuperset(find_blocks(model).values())
 
 
 def live_modules() -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Follows a training loop of the script's own: finds its models as it calls them, and its steps' ends."""
 
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +27,8 @@ from ckconf.supervision.training import Training, parts_apart
 class Loop:
     """`look` starts or stops the showing of every module's calls to `see`.
 
-    That is needed until each optimizer has stepped. From then on, hooks on the models are enough.
+    That is needed in the first step, and again when other weights begin to train. Otherwise hooks on the
+    models are enough. A training lasts as long as any of its models, and all that comes meanwhile joins it.
     """
 
     def __init__(self, watch: Watch, look: Callable[[bool], None]) -> None:
@@ -38,24 +40,46 @@ class Loop:
         self._without_adapters: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._calls: Callable[[], Calls | None] = lambda: None
         self._supervisor: Callable[[], Supervisor | None] = lambda: None
-        self._stepped: set[int] = set()
+        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped_in_this_step: set[int] = set()
+        self._trained: set[int] | None = None  # as the latest step ended
+        self._steps_to_look = 0
+        self._may_be_over = False
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        """One that is made after training has begun is of another training."""
-        if self._stepped:
-            self.forget()
-        self._optimizers.append(weakref.ref(optimizer))
+        self._optimizers = [each for each in (*self._optimizers, weakref.ref(optimizer)) if each()]
+        if (supervisor := self._supervisor()) and supervisor.is_active:
+            supervisor.training.add_optimizers([optimizer])
+            self._follow(optimizer, supervisor)
+            self._may_be_over = True
+        self._look_again()
+
+    def _look_again(self) -> None:
+        """For the rest of this step, and all of the next."""
+        self._steps_to_look = 2
         self._passed_over.clear()
         self._look(True)
 
+    def _follow(self, optimizer: Optimizer, supervisor: Supervisor) -> None:
+        hook = optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
+        supervisor.hooks.callback(hook.remove)
+
+    def _drop_if_over(self, called: nn.Module) -> None:
+        """The supervisor goes with the last of its models, once the collector has found them."""
+        supervisor = self._supervisor()
+        if supervisor and not any(finding.holds(model, called) for model in supervisor.training.models):
+            supervisor, self._may_be_over = None, False
+            gc.collect()
+
     def forget(self) -> None:
-        self._optimizers, self._roots, self._stepped, self._stepped_in_this_step = [], None, set(), set()
+        self._optimizers, self._roots = [], None
         self._supervisor = self._calls = lambda: None
         self._look(False)
 
     def see(self, called: nn.Module, arguments: Arguments) -> bool:
         """For a call with gradients on. True if it is of a model that is supervised."""
+        if self._may_be_over:
+            self._drop_if_over(called)
         supervisor, calls = self._supervisor(), self._calls()
         if called in self._passed_over or in_backward() or (supervisor and not supervisor.is_active):
             return False
@@ -73,11 +97,13 @@ class Loop:
             if model is None:
                 return False
             if supervisor is None:
-                supervisor, calls = self._start(model, optimizers, trained, is_copied=bool(copied))
+                supervisor, calls = self._start(model, called, optimizers, trained, is_copied=bool(copied))
             elif model not in models:
                 supervisor.add_model(model)
         assert calls is not None
-        calls.watch(called)
+        assert supervisor is not None
+        around = (each for each in supervisor.training.models if finding.holds(each, called))
+        calls.watch(called, next(around, None))
         return True
 
     def _model_of(
@@ -89,6 +115,8 @@ class Loop:
         may_have_adapters = finding.is_frozen(called) and called not in self._without_adapters
         if next(called.parameters(), None) is not None and (is_trained or is_fed or may_have_adapters):
             roots = self._live_roots(trained)
+            if self._trained is not None and (supervisor := self._supervisor()):
+                supervisor.training.add_others(roots)
             apart = parts_apart([finding.model_around(called, roots, trained)], models)
             model = next((each for each in apart if finding.holds(each, called)), None)
             chosen = finding.named(name, trained) if (name := self._watch.request.model) else model
@@ -106,9 +134,11 @@ class Loop:
         if self._watch.request.model and (finding.holds(model, chosen) or finding.holds(chosen, model)):
             return True
         # If the policy suits no model at all, applying it to the one that trains says why.
-        return self._watch.suits(model) or (
-            bool(finding.share_of(model, trained)) and not self._candidates(trained)
-        )
+        if self._watch.suits(model):
+            return True
+        if not finding.share_of(model, trained):
+            return False
+        return not (self._watch.tells_of_a_later_one(model) or self._candidates(trained))
 
     def _has_adapters(
         self, called: nn.Module, arguments: Arguments, model: nn.Module, roots: Sequence[nn.Module]
@@ -137,20 +167,30 @@ class Loop:
         return list(filter(self._watch.suits, possible))
 
     def _start(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], trained: set[int], *, is_copied: bool
+        self,
+        model: nn.Module,
+        called: nn.Module,
+        optimizers: Sequence[Optimizer],
+        trained: set[int],
+        *,
+        is_copied: bool,
     ) -> tuple[Supervisor, Calls]:
         training = Training(model, optimizers, others=self._live_roots(trained))
         beside = parts_apart(self._candidates(trained), [model])
         training.has_several = any(map(self._watch.suits, beside))
         training.is_lenient = training.has_several and not self._watch.request.model
+        # Where the blocks are called one by one, the first call shows as little as one model of several.
+        if self._watch.request.budget and finding.is_a_piece(called, model):
+            training.has_several = True
         supervisor = self._watch.new_supervisor(is_loop=True, several=[model, *beside] * training.has_several)
+        self._steps_to_look, self._trained, self._may_be_over = 1, None, False
+        self._stepped_in_this_step.clear()
         obstacle = "no estimate follows an optimizer that has copies of the weights" if is_copied else None
         supervisor.start(training, self._watch.new_record(supervisor.policy), obstacle=obstacle)
         calls = Calls(supervisor)
         self._supervisor, self._calls = weakref.ref(supervisor), weakref.ref(calls)
         for optimizer in optimizers:
-            hook = optimizer.register_step_post_hook(torch.compiler.disable(self._after_step))
-            supervisor.hooks.callback(hook.remove)
+            self._follow(optimizer, supervisor)
         if not optimizers:
             self._look(False)
             supervisor.record.warn(
@@ -164,13 +204,18 @@ class Loop:
         supervisor = self._supervisor()
         if supervisor is None or not supervisor.is_active:
             return
-        is_new, is_repeat = id(optimizer) not in self._stepped, id(optimizer) in self._stepped_in_this_step
-        self._stepped.add(id(optimizer))
+        if optimizer not in (optimizers := supervisor.training.optimizers):  # it wraps one of them
+            return
+        if optimizer not in self._stepped and self._trained is not None:  # its model may not have been seen
+            self._look_again()
+        is_repeat = id(optimizer) in self._stepped_in_this_step
+        self._stepped.add(optimizer)
         self._stepped_in_this_step.add(id(optimizer))
-        count = len(supervisor.training.optimizers)
-        # An optimizer that joins late may be of a model that has not been seen.
-        is_late = is_new and len(self._stepped) > len(self._stepped_in_this_step)
-        self._look(is_late or (is_new and len(self._stepped) < count))
-        if is_repeat or len(self._stepped_in_this_step) == count:
+        if is_repeat or self._stepped_in_this_step >= set(map(id, optimizers)):
             self._stepped_in_this_step.clear()
+            known, trained = self._trained, finding.trained_by(optimizers)
+            if known is not None and not trained <= known:  # weights have thawed, or joined an optimizer
+                self._look_again()
+            self._trained, self._steps_to_look = trained | (known or set()), max(self._steps_to_look - 1, 0)
+            self._look(self._steps_to_look > 0)
             supervisor.end_step()

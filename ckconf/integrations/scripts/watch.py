@@ -15,9 +15,11 @@ from ckconf.integrations.scripts import finding
 from ckconf.integrations.scripts.exchange import Exchange
 from ckconf.memory import Step
 from ckconf.memory.stacks import obstacle_in
+from ckconf.memory.step import in_trial
 from ckconf.policy import Policy, load_layers
 from ckconf.policy.schema import WEIGHT_KEYS
 from ckconf.supervision.planning import Planning
+from ckconf.supervision.prelude import Prelude
 from ckconf.supervision.record import Record
 from ckconf.supervision.supervisor import Supervisor
 from ckconf.supervision.training import Training, assign_leniently
@@ -26,7 +28,9 @@ from ckconf.transform.loading.held import held_bytes
 
 
 class Watch:
-    def __init__(self, exchange: Exchange) -> None:
+    def __init__(self, exchange: Exchange, prelude: Prelude) -> None:
+        self._prelude: Prelude | None = prelude  # for the first record; each then measures until the next
+        self._told_of: set[str] = set()
         self.request, self._exchange = exchange.request(), exchange
         # Weak, or a model that the script has deleted would stay in memory.
         self._latest: Callable[[], Supervisor | None] = lambda: None
@@ -62,7 +66,16 @@ class Watch:
     def new_record(self, policy: Policy | None) -> Record:
         publish = partial(self._exchange.write, self._exchange.new_name())
         self._record = Record(policy or Policy(), publish, strict=self.request.strict)
+        self._record.prelude, self._prelude = self._prelude, None
         return self._record
+
+    def tells_of_a_later_one(self, model: nn.Module) -> bool:
+        """For a model that trains, and that the policy does not suit. False if no training came before it."""
+        record, name = self._record, type(model).__name__
+        if record is not None and name not in self._told_of and record.meter and record.meter.peak_bytes:
+            self._told_of.add(name)
+            record.inform(f"{name} trains without the policy, and is measured but not estimated.")
+        return record is not None
 
     def suits(self, model: nn.Module) -> bool:
         """Whether the policy, or a plan, would have anything to do on the model."""
@@ -84,16 +97,41 @@ class Watch:
     def join_transformers(self, handler: Any) -> None:
         from ckconf.integrations.transformers import PolicyCallback
 
-        handler.callbacks = self._with_callback(handler.callbacks, PolicyCallback)
+        own, others = self._callback(handler.callbacks, PolicyCallback)
+        handler.callbacks = [own, *others]
+
+    def join_evaluation(self, trainer: Any) -> None:
+        """For `evaluate` and `predict` outside `train`."""
+        handler = trainer.callback_handler
+        if self._needs_callback(handler.callbacks, trainer.model):
+            self.join_transformers(handler)
+            handler.callbacks[0].watch_evaluation(trainer)
+
+    def join_lightning_evaluation(self, trainer: Any, base: type) -> None:
+        if self._needs_callback(trainer.callbacks, trainer.lightning_module):
+            self._join_lightning(trainer, base).on_test_start(trainer, trainer.lightning_module)
+
+    def _needs_callback(self, callbacks: Sequence[Any], model: nn.Module) -> bool:
+        """An evaluation takes no training's supervisor away, and is not refused for the policy's sake."""
+        latest = self._latest()
+        if in_trial() or self._has_latest(callbacks) or (latest and latest.is_active):
+            return False
+        return not self.request.model and self.suits(model)
+
+    def _has_latest(self, callbacks: Sequence[Any]) -> bool:
+        return any(isinstance(each, _Joined) and each.supervisor is self._latest() for each in callbacks)
 
     def join_lightning(self, trainer: Any, base: type) -> None:
-        if not self.is_in_a_trainer:
-            trainer.callbacks = self._with_callback(trainer.callbacks, SupervisingHooks, base)
-            trainer.callbacks[0].on_train_start(
-                trainer, trainer.lightning_module
-            )  # the others have had theirs
+        """The script's callbacks have had `on_train_start` by now. A tuner swaps them all for its own."""
+        if not (self.is_in_a_trainer and self._has_latest(trainer.callbacks)):
+            self._join_lightning(trainer, base).on_train_start(trainer, trainer.lightning_module)
 
-    def _with_callback(self, callbacks: Sequence[Any], *bases: type) -> list[Any]:
+    def _join_lightning(self, trainer: Any, base: type) -> Any:
+        own, others = self._callback(trainer.callbacks, SupervisingHooks, base)
+        trainer.callbacks = [*others, own]  # Lightning finds some of its own by their place
+        return own
+
+    def _callback(self, callbacks: Sequence[Any], *bases: type) -> tuple[Any, list[Any]]:
         """The command line's policy takes the place of one that the script gives."""
         for callback in callbacks:
             if isinstance(callback, Adapter) and not isinstance(callback, _Joined):
@@ -102,7 +140,7 @@ class Watch:
                     "the command line's policy takes the place of the script's PolicyCallback."
                 )
         own = type("PolicyCallback", (_Joined, *bases), {})(self)
-        return [own, *(each for each in callbacks if not isinstance(each, Adapter))]
+        return own, [each for each in callbacks if not isinstance(each, Adapter)]
 
 
 class _Joined(Adapter):
@@ -122,7 +160,13 @@ class _Joined(Adapter):
                     raise CkconfError(f"model={name} is no path, variable or class of a model of the script.")
             training.add_others(training.models)
             training.models = [chosen]
-        self.supervisor.start(training, self._script.new_record(self.supervisor.policy), obstacle=obstacle)
+        self.handle = self.supervisor.start(
+            training, self._script.new_record(self.supervisor.policy), obstacle=obstacle
+        )
+
+    @property
+    def _is_superseded(self) -> bool:
+        return not self._script._has_latest([self])
 
     def _before_batch(self, step: Step, *, has_fallback: bool = False) -> None:
         if self._seeks_frozen and step.gradients and self.supervisor.is_active:

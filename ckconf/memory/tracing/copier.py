@@ -32,7 +32,7 @@ from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
 from ckconf.runtime.replay.scope import CACHED_FUNCTION
 
-# A model may point at its trainer, and that at a data set. 
+# A model may point at its trainer, and that at a data set.
 _MOST_RECORDS = 1_000  # in a list. More are copied only as they are read.
 _MOST_OBJECTS = 1_000_000  # the rest are shared
 _LARGEST_ARRAY_BYTES = 2**24
