@@ -32,7 +32,8 @@ class CallLoss:
     as_cross_entropy: bool = False
 
     def __call__(self, model: nn.Module, calls: Sequence[Arguments]) -> torch.Tensor | None:
-        losses, fed = [], []
+        losses: list[torch.Tensor] = []
+        fed: list[Any] = []
         for count, (module, (args, kwargs)) in enumerate(zip(self.modules, calls, strict=True), start=1):
             output = module(fed.pop(), *args[1:], **kwargs) if fed else module(*args, **kwargs)
             if count < len(calls) and (following := calls[count][0]) and following[0] is LAST_OUTPUT:

@@ -172,19 +172,20 @@ class Supervisor:
     def end_step(self) -> None:
         if not self.is_active:
             return
+        reading = self.record.meter.close() if self.record.meter else None
         if (unreported := self.unreported_calls()) and self._step:
             like = self._step.largest
             unreported = replace(unreported, accumulate=like.accumulate, late_zero_grad=like.late_zero_grad)
             self._before(unreported)  # its own gradients are there now, and were not as it began
+            self._read()
         ended, self._step = self._step, None
         self._gradients.end_step()
         self._forecaster.has_stepped = True
-        reading = self.record.meter.close() if self.record.meter else None
         with self._guarded(publishes=not self.is_steady):
             if self._estimates[True] and not self._saw_a_batch:
                 self._go_without_estimate("the trainer called neither its loss function nor the model.")
             if ended and self._planning and self._planning.waits:
-                self._planning.waits = False
+                self._planning.waits = ended.is_compared = False  # it ran under another policy
                 self._validate(ended.largest, self._extents(ended.largest))
             elif self._steps == 0 and self.training.has_several:
                 self._forecaster.check_saving()

@@ -306,7 +306,7 @@ class Task(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 def data(rows):
-    return torch.utils.data.DataLoader(torch.randn(8, rows, 8), batch_size=2)
+    return torch.utils.data.DataLoader(torch.randn(8).expand(8, rows, 8), batch_size=2)
 trainer, task = lightning.Trainer(max_epochs=1, logger=False, accelerator="cpu"), Task()
 lightning.pytorch.tuner.Tuner(trainer).lr_find(task, data(4), num_training=3, update_attr=False)
 trainer.fit(task, data(4))
