@@ -34,6 +34,7 @@ _INDUCTOR = {
     "fallback_random": True,  # eager's random numbers
     "pattern_matcher": False,  # it would swap in attention kernels that draw other masks
     "layout_optimization": False,  # eager's strides, on which a mask and the next module depend
+    "reorder_for_locality": False,  # which would move random ops too
     "triton.cudagraphs": False,
 }
 _DONATED = "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs"
@@ -149,17 +150,46 @@ class _Partitioner:
         return "ckconf"  # the cache that is left on has the graphs as they are after the partition
 
 
+class _DrawsInOrder:
+    """Inductor would move a random op that no other depends on, and so give each the other's numbers."""
+
+    @explained(COMPILED)
+    def __call__(self, nodes: list[Any]) -> list[Any]:
+        from torch._inductor.dependencies import WeakDep
+
+        draws = [node for node in nodes if _draws(getattr(node.node, "op_overload", None))]
+        for earlier, later in itertools.pairwise(draws):
+            names = (next(iter(each.get_buffer_names())) for each in (earlier, later))
+            later.add_fake_dep(WeakDep(next(names), next(names), is_fake=True))
+        if len(draws) > 1:
+            draws[0].scheduler.compute_ancestors()
+        return nodes
+
+    def uuid(self) -> str:
+        return "ckconf"
+
+
+def _draws(op: Any) -> bool:
+    is_repeated = getattr(op, "__name__", "") == "run_and_save_rng_state"
+    return is_repeated or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
 @explained(COMPILED)
 def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    from torch._inductor import compile_fx
-    from torch._inductor.custom_graph_pass import CustomPartitionerFn
+    from torch._inductor import compile_fx, custom_graph_pass
 
-    CustomPartitionerFn.register(_Partitioner)
+    custom_graph_pass.CustomPartitionerFn.register(_Partitioner)
+    getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass).register(
+        _DrawsInOrder
+    )
     _thread.observer.compiling(traced)
     graph = CompiledGraph(traced, traced)
     # A backward that overwrites what was saved cannot be retained. torch's own switch would have to stay off.
     with torch._functorch.config.patch(_AUTOGRAD), patch(_DONATED, lambda *_: []):
-        patches = _INDUCTOR | {"custom_partitioner_fn": _Partitioner()}
+        patches = _INDUCTOR | {
+            "custom_partitioner_fn": _Partitioner(),
+            "_pre_fusion_custom_pass": _DrawsInOrder(),
+        }
         graph.run = compile_fx.compile_fx(traced, examples, config_patches=patches)  # type: ignore[assignment]
     return partial(_run_graph, graph)
 

@@ -126,6 +126,22 @@ def test_what_a_graph_holds_is_offloaded(tmp_path):
     assert peak < 0.7 * peak_bytes(lambda: step(model, 8 * ROWS))
 
 
+class Draws(Block):
+    """No draw depends on another, and the first is used last."""
+
+    def forward(self, x):
+        late, early = torch.rand(4 * WIDTH, len(x)), x.new_empty(len(x), 1).bernoulli_(0.5)
+        torch.rand(3)
+        return super().forward(x * early) + F.dropout(x, 0.2) * late.mean(0)[:, None]
+
+
+def test_real_kernels_draw_in_the_order_of_the_code():
+    plain, model = (stack(lambda: Draws(0.3), 1) for _ in range(2))
+    handle = compiled(model, mode="selective", keep=["aten::bernoulli_"])
+    torch.testing.assert_close(step(model), step(plain))
+    assert not handle.notes
+
+
 def test_real_kernels_are_as_near_to_float64_and_draw_the_same_masks():
     def make():
         return nn.Sequential(nn.BatchNorm1d(WIDTH), Block(0.3))

@@ -1,6 +1,7 @@
 """A compiled call in an estimate: its mode runs op by op, beside what one graph takes that single ops do not.
 
 A graph's backward wants all that was offloaded before it begins, and returns all gradients as it ends.
+Its casts of weights stay out of autocast's cache.
 """
 
 import weakref
@@ -12,15 +13,19 @@ from torch import Tensor
 
 from ckconf._torch.autograd import next_node_number, nodes_since
 from ckconf.runtime.call import Call
+from ckconf.runtime.modes.tiling.call import without_autocast_cache
 from ckconf.runtime.saved.holding import Watched
 from ckconf.runtime.tensors import tensors_in
+from ckconf.runtime.undo import Undo
 
 
 def run_foreseen(call: Call, run_uncompiled: Callable[[Call], Any]) -> Any:
     start = next_node_number()
     shipped = call.keeper.shipped = []
     try:
-        output = run_uncompiled(call)
+        with Undo() as undo:
+            without_autocast_cache(undo)
+            output = run_uncompiled(call)
     finally:
         call.keeper.shipped = None
     if nodes := nodes_since(start, tensors_in(output)):

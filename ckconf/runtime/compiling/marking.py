@@ -86,7 +86,7 @@ def _kept(joint: GraphModule, keep: KeepFilter) -> Iterator[Node]:
         facts, running, last = facts_of(op), modules_around(nodes[0]), nodes[-1]
         if facts.ignorable:
             continue
-        if op is aten.native_dropout.default and last.meta["val"][0].is_cpu:
+        if facts.name == "aten::native_dropout" and last.meta["val"][0].device.type == "cpu":
             # Uncompiled, a CPU draws the mask by an op of its own.
             if keep.keeps(facts_of(aten.bernoulli_.float), running):
                 yield from _mask_apart(joint, last)
@@ -103,11 +103,13 @@ def _eager_ops(joint: GraphModule) -> list[tuple[Any, list[Node]]]:
     found: list[tuple[Any, list[Node]]] = []
     latest = None
     for node in filter(_is_op, forward_nodes(joint)):
-        origin = eager_op_of(node)
-        if origin != latest or node.target is origin[0] or found[-1][1][-1].target is origin[0]:
-            found.append((origin[0], []))
+        op, number = eager_op_of(node)
+        # By name, as older releases note a copy of the op. One that is still whole has no other nodes.
+        is_whole = str(node.target) == str(op)
+        if is_whole or (str(op), number) != latest:
+            found.append((op, []))
         found[-1][1].append(node)
-        latest = origin
+        latest = None if is_whole else (str(op), number)
     return found
 
 
