@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.compiler import compiled_code_run_eagerly
 from ckconf._torch.copying import active_dispatch_modes
-from ckconf._torch.estimating import autocast_overloads, temporary_kernels, without_onednn
+from ckconf._torch.estimating import autocast_overloads, temporary_kernels, without_dispatch, without_onednn
 from ckconf._torch.ops import OpOverload
 from ckconf._torch.sharding import pickling_wrapped
 from ckconf._torch.stand_ins import (
@@ -29,7 +29,7 @@ from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_jagged_attention
 from ckconf.devices.triton import launches_offered_to
 from ckconf.memory.state import Holdings, dense_parts
-from ckconf.memory.tracing import cuda, flex, packed, received, triton
+from ckconf.memory.tracing import cuda, flex, packed, triton
 from ckconf.memory.tracing.arguments import mapped
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
 from ckconf.memory.tracing.tracer import Tracer
@@ -144,7 +144,7 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
         stack.enter_context(standing_in_for_cuda())
     elif card is not None and card.capability != torch.cuda.get_device_capability(tracer.device):
         stack.enter_context(_attention_of(card))
-    stack.enter_context(pickling_wrapped(partial(received.on_real_bytes, tracer)))
+    stack.enter_context(pickling_wrapped(partial(_on_real_bytes, tracer)))
     stack.enter_context(compiled_code_run_eagerly(partial(tracer.assume, _AS_EAGER)))
     stack.enter_context(flex_attention_replaced(partial(flex.attend, tracer), as_cuda=tracer.stands_in))
     if tracer.stands_in and "transformers.modeling_utils" in sys.modules:
@@ -160,6 +160,23 @@ def run_without_kernels(stack: ExitStack, tracer: Tracer) -> None:
         for owner, name, replacement in triton.as_on(card) if card is not None and tracer.stands_in else ():
             stack.enter_context(patch.object(owner, name, replacement))
     prepare_jagged_tensors()
+
+
+def _on_real_bytes(tracer: Tracer, convert: Callable[..., Any]) -> Callable[..., Any]:
+    """For torch's pickling of the objects that a collective sends, which needs real memory."""
+
+    def pickled(tensor: ShapeTensor, protocol: int) -> Any:
+        return tracer.read(tensor).clone().__reduce_ex__(protocol)
+
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        if tracer not in active_dispatch_modes():  # another thread's
+            return convert(*args, **kwargs)
+        real = [tracer.read(each) if isinstance(each, ShapeTensor) else each for each in args]
+        with without_dispatch(), patch.object(ShapeTensor, "__reduce_ex__", pickled):
+            result = convert(*real, **kwargs)
+        return tuple(map(tracer.own, result)) if convert.__name__.endswith("to_tensor") else result
+
+    return converted
 
 
 @contextmanager

@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from math import prod
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from ckconf._torch.copying import active_dispatch_modes
-from ckconf._torch.estimating import without_dispatch
 from ckconf._torch.ops import OpOverload, aten
 from ckconf._torch.sharding import Collective
 from ckconf.memory.tracing import values
 from ckconf.memory.tracing.arguments import leaves
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of, value_of
-from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import Formula, KnownValue
 from ckconf.runtime.layout import Layout
 
@@ -41,23 +37,6 @@ def receiver(op: OpOverload, args: Any, kwargs: Any) -> Callable[[Any], None]:
             _write(tensor, _arriving(call, sent, index, Layout.of(tensor)) if any(sent) else None)
 
     return receive
-
-
-def on_real_bytes(tracer: Tracer, convert: Callable[..., Any]) -> Callable[..., Any]:
-    """For torch's pickling of the objects that a collective sends, which needs real memory."""
-
-    def pickled(tensor: ShapeTensor, protocol: int) -> Any:
-        return tracer.read(tensor).clone().__reduce_ex__(protocol)
-
-    def converted(*args: Any, **kwargs: Any) -> Any:
-        if tracer not in active_dispatch_modes():  # another thread's
-            return convert(*args, **kwargs)
-        real = [tracer.read(each) if isinstance(each, ShapeTensor) else each for each in args]
-        with without_dispatch(), patch.object(ShapeTensor, "__reduce_ex__", pickled):
-            result = convert(*real, **kwargs)
-        return tuple(map(tracer.own, result)) if convert.__name__.endswith("to_tensor") else result
-
-    return converted
 
 
 def _known(tensor: Tensor) -> KnownValue | None:
