@@ -1,6 +1,7 @@
 """Following optimizers that ckconf has not been given, and DDP's hold on trained parameters."""
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -68,6 +69,18 @@ def thawed(tensors: Iterable[Tensor]) -> Iterator[None]:
     finally:
         for each in frozen:
             each.requires_grad_(False)
+
+
+@needed_for(OPTIMIZERS)
+def owners_of_gradients(tensors: Collection[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Each leaf whose `grad` is one of these, with it. The search is spared if nothing else holds them."""
+    views = Counter(id(each._base) for each in tensors)
+    plain = (each for each in tensors if not isinstance(each, torch.nn.Parameter))
+    if not (held := {id(each) for each in plain if each._use_count() > 1 + views[id(each)]}):
+        return []
+    found = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and not is_fake(each)]
+    with hidden_from_modes():
+        return [(each, each.grad) for each in found if each.is_leaf and id(each.grad) in held]
 
 
 def has_ranks() -> bool:

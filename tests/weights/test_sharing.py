@@ -1,6 +1,7 @@
 """Programs that share memory with weights give the values that they give without a policy."""
 
 import copy
+import io
 import subprocess
 import sys
 
@@ -99,6 +100,25 @@ def set_to_a_weight(rules):
     return model.state_dict()
 
 
+def gradients_assigned(rules):
+    ckconf.apply(model := trainable(), rules)
+    step(model)
+    other, flat = nn.Parameter(torch.zeros(64, 32)), torch.zeros(2, 96, 32)
+    other.grad = torch.ones(64, 32)
+    other.grad.data = model.blocks[0].mlp[0].weight.grad.data
+    model.head.weight.grad.data = flat[1]
+    model(batch()).backward()
+    return other.grad, flat
+
+
+def saved_with_a_tie(rules):
+    ckconf.apply(model := trainable(tied=False), rules)
+    model.head.weight.data = model.embedding.weight.data
+    torch.save(model, file := io.BytesIO())
+    train(model := torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    return model.state_dict()
+
+
 def copied_apart(rules):
     with torch.device("meta"):
         model = trainable()
@@ -127,6 +147,8 @@ def quantized_by_hand(rules):
         aliased_before_and_after,
         twins,
         set_to_a_weight,
+        gradients_assigned,
+        saved_with_a_tie,
         copied_apart,
         pytest.param(quantized_by_hand, marks=pytest.mark.slow),
     ],

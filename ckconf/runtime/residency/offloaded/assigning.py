@@ -9,7 +9,7 @@ from ckconf._torch.swapping import intercept_sharing
 from ckconf._torch.tensors import is_fake
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.residency.offloaded.finding import is_movable, scales_of
-from ckconf.runtime.residency.offloaded.moving import bring_back, followed_by_ddp, move_out, rebind
+from ckconf.runtime.residency.offloaded.moving import bring_back, followed_by_autograd, move_out, rebind
 from ckconf.runtime.residency.offloaded.pager import Weight
 from ckconf.runtime.residency.offloaded.sharing import aliases_of, can_follow, extents_of
 from ckconf.runtime.residency.offloaded.tensor import (
@@ -30,7 +30,7 @@ def _to_offloaded(tensor: Offloaded, value: Tensor) -> None:
     if not is_movable(value) or is_fake(value) != old.is_fake or _is_tied_down(value):
         with unseen(old.is_fake):
             old.release()
-        with followed_by_ddp([tensor]):
+        with followed_by_autograd([tensor]):
             make_plain(tensor, value)
         pager.replacements += 1  # it leaves at the next call, if it can by then
         return
@@ -58,7 +58,7 @@ def _to_plain(tensor: Tensor, value: Offloaded) -> None:
     elif part.is_fake or tensor.is_meta or is_wrapper(tensor):
         set_data(tensor, value)
     elif tensor.is_leaf:
-        with followed_by_ddp([tensor]):
+        with followed_by_autograd([tensor]):
             rebind(tensor, part, Layout.of(value))
         set_data(tensor, value)
     else:

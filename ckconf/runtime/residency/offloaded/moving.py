@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from ckconf._torch.autograd import node_has_hooks
-from ckconf._torch.optimizers import is_held_by_autograd, renew_reducers, thawed
+from ckconf._torch.optimizers import is_held_by_autograd, owners_of_gradients, renew_reducers, thawed
 from ckconf._torch.swapping import PARAMETER_MARK, become
 from ckconf._torch.tensors import is_fake
 from ckconf.errors import CkconfError
@@ -77,7 +77,9 @@ def move_out(
         expected -= extent.nbytes
     for first in (extent.tensors[0] for extent in at_home):
         part_of(first).join(pager, weight_of[id(first)])
-    with followed_by_ddp(t for extent in extents for t in extent.tensors if not isinstance(t, Offloaded)):
+    with followed_by_autograd(
+        t for extent in extents for t in extent.tensors if not isinstance(t, Offloaded)
+    ):
         for extent, part in zip(extents, made, strict=True):
             for source in extent.tensors:
                 layout = Layout.of(source)
@@ -86,8 +88,10 @@ def move_out(
 
 
 @contextmanager
-def followed_by_ddp(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Around a change of these tensors' classes."""
+def followed_by_autograd(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Around a change of these tensors' classes, which neither DDP nor a `grad` attribute would see."""
+    tensors = list(tensors)
+    gradients = owners_of_gradients([each for each in tensors if not has_no_data(each)])
     held = [each for each in tensors if is_held_by_autograd(each) and not has_no_data(each)]
     with thawed(held):
         has_hooks = any(node_has_hooks(get_gradient_edge(each).node) for each in held)
@@ -100,6 +104,8 @@ def followed_by_ddp(tensors: Iterable[Tensor]) -> Iterator[None]:
     try:
         yield
     finally:
+        for owner, gradient in gradients:
+            owner.grad = gradient
         renew_reducers(held)
 
 
@@ -126,7 +132,7 @@ def bring_back(tensors: Iterable[Tensor]) -> None:
         with unseen(part.is_fake), torch.inference_mode(False):
             arrived.append(part.home.for_keeps(part.on_host(), part.device))
         part.home.page_out()
-    with followed_by_ddp(tensor for extent in extents for tensor in extent.tensors):
+    with followed_by_autograd(tensor for extent in extents for tensor in extent.tensors):
         for extent, data in zip(extents, arrived, strict=True):
             for tensor in extent.tensors:
                 with unseen(is_fake(data)), torch.inference_mode(False):

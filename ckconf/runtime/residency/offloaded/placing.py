@@ -1,9 +1,11 @@
 """Puts a model's weights where its regions want them."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -97,12 +99,24 @@ def _place(model: nn.Module, placement: Placement) -> None:
     bring_back(tensor for tensors in offloaded_weights(model) for tensor in tensors if id(tensor) not in away)
 
 
+class _SavedWeights(list[list[Tensor]]):
+    """A parameter that shares a weight's memory must have been unpickled before the weight moves."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        found = aliases_of(extents_of(each for tensors in self for each in tensors))
+        tied = [[each] for some in found.values() for each in some if isinstance(each, nn.Parameter)]
+        return list, ([*self, *tied],)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> list[list[Tensor]]:
+        return [copy.deepcopy(each, memo) for each in self]
+
+
 def saved_weights(module: nn.Module, pager: Pager) -> list[tuple[Tensor, list[list[Tensor]]]]:
     """For a pickle, in which they are plain CPU tensors: the module's weights, after a marker of each device.
 
     `torch.load` puts the marker where `map_location` says, and `load_weights` follows it.
     """
-    by_device = defaultdict(list)
+    by_device: defaultdict[torch.device, list[list[Tensor]]] = defaultdict(_SavedWeights)
     for tensors in placement_of(module).get(pager, ()):
         by_device[tensors[0].device].append(tensors)
     return [(torch.empty(0, device=device), weights) for device, weights in by_device.items()]

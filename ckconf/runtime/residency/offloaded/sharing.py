@@ -93,13 +93,14 @@ def can_follow(alias: Tensor, extent: Extent) -> bool:
     if isinstance(extent.tensors[0], Offloaded):
         return isinstance(alias, Offloaded) and alias.is_leaf
     layout = Layout.of(alias)
+    # The tensor behind `numpy()` owns the array's memory, and marks it as fixed in size.
+    is_plain = type(alias) is Tensor and (alias.is_cuda or alias.untyped_storage().resizable())
     return (
         alias.is_leaf
-        and (type(alias) is Tensor or isinstance(alias, nn.Parameter))
+        and (is_plain or isinstance(alias, nn.Parameter))
         and is_movable(alias)
         and extent.start <= layout.start
         and layout.stop <= extent.stop
-        and (alias.is_cuda or alias.untyped_storage().resizable())  # else it may own a NumPy array's memory
     )
 
 
