@@ -78,7 +78,7 @@ def main() -> None:
     torch.set_num_threads(1)
     results = saved.load(RESULTS)
     for model in arguments.models:
-        results[model] = compare(model, arguments.candidates, arguments.repeats)
+        results[model] = results.get(model, {}) | compare(model, arguments.candidates, arguments.repeats)
         for name, row in results[model].items():
             shares = (f"{key} {row[key]:+.1%}" for key in ("estimate_error", "extra_time") if key in row)
             print(model, name, f"memory {row['memory']:.1%}", *shares, *row.get("notes", ()), flush=True)

@@ -187,6 +187,16 @@ def test_a_module_that_needs_a_graph_for_each_call_stops_compiling():
     assert graphs_of(model) == MOST_GRAPHS and f"more than {MOST_GRAPHS} graphs" in handle.notes[0]
 
 
+def test_blocks_with_rates_of_their_own_do_not_use_up_each_others_graphs():
+    chances = iter(range(1, MOST_GRAPHS + 2))
+    model = stack(
+        lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(next(chances) / 20)), MOST_GRAPHS + 1
+    )
+    handle = compiled(model)
+    step(model)
+    assert not handle.notes and graphs_of(model) == MOST_GRAPHS + 1
+
+
 class Branches(Block):
     def forward(self, x):
         return super().forward(x if x.sum() > 0 else -x)
