@@ -30,8 +30,11 @@ class ByStorage(dict[weakref.ref[torch.UntypedStorage], _Entry]):
         return self.get(weakref.ref(tensor.untyped_storage()))
 
     def add(self, tensor: Tensor, entry: _Entry) -> _Entry:
-        self[weakref.ref(tensor.untyped_storage(), self.pop)] = entry
+        self[weakref.ref(tensor.untyped_storage(), self._forget)] = entry
         return entry
+
+    def _forget(self, reference: weakref.ref[torch.UntypedStorage]) -> None:
+        self.pop(reference, None)  # `clear` may be what has freed it
 
 
 def is_strided(tensor: Tensor) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.hazards.case import ROWS, Case, D, Net, around, case, data, large_step, mlp, plain_step
+from tests.hazards.case import ROWS, Case, D, Does, Net, around, case, data, large_step, mlp, plain_step
 
 
 @case
@@ -127,3 +127,13 @@ def forward_mode_derivative():
         return {"slope": slope}
 
     return Case(Net(mlp()), "block", step, "the tangents are differentiated too")
+
+
+@case
+def straight_through_rounding_of_a_layers_output():
+    def rounded(self, x):
+        y = self.layer(x)
+        return y + ((y * 7).tanh() / 7 - y).detach()
+
+    block = Does(rounded, layer=nn.Linear(D, D))
+    return Case(Net(block), "block", plain_step, "a branch saves tensors that no backward reads")

@@ -123,3 +123,19 @@ def test_an_output_written_through_data_is_not_dropped():
     rule = policy(r".*\.norm", drop_output=True)
     with pytest.warns(CkconfWarning, match="its output is kept"):
         assert_same_training(lambda: Chain(2, WIDTH, ClampsUnseen), rule, torch.randn(ROWS, WIDTH))
+
+
+def test_an_output_that_is_first_written_through_data_late_is_kept():
+    def run(rule):
+        seed()
+        model, x = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8)) for _ in range(2))), torch.randn(4, 8)
+        ckconf.apply(model, {"rules": {"main": {"match": {"name": r"\d"}, **rule}}})
+        for step in range(6):
+            hidden = model[0](x)
+            if step > 3:
+                hidden.data.clamp_(-0.1, 0.1)
+            model[1](hidden).square().sum().backward()
+        return model[1][0].weight.grad
+
+    with pytest.warns(ckconf.CkconfWarning, match="its output is kept"):
+        assert torch.equal(run({"drop_output": True}), run({"mode": "none"}))

@@ -266,3 +266,14 @@ def test_a_chunked_output_cannot_be_another_tensors_data():
     other.data = model(torch.randn(9, 4))
     with pytest.raises(RuntimeError, match="no memory for `data` to share"):
         other.sum()
+
+
+def test_a_hook_on_chunked_logits_after_a_gradient_penalty_is_refused():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, WIDTH))
+    ckconf.apply(model, RULES["chunked_loss"].policy(Places(block="", part="", head="1"), rows=4))
+    logits = model(torch.randn(9, 4))
+    torch.autograd.grad(
+        nn.functional.cross_entropy(logits, torch.arange(9)), model[0].weight, create_graph=True
+    )
+    with pytest.raises(ckconf.RecomputeError, match="create_graph"):
+        logits.register_hook(torch.neg)

@@ -40,7 +40,8 @@ from ckconf.runtime.undo import Undo
 
 HIDDEN_STATE = (
     "Its forward depends on state that no snapshot reaches, such as an installed library's global or an "
-    "object that holds a lock. Use `mode: selective`, which does not call forward again"
+    "object that holds a lock, or a weight was changed through `.data` before backward. "
+    "Use `mode: selective`, which does not call forward again"
 )
 
 

@@ -11,6 +11,7 @@ from ckconf._torch.tensors import version_of
 from ckconf.runtime.ranks import has_other_ranks
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
+from ckconf.runtime.replay.sample import Sample, sample
 from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.values import Original, Value, View
 from ckconf.runtime.spec import GroupPlace
@@ -23,6 +24,12 @@ class _Offer:
     value: Value
     version: int
     contents: Fingerprint | None  # taken in a checked call
+    sample: Sample  # of a CPU's tensor, in any other
+
+    def was_written(self, tensor: Tensor) -> bool:
+        if self.contents is not None:
+            return bool(differing([(self.contents, fingerprint(whole_storage(tensor)))]))
+        return self.sample is not None and self.sample != sample(whole_storage(tensor))
 
     def is_open_to(self, taker: GroupPlace | None) -> bool:
         spec = self.region.spec
@@ -57,7 +64,8 @@ def offer(region: Region, tensor: Tensor, value: Value, *, checking: bool) -> No
     is_shared = region.habits.communicates or (has_other_ranks() and residency_of(region.module) is not None)
     value.original = Original(tensor, is_shared=is_shared)
     contents = fingerprint(whole_storage(tensor)) if checking else None
-    offers.add(tensor, _Offer(region, value, version_of(tensor), contents))
+    few = sample(whole_storage(tensor)) if tensor.is_cpu and not checking else None
+    offers.add(tensor, _Offer(region, value, version_of(tensor), contents, few))
 
 
 def withdraw_offers() -> None:
@@ -72,7 +80,7 @@ def find_dropped(tensor: Tensor, taker: GroupPlace | None = None) -> View | None
     found = offers.find(tensor)
     if found is None or found.version != version_of(tensor) or not found.is_open_to(taker):
         return None
-    if found.contents is not None and differing([(found.contents, fingerprint(whole_storage(tensor)))]):
+    if found.was_written(tensor):
         found.region.habits.may_drop_outputs = False
         found.region.notify("its output is kept, as something writes to it without autograd's knowledge")
         return None

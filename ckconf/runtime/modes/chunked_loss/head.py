@@ -64,6 +64,7 @@ class Head:
         self.stand_ins: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.reductions = 0
         self.is_watched = False  # something wants the whole output's gradient
+        self.has_second_order = False  # a gradient's own graph goes round the stand-in
         self.has_run_backward = False
         self._arrivals = Arrivals(-1)
         self._masks = draw_masks(function.dropouts, inputs[0])

@@ -113,6 +113,9 @@ class Logits(Tensor):
                 return (anchor if anchor.requires_grad else _Relay.apply(args[0])).register_hook(signal)
             heads = frozenset().union(*(each.meaning.heads for each in operands))
             if func in _WATCHING and any(head.reductions for head in heads):
+                if func is Tensor.register_hook and any(head.has_second_order for head in heads):
+                    cause = "a hook is put on its output after a backward with `create_graph=True`"
+                    raise args[0].meaning.head.region.refusal(cause, "Register the hook before that")
                 for head in heads:  # too late to put the whole tensor in the graph, but not its gradient
                     head.is_watched = True
                 with without_subclass_functions():

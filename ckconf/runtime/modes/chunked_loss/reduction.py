@@ -69,6 +69,7 @@ class Reduction:
         """The gradients of the call's operands, and then of the trained tensors in the expression."""
         head, count = self.source.head, len(needed) - len(self._operands)
         if needs_whole_graph(gradient) or any(each.is_watched for each in self.source.heads):
+            head.has_second_order |= torch.is_grad_enabled()
             note_whole(head, "create_graph=True" if torch.is_grad_enabled() else "a hook on the output")
             return [*self.call.gradients(gradient, needed[:count]), *[None] * len(self._operands)]
         head.uses.has_one_gradient &= self._is_first

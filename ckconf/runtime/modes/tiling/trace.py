@@ -161,6 +161,7 @@ class _Trace:
         self._trial, self._thread = trial, threading.current_thread()
         self._tracker: RowTracker | None = None
         self._has_custom_backward = False
+        self._packed: list[Tensor] = []  # those of a detached branch too, which a tile's sample compares
         self._stand_ins: list[weakref.ref[Tensor]] = []
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
@@ -173,6 +174,7 @@ class _Trace:
             # In inference mode, ops such as `matmul` would not be taken apart.
             with without_dispatch_modes(), torch.inference_mode(False), counted(0), Undo() as undo:
                 remove_function_modes("ckconf.runtime", undo.callback)
+                undo.callback(self._packed.clear)
                 with launches_offered_to(self._take):
                     return self._run(inputs, weights, undo)
         except Untileable as error:
@@ -257,7 +259,8 @@ class _Trace:
 
     def _pack(self, tensor: Tensor) -> Tensor:
         self._saved.update([tensor.untyped_storage()] if isinstance(tensor, Blank) else ())
-        return alias(tensor)
+        self._packed.append(packed := alias(tensor))
+        return packed
 
     def _generator_states(self) -> bytes:
         return pickle.dumps([stream.get() for stream, _ in self._call.snapshot.objects.generators])
