@@ -115,6 +115,21 @@ def test_the_rule_decides_what_is_held_and_like_blocks_share_a_graph(keys, units
     assert "Compiled " in str(handle) and "ckconf: compiled 0 (rule 'blocks') in " in capsys.readouterr().err
 
 
+class EndsInDropout(Block):
+    def forward(self, x):
+        return x + self.drop(self.mlp(x))
+
+
+@pytest.mark.parametrize(("keep", "units"), [(["matmul"], 5), (["matmul", "aten::bernoulli_"], 5.25)])
+def test_dropouts_input_is_not_held_for_its_mask_at_any_length(keep, units):
+    plain, model = (stack(lambda: EndsInDropout(0.3)) for _ in range(2))
+    handle = compiled(model, mode="selective", keep=keep)
+    for rows in (40, 72, ROWS):
+        torch.testing.assert_close(step(model, rows), step(plain, rows))
+    assert not handle.notes and graphs_of(model) == 2
+    assert held_by_forward(model) == pytest.approx(DEPTH * units, abs=0.5)
+
+
 def test_what_a_graph_holds_is_offloaded(tmp_path):
     plain, model = stack(depth=8), stack(depth=8)
     handle = compiled(model, tmp_path, mode="selective", offload="disk")

@@ -15,6 +15,7 @@ from ckconf.runtime.modes.full import Frame, Full
 from ckconf.runtime.modes.selective.held import path_to
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, WriteCheck, overwritten
+from ckconf.runtime.replay.probe import SMALL_BYTES
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held
@@ -93,7 +94,8 @@ class _HoldingCall(GraphCall, Packer):
             return _Read(partial(_weight, self.region, Resident(tensor)))
         name = self._names.get(storage)
         is_state = name is None and not tensor.requires_grad
-        if is_state and not storage.resizable():  # NumPy's memory, which changes with no sign
+        is_small = tensor.nbytes <= SMALL_BYTES and not tensor.requires_grad
+        if is_small or (is_state and not storage.resizable()):  # NumPy's memory changes with no sign
             return Resident(duplicate(tensor))
         guard = Guard(self.region, tensor, name or path_to(tensor), is_state)
         # A mask or a table of positions goes on to other graphs, and each would copy it if it were probed.

@@ -60,7 +60,7 @@ class GraphCall:
 
     def choose(self, joint: GraphModule) -> None:
         if self._partition == "selective":
-            marking.mark_for_selective(joint, keep := KeepFilter(self.region.spec.keep))
+            marking.mark_for_selective(joint, keep := KeepFilter(self.region.spec.keep, is_compiled=True))
             self.region.note_kept(keep.used())
         elif self._partition == "none":
             marking.mark_for_the_compilers_choice(joint)

@@ -25,10 +25,12 @@ def mark_for_the_compilers_choice(joint: GraphModule) -> None:
 
 
 def mark_for_full(joint: GraphModule) -> None:
+    _draw_masks_apart(joint)
     _mark_all(joint, _readers_of_changed_inputs(joint))
 
 
 def mark_for_selective(joint: GraphModule, keep: KeepFilter) -> None:
+    _draw_masks_apart(joint)
     kept = set(_kept(joint, keep)) | _readers_of_changed_inputs(joint)
     nodes = forward_nodes(joint)
     made = [node for node in nodes if _owner(node) is node and bytes_of(node)]
@@ -44,11 +46,8 @@ def mark_for_selective(joint: GraphModule, keep: KeepFilter) -> None:
         owners = map(_owner, _maker(node).all_input_nodes)
         reads = tuple(dict.fromkeys(numbers[each] for each in owners if each in numbers))
         events.append(Op(_facts(node), reads=reads, makes=(numbers[node],)))
-    in_forward = set(nodes)
-    for node in nodes:
-        is_read_later = any(user not in in_forward and user.op != "output" for user in node.users)
-        if is_read_later and _owner(node) in numbers:
-            events.append(Save(numbers[_owner(node)], ""))
+    saved = map(_owner, _read_by_backward(joint))
+    events += (Save(numbers[node], "") for node in saved if node in numbers)
     places = {numbers[node] for node in made if node in kept or _maker(node) in kept}
     parts = partition(Graph(tuple(events), tuple(storages), (), ()), places)
     again = {value.storage for recipe in parts.recipes for value in recipe.outputs}
@@ -63,17 +62,31 @@ def refuse_saving_changed_inputs(forward: GraphModule, outputs: int) -> None:
 
 
 def _mark_all(joint: GraphModule, held: Collection[Node]) -> None:
-    for node in forward_nodes(joint):
-        if _is_op(node) and _facts(node).writes:
+    """Only what backward needs is marked. The compiler would save the operands of anything else that is."""
+    pending, seen = list(_read_by_backward(joint)), set()
+    while pending:
+        node = pending.pop()
+        if node in seen or node.op != "call_function" or _is_length(node):
             continue
-        results = [user for user in node.users if user.target is operator.getitem] or [node]
-        is_held = _maker(node) in held or all(each in held for each in results)
-        if not is_held and _is_op(node) and not _facts(node).name.startswith(_TORCHS_OWN):
+        seen.add(node)
+        maker = _maker(node)
+        results = [user for user in maker.users if user.target is operator.getitem] or [maker]
+        if maker in held or all(each in held for each in results):
+            _mark(maker, is_held=True)
+        elif _is_op(maker) and not _facts(node).name.startswith(_TORCHS_OWN):
             raise NotCompiled(
                 f"the rule runs {_facts(node).name} again, which may draw random numbers unseen"
             )
-        if not isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
-            _mark(node, is_held=is_held)
+        elif node not in held:
+            _mark(node, is_held=False)
+            pending += node.all_input_nodes
+
+
+def _read_by_backward(joint: GraphModule) -> list[Node]:
+    forward = dict.fromkeys(forward_nodes(joint))
+    outside = (node for node in joint.graph.nodes if node not in forward and node.op != "output")
+    read = {each for node in outside if not _is_length(node) for each in node.all_input_nodes}
+    return [node for node in forward if node in read]
 
 
 def _mark(node: Node, *, is_held: bool) -> None:
@@ -86,11 +99,7 @@ def _kept(joint: GraphModule, keep: KeepFilter) -> Iterator[Node]:
         facts, running, last = facts_of(op), modules_around(nodes[0]), nodes[-1]
         if facts.ignorable:
             continue
-        if facts.name == "aten::native_dropout" and last.meta["val"][0].device.type == "cpu":
-            # Uncompiled, a CPU draws the mask by an op of its own.
-            if keep.keeps(facts_of(aten.bernoulli_.float), running):
-                yield from _mask_apart(joint, last)
-        elif keep.keeps(facts, running):
+        if keep.keeps(facts, running):
             inside = set(nodes)
             for node in nodes:
                 later = (user for user in node.users if user.meta.get("partitioner_tag") != "is_backward")
@@ -113,18 +122,35 @@ def _eager_ops(joint: GraphModule) -> list[tuple[Any, list[Node]]]:
     return found
 
 
-def _mask_apart(joint: GraphModule, dropout: Node) -> Iterator[Node]:
-    """Yields the mask, and makes the result follow from it, so that the mask alone need be held."""
-    results = {user.args[1]: user for user in dropout.users}
-    chance: Any = dropout.args[1]
-    if len(results) == 2 and isinstance(chance, float) and chance < 1:
-        with joint.graph.inserting_before(max(results.values()).next):
-            masked = joint.graph.call_function(aten.mul.Tensor, (dropout.args[0], results[1]))
-            scaled = joint.graph.call_function(aten.mul.Tensor, (masked, 1 / (1 - chance)))
-        masked.meta, scaled.meta = dict(results[0].meta), dict(results[0].meta)
-        results[0].replace_all_uses_with(scaled)
-        joint.graph.erase_node(results.pop(0))
-    yield from results.values()
+def _draw_masks_apart(joint: GraphModule) -> None:
+    """As a CPU's dropout does uncompiled, so that its mask can be held or drawn again without its input."""
+    graph = joint.graph
+
+    def add(op: Any, value: Any, *args: Any, origin: Any = None, **kwargs: Any) -> Node:
+        node = graph.call_function(op, args, kwargs)
+        node.meta = dropout.meta | {"val": value, "original_aten": origin or op}
+        node.meta.pop("tensor_meta", None)
+        return node
+
+    for dropout in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        (source, chance, is_training), (result, mask) = dropout.args, dropout.meta["val"]
+        is_plain = is_training is True and isinstance(chance, float) and chance < 1
+        if not (is_plain and mask.device.type == "cpu" and source.meta["val"].is_contiguous()):
+            continue
+        with graph.inserting_before(dropout):
+            sizes = enumerate(mask.shape)
+            shape = [
+                size if type(size) is int else add(aten.sym_size.int, size, source, at) for at, size in sizes
+            ]
+            blank = add(aten.full.default, mask, shape, False, dtype=torch.bool, device=mask.device)
+            drawn = add(aten.bernoulli.p, mask, blank, 1 - chance, origin=aten.bernoulli_.float)
+            scaled = add(
+                aten.mul.Tensor, result, add(aten.mul.Tensor, result, source, drawn), 1 / (1 - chance)
+            )
+        for user in list(dropout.users):
+            user.replace_all_uses_with(drawn if user.args[1] else scaled)
+            graph.erase_node(user)
+        graph.erase_node(dropout)
 
 
 def _changed_inputs(graph: GraphModule) -> set[Node]:
@@ -148,6 +174,10 @@ def _is_op(node: Node) -> bool:
     return node.op == "call_function" and hasattr(node.target, "namespace")
 
 
+def _is_length(node: Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def _maker(node: Node) -> Any:
     return node.args[0] if node.target is operator.getitem else node
 
@@ -159,7 +189,7 @@ def _facts(node: Node) -> OpFacts:
 def _owner(node: Any) -> Any:
     """The node whose memory this one views, or else itself."""
     while isinstance(node, Node) and _is_op(_maker(node)) and _facts(node).ignorable:
-        if not _maker(node).all_input_nodes:
+        if _is_length(node) or not _maker(node).all_input_nodes:
             break
         node = _maker(node).all_input_nodes[0]
     return node
