@@ -62,7 +62,7 @@ def _compiled(fake: FakeModel) -> list[str]:
             f"the compiler chooses what `mode: none` holds (in {summarize_names(chosen)}), and is counted as "
             "holding all that autograd would. So this peak is an upper bound."
         ]
-    line = "compiled regions hold what their rule says. Their temporaries and their time are counted unfused."
+    line = "compiled regions hold what their rule says, and are counted unfused. The real peak may be lower."
     return [line] * bool(specs)
 
 
