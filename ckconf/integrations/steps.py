@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch.autograd import in_backward
+from ckconf._torch.autograd import in_backward, inside_function_transform
 from ckconf.memory import Step
 from ckconf.memory.state import Holdings
 from ckconf.supervision.batches import LAST_OUTPUT, Arguments, CallLoss, without_floats
 from ckconf.supervision.isolation import autocast_dtype
 from ckconf.supervision.supervisor import Supervisor
+from ckconf.transform.tree import build_tree
 
 # A loop may call a cell a thousand times before its backward. So past this many, the calls are estimated
 # each time that their number has doubled, and all of them as the step ends.
@@ -34,6 +35,14 @@ class CallWatcher:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()
+
+
+class _EagerWatcher(CallWatcher):
+    """For a module inside a wrapper, which may have compiled it as one graph."""
+
+    def __call__(self, *arguments: Any) -> None:
+        if not torch.compiler.is_compiling():
+            super().__call__(*arguments)
 
 
 @dataclass(eq=False)
@@ -64,13 +73,20 @@ class Calls:
         supervisor.unreported_calls = self._take_unreported
 
     def watch(self, module: nn.Module, within: nn.Module | None = None) -> None:
-        """The supervised model that it is `within` then lives as long as it does."""
+        """The supervised model that it is `within` then lives as long as it does.
+
+        A wrapper's model is watched too, since `generate` calls the one inside PEFT's.
+        """
+        if module not in self._watched:
+            # A module that held itself would keep its weights on the device until a full collection.
+            self._hook(module, CallWatcher, None if within is module else within)
+            self._hook(build_tree(module).module, _EagerWatcher, None)
+
+    def _hook(self, module: nn.Module, watcher: type[CallWatcher], within: nn.Module | None) -> None:
         if module not in self._watched:
             self._watched.add(module)
-            before = module.register_forward_pre_hook(
-                CallWatcher(self._before), prepend=True, with_kwargs=True
-            )
-            after = module.register_forward_hook(CallWatcher(partial(self._after, within)), always_call=True)
+            before = module.register_forward_pre_hook(watcher(self._before), prepend=True, with_kwargs=True)
+            after = module.register_forward_hook(watcher(partial(self._after, within)), always_call=True)
             for hook in before, after:
                 self._supervisor.hooks.callback(hook.remove)
 
@@ -79,6 +95,10 @@ class Calls:
         is_inner = self._outermost not in (None, module)
         if is_inner or not self._supervisor.is_active or in_backward() or not self._when():
             return
+        if inside_function_transform():  # no trace can run there, so such a call is only measured
+            return
+        if (device := self._supervisor.training.device) != self._device:
+            self._device, self._waiting = device, []
         gradients = torch.is_grad_enabled()
         live = [call for each in self._waiting if (call := each()) and call.arguments]
         self._waiting = [weakref.ref(call) for call in live]

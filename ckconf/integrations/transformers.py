@@ -22,7 +22,6 @@ from ckconf.memory import Placement, Step
 from ckconf.supervision.forecaster import NoEstimate
 from ckconf.supervision.isolation import autocast_dtype
 from ckconf.supervision.training import Training, is_sharded, parts_apart
-from ckconf.transform.tree import build_tree
 
 __all__ = ["PolicyCallback"]
 
@@ -84,8 +83,7 @@ class PolicyCallback(Adapter, TrainerCallback):
             args.gradient_accumulation_steps,
             when=lambda: not self._in_traced_loss and (model.training or not torch.is_grad_enabled()),
         )
-        for module in model, build_tree(model).module:  # `generate` calls the one inside PEFT's wrapper
-            calls.watch(module)
+        calls.watch(model)
 
     def on_step_end(self, args: TrainingArguments, state: Any, control: Any, **context: Any) -> None:
         self.supervisor.end_step()

@@ -30,6 +30,7 @@ class Advice:
     estimate: Estimate  # with the change; if nothing fits, the least that was reached
     policy: Policy | None = None  # the policy to use, if it is not the one that was given
     overrides: tuple[str, ...] = ()  # the whole change, as arguments for the command line
+    change: str = ""  # the same, as the text words it
 
     @property
     def fits(self) -> bool:
@@ -116,6 +117,7 @@ def _fitting(changes: list[Change], found: Estimate, policy: Any, has_settings: 
         estimate=found,
         policy=_policy_in(changes, policy),
         overrides=_overrides(changes),
+        change=how,
     )
 
 

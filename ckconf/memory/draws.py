@@ -1,6 +1,7 @@
 """Gives back the random numbers that a trial has drawn, and not those of a loader's thread."""
 
 import random
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,12 +31,21 @@ _MOVERS = {
 }
 
 
+def _imported_by_name(module: ModuleType) -> Iterator[tuple[ModuleType, list[str]]]:
+    """The other modules that have some of its movers, with their names for them."""
+    movers = {id(getattr(module, name)) for name in _MOVERS[module]}
+    for other in list(sys.modules.values()):
+        is_plain = type(other) is ModuleType and other is not module  # to look at a lazy one would load it
+        if is_plain and not movers.isdisjoint(map(id, vars(other).values())):
+            yield other, [name for name, value in list(vars(other).items()) if id(value) in movers]
+
+
 @contextmanager
 def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterator[None]:
     """Puts back torch's, Python's and NumPy's random state, and that of the held generators.
 
-    While other threads live, a global generator is put back only if this thread alone has used it, or they
-    would draw their samples again. An op that `is_traced` draws nothing, so only a seed moves torch's then.
+    A global generator that another thread is seen to use is left as it is, or that would draw its samples
+    again. An op that `is_traced` draws nothing, so torch's is then put back only after this thread's seed.
     """
     streams = {
         random: [RandomState(random.getstate, random.setstate)],
@@ -46,7 +56,8 @@ def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterato
     users: defaultdict[ModuleType, set[int]] = defaultdict(set)
 
     def put_back(module: ModuleType, stream: RandomState, state: Any) -> None:
-        if module not in watched or users[module] == {threading.get_ident()}:
+        is_others = module is torch and not users[module]  # their ops are not seen
+        if module not in watched or (users[module] <= {threading.get_ident()} and not is_others):
             stream.set(state)
 
     def note_seed(before: int) -> None:
@@ -60,6 +71,8 @@ def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterato
             for stream in its_streams:
                 stack.callback(put_back, module, stream, stream.get())
         for module in watched:
-            note_callers(stack, module, _MOVERS[module], users[module])
+            importers = () if module is torch else _imported_by_name(module)
+            for owner, names in [(module, _MOVERS[module]), *importers]:
+                note_callers(stack, owner, names, users[module])
         stack.callback(note_seed, torch.initial_seed())
         yield

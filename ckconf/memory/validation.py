@@ -107,15 +107,24 @@ def adviser(
     placement: Placement,
     progress: Progress | None = None,
     rebuild: Rebuild | None = None,
+    *,
+    may_grow: bool = False,
 ) -> Adviser:
-    """Has `advise` find the change, and says nothing where that cannot be estimated."""
+    """Has `advise` find the change, and says nothing where that cannot be estimated.
+
+    No change is said to fit a step that `may_grow`, by calls that a loop has yet to make.
+    """
 
     def advice(room: Room, known: Estimate) -> str:
         keywords = placement.keywords | room.keywords
         same = known if keywords["capacity"] == placement.capacity else None
         with suppress(CkconfError), warnings.catch_warnings(action="ignore", category=CkconfWarning):
-            return str(
-                advise(model, step, policy, known=same, progress=progress, rebuild=rebuild, **keywords)
+            found = advise(model, step, policy, known=same, progress=progress, rebuild=rebuild, **keywords)
+            if not (may_grow and found.fits):
+                return str(found)
+            return (
+                f"The step's calls so far need {found.change}, and other models' may need more. "
+                "`ckconf run budget=SIZE` plans for the whole step."
             )
         return ""
 

@@ -1,9 +1,11 @@
 """How large a batch is, and the step that stands for a trainer's loss where its code is out of reach."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Self
 
 import torch
@@ -15,6 +17,8 @@ from ckconf.memory.state import Holdings, leaves_of, nodes_behind
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 LAST_OUTPUT = ...  # as a call's first argument: what the call before it returned
+_PLACES = 8  # a sequence's later members are taken together, since a batch may have any number of images
+_CHOICE = re.compile(r"[A-Za-z_]{1,32}")  # and not a prompt, a path or an example's number
 
 
 class SkippedBatch(CkconfError):
@@ -75,7 +79,7 @@ class Extents:
     """What decides a step's memory. Only steps of one `kind` can be compared by their `sizes`."""
 
     kind: Hashable
-    sizes: Mapping[Hashable, int]  # for each dtype and rank: the elements, and each dimension's longest
+    sizes: Mapping[Hashable, int]  # each tensor's elements and dimensions, and each count among the arguments
     idle_bytes: int = field(
         default=0, compare=False
     )  # gradients and optimizer state that only wait meanwhile
@@ -83,16 +87,32 @@ class Extents:
 
     @classmethod
     def of(cls, step: Step, idle_bytes: int = 0, setup: int = 0) -> Self:
-        tensors = Holdings(step.batch).tensors
+        held = Holdings(step.batch)
         sizes: Counter[Hashable] = Counter()
-        for tensor in tensors:
-            sizes[tensor.dtype, tensor.ndim] += tensor.numel()
+        for tensor, path, *_ in held.found:
+            sizes[place := (_place(path), tensor.dtype, tensor.ndim)] += tensor.numel()
             for dimension, length in enumerate(() if tensor.is_nested else tensor.shape):
-                key = tensor.dtype, tensor.ndim, dimension
-                sizes[key] = max(sizes[key], length)
+                sizes[place, dimension] = max(sizes[place, dimension], length)
+        choices: set[Hashable] = set()
+        for name, value in _arguments_of(step):
+            if type(value) is int and value > 0:  # it may count the steps, so only a doubling is a change
+                sizes[name] = 1 << (value - 1).bit_length()
+            elif type(value) in (int, float):
+                choices.add((name, (value > 0) - (value < 0)))
+            elif isinstance(value, bool | Enum | torch.dtype) or (
+                type(value) is str and _CHOICE.fullmatch(value)
+            ):
+                choices.add((name, value))
         called = tuple(map(id, step.loss.modules)) if isinstance(step.loss, CallLoss) else ()
         passes = step.accumulate > 1, step.needs_lead_in
-        kind = step.gradients, passes, called, frozenset(sizes), _regular_rows(tensors)
+        kind = (
+            step.gradients,
+            passes,
+            called,
+            frozenset(sizes),
+            frozenset(choices),
+            _regular_rows(held.tensors),
+        )
         return cls(kind, sizes, idle_bytes, setup)
 
     def growth(self, known: "Extents") -> float:
@@ -100,6 +120,28 @@ class Extents:
         if self.kind != known.kind or self.setup != known.setup:
             return math.inf
         return max([1.0, *(size / max(known.sizes[key], 1) for key, size in self.sizes.items())])
+
+
+def _place(path: Any) -> Hashable:
+    """Of a tensor in its batch. Sources that are shorter make no room for targets that are longer."""
+    if type(path) is tuple:
+        return tuple(map(_place, path))
+    return min(path, _PLACES) if type(path) is int else path if isinstance(path, str) else None
+
+
+def _arguments_of(step: Step) -> Iterator[tuple[Hashable, Any]]:
+    """The calls' arguments or the batch's entries, with those of mappings in them. A list's are data."""
+    pending: list[tuple[tuple[Any, ...], Any]]
+    if isinstance(step.loss, CallLoss):
+        pending = [((n,), dict(enumerate(args)) | kwargs) for n, (args, kwargs) in enumerate(step.batch)]
+    else:
+        parts = step.batch[:_PLACES] if type(step.batch) in (list, tuple) else [step.batch]
+        pending = [((n,), each) for n, each in enumerate(parts) if isinstance(each, Mapping)]
+    for name, value in pending:
+        if not isinstance(value, Mapping):
+            yield name, value
+        elif len(name) <= 2:
+            pending += [((*name, key), each) for key, each in value.items() if isinstance(key, str | int)]
 
 
 def elements_of(batch: Any) -> int:

@@ -84,7 +84,12 @@ class Forecaster:
             return False
         self._plans_for_unseen += 1
         extents = Extents.of(step, known.extents.idle_bytes, self._training.setup(step))
-        unseen = peak_bytes - known.estimate.peak_bytes - known.beside - extents.idle_bytes
+        # The batch may have been taken for a smaller one, and then an estimate of it does see the bytes.
+        estimated = known.estimate.peak_bytes
+        with suppress(NoEstimate, SkippedBatch), self._tracing(warns=False):
+            own = self._forecast(self._training.completed(step), extents, None, with_baseline=False)
+            estimated = max(estimated, own.estimate.peak_bytes)
+        unseen = peak_bytes - estimated - known.beside - extents.idle_bytes
         planning.unseen_bytes = max(unseen, planning.unseen_bytes + peak_bytes // 100)
         self._plan(step, known.beside + extents.idle_bytes)
         self._hold_to_limits(step, extents, known.beside, is_first=True)
@@ -155,7 +160,8 @@ class Forecaster:
     def _hold_to_limits(self, step: Step, extents: Extents, beside: int, is_first: bool) -> Forecast:
         record, training = self._record, self._training
         step, progress = training.completed(step), when_slow(record.informer())
-        advise = adviser(training.root, step, record.policy, training.placement, progress)
+        may_grow = training.has_several and not self.has_stepped
+        advise = adviser(training.root, step, record.policy, training.placement, progress, may_grow=may_grow)
         with self._tracing(warns=is_first):
             forecast = self._forecast(step, extents, Limits(record.policy).card, is_first)
             forecast.beside = beside

@@ -4,6 +4,7 @@ import io
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from unittest.mock import patch
 
 import torch
 
@@ -21,6 +22,10 @@ def isolated(device: torch.device) -> Iterator[None]:
         stack.enter_context(redirect_stderr(io.StringIO()))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
+        for kind in logging.Logger, *logging.Logger.__subclasses__(), *logging.LoggerAdapter.__subclasses__():
+            for name, method in list(vars(kind).items()):
+                if hasattr(method, "cache_info"):  # as `warning_once`, which would take a muted line as said
+                    stack.enter_context(patch.object(kind, name, method.__wrapped__))
         if autocast_dtype(device):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if saved_tensor_hooks():

@@ -63,6 +63,7 @@ class Record:
         self.unchecked: list[str] = []
         self._peak_is_in_a_step: bool | None = None
         self._warnings: list[str] = []
+        self._is_closed = False
         self._failure: BaseException | None = None
         self.overrun: BudgetError | None = None  # after which training went on, under another plan
 
@@ -177,6 +178,8 @@ class Record:
                 self.check_reading(reading, is_step=reading is not None and reading.is_step)
             except (BudgetError, CkconfWarning) as error:
                 self.fail(error)
+        self._is_closed = True
+        self.publish()
 
     def inform(self, message: str) -> None:
         self.informer()(message)
@@ -207,8 +210,11 @@ class Record:
         self.publish()
 
     def publish(self) -> None:
+        """Until it is closed the run is not said to fit, since the process may end with a stretch unread."""
         if self._publish is not None:
-            self._publish(self.report())
+            report = self.report()
+            is_open = report["fits"] and not self._is_closed
+            self._publish(report | {"fits": None, "spare_bytes": None} if is_open else report)
 
     def report(self) -> Document:
         """This rank's figures, as `report.summary` reads them."""

@@ -104,7 +104,7 @@ class Supervisor:
         self._step: _RealStep | None = None  # the one that is under way
         self._uncompared: _RealStep | None = None
         self._cache: Cache | None = None
-        training.worst_case = self.worst_case
+        training.worst_case, self._device = self.worst_case, training.device
         estimates = bool(record.forecasts) if training.is_own else self.worst_case is None
         self._estimates = {True: estimates, False: estimates}  # by `Step.gradients`
         self._owes_tolerance = self.policy.validate.tolerance is not None or training.is_own
@@ -142,7 +142,24 @@ class Supervisor:
         """
         if not self.is_active:
             return
-        self._before(self._gradients.counted_in(step), has_fallback, beside)
+        if self.training.device != self._device and not self.training.is_own:
+            self._follow_to_device()
+        if not self.training.is_away(step):
+            self._before(self._gradients.counted_in(step), has_fallback, beside)
+
+    def _follow_to_device(self) -> None:
+        """The models have moved, as after a check on the CPU. What was known is of the other device."""
+        record = self.record
+        if self._device.type != "cpu":
+            self._read()
+        self._device, self.is_steady = self.training.device, False
+        self._step = self._uncompared = self._cache = None
+        record.forecasts, record.compared = [], None
+        if record.meter is not None:
+            record.meter.stop()
+            record.meter = RunMeter(self.training, is_thorough=self.is_limited, prelude=record.prelude)
+        if self.worst_case is not None:
+            self._validate(self.worst_case, Extents.of(self.worst_case))
 
     def _before(self, step: Step, has_fallback: bool = False, beside: int | None = None) -> None:
         begins_step = step.gradients and self._step is None
@@ -184,7 +201,8 @@ class Supervisor:
         with self._guarded(publishes=not self.is_steady):
             if self._estimates[True] and not self._saw_a_batch:
                 self._go_without_estimate("the trainer called neither its loss function nor the model.")
-            if ended and self._planning and self._planning.waits:
+            has_waited = bool(ended and self._planning and self._planning.waits)
+            if ended and self._planning and has_waited:
                 self._planning.waits = ended.is_compared = False  # it ran under another policy
                 self._validate(ended.largest, self._extents(ended.largest))
             elif self._steps == 0 and self.training.has_several:
@@ -193,7 +211,8 @@ class Supervisor:
             try:
                 self.record.check_reading(reading, is_step=True)
             except BudgetError as error:
-                if not (
+                # A step from before the plan says nothing of what that plan's estimate misses.
+                if not has_waited and not (
                     ended
                     and reading
                     and self._forecaster.plans_for_unseen_bytes(ended.largest, reading.peak_bytes)

@@ -13,12 +13,15 @@ from ckconf._torch.sharding import keeps_whole_gradients
 from ckconf.errors import PolicyError
 from ckconf.memory import Placement, Step
 from ckconf.memory.meter import bucket_bytes, held_storages
+from ckconf.memory.state import Holdings
 from ckconf.memory.step import device_of
 from ckconf.policy import Policy, Rule
 from ckconf.supervision.batches import CallLoss
 from ckconf.supervision.optimizers import rebuilt, unwrapped
 from ckconf.transform import Assignment, assign
 from ckconf.transform.tree import build_tree
+
+_HOST = ("cpu", "meta")
 
 
 class Training:
@@ -39,6 +42,7 @@ class Training:
     ) -> None:
         self._models = [weakref.ref(model)]
         self.placement, self.outline = placement or Placement(), outline
+        self._device = device_of(model)
         self.has_several = False  # so only the whole first step shows what the policy does
         self.is_lenient = False  # a rule may come to nothing on one model, since it suits another
         self.worst_case: Step | None = None  # the user's own description of it, which is taken as it is
@@ -106,7 +110,19 @@ class Training:
 
     @property
     def device(self) -> torch.device:
-        return device_of(self.models[0])
+        """The one that the limits are for. An accelerator stays that when the models leave it."""
+        found = device_of(nn.ModuleList(self.models))
+        if found.type not in _HOST or self._device.type in _HOST:
+            self._device = found
+        return self._device
+
+    def is_away(self, step: Step) -> bool:
+        """Whether the step runs on the CPU, though the training is an accelerator's."""
+        if self.is_own or self._device.type in _HOST:
+            return False
+        called = nn.ModuleList(step.loss.modules if isinstance(step.loss, CallLoss) else self.models)
+        is_on_cpu = all(each.is_cpu for each in called.parameters())
+        return is_on_cpu and all(each.device.type in _HOST for each in Holdings(step.batch).tensors)
 
     @property
     def named_models(self) -> dict[str, nn.Module]:

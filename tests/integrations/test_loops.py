@@ -1,8 +1,11 @@
 """A plain loop under a supervisor, as `ckconf run` joins them, against the same loop without one."""
 
 import gc
+import logging
+import multiprocessing
 import weakref
 from contextlib import suppress
+from functools import cache
 
 import pytest
 import torch
@@ -10,6 +13,8 @@ from torch import nn
 
 import ckconf
 from ckconf._torch.counters import around_resets
+from ckconf.integrations.scripts.exchange import Exchange, RunRequest
+from ckconf.integrations.scripts.watch import Watch
 from ckconf.integrations.steps import Calls
 from ckconf.supervision.batches import CallLoss
 from ckconf.supervision.optimizers import rebuilt
@@ -36,14 +41,14 @@ def network(width=64):
     return nn.Sequential(*(Block(width) for _ in range(4)))
 
 
-def supervised(models, optimizers, policy="none", planning=None, **limits):
+def supervised(models, optimizers, policy="none", planning=None, publish=lambda report: None, **limits):
     supervisor = Supervisor({"defaults": [policy], "validate": limits}, planning=planning)
     training = Training(models[0], optimizers)
     training.models += models[1:]
-    supervisor.start(training, Record(supervisor.policy, lambda report: None))
+    supervisor.start(training, Record(supervisor.policy, publish))
     calls = Calls(supervisor)
     for model in models:
-        calls.watch(model)
+        calls.watch(model, model)
     optimizers[-1].register_step_post_hook(lambda *_: supervisor.end_step())
     return supervisor
 
@@ -380,3 +385,174 @@ def test_the_peak_before_training_is_held_to_the_limits():
     supervisor.before_batch(ckconf.Step(torch.ones(1, 64, device="cuda"), lambda m, x: m(x).mean()))
     with pytest.raises(ckconf.BudgetError, match="before training"):
         supervisor.end_step()
+
+
+def test_a_run_is_said_to_fit_only_once_its_last_stretch_is_read():
+    model, reports = network(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    supervisor = supervised([model], [optimizer], publish=reports.append, budget="1GiB")
+    train(model, optimizer, "fbsz")
+    assert reports[-1]["measured_peak_bytes"] and reports[-1]["fits"] is None
+    ended(supervisor)
+    assert reports[-1]["fits"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_is_read_to_its_end_and_closes_no_record_of_its_parents():
+    def in_a_fork(work):
+        (process := multiprocessing.get_context("fork").Process(target=work)).start()
+        process.join(60)
+        process.kill()
+
+    def work():
+        torch.set_num_threads(1)
+        supervisor = watch.new_supervisor(is_loop=True)
+        kept.extend([supervisor, model := network(8)])
+        supervisor.start(Training(model), watch.new_record(supervisor.policy))
+        in_a_fork(int)
+        supervisor.end_step()
+        torch.empty(2**22)
+
+    kept, policy = [], ckconf.load_policy({"validate": {"budget": "8MiB"}})
+    with Exchange.opened(RunRequest(policy=policy)) as exchange:
+        watch = Watch(exchange, Prelude())
+        in_a_fork(work)
+        (report,) = exchange.reports()
+    assert report["fits"] is False and report["measured_peak_bytes"] > 2**24
+
+
+class Widening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(1, 1)
+
+    def forward(self, source, target, copies=1, step=0):
+        return self.layer(source).sum() + self.layer(target).repeat(1, 2**12 * (copies or 64)).sum()
+
+
+@pytest.mark.parametrize(
+    ("rows", "keywords"), [((512, 256), {}), ((1024, 8), {"copies": 0}), ((1024, 8), {"copies": 64})]
+)
+def test_a_call_is_estimated_if_any_one_argument_asks_for_more(rows, keywords):
+    model = Widening()
+    supervised([model], [torch.optim.SGD(model.parameters())], budget="2MiB")
+    with torch.no_grad():
+        model(torch.ones(1024, 1), torch.ones(8, 1), **dict.fromkeys(keywords, 1))
+        with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+            model(*(torch.ones(each, 1) for each in rows), **keywords)
+
+
+def test_a_counter_among_the_arguments_is_estimated_only_as_it_doubles():
+    model, batch = Widening(), torch.ones(8, 1)
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())], budget="200KiB")
+    with torch.no_grad():
+        for step in range(1, 65):
+            model(batch, batch, step=step)
+    supervisor.stop()
+    assert len(supervisor.record.forecasts) == 7
+
+
+def test_a_refusal_promises_nothing_of_calls_to_come_and_knows_which_blocks_ran():
+    first, second = network(8), nn.Sequential(*(Block(8) for _ in range(12)))
+    batch, optimizer = torch.ones(4096, 8), torch.optim.SGD(first.parameters())
+    supervisor = supervised([first, second], [optimizer], "full", budget="1GiB")
+    second(first(batch))
+    supervisor.stop()
+    assert not any(note.is_shortfall for note in supervisor.record.forecasts[-1].estimate.advice)
+
+    supervised([first, second], [optimizer], budget="4MiB").training.has_several = True
+    with pytest.raises(ckconf.BudgetError, match="calls so far need") as caught:
+        first(batch)
+    assert "it fits" not in str(caught.value)
+
+
+def test_a_model_goes_with_its_last_reference():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    supervisor, reference = supervised([model], [optimizer], "full", budget="1GiB"), weakref.ref(model)
+    train(model, optimizer, "fbsz" * 4)
+    gc.collect()
+    gc.disable()
+    try:
+        del model, optimizer
+        assert reference() is None
+    finally:
+        gc.enable()
+    assert ended(supervisor)["fits"]
+
+
+def test_the_model_inside_a_wrapper_is_watched_and_still_compiles_as_one_graph():
+    inner = network(8)
+    model = torch.compile(inner, backend="eager", fullgraph=True)
+    supervised([model], [torch.optim.SGD(model.parameters())], budget="1MiB")
+    model(torch.ones(2, 8))
+    with torch.no_grad(), pytest.raises(ckconf.BudgetError, match="gradients off"):
+        inner(torch.ones(2**14, 8))
+
+
+@pytest.mark.cuda
+def test_the_limits_follow_a_model_to_the_gpu_and_stay_there():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    supervisor = supervised([model], [optimizer], budget="1GiB")
+    train(model, optimizer, "f")
+    train(model.cuda(), optimizer, "fbsz", device="cuda")
+    with torch.no_grad():
+        model.cpu()(torch.ones(8, 64))
+    report = ended(supervisor)
+    assert list(report["measured_by_device"]) == ["cuda:0"] and report["evaluation_peak_bytes"] is None
+
+
+@pytest.mark.slow
+def test_a_fabric_module_in_mixed_precision_has_an_estimate():
+    fabric = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu", precision="bf16-mixed")
+    model, batch = fabric.setup(network()), torch.ones(512, 64)
+    found = ckconf.estimate(model, ckconf.Step(batch, lambda m, x: m(x).mean()))
+    truth = weight_bytes(model) + batch.nbytes + peak_of(lambda: fabric.backward(model(batch).mean()))[1]
+    assert found.peak_bytes == pytest.approx(truth, rel=0.1)
+
+
+def test_what_a_library_says_once_is_not_used_up_by_an_estimate(monkeypatch, caplog):
+    monkeypatch.setattr(logging.Logger, "warning_once", cache(logging.Logger.warning), raising=False)
+    model = network(8)
+    model[0].register_forward_hook(lambda *_: logging.getLogger("a_library").warning_once("once"))
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())])
+    model(torch.ones(2, 8))
+    supervisor.stop()
+    assert supervisor.record.forecasts and caplog.messages == ["once"]
+
+
+@pytest.mark.filterwarnings("ignore:.*runs without its policy")
+def test_a_model_can_be_mapped_under_a_limit():
+    model, batch = network(), torch.randn(5, 4, 64)
+    expected = torch.vmap(model)(batch)
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())], "full", budget="1GiB")
+    assert torch.equal(torch.vmap(model)(batch), expected)
+    supervisor.stop()
+
+
+def test_bytes_that_an_estimate_of_the_batch_shows_are_not_taken_for_unseen():
+    class Shared(nn.Sequential):
+        def forward(self, x, share):
+            return super().forward(x.repeat(int(1024 * share), 1))
+
+    model, planning = Shared(*network(16)), Planning(2**21, options={"tiling": False})
+    optimizer = torch.optim.SGD(model.parameters())
+    supervisor = supervised([model], [optimizer], planning=planning)
+    for share in 0.1, 1.0:
+        model(torch.ones(1, 16), share).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    supervisor.stop()
+    assert planning.count == 2 and planning.unseen_bytes < 2**21 // 20
+
+
+def test_a_step_from_before_the_plan_adds_nothing_to_its_reserve():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    peak = weight_bytes(model) + peak_of(lambda: train(model, optimizer, "fbsz", rows=1024))[1]
+    planning = Planning(int(0.8 * peak), waits=True)
+    supervisor = supervised([model], [optimizer], planning=planning)
+    train(model, optimizer, "fbsz", rows=1024)
+    assert "new plan" in ended(supervisor)["error"] and (planning.count, planning.unseen_bytes) == (1, 0)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 import threading
 import warnings
 import weakref
@@ -15,6 +16,8 @@ import torch
 from torch import nn
 
 import ckconf
+from ckconf.memory.draws import random_state_kept
+from ckconf.memory.state import Holdings
 from tests.memory.truth import allocator_peak, levels
 
 GENERATOR, HISTORY, CALLS, MODEL = np.random.default_rng(0), [], 0, None
@@ -227,6 +230,22 @@ def test_a_loaders_thread_does_not_draw_its_samples_again(source, drawer):
         seed(0)
         ckconf.estimate(model, step)
         assert draw() == expected[drawer == "loader"]
+
+
+@pytest.mark.parametrize("drawer", ["loader", "loss"])
+@pytest.mark.parametrize("source", [random, np.random])
+def test_a_draw_by_an_imported_name_is_given_back_unless_a_loader_made_it(source, drawer, monkeypatch):
+    library = type(sys)("a_library")
+    library.draw = source.random
+    monkeypatch.setitem(sys.modules, library.__name__, library)
+    with ThreadPoolExecutor(1) as loader:
+        loader.submit(int).result()
+        source.seed(0)
+        expected = [library.draw(), library.draw()]
+        source.seed(0)
+        with random_state_kept(Holdings(), is_traced=True):
+            loader.submit(library.draw).result() if drawer == "loader" else library.draw()
+    assert library.draw() == expected[drawer == "loader"]
 
 
 @cache

@@ -1,5 +1,6 @@
 """Joins a supervisor to each training that a process runs."""
 
+import multiprocessing.util
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -67,6 +68,9 @@ class Watch:
         publish = partial(self._exchange.write, self._exchange.new_name())
         self._record = Record(policy or Policy(), publish, strict=self.request.strict)
         self._record.prelude, self._prelude = self._prelude, None
+        # A forked worker runs no `atexit`. One that only inherits a record, as a loader's does, drops this.
+        if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) != "spawn":
+            multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
         return self._record
 
     def tells_of_a_later_one(self, model: nn.Module) -> bool:

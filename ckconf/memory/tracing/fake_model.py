@@ -24,7 +24,12 @@ from ckconf.memory.tracing.hosted import accelerate_offloads, follow_offloading
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.module_tracker import OUTSIDE, ROOT, raised_in
 from ckconf.memory.tracing.parallel import Distribution, Parallel, Parallelism, step_on_local_shards
-from ckconf.memory.tracing.patches import adapt_bitsandbytes, guard_the_program, run_without_kernels
+from ckconf.memory.tracing.patches import (
+    adapt_bitsandbytes,
+    adapt_fabric,
+    guard_the_program,
+    run_without_kernels,
+)
 from ckconf.memory.tracing.quantized import load_quantized
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.special_ops import handler_for
@@ -146,6 +151,7 @@ def fake_model(
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
         adapt_bitsandbytes(stack, tracer)
+        adapt_fabric(stack)
         copier = Copier(partial(_stand_in, tracer))
         parts = model, step, trial.specs, trial.own_checkpointing, distribution, paths, modules
         model, step, specs, own, distribution, paths, copies = copier(parts, whole=step.batch)

@@ -293,6 +293,13 @@ def adapt_bitsandbytes(stack: ExitStack, tracer: Tracer) -> None:
         stack.enter_context(patch.object(functions, "MatMul8bitFp", functions.MatMul8bitLt))
 
 
+def adapt_fabric(stack: ExitStack) -> None:
+    """Under mixed precision, Lightning Fabric's modules refuse any backward but `fabric.backward`."""
+    for name in "lightning.fabric.wrappers", "lightning_fabric.wrappers":
+        if hasattr(wrappers := sys.modules.get(name), "_in_fabric_backward"):
+            stack.enter_context(patch.object(wrappers, "_in_fabric_backward", True))
+
+
 def moves_ignored() -> Any:
     """For a `parallel` function. The copy is on its device already, which this machine may not have."""
     convert = nn.Module.to

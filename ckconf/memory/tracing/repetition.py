@@ -87,7 +87,9 @@ class Repetition:
         self._fake = fake
         specs = {region.module: region.spec for region in fake.regions}
         users = Counter(each for _, each in fake.model.named_parameters(remove_duplicate=False))
-        regions = tuple(f"{spec.path}." if spec.path else "" for spec in specs.values())
+        # A spec's own path is within its model, which may be one of several here.
+        self._paths = {module: fake.paths.get(module, spec.path) for module, spec in specs.items()}
+        regions = tuple(f"{path}." if path else "" for path in self._paths.values())
         stacks = defaultdict(list)
         for path, block in fake.blocks.items():
             stacks[path.rpartition(".")[0]].append((path, block))
@@ -117,6 +119,7 @@ class Repetition:
         shells = {block: nn.Module() for block in offloading}
         self._groups = [_Group(fake, group, shells) for group in groups]
         if shells:
+            self._paths |= {shell: self._paths[block] for block, shell in shells.items()}
             moved = {shells.get(module, module): spec for module, spec in specs.items()}
             fake.regions[:] = runtime.install(fake.model, moved)
         for group in self._groups:
@@ -127,12 +130,12 @@ class Repetition:
 
     def confirm(self) -> None:
         """Raises `Unlike`, or gives the regions that did not run what their like have met."""
-        regions = {region.spec.path: region for region in self._fake.regions}
+        regions = {self._paths[region.module]: region for region in self._fake.regions}
         for group in self._groups:
             group.confirm()
             *paths, last = (self._fake.paths[block] for block in group.blocks[1:])
-            for like in (each for path, each in regions.items() if f"{path}.".startswith(f"{last}.")):
-                for region in (regions[path + like.spec.path.removeprefix(last)] for path in paths):
+            for place, like in (each for each in regions.items() if f"{each[0]}.".startswith(f"{last}.")):
+                for region in (regions[path + place.removeprefix(last)] for path in paths):
                     region.calls = like.calls
                     for notice in like.notices:
                         region.notify(notice)
