@@ -10,7 +10,8 @@ from ckconf.memory import Limits, Step, Validation, validate
 from ckconf.memory.step import check_arguments
 from ckconf.notes import NoteKind
 from ckconf.policy import Policy, PolicyLike, load_policy
-from ckconf.transform import Assignment, Handle, assign, install
+from ckconf.runtime.residency.offloaded.placing import kept_weights
+from ckconf.transform import Assignment, Handle, assign, install, summarize_names
 
 
 def apply(
@@ -31,6 +32,7 @@ def apply(
     assignment = assign(model, load_policy(policy))
     # Warnings may be set to raise, so they all come before the model changes.
     announce(assignment)
+    _announce_kept_weights(model, assignment)
     if step is not None:
         with assignment.own_checkpointing.off():
             validation = enforce_limits(model, step, assignment.policy)
@@ -50,6 +52,24 @@ def apply(
 def announce(assignment: Assignment) -> None:
     for warning in assignment.warnings:
         warnings.warn(f"{assignment.policy.source}: {warning}", CkconfWarning, stacklevel=3)
+
+
+def _announce_kept_weights(model: nn.Module, assignment: Assignment) -> None:
+    going = {
+        id(weight)
+        for module, spec in assignment.specs.items()
+        if spec.offload_weights != "none"
+        for weight in module.parameters()
+        if not weight.requires_grad or spec.offload_optimizer != "none"
+    }
+    if going and (names := [name for name, each in kept_weights(model).items() if id(each) in going]):
+        warnings.warn(
+            f"{assignment.policy.source}: `offload_weights` cannot move {summarize_names(names)}, whose "
+            "memory is shared with a larger buffer, a trained tensor or an array outside the model. Delete "
+            "or clone that before `apply`.",
+            CkconfWarning,
+            stacklevel=3,
+        )
 
 
 def enforce_limits(model: nn.Module, step: Step, policy: Policy, *, ddp_ranks: int = 1) -> Validation | None:

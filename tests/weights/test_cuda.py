@@ -259,3 +259,26 @@ def test_weights_that_are_cast_around_each_call_leave_no_copies_on_the_device():
     for _ in range(2):
         model(x).sum().backward()
     assert torch.cuda.max_memory_allocated() - start < whole / 2
+
+
+def test_copies_that_do_not_block_have_no_race_with_the_host(stub, stub_reads):
+    from tests.cuda_stub.timeline import Timeline
+
+    model = stack(depth=2).requires_grad_(True).cuda()
+    pairs = [(each, each.detach().clone()) for each in model.parameters() if each.ndim > 1]
+    pinned = torch.empty(pairs[0][0].shape, pin_memory=True)
+    ckconf.apply(model, {"defaults": ["offload_weights", "offload_optimizer"]})
+    optimizer = torch.optim.SGD(model.parameters())
+    model(batch("cuda")).backward()
+    optimizer.step()
+    torch.cuda.synchronize()
+    with Timeline("h100") as timeline:
+        for weight, spare in pairs:
+            weight.data.copy_(spare, non_blocking=True)
+            weight.data.to("cpu", non_blocking=True)
+            spare.copy_(weight.grad, non_blocking=True)
+            weight.grad.zero_()
+        pinned.copy_(pairs[0][1], non_blocking=True)
+        pairs[0][0].data.copy_(pinned, non_blocking=True)
+    stub_reads.clear()  # no value is looked at
+    assert not timeline.races

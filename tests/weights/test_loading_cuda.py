@@ -212,3 +212,26 @@ def test_a_plan_fully_trains_a_model_larger_than_the_card_beside_its_teacher(
     figures = on_a_small_card("run", "budget=220MiB", "out=out", "--", script, checkpoint)
     assert "Nothing fits without `offload_optimizer`" in figures["policy"]["description"]
     assert (tmp_path / "saved" / "model.safetensors").stat().st_size > MODEL_BYTES
+
+
+def test_accelerate_loads_a_file_that_is_larger_than_the_card(stub, tmp_path):
+    accelerate, files = pytest.importorskip("accelerate"), pytest.importorskip("safetensors.torch")
+    with torch.device("meta"):
+        model = stack(16)
+    state = {name: torch.zeros(each.shape) for name, each in model.state_dict().items()}
+    files.save_file(state, path := str(tmp_path / "model.safetensors"), {"format": "pt"})
+    with card(stub, 48 * MIB), ckconf.loading("offload_weights"):
+        accelerate.load_checkpoint_in_model(model, path, device_map={"": 0})
+    assert len(away(model)) == 16 and all(each.is_cuda for each in model.parameters())
+
+
+def test_a_bitsandbytes_optimizer_resumes_on_the_host(stub):
+    bnb = pytest.importorskip("bitsandbytes")
+    ckconf.apply(model := stack(2).cuda(), {"defaults": ["offload_weights", "offload_optimizer"]})
+    optimizer, moments = bnb.optim.AdamW8bit(model.parameters()), torch.ones(1024, 1024).byte()
+    saved = optimizer.state_dict() | {"state": {at: {"step": 3, "state1": moments + at} for at in (0, 2)}}
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    optimizer.load_state_dict(saved)
+    assert torch.cuda.memory_allocated() == before
+    assert all(optimizer.state[block[0].weight]["state1"].is_cuda for block in model)

@@ -1,6 +1,7 @@
 """Programs that share memory with weights give the values that they give without a policy."""
 
 import copy
+import importlib
 import io
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch import nn
 import ckconf
 from benchmarks.harness import assert_same
 from ckconf.runtime.residency.offloaded import Offloaded
+from ckconf.runtime.residency.offloaded.imports import once_imported
 from tests.weights.support import Stack, away, batch, offloaded, policy, stack, step
 
 
@@ -197,6 +199,89 @@ def test_a_block_that_changes_its_weight_is_replayed_from_a_copy_on_the_host(
         found.append([[each.grad for each in model.parameters()], model.state_dict()])
     monkeypatch.undo()
     assert_same(*found)
+
+
+def read_back(state, path, how):
+    if how == "safetensors":
+        files = pytest.importorskip("safetensors.torch")
+        files.save_file(state, path)
+        return files.load_file(path)
+    torch.save(state, path)
+    return torch.load(path, mmap=how == "mmap")
+
+
+@pytest.mark.parametrize("how", ["safetensors", "pickle", "mmap"])
+def test_a_checkpoint_that_is_still_held_follows_and_an_array_of_it_does_not(how, tmp_path):
+    expected, model = stack(depth=2, tied=False), stack(depth=2, tied=False)
+    model.load_state_dict(state := read_back(model.state_dict(), tmp_path / "file", how), assign=True)
+    array = state["head.weight"].numpy()
+    ckconf.apply(expected, policy("disk"))
+    with pytest.warns(ckconf.CkconfWarning, match="cannot move head.weight,"):
+        ckconf.apply(model, policy("disk"))
+    assert away(model) == [name for name in away(expected) if name != "head.weight"]
+    assert_same(state, dict(expected.state_dict()))
+    model.head.weight.zero_()
+    assert not array.any()
+
+
+@pytest.mark.slow
+def test_an_estimate_counts_the_weights_that_an_array_keeps():
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(512), nn.Linear(512, 512)) for _ in range(12)))
+    weights = [block[1].requires_grad_(False).weight for block in model]
+    job = ckconf.Step(torch.ones(2, 512), lambda model, x: model(x).sum())
+
+    def peak(store):
+        rules = {"rules": {"blocks": {"match": {"role": "block"}, "mode": "full", "offload_weights": store}}}
+        return ckconf.estimate(model, job, rules, target="a100-80gb").peak_bytes
+
+    free = peak("cpu")
+    _arrays = [each.numpy() for each in weights]
+    assert free < peak("cpu") == peak("none")
+
+
+@pytest.mark.parametrize("hosts", [False, True], ids=["frozen", "trained"])
+def test_parameters_that_a_state_dict_replaces_leave_at_once(hosts, link):
+    found = []
+    for rules in (None, {"defaults": ["offload_weights", *["offload_optimizer"] * hosts]}):
+        ckconf.apply(model := trainable(tied=False) if hosts else stack(depth=2, tied=False), rules)
+        before, state = away(model), {name: each * 2 for name, each in trainable().state_dict().items()}
+        model.load_state_dict(state, assign=True)
+        assert away(model) == before and bool(before) == bool(rules)
+        train(model)
+        found.append([state, model.state_dict()])
+    assert_same(*found)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_asynchronous_checkpoint_has_the_values_at_its_start(store, tmp_path):
+    model = offloaded(store)
+    import torch.distributed.checkpoint as dcp
+
+    writer = dcp.FileSystemWriter(tmp_path / "blocking")
+    saves = [
+        dcp.async_save(model.state_dict(), checkpoint_id=tmp_path / "default"),
+        dcp.async_save(model.state_dict(), storage_writer=writer),
+    ]
+    model.head.weight.zero_()
+    for save, folder in zip(saves, ("default", "blocking"), strict=True):
+        save.result()
+        found = {name: torch.zeros(each.shape) for name, each in model.state_dict().items()}
+        dcp.load(found, checkpoint_id=tmp_path / folder)
+        assert_same(found, dict(stack().state_dict()))
+
+
+def test_a_library_is_adapted_whenever_it_is_imported(tmp_path, monkeypatch):
+    (tmp_path / "a_late_library.py").write_text("value = 7")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    seen = []
+    once_imported("a_late_library", lambda module: seen.append(module.value))
+    assert not seen
+    importlib.import_module("a_late_library")
+    once_imported("a_late_library", lambda module: seen.append(module.value))
+    del sys.modules["a_late_library"]
+    assert seen == [7, 7]
 
 
 def test_a_weight_that_an_optimizer_holds_stays_while_it_is_frozen_for_a_pass():

@@ -38,6 +38,8 @@ from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
 from ckconf.runtime.residency.offloaded import Host, Offloaded, Pager, kind_of, offload, watch
 from ckconf.runtime.residency.offloaded.finding import tensors_of
+from ckconf.runtime.residency.offloaded.placing import kept_weights
+from ckconf.runtime.residency.offloaded.sharing import mark_kept
 from ckconf.runtime.residency.offloaded.tensor import has_no_data
 from ckconf.runtime.tensors import is_offloaded
 from ckconf.transform import canonical_names
@@ -145,6 +147,7 @@ def fake_model(
     modules, paths = list(nn.ModuleList([model, *step.others]).modules())[1:], canonical_names(model)
     given = [*step.parameters(model), *model.buffers(), *Holdings(step.batch).tensors]
     tracer.meta_is_device = any(each.is_meta for each in given) and not any(map(accelerate_offloads, modules))
+    kept = kept_weights(model) if any(spec.offload_weights != "none" for spec in trial.specs.values()) else {}
     with ExitStack() as stack:
         stack.enter_context(random_state_kept(Holdings(given), is_traced=True))
         stack.enter_context(shared_caches_cleaned(modules))
@@ -159,6 +162,9 @@ def fake_model(
         distribution.unshard(copier, stack)
         load_quantized(copies, copier, stands_in_for_cuda=tracer.stands_in)
         tracer.meta_is_device = meta_is_device
+        for name, weight in model.named_parameters() if kept else ():
+            if name in kept:
+                mark_kept(weight)
         copier.hand_over(stack)
         tracer.forget_adopted()
         _book_tensors(tracer, model, step, dict.fromkeys(copies, OTHERS) | paths, copier.optimizers)

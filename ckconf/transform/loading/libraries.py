@@ -28,6 +28,7 @@ class Libraries:
             ("transformers.integrations.accelerate", "infer_auto_device_map"): _without_spilling,
             ("diffusers.models.model_loading_utils", "infer_auto_device_map"): _without_spilling,
             ("accelerate.big_modeling", "infer_auto_device_map"): _without_spilling,
+            ("accelerate.utils.modeling", "load_state_dict"): _read_on_host,
         }
 
     def adapt(self) -> None:
@@ -75,6 +76,11 @@ def _without_spilling(original: Callable[..., Mapping[str, Any]], *args: Any, **
     gpus = _gpus_in(places) or _gpus_in({key: key for key in kwargs.get("max_memory") or ()})
     spills = not {"cpu", "disk"}.isdisjoint(places.values())
     return {"": gpus[0].index} if spills and gpus else places
+
+
+def _read_on_host(original: Callable[..., Any], checkpoint_file: str, device_map: Any = None) -> Any:
+    """With a map, the whole file goes to the device at once. The caller moves each weight in any case."""
+    return original(checkpoint_file)
 
 
 def _gpus_in(places: Mapping[Any, Any]) -> list[torch.device]:

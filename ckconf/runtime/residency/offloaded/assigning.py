@@ -1,14 +1,16 @@
 """`one.data = other`, where either is offloaded. As without a policy, they share memory afterwards."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from ckconf._torch.staging import STAGER_MODULE, stage_as
 from ckconf._torch.swapping import intercept_sharing
 from ckconf._torch.tensors import is_fake
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.residency.offloaded.finding import is_movable, scales_of
+from ckconf.runtime.residency.offloaded.imports import once_imported
 from ckconf.runtime.residency.offloaded.moving import bring_back, followed_by_autograd, move_out, rebind
 from ckconf.runtime.residency.offloaded.pager import Weight
 from ckconf.runtime.residency.offloaded.sharing import aliases_of, can_follow, extents_of
@@ -72,6 +74,13 @@ def _as_subclass(kind: type[Tensor], data: Offloaded, require_grad: bool = False
     return nn.Parameter(made, require_grad) if kind is nn.Parameter else made
 
 
+@cache
+def _follow_assignments() -> None:
+    """And the other code of torch's that takes a tensor's memory without asking its class."""
+    intercept_sharing(Offloaded, _to_plain, _as_subclass)
+    once_imported(STAGER_MODULE, partial(stage_as, Offloaded, Offloaded.for_saving))
+
+
 Offloaded.assign = staticmethod(_to_offloaded)  # type: ignore[assignment]
 Offloaded.bring_back = staticmethod(bring_back)  # type: ignore[assignment]
-Offloaded.follow_assignments = staticmethod(partial(intercept_sharing, Offloaded, _to_plain, _as_subclass))  # type: ignore[assignment]
+Offloaded.follow_assignments = staticmethod(_follow_assignments)  # type: ignore[assignment]

@@ -76,7 +76,11 @@ def run_on_host(
                 part.release()
         if written:
             return None if isinstance(args[0], list) else next(iter(written.values()))
+    if facts.name == "aten::copy_":  # the host may use a home as soon as this returns
+        args, kwargs = args[:2], {}
     with unseen(False):
+        if not is_unreal and facts.name in ("aten::copy_", "aten::_foreach_copy_"):
+            _wait_for_pinned(operands)
         for part in parts:
             part.before_host_write()
         here = {id(each): _meta(each) if is_unreal else _on_host(facts, each) for each in operands}
@@ -106,6 +110,13 @@ def bytes_passed(facts: OpFacts, args: Any, kwargs: Any, operands: list[Tensor])
 def tensors_among(args: Any, kwargs: Any) -> list[Tensor]:
     found = flat_results([args, list(kwargs.values())])
     return list({id(each): each for each in found if isinstance(each, Tensor)}.values())
+
+
+def _wait_for_pinned(operands: list[Tensor]) -> None:
+    """The device's copy would have queued behind those that still read or write the user's pinned memory."""
+    if any(not isinstance(each, Offloaded) and each.is_cpu and each.is_pinned() for each in operands):
+        for device in {each.device for each in operands if each.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
 
 
 def _is_staged(facts: OpFacts, tensor: Tensor) -> bool:

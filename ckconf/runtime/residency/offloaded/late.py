@@ -7,11 +7,19 @@ from functools import cache
 from torch import Tensor, nn, optim
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from ckconf._torch.optimizers import has_ranks, is_held_by_autograd
+from ckconf._torch.optimizers import has_ranks, hooks_after_accumulation, is_held_by_autograd
 from ckconf._torch.tensors import is_fake, tensors_sharing
 from ckconf.runtime.residency.offloaded.finding import offloaded_weights, tensors_of
+from ckconf.runtime.residency.offloaded.host import Host
 from ckconf.runtime.residency.offloaded.moving import offload
 from ckconf.runtime.residency.offloaded.pager import Pager, is_any_running
+from ckconf.runtime.residency.offloaded.sharing import (
+    aliases_of,
+    can_follow,
+    extents_of,
+    is_kept,
+    is_marked_kept,
+)
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
 
 
@@ -58,14 +66,30 @@ def _on_replacement(module: nn.Module, name: str, parameter: nn.Parameter | None
     if (part := next((each.part for each in tensors_of(old) if isinstance(each, Offloaded)), None)) is None:
         return
     part.pager.replacements += 1
-    if not (parameter.requires_grad or part.is_fake or is_fake(parameter) or is_any_running()):
-        tensors = tensors_of(parameter)
-        offload([tensors] if _is_free(tensors) else [], part.pager)
+    if part.is_fake or is_fake(parameter) or is_any_running():
+        return
+    if parameter.requires_grad and (not _trains_off_device(old) or is_held_by_autograd(parameter)):
+        return
+    tensors = tensors_of(parameter)
+    if _is_free(tensors):
+        offload([tensors], part.pager)
+    elif tensors and type(parameter) is nn.Parameter:
+        # As under `load_state_dict(assign=True)`, whose dict follows. Another parameter may be meant to stay.
+        (extent,) = extents_of(tensors)
+        aliases = aliases_of([extent]).get(extent, [])
+        if aliases and all(type(each) is Tensor for each in aliases) and not is_kept(extent, aliases):
+            offload([tensors + [each for each in aliases if can_follow(each, extent)]], part.pager)
+
+
+def _trains_off_device(parameter: Tensor) -> bool:
+    """Whether it is trained, and has the hook of `offload_optimizer`."""
+    hooks = hooks_after_accumulation(parameter).values()
+    return parameter.requires_grad and any(isinstance(getattr(each, "host", None), Host) for each in hooks)
 
 
 def _is_free(tensors: list[Tensor]) -> bool:
     """Whether they are plain, and no other tensor lies in their memory. That one might be trained."""
-    if not tensors or any(isinstance(tensor, Offloaded) for tensor in tensors):
+    if not tensors or any(isinstance(tensor, Offloaded) or is_marked_kept(tensor) for tensor in tensors):
         return False
     storages = [tensor.untyped_storage() for tensor in tensors]
     return all(tensors_sharing(each) <= sum(other is each for other in storages) for each in storages)

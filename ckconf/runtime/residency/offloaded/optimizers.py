@@ -6,7 +6,8 @@ import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, wraps
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn, optim
@@ -19,6 +20,7 @@ from ckconf.errors import CkconfError
 from ckconf.runtime.residency.offloaded.finding import is_movable, is_small_vector
 from ckconf.runtime.residency.offloaded.gradients import slot_of
 from ckconf.runtime.residency.offloaded.host import WORKING_OPTIMIZER, Host, is_off_host
+from ckconf.runtime.residency.offloaded.imports import once_imported
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
 from ckconf.runtime.residency.offloaded.pager import Weight, is_any_running
 from ckconf.runtime.residency.offloaded.room import OPTIMIZER, require_host_memory
@@ -36,6 +38,24 @@ def follow_optimizers() -> None:
     register_optimizer_step_pre_hook(never_compiled(_before_step))
     register_optimizer_step_post_hook(never_compiled(_after_step))
     after_loading_state(_keep_loaded_on_host)
+    once_imported("bitsandbytes.optim.optimizer", _follow_bitsandbytes)
+
+
+def _follow_bitsandbytes(module: ModuleType) -> None:
+    """Its `load_state_dict` is its own, and would put all of the state on the device."""
+    original = module.Optimizer8bit.load_state_dict
+    if "move_to_device" not in inspect.signature(original).parameters:
+        return
+
+    @wraps(original)
+    def load_state_dict(self: Any, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        original(self, state_dict, move_to_device=False)
+        for parameter, state in _states(self) if move_to_device else ():
+            for key in self.non_castable_tensor_keys & state.keys() if isinstance(parameter, Tensor) else ():
+                state[key] = state[key].to(parameter.device)
+                _keep_loaded_on_host(parameter, state[key])
+
+    module.Optimizer8bit.load_state_dict = load_state_dict
 
 
 _expecting: list[object] = []

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.tensors import base_of, is_fake
+from ckconf._torch.tensors import is_fake
 from ckconf.errors import CkconfError
 from ckconf.runtime.residency.offloaded.finding import held_by, is_movable, offloaded_weights, tensors_of
 from ckconf.runtime.residency.offloaded.late import follow_replacements, is_paused
 from ckconf.runtime.residency.offloaded.moving import bring_back, offload
 from ckconf.runtime.residency.offloaded.pager import Pager
-from ckconf.runtime.residency.offloaded.sharing import Extent, aliases_of, can_follow, extents_of
+from ckconf.runtime.residency.offloaded.sharing import aliases_of, extents_of, is_kept, is_marked_kept
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, part_of
 
 Placement = dict[Pager, list[list[Tensor]]]  # each pager's weights
@@ -46,11 +46,12 @@ def wanted_placement(
             pager = trained.get(parameter) if parameter.requires_grad else pagers[module]
             if pager is None:
                 pagers[module].trained_at_first.add(id(parameter))
-            elif not is_paused(parameter) and (tensors := tensors_of(parameter)):
+            elif not (is_paused(parameter) or is_marked_kept(parameter)) and (
+                tensors := tensors_of(parameter)
+            ):
                 wanted[id(parameter)] = pager, tensors
     owners = {id(tensor): key for key, (_, tensors) in wanted.items() for tensor in tensors}
-    state = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
-    others = [*state, *(tensor for module in model.modules() for tensor in held_by(module, 1))]
+    others = _tensors_in(model)
     # A weight stays if it shares its bytes with a buffer, or with what is trained on the device. Any other
     # alias goes with it.
     fixed = {id(each) for each in others if each.requires_grad and id(each) not in wanted}
@@ -60,7 +61,7 @@ def wanted_placement(
     outside = aliases_of([each for each in extents if not isinstance(each.tensors[0], Offloaded)])
     for extent in extents:
         keys = [owners[id(each)] for each in extent.tensors if id(each) in owners]
-        if not fixed.isdisjoint(map(id, extent.tensors)) or _is_kept(extent, outside.get(extent, [])):
+        if not fixed.isdisjoint(map(id, extent.tensors)) or is_kept(extent, outside.get(extent, [])):
             for key in keys:
                 wanted.pop(key, None)
         elif keys and keys[0] in wanted:
@@ -71,12 +72,19 @@ def wanted_placement(
     return placement
 
 
-def _is_kept(extent: Extent, outside: list[Tensor]) -> bool:
-    """By a tensor outside the model. What a quantized weight's parts were cut from is only held by them."""
-    bases = {id(base_of(each)) for each in extent.tensors}
-    return any(
-        each.requires_grad or not can_follow(each, extent) for each in outside if id(each) not in bases
-    )
+def kept_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that cannot leave, since a tensor or an array outside shares their memory."""
+    weights = dict(model.named_parameters())
+    tensors = [*(each for weight in weights.values() for each in tensors_of(weight)), *_tensors_in(model)]
+    extents = extents_of(each for each in tensors if not isinstance(each, Offloaded) and is_movable(each))
+    found = aliases_of(extents).items()
+    kept = {id(each) for extent, outside in found if is_kept(extent, outside) for each in extent.tensors}
+    return {name: each for name, each in weights.items() if not kept.isdisjoint(map(id, tensors_of(each)))}
+
+
+def _tensors_in(model: nn.Module) -> list[Tensor]:
+    state = [each for each in (*model.parameters(), *model.buffers()) if not nn.parameter.is_lazy(each)]
+    return [*state, *(tensor for module in model.modules() for tensor in held_by(module, 1))]
 
 
 def place(model: nn.Module, placement: Placement) -> None:

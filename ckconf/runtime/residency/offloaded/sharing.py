@@ -10,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.optimizers import is_held_by_autograd
-from ckconf._torch.tensors import has_storage, hidden_from_modes, is_fake, tensors_sharing
+from ckconf._torch.tensors import base_of, has_storage, hidden_from_modes, is_fake, tensors_sharing
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
-from ckconf.runtime.residency.offloaded.finding import is_movable
+from ckconf.runtime.residency.offloaded.finding import is_movable, tensors_of
 from ckconf.runtime.residency.offloaded.pager import Part
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, has_no_data, part_of
 
 _ALIGNMENT = 256  # kernels choose their code path, and so their rounding, by a pointer's alignment
+_KEPT = "_ckconf_kept"
+_FEW = 32  # `gc.get_referrers` compares every reference with each of its arguments
 
 
 @dataclass(eq=False)
@@ -27,6 +29,7 @@ class Extent:
     start: int
     stop: int
     tensors: list[Tensor] = field(default_factory=list)
+    behind_arrays: set[int] = field(default_factory=set)  # the ids of such aliases, from `aliases_of`
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +80,11 @@ def aliases_of(extents: Sequence[Extent]) -> dict[Extent, list[Tensor]]:
             by_storage[storage].append(extent)
     starts = {extent: min(Layout.of(each).start for each in extent.tensors) for extent in real}
     found = defaultdict(list)
-    for tensor, storage in _others_in(set(by_storage), {id(t) for extent in real for t in extent.tensors}):
+    others = _others_in(set(by_storage), {id(t) for extent in real for t in extent.tensors})
+    behind_arrays = _behind_arrays([tensor for tensor, _ in others])
+    for extent in real:
+        extent.behind_arrays = behind_arrays
+    for tensor, storage in others:
         if tensor.is_leaf or not is_held_by_autograd(tensor):
             layout = Layout.of(tensor)
             for extent in by_storage[storage]:
@@ -93,8 +100,7 @@ def can_follow(alias: Tensor, extent: Extent) -> bool:
     if isinstance(extent.tensors[0], Offloaded):
         return isinstance(alias, Offloaded) and alias.is_leaf
     layout = Layout.of(alias)
-    # The tensor behind `numpy()` owns the array's memory, and marks it as fixed in size.
-    is_plain = type(alias) is Tensor and (alias.is_cuda or alias.untyped_storage().resizable())
+    is_plain = type(alias) is Tensor and id(alias) not in extent.behind_arrays
     return (
         alias.is_leaf
         and (is_plain or isinstance(alias, nn.Parameter))
@@ -104,9 +110,44 @@ def can_follow(alias: Tensor, extent: Extent) -> bool:
     )
 
 
+def is_kept(extent: Extent, outside: list[Tensor]) -> bool:
+    """By one of its aliases. What a quantized weight's parts were cut from is only held by them."""
+    bases = {id(base_of(each)) for each in extent.tensors}
+    return any(
+        each.requires_grad or not can_follow(each, extent) for each in outside if id(each) not in bases
+    )
+
+
+def mark_kept(weight: Tensor) -> None:
+    """For an estimate's copy of a weight that `is_kept`. The copy has no such alias."""
+    for each in (weight, *tensors_of(weight)):
+        vars(each)[_KEPT] = True
+
+
+def is_marked_kept(tensor: Tensor) -> bool:
+    return _KEPT in vars(tensor)
+
+
 def add_followers(extents: Sequence[Extent]) -> None:
     for extent, aliases in aliases_of(extents).items():
         extent.tensors += [each for each in aliases if can_follow(each, extent)]
+
+
+def _behind_arrays(tensors: list[Tensor]) -> set[int]:
+    """The ids of those that may own the memory of an array from `numpy()`, which marks it as fixed in size.
+
+    So is what was read from a checkpoint. But only its array refers to such a tensor, and never a dict.
+    """
+    plain = (each for each in tensors if type(each) is Tensor and each.is_cpu)
+    fixed = [each for each in plain if not each.untyped_storage().resizable()]
+    if not (ids := set(map(id, fixed))):
+        return ids
+    holders = gc.get_referrers(*fixed) if len(fixed) <= _FEW else gc.get_objects()
+    in_dicts: set[int] = set()
+    for each in holders:
+        if issubclass(type(each), dict):
+            in_dicts |= ids.intersection(map(id, dict.values(each)))
+    return ids - in_dicts - {id(base_of(each)) for each in fixed if id(each) in in_dicts}
 
 
 def _others_in(storages: set[Any], known: set[int]) -> list[tuple[Tensor, Any]]:

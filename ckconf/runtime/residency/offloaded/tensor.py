@@ -184,9 +184,13 @@ class Offloaded(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """As the plain tensor on a CPU, so that a saved state dict loads without ckconf."""
+        return self.for_saving().__reduce_ex__(protocol)
+
+    def for_saving(self) -> Tensor:
+        """The tensor that it was, on a CPU and in the home's memory."""
         with hidden_from_modes():
             values = Layout.of(self).on(self.untyped_storage())
-        return plain_twin(self, values).__reduce_ex__(protocol)
+        return plain_twin(self, values)
 
     def _as_plain(self) -> Tensor:
         values = host_view(self) if part_of(self).home.is_direct else self.plain_copy()
