@@ -107,6 +107,7 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
         copy_wait_seconds=duration.waiting if duration else None,
         world_size=fake.parallelism.world_size,
         parallel=fake.parallelism.kind,
+        communicates=fake.tracer.communicated,
         assumptions=assumptions_of(fake),
         advice=remarks_on(fake, trace, fake.regions),
     )

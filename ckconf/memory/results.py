@@ -79,6 +79,8 @@ class Estimate(Usage):
     step_seconds: float | None = None  # predicted for a card, without the time of collectives
     copy_wait_seconds: float | None = None  # how much of that is waiting for copies to the host and back
     reservation: Reservation | None = field(default=None, repr=False, compare=False)
+    # The forward of one of the model's parts has a collective, which a policy may run again.
+    communicates: bool = field(default=False, repr=False, compare=False)
 
     @property
     def reserved_bytes(self) -> int | None:

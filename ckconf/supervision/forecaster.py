@@ -16,6 +16,7 @@ from ckconf.memory.step import as_trial
 from ckconf.memory.validation import adviser, check_saving
 from ckconf.policy import Policy, format_size
 from ckconf.report.messages import when_slow
+from ckconf.runtime.ranks import has_other_ranks
 from ckconf.supervision.batches import CallLoss, Extents, SkippedBatch
 from ckconf.supervision.installation import Installation
 from ckconf.supervision.isolation import isolated
@@ -25,6 +26,10 @@ from ckconf.transform.own_checkpointing import all_own_checkpointing
 
 _WORTH_A_WORD = 1.05
 _MOST_PLANS = 3  # for memory that real steps have shown
+_ONE_PLAN = (
+    "The ranks communicate in forward, so they all keep the plan for their first batches. Put the largest "
+    "batch first, leave room for it with reserve=, or choose a policy with ckpt=."
+)
 
 
 class NoEstimate(CkconfError):
@@ -51,7 +56,9 @@ class Forecaster:
                 self._record.policy = replace(self._record.policy, validate=limits)
         try:
             return self._hold_to_limits(step, extents, beside, is_first)
-        except BudgetError:
+        except BudgetError as error:
+            if self._planning and self._shares_its_plan:
+                raise BudgetError(f"{error} {_ONE_PLAN}") from None
             if not self._may_plan_again or not (step.gradients or self._has_plan_for(step)):
                 raise
         if not step.gradients:
@@ -117,9 +124,15 @@ class Forecaster:
 
     @property
     def _may_plan_again(self) -> bool:
-        """Sharded ranks must recompute alike, or their collectives would not pair up."""
-        kinds = (each.estimate.parallel or "" for each in self._record.forecasts)
-        return self._planning is not None and not any("fsdp" in kind for kind in kinds)
+        return self._planning is not None and not self._shares_its_plan
+
+    @property
+    def _shares_its_plan(self) -> bool:
+        """Ranks that communicate in forward must recompute alike, or their collectives would not pair up."""
+        estimates = (each.estimate for each in self._record.forecasts)
+        return any(
+            "fsdp" in (each.parallel or "") or (each.communicates and has_other_ranks()) for each in estimates
+        )
 
     def _plan(self, step: Step, beside: int) -> None:
         assert self._planning is not None

@@ -1,6 +1,7 @@
 """A trainer's optimizers: found inside their wrappers, and built again for a trace."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any
@@ -23,6 +24,13 @@ def unwrapped(optimizers: Iterable[Any]) -> list[Optimizer]:
     return [each for each in dict.fromkeys(found) if each not in parts]
 
 
+def with_state(optimizers: Iterable[Optimizer]) -> list[Optimizer]:
+    """A `ZeroRedundancyOptimizer` leaves the state and the update of this rank's share to a local one."""
+    sharding = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    found = (getattr(each, "optim", None) if isinstance(each, sharding) else each for each in optimizers)
+    return [each for each in found if isinstance(each, Optimizer)]
+
+
 def _inner(optimizer: Optimizer) -> dict[str, Optimizer]:
     held = vars(optimizer).items()
     return {name: each for name, each in held if isinstance(each, Optimizer) and each is not optimizer}
@@ -36,7 +44,9 @@ def _weights(optimizers: Iterable[Optimizer]) -> set[int]:
 def rebuilt(optimizers: Sequence[Optimizer], trainable: Sequence[nn.Parameter]) -> Callable[..., Any] | None:
     """For `Step`: builds optimizers with the classes, groups and attributes of the trainer's own."""
     places = {id(parameter): place for place, parameter in enumerate(trainable)}
-    recipes = [_Recipe(each, places) for each in optimizers if not _weights([each]).isdisjoint(places)]
+    recipes = [
+        _Recipe(each, places) for each in with_state(optimizers) if not _weights([each]).isdisjoint(places)
+    ]
     return (lambda parameters: [each.build(parameters) for each in recipes]) if recipes else None
 
 

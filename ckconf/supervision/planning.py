@@ -16,7 +16,8 @@ from ckconf.planner.tiling import rules_that_match
 from ckconf.policy import Policy, Rule, Validate
 from ckconf.policy.schema import Match
 from ckconf.policy.units import parse_size_or_share
-from ckconf.supervision.batches import CallLoss, elements_of
+from ckconf.runtime.ranks import has_other_ranks
+from ckconf.supervision.batches import CallLoss
 from ckconf.supervision.training import Training
 from ckconf.transform import assign
 from ckconf.transform.own_checkpointing import all_own_checkpointing
@@ -37,18 +38,28 @@ class Planning:
     count: int = 0
     unseen_bytes: int = 0  # by how much real steps have been above their estimate
     tiles: tuple[Rule, ...] = ()  # that evaluation has needed, and so every later plan has
+    _leader: int | None = None  # the rank whose first step needs most. All ranks take its first plan.
 
     @property
     def limits(self) -> Validate | None:
         """For evaluation that comes before the first plan. A share has no size until then."""
-        if "%" in f"{self.budget}{self.reserve}":
-            return None
-        return Room.of(self.budget, self.reserve).limits
+        return None if self._has_share else Room.of(self.budget, self.reserve).limits
+
+    @property
+    def _has_share(self) -> bool:
+        return "%" in f"{self.budget}{self.reserve}"
 
     def policy_for(self, training: Training, step: Step, beside: int, progress: Progress) -> Policy:
         root, keywords = training.root, training.placement.keywords
-        self.budget = self.budget if self.budget in CARDS else self._size(self.budget, training, step)
-        self.reserve = reserve = self._size(self.reserve, training, step)
+        plain_peak = _plain_peak(training, step) if self._has_share else 0
+        if has_other_ranks() and self._leader is None:
+            peaks, besides = zip(
+                *_of_each_rank((plain_peak or _plain_peak(training, step), beside)), strict=True
+            )
+            self._leader = max(range(len(peaks)), key=lambda rank: peaks[rank] + besides[rank])
+            plain_peak = max(peaks)
+        self.budget = self.budget if self.budget in CARDS else _size(self.budget, plain_peak)
+        self.reserve = reserve = _size(self.reserve, plain_peak)
         if isinstance(step.loss, CallLoss) and not self.unseen_bytes:
             step = replace(step, loss=replace(step.loss, as_cross_entropy=True))
         room = reserve + beside + self.unseen_bytes
@@ -57,10 +68,8 @@ class Planning:
         if len(training.models) > 1:
             found = _by_name(root, found)
         found = self.with_tiles(training, found, self.tiles) if self.tiles else found
-        if dist.is_initialized() and not self.count:  # all ranks take the plan for the largest first batch
-            plans: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(plans, (elements_of(step.batch), found))
-            found = max(plans, key=lambda each: each[0])[1]
+        if self._leader is not None and not self.count:
+            found = _of_each_rank(found)[self._leader]
         self.count += 1
         return found
 
@@ -77,15 +86,21 @@ class Planning:
         policy = replace(policy, rules=rules, description=description)
         return _by_name(training.root, policy) if len(training.models) > 1 else policy
 
-    @staticmethod
-    def _size(typed: int | str, training: Training, step: Step) -> int:
-        size = typed if isinstance(typed, int) else parse_size_or_share(typed)
-        if isinstance(size, int):
-            return size
-        with all_own_checkpointing(training.root).off():
-            return int(
-                size * estimate(training.root, step, Policy(), **training.placement.keywords).peak_bytes
-            )
+
+def _size(typed: int | str, plain_peak: int) -> int:
+    size = typed if isinstance(typed, int) else parse_size_or_share(typed)
+    return size if isinstance(size, int) else int(size * plain_peak)
+
+
+def _plain_peak(training: Training, step: Step) -> int:
+    with all_own_checkpointing(training.root).off():
+        return estimate(training.root, step, Policy(), **training.placement.keywords).peak_bytes
+
+
+def _of_each_rank(own: Any) -> list[Any]:
+    found: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(found, own)
+    return found
 
 
 def _by_name(root: nn.Module, policy: Policy) -> Policy:

@@ -17,7 +17,7 @@ from ckconf.memory.state import Holdings
 from ckconf.memory.step import device_of
 from ckconf.policy import Policy, Rule
 from ckconf.supervision.batches import CallLoss
-from ckconf.supervision.optimizers import rebuilt, unwrapped
+from ckconf.supervision.optimizers import rebuilt, unwrapped, with_state
 from ckconf.transform import Assignment, assign
 from ckconf.transform.tree import build_tree
 
@@ -82,7 +82,7 @@ class Training:
     @property
     def optimizer_bytes(self) -> int:
         """Of the state that is now on the device."""
-        states = [list(optimizer.state.values()) for optimizer in self.optimizers]
+        states = [list(optimizer.state.values()) for optimizer in with_state(self.optimizers)]
         return sum(held_storages(states, None, [self.device]).values())
 
     def idle_state_bytes(self, step: Step) -> int:
@@ -90,7 +90,8 @@ class Training:
         called = step.loss.modules if isinstance(step.loss, CallLoss) else self.models
         trained = {id(each) for each in nn.ModuleList(called).parameters() if each.requires_grad}
         idle = [each for each in nn.ModuleList(self.models).parameters() if id(each) not in trained]
-        states = [each.state[weight] for each in self.optimizers for weight in idle if weight in each.state]
+        optimizers = with_state(self.optimizers)
+        states = [each.state[weight] for each in optimizers for weight in idle if weight in each.state]
         return sum(held_storages(states, None, [self.device]).values())
 
     def setup(self, step: Step) -> int:
@@ -164,7 +165,7 @@ class Training:
 
     def held(self, batch: Any = None) -> dict[int, int]:
         """The storages that an estimate counts and that exist between steps, by address."""
-        states = [list(optimizer.state.values()) for optimizer in self.optimizers]
+        states = [list(optimizer.state.values()) for optimizer in with_state(self.optimizers)]
         return held_storages([self.models, self.traced_others, states], batch, [self.device])
 
     def bytes_of(self, others: Sequence[nn.Module]) -> int:

@@ -23,6 +23,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import ckconf
 from ckconf.devices.gauges import gauge_for
@@ -43,6 +44,8 @@ OF_MODELS = {
 OF_STACKS = {
     "direct",  # `loss.backward()` in place of DeepSpeed's `engine.backward(loss)`
     "late",  # the policy is applied to the stack's wrapper
+    "checkpointed",  # after `apply`, transformers' own checkpointing is turned on, inside each block's region
+    "wrapped",  # torch's non-reentrant checkpoint is around each block's call
     "orig",  # FSDP1's `use_orig_params`
     "keep",  # FSDP keeps weights from forward to backward, and ZeRO-3 has its default thresholds
     "split",  # FSDP2 shards each adapter by itself, as FSDP1 must
@@ -79,7 +82,8 @@ class Case:
 
     @property
     def plain(self):
-        return replace(self, policy="plain", options=tuple(each for each in self.options if each != "late"))
+        options = tuple(each for each in self.options if each not in ("late", "checkpointed", "wrapped"))
+        return replace(self, policy="plain", options=options)
 
     @property
     def alone(self):
@@ -214,6 +218,11 @@ def run(case, device, scratch, stack):
         apply(trainer.model)
         names = [region.spec.path for region in regions(trainer.model)]
         assert names and not any(name.startswith(("module.", "_fsdp")) for name in names), names
+    for block in blocks if "checkpointed" in case else ():
+        block.gradient_checkpointing = True
+        block._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
+    for block in blocks if "wrapped" in case else ():
+        block._compiled_call_impl = partial(checkpoint, block._call_impl, use_reentrant=False)
 
     def weights():
         return torch.cat([each.detach().float().flatten() for each in trainer.trained()]).cpu()

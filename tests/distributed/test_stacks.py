@@ -30,6 +30,14 @@ SAMPLE = [
         "fsdp1/attention_pairs/lora",
     )
 ]
+WITH_A_CHECKPOINT = [
+    Case.of(text)
+    for text in (
+        "zero3/sqrt/lora/checkpointed",
+        "zero3/sqrt/lora/wrapped",
+        "zero3/long_context/tied/evaluate/late/checkpointed",
+    )
+]
 SCALED_BY_A_HOOK = Case.of("zero2/chunked_loss/accumulate/direct")
 # What only streams and NCCL can get wrong: prefetched weights, copies to the host, and pairing.
 ON_GPUS = [
@@ -53,7 +61,9 @@ def outcome_of(tmp_path_factory):
             pytest.skip(f"needs {library}")
     return cache(
         lambda kind: launch(
-            kind, [*SAMPLE, SCALED_BY_A_HOOK] if kind == "cpu" else ON_GPUS, tmp_path_factory.mktemp(kind)
+            kind,
+            [*SAMPLE, *WITH_A_CHECKPOINT, SCALED_BY_A_HOOK] if kind == "cpu" else ON_GPUS,
+            tmp_path_factory.mktemp(kind),
         )
     )
 
@@ -65,6 +75,12 @@ def test_ranks_with_unequal_lengths_train_as_without_the_policy_and_save_what_it
     outcome = outcome_of("cpu")(case)
     assert outcome.saving is not None
     assert outcome.faults(case, "cpu") == []
+
+
+@pytest.mark.parametrize("case", WITH_A_CHECKPOINT, ids=str)
+def test_a_checkpoint_around_or_inside_a_region_leaves_backward_its_weights(outcome_of, case):
+    outcome = outcome_of("cpu")(case)
+    assert outcome.refusal is None and outcome.distance <= 1e-4 and outcome.more_gathered <= 0
 
 
 def test_a_gradient_that_deepspeed_would_scale_at_the_logits_is_refused(outcome_of):

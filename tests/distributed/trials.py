@@ -8,9 +8,12 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import ckconf
+from ckconf.supervision.planning import Planning
+from tests.integrations.test_loops import ended, supervised
 
 TILED = {"rules": {"blocks": {"match": {"name": r"\d"}, "mode": "tiled", "rows": 16}}}
 
@@ -160,6 +163,81 @@ def shards_are_seen_behind_weights_that_stay_gathered(mesh):
     assert ckconf.verify(model, step(), TILED).allowed == ("rounding",)
 
 
+class Synchronised(nn.Module):
+    def __init__(self, communicates):
+        super().__init__()
+        self.up, self.down, self.communicates = nn.Linear(32, 256), nn.Linear(256, 32), communicates
+
+    def forward(self, x):
+        hidden = self.up(x)
+        if self.communicates:
+            dist.all_reduce(mean := hidden.detach().mean(0))
+            hidden = hidden - mean
+        return x + self.down(nn.functional.gelu(hidden))
+
+
+class Repeating(nn.Module):
+    """Its memory depends on an argument that is no tensor."""
+
+    def __init__(self, communicates=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(*(Synchronised(communicates) for _ in range(4)))
+        self.register_buffer("count", torch.zeros(1))  # which DDP broadcasts
+
+    def forward(self, x, times=1):
+        dist.all_reduce(torch.ones(1))  # no plan runs the model's own forward again
+        return self.blocks(x.repeat(times, 1)).square().mean()
+
+
+def planned(model, budget, optimizer=None):
+    """A supervisor as under `ckconf run budget=`, its planning, and a function that takes a step."""
+    model, optimizer = DistributedDataParallel(model), optimizer or torch.optim.SGD(model.parameters())
+    planning = Planning(budget, options={"tiling": False, "offload": "none"})
+
+    def train(rows, times=1):
+        model(torch.ones(rows, 32), times).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return supervised([model], [optimizer], planning=planning), planning, train
+
+
+def the_first_plan_and_a_share_are_of_the_rank_that_needs_most(mesh):
+    largest = ckconf.Step(torch.ones(64, 32), lambda model, batch: model(batch, 16))
+    peak = ckconf.estimate(DistributedDataParallel(Repeating()), largest).peak_bytes
+    supervisor, planning, train = planned(Repeating(), "70%")
+    train(*((128, 1), (64, 16))[dist.get_rank()])
+    dist.all_gather_object(policies := [None, None], supervisor.record.policy)
+    ended(supervisor)
+    assert planning.budget == pytest.approx(0.7 * peak, rel=0.01) and planning.count == 1
+    assert policies[0] == policies[1] and policies[0].rules
+
+
+def a_rank_plans_again_alone_unless_forward_communicates(mesh):
+    supervisor, planning, train = planned(Repeating(), "7MiB")
+    train(64)
+    train(1024 if dist.get_rank() else 64)
+    ended(supervisor)
+    assert planning.count == 1 + dist.get_rank()
+
+    supervisor, planning, train = planned(Repeating(communicates=True), "7MiB")
+    train(64)
+    with pytest.raises(ckconf.BudgetError, match="all keep the plan"):
+        train(1024)
+
+
+def a_rank_counts_its_own_share_of_a_zero_redundancy_optimizer(mesh):
+    model = Repeating()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    supervisor, _, train = planned(model, "7MiB", optimizer)
+    train(64)
+    ended(supervisor)
+    share = sum(each.nbytes for state in optimizer.optim.state.values() for each in state.values())
+    assert supervisor.record.first.estimate.by_kind["optimizer state"] == share
+    assert supervisor.training.optimizer_bytes == share
+
+
 CHECKS = {
     check.__name__: check
     for check in (
@@ -171,5 +249,8 @@ CHECKS = {
         verify_fails_on_all_ranks_if_on_one,
         verify_allows_for_the_dtype_that_fsdp2_computes_in,
         shards_are_seen_behind_weights_that_stay_gathered,
+        the_first_plan_and_a_share_are_of_the_rank_that_needs_most,
+        a_rank_plans_again_alone_unless_forward_communicates,
+        a_rank_counts_its_own_share_of_a_zero_redundancy_optimizer,
     )
 }

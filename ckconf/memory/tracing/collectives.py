@@ -9,6 +9,7 @@ from ckconf._torch.estimating import finished_collective
 from ckconf._torch.ops import OpOverload
 from ckconf.memory.tracing.arguments import leaves
 from ckconf.memory.tracing.ledger import Kind
+from ckconf.memory.tracing.module_tracker import OUTSIDE, ROOT
 from ckconf.memory.tracing.received import receiver
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
@@ -26,6 +27,7 @@ def run_collective(tracer: Tracer, op: OpOverload, args: Any, kwargs: Any) -> An
         return tracer.run(aten.alias.default, args, {})
     if name == "wait_tensors":
         return [tracer.run(aten.alias.default, (each,), {}) for each in args[0]]
+    tracer.communicated |= tracer.phase == "forward" and tracer.modules.current() not in (ROOT, OUTSIDE)
     receive = receiver(op, args, kwargs)
     if name == "all_reduce":
         result = tracer.run(aten.clone.default, args[:1], {"memory_format": torch.contiguous_format})

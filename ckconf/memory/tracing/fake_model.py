@@ -71,7 +71,10 @@ class FakeModel:
         return {node.name: copies[node.module] for node in self.roles.blocks}
 
     def build_optimizer(self) -> torch.optim.Optimizer | None:
-        return build_optimizer(self.model, self.step, self._check_and_prepare)
+        phase, self.tracer.phase = self.tracer.phase, "optimizer"  # which a failure then names
+        optimizer = build_optimizer(self.model, self.step, self._check_and_prepare)
+        self.tracer.phase = phase
+        return optimizer
 
     def _check_and_prepare(self, optimizer: torch.optim.Optimizer) -> None:
         weights = dense_parts(weight for group in optimizer.param_groups for weight in group["params"])

@@ -118,6 +118,7 @@ class Tracer(LeanDispatchMode):
         self.stands_in = target.kind != device.type  # CPU shape tensors for CUDA ones
         self.ledger = Ledger(target.granule)
         self.convolved = False
+        self.communicated = False  # in the forward of one of the model's parts
         self.reads = 0  # of values
         self.modules = ModuleTracker()
         self.observers: list[Callable[[TracedOp], None]] = []

@@ -41,12 +41,13 @@ class Zero3(Residency):
         parts = _parts_of(inner)
         with Undo() as undo:
             for part in parts:
-                part.gather(undo)
+                if not part.is_in_use:  # by backward, where a checkpoint around the region repeats its call
+                    part.gather(undo)
             for each in inner:
                 _set_hooks_aside(each, undo)
             output = run()
         if parts:
-            _gather_for_backward(parts, inputs, output)
+            _gather_for_backward(module, parts, inputs, output)
         return output
 
 
@@ -73,11 +74,29 @@ class _Part:
         undo.callback(self._release)
         self.owner.pre_sub_module_forward_function(self.module)
 
+    def begin_backward(self, region: Any) -> None:
+        """The region holds the weights too, since a checkpoint inside it runs hooks that free them."""
+        self.owner.pre_sub_module_backward_function(self.module)
+        for weight in self._weights:
+            weight.ds_active_sub_modules.add(region.ds_id)
+        _freed_with(region).update(self._weights)
+
+    def end_backward(self, region: Any) -> None:
+        _freed_with(region).difference_update(self._weights)
+        for weight in self._weights:
+            weight.ds_active_sub_modules.discard(region.ds_id)
+        self.owner.post_sub_module_backward_function(self.module)
+
     def _release(self) -> None:
         running = sys.modules[_HOOKS].FWD_MODULE_STACK
         if running[-1] is self.module:
             running.pop()
             self.owner.post_sub_module_forward_function(self.module)
+
+
+def _freed_with(module: nn.Module) -> set[Any]:
+    """Other modules' weights that DeepSpeed frees after this one's backward. Older versions have none."""
+    return vars(module).get("ds_recompute_parameters", set())
 
 
 def _parts_of(modules: Iterable[Any]) -> list[_Part]:
@@ -128,18 +147,19 @@ def _do_nothing(*_: Any) -> None:
     pass
 
 
-def _gather_for_backward(parts: list[_Part], inputs: list[Tensor], output: Any) -> None:
+def _gather_for_backward(region: nn.Module, parts: list[_Part], inputs: list[Tensor], output: Any) -> None:
     """From the first gradient of an output until autograd leaves the call. DeepSpeed frees any left over."""
+    held: dict[_Part, None] = {}
 
     def gather(_: Any) -> None:
         for part in reversed(parts):
             if not part.is_in_use:
-                part.owner.pre_sub_module_backward_function(part.module)
+                held[part] = None
+                part.begin_backward(region)
 
     def release(_: Any) -> None:
-        for part in parts:
-            if part.is_in_use:
-                part.owner.post_sub_module_backward_function(part.module)
+        while held:
+            held.popitem()[0].end_backward(region)
 
     # Autograd takes the latest node first, so it reaches this one as soon as it is done with the call.
     if nodes := [tensor.grad_fn for tensor in inputs if tensor.grad_fn is not None]:
