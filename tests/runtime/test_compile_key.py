@@ -343,3 +343,15 @@ def test_a_step_that_is_dropped_leaves_nothing_for_the_cycle_collector():
 def test_the_built_in_follows_another():
     (blocks,) = ckconf.load_policy({"defaults": ["selective", "compiled"]}).rules
     assert (blocks.mode, blocks.compile) == ("selective", True)
+
+
+@pytest.mark.parametrize("mode", ["full", "selective"])
+def test_a_block_that_writes_to_its_input_is_compiled(mode):
+    plain, model = (
+        nn.Sequential(nn.Linear(WIDTH, WIDTH), stack(lambda: nn.Sequential(nn.ReLU(inplace=True), Mlp()), 2))
+        for _ in range(2)
+    )
+    model.load_state_dict(plain.state_dict())
+    handle = compiled(model, name=r"1\.\d", mode=mode)
+    torch.testing.assert_close(step(model), step(plain))
+    assert not handle.notes and graphs_of(model) == 1

@@ -71,7 +71,7 @@ def _mark_all(joint: GraphModule, held: Collection[Node]) -> None:
         seen.add(node)
         maker = _maker(node)
         results = [user for user in maker.users if user.target is operator.getitem] or [maker]
-        if maker in held or all(each in held for each in results):
+        if maker in held or all(each in held for each in results) or _is_copy_to_write_to(maker):
             _mark(maker, is_held=True)
         elif _is_op(maker) and not _facts(node).name.startswith(_TORCHS_OWN):
             raise NotCompiled(
@@ -167,6 +167,12 @@ def _readers_of_changed_inputs(joint: GraphModule) -> set[Node]:
         if not (_facts(node).ignorable or _facts(node).writes)
         and not changed.isdisjoint(map(_owner, node.all_input_nodes))
     }
+
+
+def _is_copy_to_write_to(node: Node) -> bool:
+    """The compiler's own, of an input that needs a gradient. The input is written after the graph has run."""
+    is_copy = node.target is aten.clone.default and node.all_input_nodes[0].op == "placeholder"
+    return is_copy and not node.stack_trace
 
 
 def _is_op(node: Node) -> bool:
