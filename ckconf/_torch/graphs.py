@@ -23,6 +23,7 @@ _DYNAMO = {
     "skip_nnmodule_hook_guards": False,  # else a module with a hook would share the graph of one without
     "optimize_ddp": False,  # which would cut the graph in pieces
     "suppress_errors": False,
+    "use_numpy_random_stream": True,  # it stops at NumPy's draws, and does not swap in torch's
 }
 _AUTOGRAD = {
     "force_non_lazy_backward_lowering": True,  # in backward it would be too late to run eagerly
@@ -67,9 +68,9 @@ class Observer(Protocol):
 
 
 class CompiledGraph:
-    def __init__(self, traced: GraphModule, run: Callable[..., Any]) -> None:
-        self.run = run
-        self.sources = _sources_of_results(traced)  # for each result, the inputs that it stems from
+    run: Callable[..., Any]
+    # For each gradient that its node in autograd's graph returns, the cotangents that go into it.
+    sources: Sequence[frozenset[int]] = ()
 
 
 def _traced(module: Any, forward: Any, finish: Any, args: Any, kwargs: Any) -> Any:
@@ -141,6 +142,7 @@ class _Partitioner:
     def __call__(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
         from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+        _thread.graph.sources = _sources_of_gradients(joint, options["num_fwd_outputs"])
         _thread.observer.choose(joint)
         parts = min_cut_rematerialization_partition(joint, inputs, **options)
         _thread.observer.check(parts[0], options["num_fwd_outputs"])
@@ -182,8 +184,9 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass).register(
         _DrawsInOrder
     )
+    _refuse_frozen_draws()
     _thread.observer.compiling(traced)
-    graph = CompiledGraph(traced, traced)
+    graph = _thread.graph = CompiledGraph()
     # A backward that overwrites what was saved cannot be retained. torch's own switch would have to stay off.
     with torch._functorch.config.patch(_AUTOGRAD), patch(_DONATED, lambda *_: []):
         patches = _INDUCTOR | {
@@ -199,15 +202,43 @@ def _run_graph(graph: CompiledGraph, *inputs: Any) -> Any:
     return _thread.observer.run(graph, inputs)
 
 
-def _sources_of_results(traced: GraphModule) -> list[frozenset[int]]:
-    """Only along tensors that need a gradient."""
-    sources: dict[Any, frozenset[int]] = {}
-    for place, node in enumerate(traced.graph.nodes):
-        if node.op == "placeholder":
-            sources[node] = frozenset([place])
-        elif getattr(node.meta.get("example_value"), "requires_grad", True):
-            sources[node] = frozenset().union(*(sources.get(each, ()) for each in node.all_input_nodes))
-    return [sources.get(each, frozenset()) for each in traced.graph.output_node().args[0]]  # type: ignore[union-attr]
+def _refuse_frozen_draws() -> None:
+    """The compiler would do once, as it traces, what the code does with one of Python's generators."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import RandomVariable
+
+    effects = InstructionTranslator.current_tx().output.side_effects
+    if any(
+        type(each) is RandomVariable and effects.is_modified(each) for each in effects.id_to_variable.values()
+    ):
+        raise NotCompiled("it uses a generator of Python's in a way that a graph would repeat")
+
+
+@explained(COMPILED)
+def cotangents_of(joint: GraphModule) -> dict[Node, int]:
+    """Each with the number of its result."""
+    from torch._functorch._aot_autograd.descriptors import TangentAOTInput
+
+    results = joint.graph.output_node().meta["desc"]
+    return {
+        node: results.index(node.meta["desc"].output)
+        for node in joint.graph.find_nodes(op="placeholder")
+        if isinstance(node.meta["desc"], TangentAOTInput)
+    }
+
+
+def _sources_of_gradients(joint: GraphModule, outputs: int) -> list[frozenset[int]]:
+    cotangents = cotangents_of(joint)
+    sources = {node: frozenset([number]) for node, number in cotangents.items()}
+    for node in joint.graph.nodes:
+        sources.setdefault(node, frozenset().union(*(sources[each] for each in node.all_input_nodes)))
+    results: Any = joint.graph.output_node().args[0]
+    inputs = (node for node in joint.graph.find_nodes(op="placeholder") if node not in cotangents)
+    return [
+        sources.get(gradient, frozenset())
+        for node, gradient in zip(inputs, results[outputs:], strict=False)
+        if isinstance(node.meta.get("val"), torch.Tensor)
+    ]
 
 
 def custom_functions_in(traced: GraphModule) -> int:

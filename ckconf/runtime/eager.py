@@ -60,7 +60,7 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
         region.habits.will_adapt = False
         settle_samples()
         if is_checked_step(region.calls):
-            region.habits.takes_data = _takes_data(module)
+            _read_code(region, module)
             watch_for_refusals()  # the group may have been formed since `apply`
             if region.host is not None and module is region.module:
                 _prepare_gradients(region, region.host)
@@ -133,11 +133,11 @@ def _prepare_gradients(region: Region, host: Host) -> None:
         require_room_for_backward(region.module, host)
 
 
-def _takes_data(module: nn.Module) -> bool:
+def _read_code(region: Region, module: nn.Module) -> None:
     walk = CallWalk(in_bulk=False)
     with suppress(LazyParameters):
         walk.add([("", module)])
-    return walk.takes_data
+    region.habits.takes_data, region.habits.calls_cached = walk.takes_data, bool(walk.caches)
 
 
 def _run_watched(run: Callable[[], Any]) -> Any:

@@ -1,10 +1,13 @@
 """`compile: true`. Each test asserts the notes, since a region that falls back trains correctly too."""
 
 import copy
+import functools
 import gc
 import io
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -256,12 +259,119 @@ class TwoStreams(nn.Module):
         return self.used(x), self.unused(x)
 
 
-def test_weights_behind_an_unused_result_get_no_gradient():
+class AddsInPlace(TwoStreams):
+    def __init__(self):
+        super().__init__()
+        self.added = Mlp()
+
+    def forward(self, x):
+        used, unused = super().forward(x)
+        used.add_(self.added(x))
+        return used, unused, unused.T
+
+
+@pytest.mark.parametrize("make", [TwoStreams, AddsInPlace])
+def test_only_weights_behind_an_unused_result_get_no_gradient(make):
+    plain, model = stack(make, 1), stack(make, 1)
+    handle = compiled(model)
+    for notes in (0, 1):
+        found, expected = (step(each, loss=lambda results: square(results[0])) for each in (model, plain))
+        torch.testing.assert_close(found, expected)
+        assert len(handle.notes) == notes and model[0].unused.up.weight.grad is None
+
+
+def test_two_results_stay_compiled_while_both_are_used_and_share_one_backward():
     plain, model = stack(TwoStreams, 1), stack(TwoStreams, 1)
     handle = compiled(model)
-    found, expected = (step(each, loss=lambda pair: square(pair[0])) for each in (model, plain))
-    torch.testing.assert_close(found, expected)
-    assert not handle.notes and model[0].unused.up.weight.grad is None
+    for _ in range(2):
+        torch.testing.assert_close(
+            *(step(each, loss=lambda pair: square(sum(pair))) for each in (model, plain))
+        )
+    assert not handle.notes
+    first, second = model(batch())
+    square(first).backward()
+    with pytest.raises(ckconf.RecomputeError, match="one backward for all"):
+        square(second).backward()
+
+
+class Logs(Block):
+    def forward(self, x):
+        self.entropy = torch.special.entr((1e4 * self.mlp(x)).softmax(-1)).sum()
+        return super().forward(x)
+
+
+def test_an_unused_result_leaves_no_nan_in_the_gradients():
+    compiled(model := stack(Logs, 1))
+    with pytest.raises(ckconf.RecomputeError, match="Detach that result"):
+        step(model)
+    torch.testing.assert_close(step(model), step(stack(Logs, 1)))
+
+
+def test_a_tensor_from_the_middle_retains_its_whole_gradient():
+    def gradient(model):
+        seen = []
+        model[0].mlp.register_forward_hook(lambda module, args, output: seen.append(output))
+        output = model(batch())
+        seen[0].retain_grad()
+        (square(output) + square(seen[0])).backward()
+        return seen[0].grad
+
+    handle = compiled(model := stack(depth=1))
+    torch.testing.assert_close(gradient(model), gradient(stack(depth=1)))
+    assert "feeds another" in handle.notes[0]
+
+
+@functools.lru_cache
+def table():
+    return torch.randn(WIDTH)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x[:, random.sample(range(WIDTH), WIDTH)],
+        lambda x: x * torch.from_numpy(np.random.rand(WIDTH)).float(),
+        lambda x: x * table(),
+    ],
+    ids=["random", "numpy", "lru_cache"],
+)
+def test_draws_that_the_compiler_would_change_are_those_of_the_plain_model(change):
+    class Changes(Block):
+        def forward(self, x):
+            return super().forward(change(x))
+
+    def steps(model):
+        random.seed(0), np.random.seed(0), table.cache_clear()
+        return [step(model) for _ in range(2)]
+
+    handle = compiled(model := stack(Changes, 2), mode="selective")
+    torch.testing.assert_close(steps(model), steps(stack(Changes, 2)))
+    assert "runs uncompiled" in handle.notes[0]
+
+
+def test_a_late_hook_for_all_modules_is_not_skipped():
+    plain, model = stack(depth=1), stack(depth=1)
+    compiled(model)
+    step(model)
+    with nn.modules.module.register_module_forward_hook(lambda module, args, output: 2 * output):
+        torch.testing.assert_close(step(model), step(plain))
+
+
+def test_real_kernels_of_a_chunked_cross_entropy_take_the_estimated_memory_and_check_the_classes():
+    def loss(model, x, classes=10_000):
+        return F.cross_entropy(model(x), torch.arange(ROWS) * (classes // ROWS))
+
+    plain, model = (stack(lambda: nn.Linear(WIDTH, 10_000), 1) for _ in range(2))
+    handle, x = compiled(model, mode="chunked_loss", rows=128), batch()
+    estimate = ckconf.estimate(plain, ckconf.Step(x, loss), handle.policy)
+    for each in (plain, model):
+        loss(each, x).backward()
+    torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+    model.zero_grad()
+    peak = peak_bytes(lambda: loss(model, x).backward()) + estimate.resident_bytes
+    assert not handle.notes and peak == pytest.approx(estimate.peak_bytes, rel=0.05)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        loss(model, x, classes=20_000)
 
 
 @pytest.mark.parametrize(
@@ -347,10 +457,11 @@ def test_the_built_in_follows_another():
 
 @pytest.mark.parametrize("mode", ["full", "selective"])
 def test_a_block_that_writes_to_its_input_is_compiled(mode):
-    plain, model = (
-        nn.Sequential(nn.Linear(WIDTH, WIDTH), stack(lambda: nn.Sequential(nn.ReLU(inplace=True), Mlp()), 2))
-        for _ in range(2)
-    )
+    class Adds(Mlp):
+        def forward(self, x):
+            return x.add_(super().forward(x.tanh()))
+
+    plain, model = (nn.Sequential(nn.Linear(WIDTH, WIDTH), stack(Adds, 2)) for _ in range(2))
     model.load_state_dict(plain.state_dict())
     handle = compiled(model, name=r"1\.\d", mode=mode)
     torch.testing.assert_close(step(model), step(plain))

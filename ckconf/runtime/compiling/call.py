@@ -44,9 +44,11 @@ def _obstacle(mode: Mode, call: Call, inputs: list[Tensor]) -> str | None:
         return "a selective region around it follows each of its ops"
     if mode.region.habits.takes_data:
         return "its code reads or writes a tensor's `data`"
+    if mode.region.habits.has_unused_results:
+        return "the loss does not use one of its results, which a graph would differentiate all the same"
     if mode.region.spec.mode == "selective" and dropping.offers_outputs(mode.region):
         return "a graph cannot make its output again from what `keep` holds, as `group` and `drop_output` ask"
-    return obstacle_in(call.module, inputs)
+    return obstacle_in(mode.region, call.module, inputs)
 
 
 def _run_replayed(mode: Full, call: Call) -> Any:

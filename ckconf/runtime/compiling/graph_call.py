@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
+from ckconf._torch.autograd import graph_is_retained
 from ckconf._torch.graphs import CompiledGraph, NotCompiled, custom_functions_in
 from ckconf._torch.ops import tree_leaves
 from ckconf.graph.keep import KeepFilter
@@ -59,6 +60,7 @@ class GraphCall:
         _say(f"compiling {self.region.label}, for it and the modules like it")
 
     def choose(self, joint: GraphModule) -> None:
+        marking.refuse_results_that_feed_others(joint)
         if self._partition == "selective":
             marking.mark_for_selective(joint, keep := KeepFilter(self.region.spec.keep, is_compiled=True))
             self.region.note_kept(keep.used())
@@ -79,7 +81,7 @@ class GraphCall:
         results = graph.run(*inputs)
         nodes = {each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor)}
         if (node := _node_of_graph(nodes, earlier)) is not None:
-            _Backward(self.region, node, graph, inputs, results)
+            _Backward(self.region, node, graph.sources)
         return results
 
 
@@ -105,34 +107,47 @@ def _node_of_graph(nodes: set[Any], earlier: set[Any]) -> Any:
 
 
 class _Backward:
-    """Keeps a graph's one node from differing from the many that it replaces."""
+    """Keeps a graph's one node from differing from the many that it replaces.
 
-    def __init__(
-        self, region: Region, node: Any, graph: CompiledGraph, inputs: Sequence[Any], results: Sequence[Any]
-    ) -> None:
-        self._region = region
-        self._unreached: set[int] = set()
-        self._sources = {
-            result.output_nr: sources
-            for result, sources in zip(results, graph.sources, strict=True)
-            if isinstance(result, Tensor) and result.grad_fn is node
-        }
-        with_graph = [each for each in results if isinstance(each, Tensor) and each.requires_grad]
-        self._places = [place for place, each in enumerate(inputs) if isinstance(each, Tensor)]
+    The graph takes zeros for the cotangent of an unused result. That is put right for the calls that have
+    run, and the region's later calls are not compiled.
+    """
+
+    def __init__(self, region: Region, node: Any, sources: Sequence[frozenset[int]]) -> None:
+        self._region, self._sources = region, sources
+        self._wanted, self._unused = frozenset[int]().union(*sources), frozenset[int]()
+        self._is_spent = False
         node.register_prehook(self._before)
-        if len(with_graph) == len(self._sources) > 1 and len(self._places) == len(node.next_functions):
+        if len(self._wanted) > 1:
+            devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+            self._is_scaled = torch.float16 in map(torch.get_autocast_dtype, devices)
             node.register_hook(self._after)
 
     def _before(self, cotangents: Sequence[Tensor | None]) -> None:
         if any(needs_whole_graph(each) for each in cotangents if each is not None):
-            raise self._region.refusal(
-                "a compiled backward can serve neither create_graph=True nor batched gradients",
-                "Take `compile` off the rule",
+            raise self._refusal(
+                "a compiled backward can serve neither create_graph=True nor batched gradients"
             )
-        used = [sources for number, sources in self._sources.items() if cotangents[number] is not None]
-        self._unreached = set().union(*self._sources.values()).difference(*used)
+        if self._is_spent:
+            raise self._refusal("a compiled call has one backward for all of its results, and that has run")
+        self._unused = frozenset(number for number in self._wanted if cotangents[number] is None)
+        self._is_spent = bool(self._unused) and not graph_is_retained()
 
-    def _after(self, gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
-        """What only an unused result stems from gets no gradient. Zeros would have the optimizer move it."""
-        pairs = zip(self._places, gradients, strict=True)
-        return tuple(None if place in self._unreached else gradient for place, gradient in pairs)
+    def _after(self, gradients: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...] | None:
+        if not self._unused:
+            return None
+        self._region.habits.has_unused_results = True
+        # Zeros would have the optimizer move a weight.
+        pairs = zip(self._sources, gradients, strict=True)
+        left = tuple(None if sources and sources <= self._unused else each for sources, each in pairs)
+        # In float16 they overflow as a matter of course, and a loss scaler skips the step.
+        suspects = (each for each in left if each is not None and each.dtype != torch.float16)
+        if not self._is_scaled and any(each.isnan().any() for each in suspects):
+            raise self._refusal(
+                "a compiled backward gave NaN, as it can through a result that the loss does not use",
+                "Detach that result, take `compile` off the rule",
+            )
+        return left
+
+    def _refusal(self, cause: str, way_out: str = "Take `compile` off the rule") -> Exception:
+        return self._region.refusal(cause, way_out)

@@ -8,7 +8,14 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ckconf._torch.graphs import NotCompiled, bytes_of, eager_op_of, forward_nodes, modules_around
+from ckconf._torch.graphs import (
+    NotCompiled,
+    bytes_of,
+    cotangents_of,
+    eager_op_of,
+    forward_nodes,
+    modules_around,
+)
 from ckconf.graph.graph import Graph, Op, Save, Storage
 from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import OpFacts, facts_of
@@ -59,6 +66,17 @@ def refuse_saving_changed_inputs(forward: GraphModule, outputs: int) -> None:
     results: Any = forward.graph.output_node().args[0]
     if not _changed_inputs(forward).isdisjoint(map(_owner, results[outputs:])):
         raise NotCompiled("its backward needs a tensor that its forward changes in place")
+
+
+def refuse_results_that_feed_others(joint: GraphModule) -> None:
+    """Autograd would not see the gradient that passes from one to the other inside the graph."""
+    outputs: Any = joint.graph.output_node().args[0]
+    results, fed = {_owner(outputs[number]) for number in cotangents_of(joint).values()}, set()
+    for node in forward_nodes(joint):
+        if not _is_length(node) and any(each in results or each in fed for each in node.all_input_nodes):
+            fed.add(node)
+    if results & fed:
+        raise NotCompiled("one of its results feeds another, and a graph would hide that gradient")
 
 
 def _mark_all(joint: GraphModule, held: Collection[Node]) -> None:

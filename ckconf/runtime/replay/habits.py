@@ -23,6 +23,8 @@ class Habits:
     lent: deque[tuple[Hashable, Tensor, int]] = field(default_factory=lambda: deque(maxlen=16))
     communicates: bool = False  # with other ranks, so each call is replayed once and to its end
     takes_data: bool = False  # its code has `x.data`
+    calls_cached: bool = False  # its code has a function under `lru_cache`
+    has_unused_results: bool = False  # a backward has passed a compiled call without one of them
     draws_from_python: bool = False
     draws_from_torch: bool = False  # from the CPU's generator
     is_noisy: bool = False  # a recomputed tensor has differed by what may be a kernel's noise

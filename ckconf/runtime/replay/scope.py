@@ -31,6 +31,7 @@ FOLLOWED = (
     ContextVar,
     weakref.ref,
 )
+_HARMLESS_HOOKS = ("ckconf.", "torch.nn.utils.", "torch.utils.", "torch.distributed._tools.")
 _SETTING_UP = ("__init__", "__post_init__", "__new__", "__repr__", "__init_subclass__", "__setstate__")
 
 
@@ -64,6 +65,11 @@ def function_behind(value: Any) -> Any:
     while isinstance(value, partial | MethodType):
         value = value.func if isinstance(value, partial) else value.__func__
     return value
+
+
+def is_harmless_hook(hook: Any) -> bool:
+    """Whether it only computes a weight or follows a module's calls, whatever rows they get."""
+    return (getattr(function_behind(hook), "__module__", None) or "").startswith(_HARMLESS_HOOKS)
 
 
 def is_own_callable(value: Any) -> bool:

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.nn import functional as F
-
 from ckconf._torch.graphs import NotCompiled
 from ckconf.runtime.compiling.graph_call import GraphCall
 from ckconf.runtime.compiling.obstacles import obstacle_around
-from ckconf.runtime.modes.chunked_loss.expression import Apply, Overwriting, Term
+from ckconf.runtime.modes.chunked_loss.expression import Apply, Term
 from ckconf.runtime.region import Region
 
 
@@ -38,9 +35,7 @@ class Fused:
             return -len(self.leaves)
         args = tuple(map(self._add, node.args))
         kwargs = tuple((name, self._add(each)) for name, each in node.kwargs.items())
-        self._steps.append(
-            _Step(_cross_entropy if isinstance(node, Overwriting) else node.function, args, kwargs)
-        )
+        self._steps.append(_Step(node.function, args, kwargs))
         return len(self._steps) - 1
 
     def run(self, region: Region, value_of: Callable[[Term], Any]) -> Callable[[], Any]:
@@ -65,8 +60,3 @@ def _evaluate(steps: tuple[_Step, ...], leaves: list[Any]) -> Any:
         values = made + leaves[::-1]
         made.append(function(*[values[at] for at in args], **{name: values[at] for name, at in kwargs}))
     return made[-1]
-
-
-def _cross_entropy(tile: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """The compiler fuses torch's own better than one that works in place."""
-    return F.cross_entropy(tile, target[:, 0], ignore_index=ignore_index, reduction="none")

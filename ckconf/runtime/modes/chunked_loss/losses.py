@@ -37,7 +37,12 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def _cross_entropy(tile: Tensor, target: Tensor, ignore_index: int, *, overwrite: bool = False) -> Tensor:
-    return _CrossEntropy.apply(tile, target, ignore_index, overwrite)
+    if not torch.compiler.is_compiling():
+        return _CrossEntropy.apply(tile, target, ignore_index, overwrite)
+    # A mask fuses, where the backward of torch's own scatters into one more tile. `gather` checks the range.
+    classes, is_counted = torch.arange(tile.shape[1], device=tile.device), target != ignore_index
+    is_target = classes == classes.gather(0, (target * is_counted)[:, 0])[:, None]
+    return -torch.where(is_target & is_counted, tile.log_softmax(1), 0).sum(1)
 
 
 def _takes_plain_reduction(options: dict[str, Any]) -> None:

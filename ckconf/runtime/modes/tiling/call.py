@@ -17,16 +17,13 @@ from ckconf.runtime.modes.full import HIDDEN_STATE
 from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.objects import Entered
-from ckconf.runtime.replay.scope import function_behind
+from ckconf.runtime.replay.scope import is_harmless_hook
 from ckconf.runtime.replay.snapshot import Purpose, Snapshot
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.residency.zero3 import restore_linear
 from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.tensors import is_strided
 from ckconf.runtime.undo import Undo
-
-# These hooks compute a weight or follow the module's calls, and do not care which rows they get.
-_HARMLESS_HOOKS = ("ckconf.", "torch.nn.utils.", "torch.utils.", "torch.distributed._tools.")
 
 
 class Untileable(Exception):
@@ -87,8 +84,7 @@ class RowCall:
             (each, weakref.ref(each.untyped_storage())) for each in inputs if call.keeper.is_idle
         ]
         for hook in (*snapshot.objects.hooks, *(global_hooks() if any(call.module.children()) else ())):
-            function = function_behind(hook)
-            if not (getattr(function, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
+            if not is_harmless_hook(hook):
                 raise Untileable("a hook on one of its submodules would be given tiles")
 
     def check_sources(self) -> None:

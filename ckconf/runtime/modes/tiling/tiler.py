@@ -198,7 +198,7 @@ class Tiler:
                 if (
                     obstacle := "its tiles share a dropout mask"
                     if self.masks
-                    else obstacle_in(call.module, rows)
+                    else obstacle_in(call.region, call.module, rows)
                 ):
                     raise NotCompiled(obstacle)
                 return graph_call.call(call.module, call.forward, args, kwargs, finish=finish, dynamic=False)
