@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -113,3 +114,22 @@ def nodes_since(number: int, results: Iterable[torch.Tensor]) -> list[Any]:
             found.add(node)
             pending += (following for following, _ in node.next_functions)
     return sorted(found, key=lambda node: node._sequence_nr())
+
+
+@cache
+@needed_for(POLICIES)
+def hand_back_originals(original_of: Callable[[Any], Tensor | None]) -> None:
+    """Have `ctx.saved_tensors` give `original_of` what a hook has packed, unless that is None.
+
+    Under hooks autograd gives a new tensor on the same memory, without the `grad` and the attributes.
+    """
+    unpacked: Any = torch._C._FunctionBase.saved_tensors
+
+    def saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
+        originals = [raw and raw.unpack_hook and original_of(raw.data) for raw in ctx._raw_saved_tensors]
+        tensors: tuple[Tensor | None, ...] = unpacked.__get__(ctx)
+        if all(each is None for each in originals):
+            return tensors
+        return tuple(new if old is None else old for new, old in zip(tensors, originals, strict=True))
+
+    torch.autograd.function.BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[assignment]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tests.hazards.case import Case, D, Does, Net, around, case, mlp, plain_step
+from tests.hazards.case import Case, D, Does, Net, around, case, mlp, plain_step, weight
 
 
 class NoisyScale(torch.autograd.Function):
@@ -124,3 +124,27 @@ class UnitGradient(torch.autograd.Function):
 @case
 def backward_normalises_over_all_rows():
     return around(lambda self, x: UnitGradient.apply(x), "only backward looks across the rows")
+
+
+class AddsToItsWeight(torch.autograd.Function):
+    """As a pipeline schedule does that puts off the weights' gradients."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        own = (grad * x).sum(0) * getattr(weight, "factor", 1)
+        weight.grad = own if weight.grad is None else weight.grad + own
+        return grad * weight, None
+
+
+@case
+def backward_uses_the_saved_weight_itself():
+    scale = weight()
+    scale.factor = 3
+    note = "a custom Function's backward writes to its weight's `grad`, and reads an attribute of it"
+    return around(lambda self, x: AddsToItsWeight.apply(x, self.scale), note, scale=scale)

@@ -160,3 +160,18 @@ def test_and_may_do_so_under_ddp(mode):
         torch.distributed.destroy_process_group()
     train(plain, x, 3)
     assert_same_state(model, plain)
+
+
+def test_reentrant_may_hold_a_function_that_is_compiled_as_one_graph():
+    def model():
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Identity()))
+        layers[1][1].forward = torch.compile(lambda x: x.sin() * x, fullgraph=True, backend="aot_eager")
+        return layers
+
+    plain, wrapped, x = model(), model(), torch.randn(4, 8)
+    handle = ckconf.apply(wrapped, {"rules": {"block": {"match": {"name": "1"}, "mode": "reentrant"}}})
+    for each in (plain, wrapped) * 4:
+        each(x).sum().backward()
+    assert_same_state(wrapped, plain)
+    assert not handle.notes

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ckconf._torch.autograd import (
     backward_reaches_all_leaves,
@@ -26,6 +27,7 @@ from ckconf._torch.autograd import (
     node_has_hooks,
     node_number,
 )
+from ckconf._torch.compiler import never_traced
 from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.modules import inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
@@ -83,7 +85,10 @@ class _TensorTracker(Transcript):
         self._made: dict[int, weakref.ref[Tensor]] = {}
         self._read: set[int] = set()  # those that another tensor was computed from, with gradients off
 
+    @never_traced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
         name, kwargs, has_graph = getattr(func, "__name__", ""), kwargs or {}, torch.is_grad_enabled()
         writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs
         if writes and not has_graph:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.autograd import after_backward, in_backward, saved_tensor_hooks
+from ckconf._torch.autograd import after_backward, hand_back_originals, in_backward, saved_tensor_hooks
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import version_of
@@ -91,6 +91,11 @@ def _unpack(held: Held) -> Tensor:
     return held.get()
 
 
+def _weight_in(packed: Any) -> Tensor | None:
+    """A custom backward may add to a weight's `grad` or `main_grad` itself, or look the weight up."""
+    return packed.tensor if type(packed) is Resident and isinstance(packed.tensor, nn.Parameter) else None
+
+
 class Packer:
     """Receives what autograd saves, and what the regions inside this one hold."""
 
@@ -111,6 +116,7 @@ class Packer:
         """Take note of a tensor that another run might have packed here."""
 
     def hooks(self) -> AbstractContextManager[Any]:
+        hand_back_originals(_weight_in)
         pack: Any = self.pack
         if (watcher := function_mode_of(DataWatcher)) is not None and watcher.is_on:
             pack = partial(watcher.pack, pack)
