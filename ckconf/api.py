@@ -65,8 +65,8 @@ def _announce_kept_weights(model: nn.Module, assignment: Assignment) -> None:
     if going and (names := [name for name, each in kept_weights(model).items() if id(each) in going]):
         warnings.warn(
             f"{assignment.policy.source}: `offload_weights` cannot move {summarize_names(names)}, whose "
-            "memory is shared with a larger buffer, a trained tensor or an array outside the model. Delete "
-            "or clone that before `apply`.",
+            "memory is shared with a larger buffer, a trained tensor, another process or an array outside "
+            "the model. Delete or clone that before `apply`.",
             CkconfWarning,
             stacklevel=3,
         )

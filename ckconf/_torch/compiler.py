@@ -1,13 +1,18 @@
 """Keeping code in and out of `torch.compile`."""
 
+import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from types import ModuleType
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
 
 from ckconf._torch.missing import COMPILED, explained, private_or
+from ckconf.errors import CkconfError
 
 # `torch.compiler.disable`, without the second that importing the compiler adds to `import ckconf`.
 never_compiled: Callable[[Any], Any] = private_or("torch._disable_dynamo", torch.compiler.disable)
@@ -63,6 +68,38 @@ def compiled_code_run_eagerly(on_call: Callable[[], None]) -> Iterator[None]:
 
         with patch("torch._dynamo.eval_frame._callback_from_stance", noting):
             yield
+
+
+def explain_failures_on(special: type, message: str, dynamo: ModuleType) -> None:
+    """From now on, `fullgraph=True` fails with `message` in a function that has met a `special` object.
+
+    The error is still of torch's class too, for code that falls back to running eagerly.
+    """
+    names = ("convert_frame._compile", "variables.builder.VariableBuilder._wrap", "exc.Unsupported")
+    found = [private_or(f"torch._dynamo.{name}", None) for name in names]
+    if any(each is None for each in found):
+        return  # torch's own error stands
+    compile_frame, wrap, unsupported = found
+    refusal, frame = type("CkconfError", (unsupported, CkconfError), {}), threading.local()
+
+    @wraps(wrap)
+    def noting(builder: Any, value: Any) -> Any:
+        if issubclass(type(value), special):
+            frame.has_met = True
+        return wrap(builder, value)
+
+    @wraps(compile_frame)
+    def explaining(*args: Any, **kwargs: Any) -> Any:
+        frame.has_met = False
+        try:
+            return compile_frame(*args, **kwargs)
+        except unsupported as error:
+            given = inspect.signature(compile_frame).bind(*args, **kwargs).arguments
+            if frame.has_met and given.get("one_graph"):
+                raise refusal(message) from error
+            raise
+
+    dynamo.convert_frame._compile, dynamo.variables.builder.VariableBuilder._wrap = explaining, noting
 
 
 _side_effects_were_allowed: list[bool] = []

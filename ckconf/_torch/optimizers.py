@@ -15,12 +15,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ckconf._torch.missing import OPTIMIZERS, needed_for
-from ckconf._torch.tensors import hidden_from_modes, is_fake
+from ckconf._torch.tensors import hidden_from_modes, is_fake, tensors_sharing
 
 
 @needed_for(OPTIMIZERS)
 def hooks_after_accumulation(tensor: Tensor) -> dict[Any, Any]:
     return tensor._post_accumulate_grad_hooks or {}
+
+
+@needed_for(OPTIMIZERS)
+def has_hooks_before_accumulation(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+@needed_for(OPTIMIZERS)
+def has_other_holders(gradient: Tensor) -> bool:
+    """Whether anything but its parameter and its Python object has it or its memory, as a collective may."""
+    return gradient._use_count() > 2 or tensors_sharing(gradient.untyped_storage()) > 1
 
 
 @cache

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import ckconf
 from ckconf.memory import advise
@@ -62,6 +63,18 @@ def test_the_host_counts_the_gradients_and_state_of_a_steps_other_models(link):
     ckconf.apply(critic, {"defaults": ["offload_weights", "offload_optimizer"]})
     step = ckconf.Step(batch(), lambda model, ids: model(ids) + critic(ids), others=[critic], optimizer=FUSED)
     assert 4 * FROZEN_BYTES <= ckconf.estimate(stack(), step, target="h100").host_bytes < 4.5 * FROZEN_BYTES
+
+
+def test_gradients_that_leave_for_ddps_buckets_are_not_counted_twice():
+    def peak(**options):
+        model = torch.nn.parallel.DistributedDataParallel(stack(depth=2).requires_grad_(), **options)
+        return ckconf.estimate(model, STEP, "offload_optimizer", target="h100").peak_bytes
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert peak(gradient_as_bucket_view=True) < peak()
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(

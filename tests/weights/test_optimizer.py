@@ -235,6 +235,57 @@ def test_gradients_that_lie_in_the_users_buffer_stay_there(weights):
     assert_same(*found)
 
 
+def test_what_a_hook_from_before_the_policy_takes_is_still_the_gradient(weights):
+    found = []
+    for rules in (None, policy(weights)):
+        model, bucket = trainable(depth=2), []
+        for each in model.parameters():
+            each.register_post_accumulate_grad_hook(lambda p, bucket=bucket: bucket.append(p.grad.data))
+        ckconf.apply(model, rules)
+        model(batch()).backward()
+        for each in bucket:
+            each.div_(4)
+        found.append([each.grad for each in model.parameters()])
+    assert_same(*found)
+    assert is_away([each.grad for each in matrices(model)])
+
+
+@pytest.mark.parametrize("taker", ["the loop", "a hook"])
+def test_a_gradient_stays_while_another_tensor_shares_its_memory(weights, taker):
+    found = []
+    for model in (trainable(depth=2), offloaded(weights, depth=2)):
+        weight, views = model.blocks[0].mlp[0].weight, []
+        if taker == "a hook":
+            weight.register_hook(lambda gradient, views=views: views.append(gradient.data))
+        else:
+            weight.grad = torch.zeros(weight.shape)
+            views.append(weight.grad.view(-1))
+        with pytest.warns(ckconf.CkconfWarning, match="leaves a gradient") if found else nullcontext():
+            model(batch()).backward()
+        views[0].mul_(3)
+        views.clear()
+        model(batch()).backward()
+        found.append(weight.grad)
+    assert_same(*found)
+    assert is_away([weight.grad])
+
+
+def test_gradients_that_autograd_cuts_from_one_tensor_leave(weights):
+    pair = matrices(offloaded(weights, depth=2).blocks)[::2]
+    torch.cat(pair).square().sum().backward()
+    assert is_away([each.grad for each in pair]) and all(torch.equal(p.grad, 2 * p) for p in pair)
+
+
+def test_a_weight_that_autocast_casts_twice_has_the_gradient_that_it_has_without_the_cache(link):
+    found = []
+    for model in (trainable(depth=2), offloaded(depth=2)):
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=bool(found)):
+            loss = model(batch()) + model(batch() + 1 & 63)
+        loss.backward()
+        found.append([each.grad for each in model.parameters()])
+    assert_same(*found)
+
+
 @pytest.mark.parametrize("make", [FUSED, optim.AdamW], ids=["fused", "default"])
 def test_a_scaler_and_a_scheduler_work_and_an_overflow_skips_the_step(weights, make):
     found = []
@@ -586,6 +637,23 @@ def test_a_compiled_model_and_a_compiled_step(weights):
         torch.compiler.reset()
     assert_same(*found, 1e-5)
     assert is_away(state_of(optimizer))
+
+
+@pytest.mark.slow
+def test_compiling_whole_what_is_given_a_gradient_is_refused_with_a_way_out(link):
+    whole = torch.compile(lambda x: x / x.norm(), backend="eager", fullgraph=True)
+    (model := offloaded(depth=2))(batch()).backward()
+    gradient = model.head.weight.grad
+    try:
+        with pytest.raises(ckconf.CkconfError, match="force_eager"):
+            whole(gradient)
+        with torch.compiler.set_stance("force_eager"):
+            assert torch.equal(whole(gradient), gradient / gradient.norm())
+        with pytest.raises(torch._dynamo.exc.Unsupported) as other:
+            torch.compile(lambda: print(), backend="eager", fullgraph=True)()
+        assert not isinstance(other.value, ckconf.CkconfError)
+    finally:
+        torch.compiler.reset()
 
 
 def test_ddp_and_its_hook_follow_weights_that_move_under_it(link):

@@ -18,6 +18,7 @@ from ckconf.memory.step import Step
 from ckconf.memory.tracing.patches import moves_ignored
 from ckconf.memory.tracing.shape_tensor import info_of
 from ckconf.memory.tracing.tracer import Tracer
+from ckconf.runtime.residency.offloaded import Offloaded
 
 Parallel = str | Callable[[Any], Any] | None
 
@@ -209,8 +210,9 @@ def _book_buckets(tracer: Tracer, model: nn.Module, *, as_views: bool) -> None:
     """DDP's reducer is C++ that reads real memory. It holds buckets as large as all the gradients."""
 
     def move_to_bucket(parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        tracer.ledger.release(info_of(parameter.grad).allocation)
+        gradient = parameter.grad
+        if (data := gradient.part.data if isinstance(gradient, Offloaded) else gradient) is not None:
+            tracer.ledger.release(info_of(data).allocation)
 
     for parameter in model.parameters():
         if parameter.requires_grad:

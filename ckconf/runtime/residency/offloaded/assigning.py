@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ckconf._torch.compiler import explain_failures_on
 from ckconf._torch.staging import STAGER_MODULE, stage_as
 from ckconf._torch.swapping import intercept_sharing
 from ckconf._torch.tensors import is_fake
@@ -13,7 +14,12 @@ from ckconf.runtime.residency.offloaded.finding import is_movable, scales_of
 from ckconf.runtime.residency.offloaded.imports import once_imported
 from ckconf.runtime.residency.offloaded.moving import bring_back, followed_by_autograd, move_out, rebind
 from ckconf.runtime.residency.offloaded.pager import Weight
-from ckconf.runtime.residency.offloaded.sharing import aliases_of, can_follow, extents_of
+from ckconf.runtime.residency.offloaded.sharing import (
+    aliases_of,
+    can_follow,
+    extents_of,
+    is_between_processes,
+)
 from ckconf.runtime.residency.offloaded.tensor import (
     Offloaded,
     class_for,
@@ -23,6 +29,12 @@ from ckconf.runtime.residency.offloaded.tensor import (
     set_data,
 )
 from ckconf.runtime.tensors import alias, is_wrapper, unseen
+
+_NOT_COMPILED = (
+    "`torch.compile(fullgraph=True)` cannot trace a function that is given a tensor which `offload_weights` "
+    "or `offload_optimizer` keeps off the device. Drop `fullgraph=True`, or make the call, such as "
+    '`optimizer.step()`, inside `with torch.compiler.set_stance("force_eager"):`.'
+)
 
 
 def _to_offloaded(tensor: Offloaded, value: Tensor) -> None:
@@ -49,7 +61,9 @@ def _to_offloaded(tensor: Offloaded, value: Tensor) -> None:
 def _is_tied_down(value: Tensor) -> bool:
     """As a slice of a flat buffer is."""
     found = aliases_of(extents_of([value])).items()
-    return any(each.is_leaf and not can_follow(each, extent) for extent, some in found for each in some)
+    return is_between_processes(value) or any(
+        each.is_leaf and not can_follow(each, extent) for extent, some in found for each in some
+    )
 
 
 def _to_plain(tensor: Tensor, value: Offloaded) -> None:
@@ -79,6 +93,7 @@ def _follow_assignments() -> None:
     """And the other code of torch's that takes a tensor's memory without asking its class."""
     intercept_sharing(Offloaded, _to_plain, _as_subclass)
     once_imported(STAGER_MODULE, partial(stage_as, Offloaded, Offloaded.for_saving))
+    once_imported("torch._dynamo", partial(explain_failures_on, Offloaded, _NOT_COMPILED))
 
 
 Offloaded.assign = staticmethod(_to_offloaded)  # type: ignore[assignment]

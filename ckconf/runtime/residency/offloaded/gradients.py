@@ -1,14 +1,20 @@
 """Sends each gradient to the host as soon as autograd has it."""
 
+import warnings
 import weakref
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.optimizers import hooks_after_accumulation
+from ckconf._torch.optimizers import (
+    has_hooks_before_accumulation,
+    has_other_holders,
+    hooks_after_accumulation,
+)
 from ckconf._torch.swapping import become
 from ckconf._torch.tensors import base_of, is_fake, version_of
+from ckconf.errors import CkconfWarning
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.residency.offloaded.finding import is_hostable, is_movable
 from ckconf.runtime.residency.offloaded.homes import Home, Unreal
@@ -22,9 +28,17 @@ from ckconf.runtime.residency.offloaded.sharing import Extent
 from ckconf.runtime.residency.offloaded.tensor import Offloaded, has_no_data, offloaded_tensor
 from ckconf.runtime.tensors import is_gapless, unseen
 
+_SHARED = (
+    "`offload_optimizer` leaves a gradient on the device, since another tensor shares its memory. An "
+    "estimate does not count it. Take views of `weight.grad` after backward, or clone them."
+)
+
 
 class Slot:
-    """A parameter's hook, and the pinned memory that its gradient has in every step."""
+    """A parameter's hook, and the pinned memory that its gradient has in every step.
+
+    It runs ahead of the user's hooks, so whatever they take of the gradient is of the offloaded one.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -39,7 +53,7 @@ class Slot:
         if (gradient := parameter.grad) is None or not is_off_host(parameter):
             return
         with self.host.lock:
-            if _may_leave(gradient):
+            if _may_leave(gradient) and not _is_shared(parameter, gradient):
                 self._send(parameter, gradient)
             self._fetch_following()
 
@@ -102,6 +116,14 @@ def _may_leave(gradient: Tensor) -> bool:
     return is_gapless(gradient) and not is_in_buffer
 
 
+def _is_shared(parameter: Tensor, gradient: Tensor) -> bool:
+    """Warns if so. Only autograd, which will not write to it, has had a new gradient that no hook saw."""
+    was_seen = version_of(gradient) > 0 or has_hooks_before_accumulation(parameter)
+    if is_shared := was_seen and not is_fake(gradient) and has_other_holders(gradient):
+        warnings.warn(_SHARED, CkconfWarning, stacklevel=1)
+    return is_shared
+
+
 def slot_of(parameter: Tensor) -> Slot | None:
     return next((each for each in hooks_after_accumulation(parameter).values() if type(each) is Slot), None)
 
@@ -144,6 +166,9 @@ def watch(parameters: Iterable[Tensor], host: Host) -> None:
                 parameter.requires_grad_(True).register_post_accumulate_grad_hook(slot)
             finally:
                 parameter.requires_grad_(is_trained)
+            hooks = hooks_after_accumulation(parameter)
+            for key in list(hooks)[:-1]:  # torch does not heed `move_to_end`
+                hooks[key] = hooks.pop(key)
         slot.count(parameter.nbytes * parameter.requires_grad)
         sizes += [slot.nbytes] * (slot.nbytes > 0)
     host.note_gradients(sizes)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -26,9 +27,22 @@ from ckconf.runtime.offload.stores import Nowhere, fakes_are_cuda, tasks_of
 from ckconf.runtime.offload.worker import DiskTask, Worker
 from ckconf.runtime.residency.offloaded.pinned import Slabs, bytes_of
 from ckconf.runtime.residency.offloaded.room import WEIGHTS, Need, require_disk, require_host_memory
+from ckconf.runtime.tensors import unseen
 
 _CPU_ALIGNMENT = 64  # a CPU's kernels round by it, and weights that were mapped from a checkpoint may lack it
 _WRITTEN_AT_ONCE = 64 << 20
+_MAP_FIXED = 0x10  # on Linux, macOS and the BSDs. `mmap` lacks it.
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_count_fork, after_in_child=_count_fork)
 
 
 class Home:
@@ -50,7 +64,7 @@ class Home:
         """Order what the caller queues next after the fetch."""
 
     def before_write(self) -> None:
-        """Order what the caller queues next after a `save` that is under way."""
+        """Make it safe to write, as by ordering what the caller queues next after a `save` under way."""
 
     def save(self, data: Tensor, stream: Stream | None) -> None:
         """Write back `data`, which work on `stream` has changed."""
@@ -85,7 +99,27 @@ class InPlace(Home):
 
 
 class MappedFile(Home):
-    """A file without a name, so no cleaner can remove it and it goes when the process does."""
+    """A file without a name, so no cleaner can remove it and it goes when the process does.
+
+    A fork leaves both processes with the one file. Each takes a copy before its first write, and maps that at
+    the same address, so every tensor follows. The old file goes when neither has it mapped.
+    """
+
+    def __init__(self, store: "Store", source: Tensor, lead: int = 0) -> None:
+        """`lead` bytes of the file come before those of `source`."""
+        self._store, self._lead, self._forks = store, lead, _forks
+        with store.file_with(source, lead) as file:
+            if os.name == "nt":  # where a temporary file cannot be opened a second time
+                whole = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).untyped_storage()
+            else:
+                whole = torch.UntypedStorage.from_file(file.name, True, lead + source.numel())  # type: ignore[assignment]
+        super().__init__(whole[lead:])
+
+    def before_write(self) -> None:
+        if self._forks != (forks := _forks):
+            with unseen(False), self._store.file_with(self.bytes(), self._lead) as file:
+                _map_over(self.storage.data_ptr() - self._lead, self._lead + self.storage.nbytes(), file)
+            self._forks = forks
 
     def fetch(self) -> Tensor:
         _advise(self.storage, "MADV_WILLNEED")
@@ -174,8 +208,8 @@ class StagedFile(MappedFile):
     _stage: PinnedCopy | None = None
     _job: DiskTask | None = None
 
-    def __init__(self, link: Link, device: torch.device, storage: torch.UntypedStorage) -> None:
-        super().__init__(storage)
+    def __init__(self, link: Link, device: torch.device, store: "Store", source: Tensor) -> None:
+        super().__init__(store, source)
         self._link, self._device = link, device
 
     def fetch(self) -> Tensor:
@@ -196,6 +230,7 @@ class StagedFile(MappedFile):
 
     def save(self, data: Tensor, stream: Stream | None) -> None:
         assert stream is not None
+        self.before_write()  # the fork may have come since the op
         stream.synchronize()
         self.bytes().copy_(data)
         self.page_out()
@@ -293,8 +328,9 @@ class Store:
             is_direct = link is None and not fakes_are_cuda.get()
             return Unreal(source, self.kind, is_direct=is_direct)
         if self.kind == "disk":
-            storage = self._mapped(source, address_of(source) % _CPU_ALIGNMENT if link is None else 0)
-            return MappedFile(storage) if link is None else StagedFile(link, device, storage)
+            if link is None:
+                return MappedFile(self, source, address_of(source) % _CPU_ALIGNMENT)
+            return StagedFile(link, device, self, source)
         if link is None:
             return InPlace(source)
         home = self.pinned_home(source.numel(), device, expected)
@@ -312,8 +348,9 @@ class Store:
         slabs = self._slabs.get(link) or self._slabs.setdefault(link, Slabs(link, self._need))
         return Pinned(link, device, *slabs.take(nbytes, expected))
 
-    def _mapped(self, source: Tensor, lead: int) -> torch.UntypedStorage:
-        # Written before it is mapped, so that a full disk is an error and not a signal.
+    @contextmanager
+    def file_with(self, source: Tensor, lead: int) -> Iterator[IO[bytes]]:
+        """To be mapped in the block. It is written first, so that a full disk is an error, not a signal."""
         with (
             self._explained(),
             tempfile.NamedTemporaryFile(
@@ -323,11 +360,7 @@ class Store:
             file.seek(lead)
             for piece in source.split(_WRITTEN_AT_ONCE):
                 write_bytes(file, piece.cpu())
-            if os.name == "nt":  # where a temporary file cannot be opened a second time
-                return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8).untyped_storage()[
-                    lead:
-                ]  # type: ignore[no-any-return]
-            return torch.UntypedStorage.from_file(file.name, True, lead + source.numel())[lead:]  # type: ignore[no-any-return]
+            yield file
 
     def _made_folder(self) -> Path:
         is_new = self._folder is None
@@ -372,6 +405,16 @@ def _advise(storage: torch.UntypedStorage, advice: str) -> None:
         _libc().madvise(start, length, getattr(mmap, advice))
 
 
+def _map_over(address: int, nbytes: int, file: IO[bytes]) -> None:
+    """Put the file in the place of a mapping of that size."""
+    start, length = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc().mmap(start, length, access, flags, file.fileno(), ctypes.c_int64(0)) != address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+
+
 @cache
 def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    return libc

@@ -17,6 +17,7 @@ from ckconf.runtime.residency.offloaded.sharing import (
     aliases_of,
     can_follow,
     extents_of,
+    is_between_processes,
     is_kept,
     is_marked_kept,
 )
@@ -90,6 +91,8 @@ def _trains_off_device(parameter: Tensor) -> bool:
 def _is_free(tensors: list[Tensor]) -> bool:
     """Whether they are plain, and no other tensor lies in their memory. That one might be trained."""
     if not tensors or any(isinstance(tensor, Offloaded) or is_marked_kept(tensor) for tensor in tensors):
+        return False
+    if any(map(is_between_processes, tensors)):
         return False
     storages = [tensor.untyped_storage() for tensor in tensors]
     return all(tensors_sharing(each) <= sum(other is each for other in storages) for each in storages)

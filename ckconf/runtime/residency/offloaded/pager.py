@@ -130,6 +130,7 @@ class Part:
             self.release()
             self.home.settle()
             self.home.settle_reads()
+            self.home.before_write()
 
     def on_host(self) -> Tensor:
         """The home's bytes, up to date. A write to them must be followed by `release`."""

@@ -73,12 +73,12 @@ def wanted_placement(
 
 
 def kept_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that cannot leave, since a tensor or an array outside shares their memory."""
+    """The parameters that cannot leave, since a tensor, an array or a process outside shares their memory."""
     weights = dict(model.named_parameters())
     tensors = [*(each for weight in weights.values() for each in tensors_of(weight)), *_tensors_in(model)]
     extents = extents_of(each for each in tensors if not isinstance(each, Offloaded) and is_movable(each))
-    found = aliases_of(extents).items()
-    kept = {id(each) for extent, outside in found if is_kept(extent, outside) for each in extent.tensors}
+    found = aliases_of(extents)
+    kept = {id(t) for extent in extents if is_kept(extent, found.get(extent, [])) for t in extent.tensors}
     return {name: each for name, each in weights.items() if not kept.isdisjoint(map(id, tensors_of(each)))}
 
 

@@ -111,11 +111,17 @@ def can_follow(alias: Tensor, extent: Extent) -> bool:
 
 
 def is_kept(extent: Extent, outside: list[Tensor]) -> bool:
-    """By one of its aliases. What a quantized weight's parts were cut from is only held by them."""
-    bases = {id(base_of(each)) for each in extent.tensors}
-    return any(
+    """By one of its aliases, or by another process."""
+    bases = {id(base_of(each)) for each in extent.tensors}  # only held by the quantized parts cut from them
+    return is_between_processes(extent.tensors[0]) or any(
         each.requires_grad or not can_follow(each, extent) for each in outside if id(each) not in bases
     )
+
+
+def is_between_processes(tensor: Tensor) -> bool:
+    """As after `share_memory_`."""
+    is_plain = not (isinstance(tensor, Offloaded) or is_fake(tensor))
+    return is_plain and tensor.is_cpu and tensor.untyped_storage().is_shared()
 
 
 def mark_kept(weight: Tensor) -> None:

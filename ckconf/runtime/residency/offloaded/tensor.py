@@ -154,10 +154,11 @@ class Offloaded(Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._as_plain().__dlpack__(*args, **kwargs)
 
-    def share_memory_(self) -> "Offloaded":
-        """A file's mapping is shared already, and a GPU's tensor needs nothing."""
-        if self.is_cpu and part_of(self).pager.store.kind == "cpu":
-            self.data = self.plain_copy().share_memory_()
+    def share_memory_(self) -> Any:
+        """A CPU's tensor comes back for that, and stays while it is shared. A GPU's needs nothing."""
+        if self.is_cpu and not part_of(self).is_fake:
+            Offloaded.bring_back([plain := self if self.is_leaf else self.detach()])
+            plain.share_memory_()
         return self
 
     def __format__(self, spec: str) -> str:
@@ -193,7 +194,10 @@ class Offloaded(Tensor):
         return plain_twin(self, values)
 
     def _as_plain(self) -> Tensor:
-        values = host_view(self) if part_of(self).home.is_direct else self.plain_copy()
+        if (home := part_of(self).home).is_direct:
+            with part_of(self).pager.lock:
+                home.before_write()  # as the caller may, unseen
+        values = host_view(self) if home.is_direct else self.plain_copy()
         return values.requires_grad_(self.requires_grad)
 
 
