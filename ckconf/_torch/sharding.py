@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -260,6 +260,12 @@ def reducers_kept_in_step(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @explained(SHARDING)
+def communication_hooks(replica: nn.Module) -> list[Any]:
+    """Those with which DDP reduces its buckets."""
+    return [hook for hook, _ in cast(Any, replica)._comm_hooks]
+
+
+@explained(SHARDING)
 def dtypes_of_wrappers(modules: Sequence[nn.Module]) -> set[torch.dtype]:
     """Those in which FSDP2 or DDP has weights used, outputs returned or gradients sent."""
     settings = [module._get_fsdp_state()._mp_policy for module in _fsdp_groups_among(modules).values()]
@@ -267,7 +273,7 @@ def dtypes_of_wrappers(modules: Sequence[nn.Module]) -> set[torch.dtype]:
     for each in modules:
         if isinstance(each, nn.parallel.DistributedDataParallel):
             settings.append(each.mixed_precision)
-            hooks = " ".join(getattr(hook, "__qualname__", "") for hook, _ in each._comm_hooks)
+            hooks = " ".join(getattr(hook, "__qualname__", "") for hook in communication_hooks(each))
             dtypes |= {dtype for name, dtype in _COMPRESSIONS.items() if name in hooks}
     names = ("param_dtype", "reduce_dtype", "output_dtype")
     found = (getattr(each, name, None) for each in settings for name in names)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 
@@ -82,6 +83,28 @@ def test_a_function_may_return_a_wrapper():
         for each in (nn.parallel.DistributedDataParallel, "ddp")
     )
     assert by_function.by_kind == by_name.by_kind and by_function.parallel == "ddp"
+
+
+@pytest.mark.parametrize("depth", [3, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("hook", "kept", "sent"),
+    [
+        (default_hooks.allreduce_hook, 0, 0),
+        (default_hooks.fp16_compress_hook, 0, 0.5),
+        (powerSGD_hook.powerSGD_hook, 1, 2),
+    ],
+)
+def test_ddps_communication_hooks_are_counted(hook, kept, sent, depth):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)) for _ in range(depth)))
+    step = ckconf.Step(torch.ones(1, 64), lambda model, x: model(x).sum(), torch.optim.SGD)
+    with fake_world(2, torch.device("cpu")):
+        replica = nn.parallel.DistributedDataParallel(model)
+        plain = ckconf.estimate(replica, step)
+        replica.register_comm_hook(powerSGD_hook.PowerSGDState(None) if kept else None, hook)
+        found = ckconf.estimate(replica, step)
+    assert found.resident_bytes - plain.resident_bytes == kept * weight_bytes(model)
+    assert found.peak_bytes - plain.peak_bytes == pytest.approx((kept + sent) * weight_bytes(model), rel=0.05)
+    assert ("assumed: DDP's hook" in str(found)) == bool(kept)
 
 
 def test_fsdp_serves_a_loss_that_never_calls_the_model_itself():

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ckconf._torch.sharding import FsdpCall, fake_world, fsdp_marks_undone, fsdp_modules, offloads_to_host
+from ckconf._torch.autograd import after_backward
+from ckconf._torch.sharding import (
+    FsdpCall,
+    communication_hooks,
+    fake_world,
+    fsdp_marks_undone,
+    fsdp_modules,
+    offloads_to_host,
+)
 from ckconf.errors import CkconfError
 from ckconf.memory.sharding import Objective, shard_blocks
 from ckconf.memory.state import Holdings, dense_parts
@@ -86,6 +94,8 @@ class Distribution:
                 module.forward = module.module.__call__  # type: ignore[method-assign]
             if isinstance(module, DistributedDataParallel):
                 _book_buckets(tracer, module, as_views=module.gradient_as_bucket_view)
+                for hook in communication_hooks(module):
+                    _book_hook(tracer, module, hook)
         if self._asked == "ddp" and not self._found:
             _book_buckets(tracer, root, as_views=False)
         if tracer.stands_in and any(map(offloads_to_host, fsdp_modules(root))):
@@ -221,3 +231,38 @@ def _book_buckets(tracer: Tracer, model: nn.Module, *, as_views: bool) -> None:
             tracer.ledger.allocate(part.nbytes, "communication", weight.module, weight.device)
             if as_views:
                 parameter.register_post_accumulate_grad_hook(move_to_bucket)
+
+
+def _book_hook(tracer: Tracer, model: nn.Module, hook: Any) -> None:
+    """A communication hook's copy of a gradient lasts until backward ends, as it does on a slow link."""
+    from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
+
+    if hook in (default_hooks.allreduce_hook, debugging_hooks.noop_hook):
+        return
+    compressions = {
+        default_hooks.fp16_compress_hook: torch.float16,
+        default_hooks.bf16_compress_hook: torch.bfloat16,
+    }
+    dtype = compressions.get(hook)
+    if dtype is None:
+        tracer.assume(
+            f"DDP's hook {getattr(hook, '__name__', hook)}, which is not traced, keeps at most one copy of "
+            "the gradients and makes two more in backward: `measure` gives the real figure"
+        )
+
+    def book(size: int, part: Tensor) -> Any:
+        weight = info_of(part).allocation
+        return tracer.ledger.allocate(size, "communication", weight.module, weight.device)
+
+    def send(parameter: Tensor) -> None:
+        part = next(dense_parts([parameter]))
+        copy = book(2 * part.nbytes if dtype is None else part.numel() * dtype.itemsize, part)
+        tracer.ledger.clock += 1  # no op follows the last gradient
+        after_backward(partial(tracer.ledger.release, copy))
+
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype != dtype:
+            parameter.register_post_accumulate_grad_hook(send)
+            if dtype is None:
+                part = next(dense_parts([parameter]))
+                book(part.nbytes, part)
