@@ -175,6 +175,94 @@ def test_the_output_can_be_read_after_an_optimizer_step(fused):
     assert_same(torch.from_numpy(logits.detach().numpy()), expected)
 
 
+@pytest.mark.parametrize("device", [nullcontext, as_on_an_accelerator])
+def test_the_output_can_be_read_after_a_step_on_master_weights(device):
+    model, _ = with_policy(plain := tiny(), chunked())
+    with device():
+        logits = model(tokens())
+        losses.plain(logits, tokens()).backward()
+        master = nn.utils.parameters_to_vector(model.parameters()).detach()
+        master.grad = torch.ones_like(master)
+        torch.optim.SGD([master], lr=1.0).step()
+        for weight, values in zip(
+            model.parameters(), master.split([each.numel() for each in model.parameters()]), strict=True
+        ):
+            weight.data.copy_(values.view_as(weight))
+        assert_same(logits.logsumexp(-1), plain(tokens()).logsumexp(-1))
+
+
+class Widening(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.half()).float()
+
+
+class Wide(nn.Linear):
+    def forward(self, x):
+        return F.linear(x.float(), self.weight, self.bias)
+
+
+@pytest.mark.parametrize(
+    ("head", "dtype", "then"),
+    [
+        (lambda: Widening(WIDTH, VOCAB).half().requires_grad_(False), torch.float32, lambda x: x),
+        (lambda: Wide(WIDTH, VOCAB), torch.float16, lambda x: x),
+        (lambda: nn.Linear(WIDTH, VOCAB).half(), torch.float16, lambda x: x.float()),
+        (lambda: nn.Linear(WIDTH, VOCAB), torch.float32, lambda x: x.half().float()),
+    ],
+    ids=["inside", "input", "output", "loss"],
+)
+def test_a_gradient_is_scaled_before_it_passes_through_float16(head, dtype, then):
+    def gradient(model):
+        x = torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
+        loss = F.cross_entropy(then(model.head(x)) * 1e-5, tokens().flatten())
+        (loss * 2.0**24).backward()
+        return x.grad.float()
+
+    plain = tiny()
+    plain.head = head()
+    model, handle = with_policy(plain, chunked(name="head"))
+    expected = gradient(plain)
+    assert (gradient(model) - expected).norm() < 2e-3 * expected.norm() and not handle.notes
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, model: losses.plain(x, tokens()),
+        lambda x, model: losses.plain(x, tokens()) + x.logsumexp(-1).square().mean(),
+        lambda x, model: losses.plain(x / model.temperature + model.offset, tokens()),
+        lambda x, model: losses.plain(x, tokens()) + x.cumsum(1).square().mean(),
+    ],
+    ids=["early", "two reductions", "trained operands", "then whole"],
+)
+def test_a_zero_bubble_pipeline_takes_the_weights_gradients_later(loss):
+    from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
+    def gradients(model):
+        weights = [*model.mlp.parameters(), *model.head.parameters()]
+        weights += [model.temperature, model.offset] * ("temperature" in loss.__code__.co_names)
+        inputs = [model.embed(tokens(seed=seed)).detach().requires_grad_() for seed in (3, 4)]
+        later = [
+            stage_backward_input([loss(model.head(model.mlp(x)), model)], None, [x], iter(weights))[1]
+            for x in inputs
+        ]
+        for groups in later:
+            stage_backward_weight(iter(weights), groups)
+        return torch.cat([each.grad.flatten() for each in (*inputs, *weights)])
+
+    model, _ = with_policy(plain := tiny(), chunked())
+    assert_same(gradients(model), gradients(plain))
+
+
+def test_a_head_whose_node_is_given_other_gradients_refuses():
+    model, _ = with_policy(tiny(), chunked())
+    logits = model(tokens())
+    node = logits.grad_fn.next_functions[0][0]
+    node.register_prehook(lambda given: tuple(each if each is None else each * 2 for each in given))
+    with pytest.raises(ckconf.RecomputeError, match="was replaced"):
+        losses.plain(logits, tokens()).backward()
+
+
 @pytest.mark.parametrize("write", [lambda w: w.detach().mul_(2), lambda w: w.data.mul_(2)])
 @pytest.mark.parametrize("read", [lambda x: x.argmax(-1), repr, lambda x: x.mean(0)])
 @pytest.mark.parametrize("device", [nullcontext, as_on_an_accelerator])

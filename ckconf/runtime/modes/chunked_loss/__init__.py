@@ -8,6 +8,7 @@ The head's forward runs only when rows are wanted, in the snapshot of its call. 
 every tensor in an expression, is copied or watched, and a change to one is refused.
 """
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from ckconf.runtime.modes.chunked_loss.ops import by_rows
 from ckconf.runtime.modes.chunked_loss.reduction import HeadNode
 from ckconf.runtime.modes.chunked_loss.use import values_of
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable, width_and_rows
+from ckconf.runtime.modes.tiling.gradients import needs_loss_scale
 from ckconf.runtime.modes.tiling.independence import Study
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
 from ckconf.runtime.modes.tiling.sizes import head_tile_rows
@@ -112,15 +114,18 @@ def _linear_function(call: RowCall) -> RowFunction | None:
         trained,
         read,
         saves_input=1 in trained and dtype == rows.dtype,
+        needs_loss_scale=any(needs_loss_scale(each.dtype) for each in (rows, *found, sample)),
         unread={0: RowMatmul(op, operand, width, dtype)},
     )
 
 
 def _stand_in_for(head: Head, order: GradientOrder) -> Logits:
-    anchor = order.impose(HeadNode.apply(head, *head.trained.values()))
+    anchor, inlet = HeadNode.apply(head, *head.trained.values())
+    anchor, head.inlet = order.impose(anchor), weakref.ref(inlet)
     rows = RowIds(np.arange(head.count).reshape(anchor.shape[:-1]))
+    origin = Origin(anchor, head.whole, inlet)
     meaning = Meaning(
-        head, OUTPUT, rows, anchor.ndim - 1, Origin(anchor, head.whole), anchor, frozenset([head])
+        head, OUTPUT, rows, anchor.ndim - 1, origin, anchor, frozenset([head]), head.function.needs_loss_scale
     )
     with hidden_from_modes():
         like = torch.empty(anchor.shape, dtype=anchor.dtype, device="meta")

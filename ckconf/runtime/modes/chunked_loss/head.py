@@ -28,7 +28,7 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import fingerprint
 from ckconf.runtime.replay.probe import ForeseenCopy, HostCopy, LazyCopy, OffloadedCopy, Probe
 from ckconf.runtime.residency.offloaded import Offloaded
-from ckconf.runtime.tensors import is_shape_only, is_strided, was_freed
+from ckconf.runtime.tensors import is_shape_only, is_strided, storage_of, was_freed
 
 
 @dataclass
@@ -41,14 +41,21 @@ class Uses:
 
 @dataclass
 class Arrivals:
-    """What the reductions have handed back so far in one backward."""
+    """What the reductions have handed back so far in one backward.
+
+    They travel to the head's node on an empty gradient, their ticket. So whoever records a node's gradients
+    to run it again, as a zero-bubble pipeline does for the weights, has recorded these too.
+    """
 
     backward: int
     sums: GradientSums = field(default_factory=GradientSums)
     jobs: list[Any] = field(default_factory=list)  # for one pass between them
+    has_ticket: bool = False
 
 
 class Head:
+    inlet: "weakref.ref[Tensor]"  # the result of its node that takes a ticket. That node holds the head.
+
     def __init__(self, call: RowCall, function: RowFunction, size: int, *, is_linear: bool) -> None:
         snapshot = call.snapshot
         inputs, self._originals = snapshot.input_tensors, snapshot.state_tensors
@@ -129,26 +136,49 @@ class Head:
             self._arrivals = Arrivals(running_backward())
         return self._arrivals
 
-    def take_arrivals(self) -> Arrivals:
-        arrivals, self._arrivals = self.arrivals(), Arrivals(-1)
-        self.has_run_backward = True
-        return arrivals
+    def ticket(self) -> Tensor | None:
+        """A reduction's gradient for the inlet. Only the first in a backward gets one, so none are added."""
+        if (arrivals := self.arrivals()).has_ticket:
+            return None
+        ticket = torch.empty(0, dtype=torch.float32, device=self.device)
+        arrivals.has_ticket, vars(ticket)["arrivals"] = True, arrivals
+        return ticket
 
-    def settle(self, changing: Collection[int] = ()) -> None:
+    def take_arrivals(self, ticket: Tensor | None) -> Arrivals:
+        self._arrivals, self.has_run_backward = Arrivals(-1), True
+        if ticket is None:
+            return Arrivals(-1)
+        if "arrivals" not in vars(ticket):
+            raise self.region.refusal(
+                "the gradient that its loss sent to its node was replaced on the way", "Use `mode: none`"
+            )
+        return vars(ticket)["arrivals"]
+
+    def weights_changed_by(self, optimizer: torch.optim.Optimizer) -> list["_Weight"]:
+        """Its own, and any that this call trains, since it may hold master copies of them, as ZeRO's does."""
+        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        trained = set(map(id, self.trained.values()))
+        return [
+            each
+            for place, each in self.weights.items()
+            if id(original := self._originals[place]) in own
+            or (id(original) in trained and each.shares_memory_with(original))
+        ]
+
+    def settle(self, changing: Collection["_Weight"] = ()) -> None:
         """Compute the stand-ins that are left if they are small beside what they hold.
 
-        Otherwise copy the weights with those ids to host memory, so that the output can still be read.
+        Otherwise copy the weights that are `changing` to host memory, so that the output can still be read.
         """
         left = list(self.stand_ins.values())
-        weights = [each for place, each in self.weights.items() if id(self._originals[place]) in changing]
         held = self._input_bytes + sum(
-            each.nbytes // 16 for each in self.weights.values() if each.is_changed or each in weights
+            each.nbytes // 16 for each in self.weights.values() if each.is_changed or each in changing
         )
         if sum(each.nbytes for each in left) <= held and all(each.may_be_settled() for each in left):
             with suppress(RecomputeError):  # it is raised again if they are read
                 for each in left:
                     each.settle()
-        for each in weights if self.stand_ins else ():
+        for each in changing if self.stand_ins else ():
             each.copy_to_host()
 
 
@@ -174,6 +204,9 @@ class _Weight:
     @property
     def is_changed(self) -> bool:
         return self._copy is not None or version_of(self._tensor) != self._version or was_freed(self._tensor)
+
+    def shares_memory_with(self, weight: Tensor) -> bool:
+        return storage_of(weight) is storage_of(self._tensor)
 
     def as_it_was(self, *, may_wait: bool) -> Tensor | None:
         """None if that is lost."""
@@ -211,7 +244,7 @@ def live_heads() -> "weakref.WeakSet[Head]":
     def preserve(optimizer: torch.optim.Optimizer) -> None:
         for head in list(heads):
             if head.stand_ins:
-                head.settle({id(each) for group in optimizer.param_groups for each in group["params"]})
+                head.settle(head.weights_changed_by(optimizer))
 
     def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
         preserve(optimizer)

@@ -28,10 +28,10 @@ class Provenance:
 
 
 class Origin(Provenance):
-    """A tensor whose gradient goes to a placeholder."""
+    """A tensor whose gradient goes to a placeholder. It keeps a head's `inlet` alive."""
 
-    def __init__(self, place: Tensor, compute: Callable[[], Tensor]) -> None:
-        self._place, self._values = place, compute
+    def __init__(self, place: Tensor, compute: Callable[[], Tensor], inlet: Tensor | None = None) -> None:
+        self._place, self._values, self._inlet = place, compute, inlet
 
     def _compute(self, known: dict[Provenance, Any]) -> Any:
         return Fill.apply(self._place, self._values)

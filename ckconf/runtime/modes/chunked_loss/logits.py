@@ -61,6 +61,7 @@ class Meaning:
     history: Provenance
     anchor: Tensor  # the head's place in the graph
     heads: frozenset[Head]  # all that it is made from
+    needs_loss_scale: bool  # float16 has had a part in it
     aliases: "weakref.WeakValueDictionary[int, Logits]" = field(default_factory=weakref.WeakValueDictionary)
 
 

@@ -22,7 +22,13 @@ from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import SECOND_BACKWARD, Meaning, note_whole
 from ckconf.runtime.modes.chunked_loss.passes import RowTask, run_pass
 from ckconf.runtime.modes.tiling.call import refusing_obstacles
-from ckconf.runtime.modes.tiling.gradients import GradientSums, needs_whole_graph, placeholder, wide
+from ckconf.runtime.modes.tiling.gradients import (
+    GradientSums,
+    needs_loss_scale,
+    needs_whole_graph,
+    placeholder,
+    wide,
+)
 from ckconf.runtime.modes.tiling.rows import put_rows, take_rows
 
 
@@ -48,10 +54,12 @@ class Reduction:
             self._sinks = list(node.trained | ({head} if node.reaches_head and head.is_trained else set()))
         self._early = {sink: GradientSums() for sink in self._sinks} if self._goes_early() else None
         self._operands = [sink for sink in self._sinks if isinstance(sink, Operand)]
+        self._heads = [sink for sink in self._sinks if isinstance(sink, Head)]
         if not self._sinks:
             with torch.no_grad():
                 return self.forward()
-        return _Reduce.apply(self, *operands, *(each.tensor for each in self._operands))
+        inlets = [each.inlet() for each in self._heads]
+        return _Reduce.apply(self, *operands, *(each.tensor for each in self._operands), *inlets)
 
     def forward(self) -> tuple[Tensor, ...]:
         rows, axis = self.source.rows, self.source.axis
@@ -66,12 +74,12 @@ class Reduction:
         return tuple(each.movedim(-1, axis).clone() if is_moved else each for each in results)
 
     def backward(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
-        """The gradients of the call's operands, and then of the trained tensors in the expression."""
-        head, count = self.source.head, len(needed) - len(self._operands)
+        """The gradients of the call's operands, of the expression's trained tensors, and of the inlets."""
+        head, count = self.source.head, len(needed) - len(self._sinks)
         if needs_whole_graph(gradient) or any(each.is_watched for each in self.source.heads):
             head.has_second_order |= torch.is_grad_enabled()
             note_whole(head, "create_graph=True" if torch.is_grad_enabled() else "a hook on the output")
-            return [*self.call.gradients(gradient, needed[:count]), *[None] * len(self._operands)]
+            return [*self.call.gradients(gradient, needed[:count]), *[None] * len(self._sinks)]
         head.uses.has_one_gradient &= self._is_first
         sums = {
             sink: sink.arrivals().sums if isinstance(sink, Head) else GradientSums() for sink in self._sinks
@@ -90,14 +98,16 @@ class Reduction:
                 head.arrivals().jobs.append(job)
             else:  # the other gradients cannot wait for this head's turn
                 run_pass(head, [job], sums)
-        return [*[None] * count, *(sums[each].hand_over({0: each.tensor})[0] for each in self._operands)]
+        of_operands = [sums[each].hand_over({0: each.tensor})[0] for each in self._operands]
+        return [*[None] * count, *of_operands, *(each.ticket() for each in self._heads)]
 
     def _goes_early(self) -> bool:
         head = self.source.head
-        # In half precision an unscaled gradient underflows, and the loss's scale is not known yet.
+        if self.source.needs_loss_scale or needs_loss_scale(self.samples[0].dtype):
+            return False  # that scale is not known yet
         # A custom backward may read state that has yet to be set.
         if not (self._sinks and self._is_first) or any(
-            h.function.dtype == torch.float16 or h.function.has_custom_backward for h in self.source.heads
+            h.function.has_custom_backward for h in self.source.heads
         ):
             return False
         if not (self.likely_next is None if head.expected is None else head.expected.has_one_gradient):
@@ -149,7 +159,7 @@ class Reduction:
             put_rows(factors, self.source.rows.ids.reshape(-1), self._by_row(gradient).to(factors.dtype))
             gradient = factors
         if graph_is_retained():
-            early = GradientSums({place: each.clone() for place, each in early.items()})
+            early = early.cloned()
         for each in early.values():
             # Ignored labels give exact zeros, even where a loss is divided by a count of none.
             is_zero = torch.linalg.vector_norm(each, torch.inf, -1, keepdim=bool(each.ndim)) == 0
@@ -193,29 +203,35 @@ class _Reduce(torch.autograd.Function):
 
 
 class HeadNode(torch.autograd.Function):
-    """The head's place in the graph. Its weights get their gradients here, once."""
+    """The head's place in the graph. Its weights get their gradients here, once.
+
+    Its results are a placeholder for the output, and the inlet, by which the reductions reach it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, head: Head, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, head: Head, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         ctx.head = head
-        return placeholder((*head.leading, head.function.width), head.function.dtype, head.device)
+        output = placeholder((*head.leading, head.function.width), head.function.dtype, head.device)
+        return output, torch.empty(0, dtype=torch.float32, device=head.device)
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None, ticket: Tensor | None) -> tuple[Tensor | None, ...]:
         head: Head | None = ctx.head
         if head is None:
             raise RuntimeError(SECOND_BACKWARD)
         if not graph_is_retained():
             ctx.head = None
-        arrivals = head.take_arrivals()
+        arrivals = head.take_arrivals(ticket)
         head.check_for_backward()
         with refusing_obstacles(head.region):
             if gradient is not None and needs_whole_graph(gradient):
                 return None, *head.tiler().differentiable_gradients(list(head.trained.values()), gradient)
             if arrivals.jobs:
                 run_pass(head, arrivals.jobs, {head: arrivals.sums})
+                arrivals.jobs.clear()
+            sums = arrivals.sums.cloned() if graph_is_retained() else arrivals.sums  # the ticket may return
             if gradient is not None:
-                head.tiler().backward(gradient, arrivals.sums)
-        return None, *arrivals.sums.hand_over(head.trained)
+                head.tiler().backward(gradient, sums)
+        return None, *sums.hand_over(head.trained)

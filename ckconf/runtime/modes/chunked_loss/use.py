@@ -17,7 +17,7 @@ from ckconf.runtime.modes.chunked_loss.history import Invocation
 from ckconf.runtime.modes.chunked_loss.logits import Logits, NotByRows, make_logits
 from ckconf.runtime.modes.chunked_loss.passes import RowTask, run_pass
 from ckconf.runtime.modes.chunked_loss.reduction import Reduction
-from ckconf.runtime.modes.tiling.gradients import Fill
+from ckconf.runtime.modes.tiling.gradients import Fill, needs_loss_scale
 from ckconf.runtime.modes.tiling.rows import put_rows
 from ckconf.runtime.replay.probe import LazyCopy
 from ckconf.runtime.tensors import is_gapless, is_strided
@@ -144,11 +144,13 @@ class Use:
 
     def _meaning(self, function: Callable[..., Any]) -> Any:
         args, kwargs = history.replace((self.args, self.kwargs), Logits, lambda each: each.meaning.history)
-        heads = frozenset().union(*(each.meaning.heads for each in self.tensors if isinstance(each, Logits)))
+        sources = [each.meaning for each in self.tensors if isinstance(each, Logits)]
         return replace(
             self.source,
             history=Invocation(self.source.head, function, args, kwargs, self._copies),
-            heads=heads,
+            heads=frozenset().union(*(each.heads for each in sources)),
+            needs_loss_scale=any(each.needs_loss_scale for each in sources)
+            or any(needs_loss_scale(each.dtype) for each in self.tensors),
         )
 
     def _noted(self, node: Term, blank: Tensor) -> Term:
@@ -160,6 +162,9 @@ class Use:
         if isinstance(tensor, Logits):
             return tensor
         require(is_strided(tensor))
+        if tensor.requires_grad and self.source.node is not None and self.source.node.reaches_head:
+            # A zero-bubble pipeline wants each weight to join the input's graph at a node of its own.
+            tensor = Fill.apply(tensor, tensor.detach, self.source.anchor)
         is_small = tensor.numel() <= _COPIED_COLUMNS * len(self.source.rows) or tensor.ndim < 2
         if is_small or tensor.numel() == tensor.shape[-1]:
             return tensor.clone()

@@ -19,6 +19,11 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def needs_loss_scale(dtype: torch.dtype) -> bool:
+    """Whether its range is too narrow for a gradient that has not been scaled, as float16's is."""
+    return dtype.is_floating_point and dtype.itemsize <= 2 and dtype != torch.bfloat16
+
+
 def _widens_products(matrix: Tensor) -> bool:
     """Whether a matmul can add its product to a float32 sum. cuBLAS's can, from Ampere on."""
     if matrix.dtype not in (torch.float16, torch.bfloat16):
@@ -60,6 +65,11 @@ class GradientSums(dict[int, Tensor]):
             matrix[index].add_(gradient.view(-1, like.shape[-1]))
         else:
             matrix.index_add_(0, index, gradient.view(-1, like.shape[-1]).to(like.dtype))
+
+    def cloned(self) -> "GradientSums":
+        other = GradientSums({place: each.clone() for place, each in self.items()})
+        other.is_reached = self.is_reached
+        return other
 
     def absorb(self, other: "GradientSums") -> None:
         """Add the other's sums to these, and empty it."""
@@ -109,13 +119,13 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 
 
 class Fill(torch.autograd.Function):
-    """Gives `compute()` the place of a placeholder."""
+    """Gives `compute()` the place of a placeholder. Its node leads to `others` too, and gives them nothing."""
 
     @staticmethod
-    def forward(ctx: Any, place: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, place: Tensor, compute: Callable[[], Tensor], *others: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return compute()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
-        return gradient, None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -22,6 +22,7 @@ from ckconf.devices.triton import Launch, launches_offered_to
 from ckconf.runtime.modes.tiling.blanks import Blank, OnBlanks
 from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
+from ckconf.runtime.modes.tiling.gradients import needs_loss_scale
 from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
 from ckconf.runtime.modes.tiling.rows import counted, row_count
@@ -50,6 +51,7 @@ class RowFunction:
     strides: tuple[int, ...] | None = None  # of the result, unless that is contiguous
     saves_input: bool = False  # so autograd itself would refuse a write to that
     has_custom_backward: bool = False  # with gradients of its own making
+    needs_loss_scale: bool = False  # a gradient passes through float16 on its way
     dropouts: tuple[Dropout, ...] = ()
     unread: Mapping[int, RowMatmul] = field(
         default_factory=dict
@@ -160,7 +162,7 @@ class _Trace:
         self._call, self._leading, self._mode = call, leading, OnBlanks()
         self._trial, self._thread = trial, threading.current_thread()
         self._tracker: RowTracker | None = None
-        self._has_custom_backward = False
+        self._has_custom_backward = self._needs_loss_scale = False
         self._packed: list[Tensor] = []  # those of a detached branch too, which a tile's sample compares
         self._stand_ins: list[weakref.ref[Tensor]] = []
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -250,6 +252,7 @@ class _Trace:
         function.saves_input = all(tensor.untyped_storage() in self._saved for tensor in rows)
         function.dropouts, function.transcript = tuple(masks.met), transcript.entries
         function.has_custom_backward = self._has_custom_backward
+        function.needs_loss_scale = self._needs_loss_scale
         return function
 
     def _blank_like(self, tensor: Tensor) -> Tensor:
@@ -287,6 +290,7 @@ class _Trace:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
                 pending += [following for following, _ in node.next_functions]
+                self._needs_loss_scale |= any(needs_loss_scale(each[1]) for each in output_layouts_of(node))
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
                     self._trace_backward(node, tracker)
                     self._has_custom_backward = True
