@@ -1,9 +1,11 @@
-"""Python's cost: what each mode adds to a step so small that its arithmetic takes no time.
+"""Python's cost: what each mode adds to a step whose arithmetic takes no time.
 
-    python -m benchmarks.overhead [--steps 200]
+    python -m benchmarks.overhead [--steps 200] [--autocast]
+    STUB_PINNED_MIB=1 tests/cuda_stub/run python -m benchmarks.overhead --wide
 
-The model is a Llama of 12 layers and width 32, on 64 tokens. In each round, every candidate takes one step,
-timed in CPU time. A figure is the rounds' median of the time added, over what torch's checkpoint adds.
+The model is a Llama of 12 layers and width 32, on 64 tokens. With `--wide` it is four layers of Llama-3.1-8B
+with LoRA on 2,048 tokens, under the stub, which runs no kernels. In each round, every candidate takes one
+step, timed in CPU time. A figure is the rounds' median of the time added, over what torch's checkpoint adds.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import recipes
+from benchmarks.long_context import qlora
 from benchmarks.models import Workload, language_loss, token_batch
 
 _WARM_UP = 9  # past the checked steps, which come at powers of two
@@ -41,25 +44,41 @@ def tiny_llama() -> Workload:
     return Workload(model, token_batch(1, 64, 128), language_loss, list(model.model.layers))
 
 
-def step_seconds(workload: Workload) -> float:
+def wide_llama() -> Workload:
+    model = qlora("cuda", 4, rank=16, in_nf4=False)
+    batch = {name: each.cuda() for name, each in token_batch(1, 2048).items()}
+    return Workload(
+        model, batch, language_loss, list(model.get_submodule("base_model.model.model.layers").children())
+    )
+
+
+def step_seconds(workload: Workload, autocast: bool) -> float:
     workload.model.zero_grad()
     start = time.process_time()
-    workload.loss(workload.model, workload.batch).backward()
+    with torch.autocast(workload.batch["labels"].device.type, torch.bfloat16, autocast):
+        loss = workload.loss(workload.model, workload.batch)
+    loss.backward()
     return time.process_time() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=200)
-    steps = parser.parse_args().steps
+    parser.add_argument("--autocast", action="store_true")
+    parser.add_argument("--wide", action="store_true")
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    workload, orders = tiny_llama(), random.Random(0)
-    workloads = [(name, recipe(recipes.twin(workload))) for name, recipe in CANDIDATES.items()]
+    workload, orders = wide_llama() if options.wide else tiny_llama(), random.Random(0)
+    candidates = CANDIDATES | ({"long_context": recipes.policy("long_context")} if options.wide else {})
+    workloads = [(name, recipe(recipes.twin(workload))) for name, recipe in candidates.items()]
     rounds = [
-        {name: step_seconds(each) for name, each in orders.sample(workloads, len(workloads))}
-        for _ in range(_WARM_UP + steps)
+        {
+            name: step_seconds(each, options.autocast)
+            for name, each in orders.sample(workloads, len(workloads))
+        }
+        for _ in range(_WARM_UP + options.steps)
     ][_WARM_UP:]
-    for name in CANDIDATES:
+    for name in candidates:
         seconds = statistics.median(each[name] for each in rounds)
         ratio = statistics.median(
             (each[name] - each["plain"]) / (each["torch.utils.checkpoint"] - each["plain"]) for each in rounds

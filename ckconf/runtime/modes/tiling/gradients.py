@@ -119,7 +119,7 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 
 
 class Fill(torch.autograd.Function):
-    """Gives `compute()` the place of a placeholder. Its node leads to `others` too, and gives them nothing."""
+    """Gives `compute()` the place of a placeholder. Its node also leads to `others`, which get nothing."""
 
     @staticmethod
     def forward(ctx: Any, place: Tensor, compute: Callable[[], Tensor], *others: Tensor) -> Tensor:
