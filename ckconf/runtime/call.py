@@ -27,6 +27,7 @@ class Mode:
 
     rounds: ClassVar[Literal["nothing", "gradients", "values"]] = "nothing"  # by summing otherwise
     repeats_forward: ClassVar[bool] = False  # in a replay, or for each tile
+    follows_functions: ClassVar[bool] = False  # with a function mode around the whole call
     acts_without_gradients: ClassVar[bool] = False
     makes_tiles: ClassVar[bool] = False  # so `compile` is for a tile's work, and not for the call
     takes_logits: ClassVar[bool] = False  # else a chunked head's output is made whole for it

@@ -14,6 +14,7 @@ from ckconf._torch.optimizers import is_held_by_autograd
 from ckconf._torch.settings import function_mode_of
 from ckconf.runtime.call import Call, Forward, Mode
 from ckconf.runtime.compiling.call import run_compiled
+from ckconf.runtime.function_modes import FAST_LAYERS, keep_l1_weight, run_with_fast_paths
 from ckconf.runtime.modes.chunked_loss.logits import whole_arguments
 from ckconf.runtime.modes.tiling.call import TileTranscript
 from ckconf.runtime.ranks import watch_for_refusals
@@ -61,6 +62,7 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
         settle_samples()
         if is_checked_step(region.calls):
             _read_code(region, module)
+            keep_l1_weight()
             watch_for_refusals()  # the group may have been formed since `apply`
             if region.host is not None and module is region.module:
                 _prepare_gradients(region, region.host)
@@ -70,7 +72,10 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
         call = Call(module, forward, args, kwargs, keeper)
         is_watched = region.habits.takes_data and function_mode_of(DataWatcher) is None
         is_compiled = region.spec.compile and not mode.makes_tiles
-        run = partial(run_compiled, mode, call, mode.run) if is_compiled else partial(mode.run, call)
+        run_call = mode.run
+        if region.habits.has_fast_paths and (mode.follows_functions or is_watched):
+            run_call = partial(run_with_fast_paths, run_call)
+        run = partial(run_compiled, mode, call, run_call) if is_compiled else partial(run_call, call)
         run = partial(_run_watched, run) if is_watched else run
         residency = residency_of(module) if mode.repeats_forward else None
         output = (
@@ -79,6 +84,11 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
     except RuntimeError as error:
         if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
             raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error
+        if "Creating a new Tensor subclass" in str(error) and not mode.repeats_forward:
+            cause = (
+                "its forward constructs a subclass of `Tensor`, which torch cannot do while ops are recorded"
+            )
+            raise region.refusal(cause, "Construct it outside the module, use `mode: full`") from error
         if "COW.cpp" in str(error):
             cause = (
                 "its forward resizes a buffer or an input in place, which torch cannot do to a watched tensor"
@@ -138,6 +148,7 @@ def _read_code(region: Region, module: nn.Module) -> None:
     with suppress(LazyParameters):
         walk.add([("", module)])
     region.habits.takes_data, region.habits.calls_cached = walk.takes_data, bool(walk.caches)
+    region.habits.has_fast_paths = any(isinstance(each, FAST_LAYERS) for each in module.modules())
 
 
 def _run_watched(run: Callable[[], Any]) -> Any:

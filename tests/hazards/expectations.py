@@ -53,6 +53,8 @@ MIXES_ROWS = [
     "calls_itself",
     "microbatches_out_of_order",
     "transformer_encoder",
+    "frozen_encoder_on_its_fast_path",
+    "teacher_on_its_fast_path",
     "recurrent_kernel",
     "batch_norm_dense",
     "batch_norm_strided",

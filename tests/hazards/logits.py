@@ -188,3 +188,36 @@ def logits_kept_past_a_handwritten_update():
 
     kept = []
     return on_the_head(step, "no optimizer says that the weight is about to change")
+
+
+@case
+def weighted_l1_loss_of_the_logits():
+    def step(model, number):
+        target, weight = data(TOKENS, CLASSES, seed=1).detach(), torch.rand(TOKENS, CLASSES)
+        loss = F.l1_loss(logits_of(model), target, weight=weight)
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "torch hands the call to a tensor subclass without `weight`")
+
+
+@case
+def gradient_by_detached_logits_after_a_loss():
+    def step(model, number):
+        logits = logits_of(model)
+        F.cross_entropy(logits, LABELS).backward()
+        leaf = logits.detach().requires_grad_()
+        return torch.autograd.grad(F.cross_entropy(leaf, LABELS), leaf)
+
+    return on_the_head(step, "no part of that gradient has gone by rows")
+
+
+@case
+def multi_grad_hook_on_the_logits():
+    def step(model, number):
+        logits, seen = logits_of(model), []
+        torch.autograd.graph.register_multi_grad_hook([logits], seen.extend)
+        F.cross_entropy(logits, LABELS).backward()
+        return seen
+
+    return on_the_head(step, "it fires only if backward comes to the node that it took first")

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests import torchscript
@@ -21,6 +22,45 @@ def transformer_encoder():
     note = "nested regions; attention gets one tensor three times and branches on that identity"
     target = r"block\.layers\.\d+|block\.layers\.0\.self_attn"
     return Case(model, target, lambda model: plain_step(model, 2, 4, D), note)
+
+
+@case
+def frozen_encoder_on_its_fast_path():
+    def call(block, h):
+        padding = torch.tensor([[False] * 4, [False, False, True, True]])
+        return h * block.eval()(h.detach(), src_key_padding_mask=padding)
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(D, 2, 16, batch_first=True), 2)
+    note = "torch leaves that path under a function mode, and then padded positions are not zeros"
+    model = Net(encoder.requires_grad_(False), call)
+    return Case(model, r"block|block\.layers\.0", lambda model: plain_step(model, 2, 4, D), note)
+
+
+@case
+def teacher_on_its_fast_path():
+    def apply(self, x):
+        padding = torch.arange(4) >= torch.arange(ROWS // 4)[:, None] % 4 + 1
+        with torch.no_grad():
+            target = self.teacher.eval()(x.data.view(-1, 4, D), src_key_padding_mask=padding)
+        return x * target.view_as(x)
+
+    teacher = nn.TransformerEncoder(nn.TransformerEncoderLayer(D, 2, 16, batch_first=True), 1)
+    return around(apply, "the same inside a region that trains, and whose code has `.data`", teacher=teacher)
+
+
+@case
+def weighted_l1_loss():
+    def apply(self, x):
+        return F.l1_loss(x, x.data * 0.5, reduction="none", weight=x.detach().sigmoid())
+
+    return around(apply, "torch hands the call to a function mode without `weight`")
+
+
+@case
+def vmap_inside_forward():
+    return around(
+        lambda self, x: torch.vmap(lambda row: row.softmax(-1) * row)(x), "its tensors have no storage"
+    )
 
 
 class Recurrent(nn.Module):

@@ -211,6 +211,7 @@ class _TrialCall:
 
 class Reentrant(Full):
     rounds = "gradients"
+    follows_functions = True
     lost_when_compiled = "`reentrant` (it runs as `full`)"
 
     def __init__(self, region: Region) -> None:

@@ -24,6 +24,7 @@ class Habits:
     communicates: bool = False  # with other ranks, so each call is replayed once and to its end
     takes_data: bool = False  # its code has `x.data`
     calls_cached: bool = False  # its code has a function under `lru_cache`
+    has_fast_paths: bool = False  # it has one of torch's own attention layers
     has_unused_results: bool = False  # a backward has passed a compiled call without one of them
     draws_from_python: bool = False
     draws_from_torch: bool = False  # from the CPU's generator

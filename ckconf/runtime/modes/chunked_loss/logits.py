@@ -42,6 +42,8 @@ _WATCHING = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torc
 _SIGNALS = ("torch.distributed.fsdp.", "ckconf.")
 # The hook that DeepSpeed's engine puts on every output. It also scales a gradient that the engine has not.
 _ENGINE_HOOK = "deepspeed.runtime.utils"
+# `register_multi_grad_hook` has taken the stand-in's node, and fires only if backward comes to that.
+_GRAPH_HOOKS = "torch.autograd.graph"
 # Functions that return their argument, and pass its gradient on as it is: DDP's and ZeRO-3's.
 _PASSING_NODES = (DDP_OUTPUT_NODE, "PreBackwardFunctionForModuleBackward")
 
@@ -126,6 +128,10 @@ class Logits(Tensor):
                     return cls.by_rows(name, func, args, kwargs)
             except NotByRows:
                 pass
+        if func is Tensor.register_hook and getattr(args[1], "__module__", "") == _GRAPH_HOOKS:
+            whole = _whole(args[0], name)
+            with without_subclass_functions():
+                args[0].whole = Fill.apply(whole, whole.detach, _Relay.apply(args[0]))
         args, kwargs = history.replace((args, kwargs), Logits, lambda each: _whole(each, name))
         result = func(*args, **kwargs)
         return operands[0] if name == "requires_grad_" else result  # `nn.Parameter` wants the same class
@@ -216,7 +222,8 @@ def _watched(func: Any, args: Any, kwargs: Any) -> Iterator[Logits]:
 def _is_split(logits: Logits) -> bool:
     """Whether a reduction took the stand-in before it was made whole, so each gets part of the gradient."""
     is_as_made = logits.whole is not None and version_of(logits.whole) == logits.whole_version
-    return is_as_made and any(head.reductions for head in logits.meaning.heads)
+    with without_subclass_functions():
+        return is_as_made and logits.requires_grad and any(head.reductions for head in logits.meaning.heads)
 
 
 def _watch_both(split: list[Logits], func: Any, args: Any, kwargs: Any) -> Any:

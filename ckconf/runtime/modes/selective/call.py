@@ -375,6 +375,8 @@ def _recorder(region: Region, tape: Tape, running: list[str], input_bytes: int) 
 
 
 class Selective(Mode):
+    follows_functions = True
+
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self.routes: weakref.WeakKeyDictionary[Schedule, Routes] = weakref.WeakKeyDictionary()

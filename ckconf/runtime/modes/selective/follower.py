@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from ckconf._torch.autograd import inside_function_transform
 from ckconf._torch.compiler import compiler_is_tracing, never_traced
 from ckconf.graph.ops import OpFacts, flat_results
 from ckconf.graph.partition import Action
@@ -95,6 +96,10 @@ class Follower(TorchFunctionMode):
         if compiler_is_tracing():
             return function(*args, **kwargs)
         recorder = self._leave_route(event)
+        if inside_function_transform():  # whose tensors have no storage, though its ops' do
+            recorder.forgo_route()
+            if self._route is None:
+                return function(*args, **kwargs)
         if self._route is not None:
             with OpMode(self._tape, recorder):
                 return function(*args, **kwargs)

@@ -76,6 +76,9 @@ class Recorder:
             function.results = set(self._numbers(flat_results(result)))
             function.result = next(iter(function.results), None) if type(result) is Tensor else None
 
+    def forgo_route(self) -> None:
+        self._has_route = False
+
     def note_submodule(self, name: str) -> None:
         if self._function is None:
             self._log.append((Event(name, len(self._ops)), None))
