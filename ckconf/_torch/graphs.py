@@ -202,6 +202,7 @@ def _run_graph(graph: CompiledGraph, *inputs: Any) -> Any:
     return _thread.observer.run(graph, inputs)
 
 
+@explained(COMPILED)
 def _refuse_frozen_draws() -> None:
     """The compiler would do once, as it traces, what the code does with one of Python's generators."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
