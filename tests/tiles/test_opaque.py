@@ -31,6 +31,7 @@ KERNELS = {
     "softmax": lambda x: x.softmax(-1),
     "centred": lambda x: x - x.flatten(0, -2).mean(0),
     "scaled_by_the_maximum": lambda x: x / x.abs().max(),
+    "clipped_among_outliers": lambda x: x.clamp(max=0.5) if x.abs().max() > 500 else x.clone(),
     "running_sum": lambda x: x.cumsum(-2),
     "by_position": lambda x: x + 1e-3 * positions(x),
     "by_length": lambda x: x / x.shape[:-1].numel(),

@@ -22,6 +22,7 @@ from ckconf.runtime.replay.noise import between_kernels
 
 _MOST_REMEMBERED = 256
 _OTHER_ROWS_SCALE = 3  # so that a maximum over the rows differs too
+_OUTLIER = 1e4  # in one of those rows, to pass any threshold, as a model's massive activations do
 
 
 class Operand(NamedTuple):
@@ -101,6 +102,8 @@ class KernelTrial:
             if rows is not None:
                 places = torch.unravel_index(torch.tensor(picked), tensor.shape[: operand.row_axes])
                 scaled = tensor.to(_workable(tensor.dtype)).mul_(_OTHER_ROWS_SCALE)
+                if _is_drawn(tensor.dtype):
+                    scaled[(0,) * operand.row_axes].sign_().mul_(min(_OUTLIER, torch.finfo(tensor.dtype).max))
                 scaled[places] = rows.to(scaled.dtype)
                 tensor.copy_(scaled)
         among.after = [_picked(each, picked, call.rows) for each in _run(call, tensors)]
