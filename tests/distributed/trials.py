@@ -163,6 +163,21 @@ def shards_are_seen_behind_weights_that_stay_gathered(mesh):
     assert ckconf.verify(model, step(), TILED).allowed == ("rounding",)
 
 
+def parts_that_stay_gathered_in_accumulation_are_replayed(mesh):
+    def gradients(policy):
+        model = net()
+        ckconf.apply(model, policy)
+        for module in (model[0][0], model[0][2], model[1][0], model[1][2], model[0], model):
+            fsdp.fully_shard(module, mesh=mesh)
+        for seed, is_last in enumerate((False, False, True) * 2):
+            model.set_requires_gradient_sync(is_last)
+            model.set_reshard_after_backward(is_last)
+            loss(model, step(seed=seed).batch).backward()
+        return torch.cat([each.grad.to_local().flatten() for each in model.parameters()])
+
+    assert torch.equal(gradients({"rules": {"blocks": {"match": {"name": "[01]"}}}}), gradients("none"))
+
+
 class Synchronised(nn.Module):
     def __init__(self, communicates):
         super().__init__()
@@ -246,6 +261,7 @@ CHECKS = {
         trials_refuse_fsdp1_inside_and_out,
         trials_go_unnoticed_by_fsdp2_after_evaluation_and_amid_accumulation,
         trials_go_unnoticed_by_ddp,
+        parts_that_stay_gathered_in_accumulation_are_replayed,
         verify_fails_on_all_ranks_if_on_one,
         verify_allows_for_the_dtype_that_fsdp2_computes_in,
         shards_are_seen_behind_weights_that_stay_gathered,

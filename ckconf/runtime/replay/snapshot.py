@@ -22,7 +22,7 @@ from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.replay.schedule import CallCheck, argument_structure
 from ckconf.runtime.replay.walk import CallWalk, Found
 from ckconf.runtime.replay.weights import RefusingReads, Weights
-from ckconf.runtime.residency import residency_of
+from ckconf.runtime.residency import parts_left_whole, residency_of
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import (
     alias,
@@ -58,6 +58,7 @@ class Snapshot:
         walk = CallWalk.of(call, in_bulk=is_plain and keeper.is_idle and not habits.written)
         tensors = [entry[0] for entry in walk.found]
         self.residency, self._has_weights = residency_of(call.module), False
+        self._whole_parts = parts_left_whole(call.module)
         self.weights_swap = self.residency is not None and self.residency.swaps
         if self.weights_swap:  # between its uses, one may be on the meta device
             tensors = [tensor for tensor, _, is_state, _ in walk.found if not (is_state and tensor.is_meta)]
@@ -262,10 +263,13 @@ class Snapshot:
 
     def bring_weights(self, undo: Undo) -> None:
         """Have the module's weights there until `undo`. Fetch the inputs first: that may send them away."""
-        if self.residency is not None and not self._has_weights:
+        if (self.residency is not None or self._whole_parts) and not self._has_weights:
             undo.callback(setattr, self, "_has_weights", False)
             self._has_weights = True
-            self.residency.bring(self._module, undo)
+            if self.residency is not None:
+                self.residency.bring(self._module, undo)
+            for residency, part in self._whole_parts:
+                residency.bring(part, undo)
 
     def _draws_so_far(self) -> MovedDraws | None:
         if self._shared_draws is None:

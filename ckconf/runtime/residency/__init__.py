@@ -36,6 +36,13 @@ def sharded_parts(module: nn.Module) -> list[nn.Module]:
     return [part for residency in RESIDENCIES for part in residency.parts_in(module)]
 
 
+def parts_left_whole(module: nn.Module) -> list[tuple[Residency, nn.Module]]:
+    """The sharded parts whose whole weights a call finds, and whose replay must so find them too."""
+    return [
+        (each, part) for part in sharded_parts(module) for each in RESIDENCIES if each.is_left_whole(part)
+    ]
+
+
 @contextmanager
 def held_for_tiles(module: nn.Module) -> Iterator[None]:
     """The context in which a call is traced and its tiles run, in forward and in backward."""

@@ -21,3 +21,6 @@ class Fsdp2(Residency):
 
     def parts_in(self, module: nn.Module) -> list[nn.Module]:
         return [each for each in fsdp_modules(module) if each is not module]
+
+    def is_left_whole(self, part: nn.Module) -> bool:
+        return self.moves(part) and not is_resharded(part)

@@ -29,6 +29,10 @@ class Residency:
         """The submodules whose weights it frees as their own calls end, even under an alias."""
         return []
 
+    def is_left_whole(self, part: nn.Module) -> bool:
+        """Whether one of those has its whole weights between calls, though its next call will free them."""
+        return False
+
     def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
         """Return `run()`, a call that may repeat `forward`, with the weights of all the module's parts there.
 
