@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ckconf._torch.missing import POLICIES, REENTRANT, needed_for, private_or
+from ckconf._torch.missing import POLICIES, REENTRANT, explained, needed_for, private_or
 
 
 @needed_for(POLICIES)
@@ -117,19 +117,20 @@ def nodes_since(number: int, results: Iterable[torch.Tensor]) -> list[Any]:
 
 
 @cache
-@needed_for(POLICIES)
+@explained(POLICIES)
 def hand_back_originals(original_of: Callable[[Any], Tensor | None]) -> None:
     """Have `ctx.saved_tensors` give `original_of` what a hook has packed, unless that is None.
 
     Under hooks autograd gives a new tensor on the same memory, without the `grad` and the attributes.
     """
-    unpacked: Any = torch._C._FunctionBase.saved_tensors
+    context: Any = torch.autograd.function.BackwardCFunction
+    unpacked, packed = context.saved_tensors, context._raw_saved_tensors
 
     def saved_tensors(ctx: Any) -> tuple[Tensor | None, ...]:
-        originals = [raw and raw.unpack_hook and original_of(raw.data) for raw in ctx._raw_saved_tensors]
+        originals = [raw and raw.unpack_hook and original_of(raw.data) for raw in packed.__get__(ctx)]
         tensors: tuple[Tensor | None, ...] = unpacked.__get__(ctx)
         if all(each is None for each in originals):
             return tensors
         return tuple(new if old is None else old for new, old in zip(tensors, originals, strict=True))
 
-    torch.autograd.function.BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[assignment]
+    context.saved_tensors = property(saved_tensors)

@@ -406,9 +406,11 @@ def _advise(storage: torch.UntypedStorage, advice: str) -> None:
 
 
 def _map_over(address: int, nbytes: int, file: IO[bytes]) -> None:
-    """Put the file in the place of a mapping of that size."""
+    """Put the file in the place of a mapping of that size. It follows a fork, so Windows never calls it."""
+    from mmap import MAP_SHARED, PROT_READ, PROT_WRITE
+
     start, length = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    access, flags = PROT_READ | PROT_WRITE, MAP_SHARED | _MAP_FIXED
     if _libc().mmap(start, length, access, flags, file.fileno(), ctypes.c_int64(0)) != address:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
 
