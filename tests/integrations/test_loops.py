@@ -14,6 +14,7 @@ from torch import nn
 import ckconf
 from ckconf._torch.counters import around_resets
 from ckconf.integrations.scripts.exchange import Exchange, RunRequest
+from ckconf.integrations.scripts.finding import trained_through_copies
 from ckconf.integrations.scripts.watch import Watch
 from ckconf.integrations.steps import Calls
 from ckconf.supervision.batches import CallLoss
@@ -556,3 +557,9 @@ def test_a_step_from_before_the_plan_adds_nothing_to_its_reserve():
     supervisor = supervised([model], [optimizer], planning=planning)
     train(model, optimizer, "fbsz", rows=1024)
     assert "new plan" in ended(supervisor)["error"] and (planning.count, planning.unseen_bytes) == (1, 0)
+
+
+def test_a_model_may_have_lazy_weights():
+    model = nn.Sequential(nn.LazyLinear(64), network())
+    assert trained_through_copies(model, [torch.optim.SGD(model.parameters())]) == set()
+    assert trained_through_copies(model, []) == set()

@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from torch import nn
@@ -22,15 +22,19 @@ def trained_by(optimizers: Sequence[Optimizer]) -> set[int]:
 def trained_through_copies(called: nn.Module, optimizers: Sequence[Optimizer]) -> set[int]:
     """The module's weights if an optimizer has flat or wider copies in their place, as under DeepSpeed."""
     weights = [each for each in called.parameters() if each.requires_grad]
-    found, elements = set(map(id, weights)), sum(each.numel() for each in weights)
+    found = set(map(id, weights))
     if not found or found & (trained := trained_by(optimizers)):
         return set()
     if unfollowed_stack([called]) == "DeepSpeed":
         return found
     groups = (group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ()))
-    is_alike = elements == sum(each.numel() for group in groups for each in group["params"])
+    is_alike = _elements(weights) == _elements(each for group in groups for each in group["params"])
     # Or the optimizer's are a twin's.
     return found if is_alike and not any(share_of(root, trained) for root in live_roots()) else set()
+
+
+def _elements(weights: Iterable[nn.Parameter]) -> int:
+    return sum(each.numel() for each in weights if not nn.parameter.is_lazy(each))
 
 
 def share_of(module: nn.Module, trained: set[int]) -> set[int]:
