@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, Literal
 
@@ -101,7 +101,7 @@ class Planner:
         self._placement |= {"capacity": capacity, "allocator": allocator}
         self._capacity = capacity
         self._tiling, self._progress = bool(tiling), progress
-        self._estimate = cache(self._new_estimate)
+        self._estimates: dict[Policy, Estimate] = {}  # a cached method's cycle would hold the batch
         self._record(given=())
         self._plain_seconds, self._given_time = self.chain.seconds, 0.0
 
@@ -442,6 +442,11 @@ class Planner:
     def _built_in(self) -> Iterator[Outcome]:
         for name in ("full", "sqrt", "nested") if self._blocks else ():
             yield self._confirmed(load_policy(f"builtin:{name}").rules + self._given, None)
+
+    def _estimate(self, policy: Policy) -> Estimate:
+        if policy not in self._estimates:
+            self._estimates[policy] = self._new_estimate(policy)
+        return self._estimates[policy]
 
     def _new_estimate(self, policy: Policy) -> Estimate:
         self._progress("checking a candidate by estimate")

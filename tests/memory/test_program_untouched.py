@@ -18,6 +18,7 @@ from torch import nn
 import ckconf
 from ckconf.memory.draws import random_state_kept
 from ckconf.memory.state import Holdings
+from ckconf.memory.tracing.trace import cycle_collector_off
 from tests.memory.truth import allocator_peak, levels
 
 GENERATOR, HISTORY, CALLS, MODEL = np.random.default_rng(0), [], 0, None
@@ -336,3 +337,14 @@ def test_data_sets_samplers_and_the_records_of_a_long_list_are_untouched():
     ckconf.estimate(nn.Linear(4, 4), ckconf.Step(torch.ones(4), loss))
     assert (rows.dataset.reads, turns.turn) == (0, 0)
     assert records == [{"seen": [], "weight": 1}] * 2000
+
+
+@pytest.mark.parametrize("trace", [ckconf.estimate, partial(ckconf.plan, budget="90%")])
+def test_a_finished_trace_holds_no_batch(trace):
+    model, step = network(), step_of(lambda model, x: model(x).sum() * x.max().item(), rows=4096)
+    model.itself = [model]
+    storage = weakref.ref(step.batch.untyped_storage())
+    with cycle_collector_off():
+        trace(model, step)
+        del step
+        assert storage() is None

@@ -152,6 +152,7 @@ def fake_model(
     tracer.meta_is_device = any(each.is_meta for each in given) and not any(map(accelerate_offloads, modules))
     kept = kept_weights(model) if any(spec.offload_weights != "none" for spec in trial.specs.values()) else {}
     with ExitStack() as stack:
+        stack.callback(tracer.borrowed.clear)
         stack.enter_context(random_state_kept(Holdings(given), is_traced=True))
         stack.enter_context(shared_caches_cleaned(modules))
         stack.enter_context(_failures_explained(tracer))
@@ -261,21 +262,21 @@ def _stand_in(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:
     if parts and all(isinstance(part, ShapeTensor) and info_of(part).tracer is tracer for part in parts):
         return tensor
 
-    def adopt(part: torch.Tensor) -> torch.Tensor:
-        if inner_tensors(part):
-            return with_inner_tensors(part, adopt)
-        if isinstance(part, ShapeTensor):
-            return tracer.own(part)
-        is_weight = isinstance(tensor, nn.Parameter)
-        return tracer.adopt(part, known=not is_weight or part.numel() <= _LARGEST_KNOWN_PARAMETER)
-
-    fake = adopt(tensor)
+    fake = _adopted(tracer, isinstance(tensor, nn.Parameter), tensor)
     is_plain = kind_of(tensor) in (torch.Tensor, nn.Parameter) or isinstance(tensor, ShapeTensor)
     if not is_plain and not inner_tensors(tensor):
         fake.__class__ = _shape_tensor_class(kind_of(tensor))
     if isinstance(tensor, nn.Parameter):
         mark_as_parameter(fake)
     return fake.requires_grad_(tensor.requires_grad)
+
+
+def _adopted(tracer: Tracer, is_weight: bool, part: torch.Tensor) -> torch.Tensor:
+    if inner_tensors(part):
+        return with_inner_tensors(part, partial(_adopted, tracer, is_weight))
+    if isinstance(part, ShapeTensor):
+        return tracer.own(part)
+    return tracer.adopt(part, known=not is_weight or part.numel() <= _LARGEST_KNOWN_PARAMETER)
 
 
 def _book_tensors(

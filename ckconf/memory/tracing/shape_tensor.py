@@ -23,7 +23,7 @@ from ckconf.devices.cuda.queue import Task
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Ledger
-from ckconf.memory.tracing.values import Formula, KnownValue, copied, evaluate
+from ckconf.memory.tracing.values import Formula, KnownValue, UnknownValueError, copied, evaluate
 from ckconf.runtime.layout import Layout
 
 
@@ -178,7 +178,10 @@ class ShapeTensor(torch.Tensor):
 
 def _after_trace(tensor: ShapeTensor) -> torch.Tensor:
     value = value_of(tensor)
-    found = None if value is None else evaluate(value)
+    try:
+        found = None if value is None else evaluate(value)
+    except UnknownValueError:
+        found = None
     if found is None or found[1]:
         raise CkconfError(
             f"A tensor without data, made in '{info_of(tensor).allocation.module}' during ckconf.estimate, "

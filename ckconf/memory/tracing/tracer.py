@@ -130,6 +130,8 @@ class Tracer(LeanDispatchMode):
         self.outsiders: dict[Allocation, int] = {}  # the bytes that ops have read, but that are not booked
         # Real tensors that were reached past the copy, each with its gradient.
         self.external_tensors: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        # The copies end as garbage in cycles, so this alone holds real memory, until the trace ends.
+        self.borrowed: list[torch.UntypedStorage] = []
         self._kernels = kernels_for(target.card)
         self._adopted: dict[torch.UntypedStorage, ShapeTensor] = {}
         self._guesses: Counter[str] = Counter()
@@ -144,12 +146,16 @@ class Tracer(LeanDispatchMode):
 
     # Making shape tensors
 
-    def adopt(self, tensor: torch.Tensor, *, known: bool) -> ShapeTensor:
-        """A shape tensor for a real or meta one, not yet booked. Tensors that shared a storage still do."""
+    def adopt(self, tensor: torch.Tensor, *, known: bool, is_kept: bool = False) -> ShapeTensor:
+        """A shape tensor for a real or meta one, not yet booked. Tensors that shared a storage still do.
+
+        Unless it `is_kept`, the real one may be freed once the trace has ended.
+        """
         layout = Layout.of(tensor)._replace(device=self.place(tensor.device))
         storage = tensor.untyped_storage()
         if storage not in self._adopted:
-            info = self.new_storage(0, layout, "buffers", "", values.given(tensor) if known else None)
+            recipe = values.given(tensor, None if is_kept else self.borrowed) if known else None
+            info = self.new_storage(0, layout, "buffers", "", recipe)
             info.unbooked = storage.nbytes()
             self._adopted[storage] = ShapeTensor.owning(layout, storage.nbytes(), info)
         return ShapeTensor.viewing(layout, self._adopted[storage])
@@ -189,7 +195,8 @@ class Tracer(LeanDispatchMode):
             )
         if tensor.is_leaf:
             self.external_tensors.setdefault(id(tensor), (tensor, tensor.grad))
-        return self.adopt(tensor, known=not tensor.requires_grad)
+        # One on the host may be a constant that the step has just made, for a cache that outlives the trace.
+        return self.adopt(tensor, known=not tensor.requires_grad, is_kept=tensor.is_cpu)
 
     def launch(self, tensors: Iterable[torch.Tensor]) -> None:
         """Books a GPU's kernel that no observer sees, and that goes once over each of these."""

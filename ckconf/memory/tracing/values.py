@@ -5,8 +5,10 @@ length comes out as it really would. What depends on the weights is unknown, exc
 from it (a choice of experts, a threshold), which gets a stated assumption.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,15 +53,24 @@ class KnownValue:
     layout: Layout
 
 
-def given(tensor: torch.Tensor) -> Formula | None:
-    """The contents of a real tensor's storage."""
+def given(tensor: torch.Tensor, holder: list[torch.UntypedStorage] | None = None) -> Formula | None:
+    """The contents of a real tensor's storage. With `holder`, only that list keeps the storage alive."""
     storage = tensor.untyped_storage()
     if not tensor.is_meta:
-        return Formula(storage.cpu, nbytes=0 if tensor.is_cpu else storage.nbytes())
+        if holder is not None:
+            holder.append(storage)
+        read = storage.cpu if holder is None else partial(_read, weakref.ref(storage))
+        return Formula(read, nbytes=0 if tensor.is_cpu else storage.nbytes())
     if tensor.is_floating_point() or tensor.is_complex():
         return None
     count, dtype = storage.nbytes() // tensor.element_size(), tensor.dtype
     return _assumed(lambda: torch.ones(count, dtype=dtype).untyped_storage(), storage.nbytes(), META_ONES)
+
+
+def _read(reference: weakref.ref[torch.UntypedStorage]) -> torch.UntypedStorage:
+    if (storage := reference()) is None:
+        raise UnknownValueError("it needs the values of an earlier estimate's tensor, which has been freed")
+    return storage.cpu()  # type: ignore[no-any-return]
 
 
 # Ops that take only a shape, a dtype and a device from their tensor.
@@ -207,7 +218,7 @@ def evaluate(value: KnownValue) -> tuple[torch.Tensor, frozenset[str]] | None:
             continue
         made[recipe] = recipe.make(*mapped(recipe.inputs, KnownValue, lambda v: v.layout.on(made[v.recipe])))
         recipe.assumptions = recipe.assumptions.union(*(each.assumptions for each in needed))
-        if recipe.nbytes <= _LARGEST_REMEMBERED:
+        if 0 < recipe.nbytes <= _LARGEST_REMEMBERED:  # what took no room to make is the program's own
             recipe.result, recipe.inputs = made[recipe], ()
     return value.layout.on(made[value.recipe]), value.recipe.assumptions
 
