@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.missing import ESTIMATES, needed_for
+from ckconf._torch.missing import ESTIMATES, needed_for, private
+
+# The owner and the name of what `torch.save` opens its file with, in C++.
+ARCHIVE_WRITER = private("torch._C", ESTIMATES), "PyTorchFileWriter"
 
 
 @needed_for(ESTIMATES)
@@ -21,6 +24,12 @@ def gradient_hooks(tensor: torch.Tensor) -> Iterator[tuple[Callable[..., Any], A
         yield torch.Tensor.register_hook, hook
     for hook in (tensor._post_accumulate_grad_hooks or {}).values():
         yield torch.Tensor.register_post_accumulate_grad_hook, hook
+
+
+def hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """Those of a leaf's gradient hooks. It has none until the first is registered."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [table for table in tables if table is not None]
 
 
 def scripted_copy(module: Any) -> tuple[Any, dict[str, Any], Callable[[str, Any], None]] | None:

@@ -14,7 +14,7 @@ import torch
 
 from ckconf.devices import RandomState
 from ckconf.memory.state import Holdings
-from ckconf.memory.tracing.patches import note_callers
+from ckconf.memory.tracing.patches import follow_helpers, note_callers
 from ckconf.runtime.replay.randomness import torch_streams
 
 
@@ -45,7 +45,8 @@ def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterato
     """Puts back torch's, Python's and NumPy's random state, and that of the held generators.
 
     A global generator that another thread is seen to use is left as it is, or that would draw its samples
-    again. An op that `is_traced` draws nothing, so torch's is then put back only after this thread's seed.
+    again. An op that `is_traced` draws nothing, so torch's is then put back only after this thread's seed,
+    or its work in a pool.
     """
     streams = {
         random: [RandomState(random.getstate, random.setstate)],
@@ -55,8 +56,10 @@ def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterato
     watched = [each for each in streams if is_traced or each is not torch] * (threading.active_count() > 1)
     users: defaultdict[ModuleType, set[int]] = defaultdict(set)
 
+    helpers: list[Any] = []
+
     def put_back(module: ModuleType, stream: RandomState, state: Any) -> None:
-        is_others = module is torch and not users[module]  # their ops are not seen
+        is_others = module is torch and not (users[module] or helpers)  # their ops are not seen
         if module not in watched or (users[module] <= {threading.get_ident()} and not is_others):
             stream.set(state)
 
@@ -75,4 +78,5 @@ def random_state_kept(holdings: Holdings, *, is_traced: bool = False) -> Iterato
             for owner, names in [(module, _MOVERS[module]), *importers]:
                 note_callers(stack, owner, names, users[module])
         stack.callback(note_seed, torch.initial_seed())
+        helpers = follow_helpers(stack)
         yield

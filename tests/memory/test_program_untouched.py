@@ -1,12 +1,19 @@
 """An estimate runs on a copy, so nothing that the step reaches is changed."""
 
+import gc
 import itertools
+import multiprocessing
+import os
+import queue
 import random
+import shutil
+import signal
 import sys
 import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 
@@ -214,15 +221,32 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("drawer", ["loader", "loss"])
+@contextmanager
+def loader_of(draw):
+    """Gives a function that returns once a thread, which was running already, has drawn."""
+    requests = queue.Queue()
+
+    def work():
+        while requests.get():
+            draw()
+            requests.task_done()
+
+    threading.Thread(target=work).start()
+    try:
+        yield lambda: (requests.put(True), requests.join())
+    finally:
+        requests.put(False)
+
+
+@pytest.mark.parametrize("drawer", ["loader", "loss", "pool"])
 @pytest.mark.parametrize("source", DRAWS)
 def test_a_loaders_thread_does_not_draw_its_samples_again(source, drawer):
     (draw, seed), model = DRAWS[source], network()
-    with ThreadPoolExecutor(1) as loader:
-        loader.submit(int).result()
+    with loader_of(draw) as load, ThreadPoolExecutor(1) as pool:
+        ways = {"loader": load, "loss": lambda: (seed(1), draw()), "pool": lambda: pool.submit(draw).result()}
 
         def loss(model, x):
-            loader.submit(draw).result() if drawer == "loader" else (seed(1), draw())
+            ways[drawer]()
             return model(x).sum()
 
         step = step_of(loss)
@@ -239,13 +263,12 @@ def test_a_draw_by_an_imported_name_is_given_back_unless_a_loader_made_it(source
     library = type(sys)("a_library")
     library.draw = source.random
     monkeypatch.setitem(sys.modules, library.__name__, library)
-    with ThreadPoolExecutor(1) as loader:
-        loader.submit(int).result()
+    with loader_of(lambda: library.draw()) as load:
         source.seed(0)
         expected = [library.draw(), library.draw()]
         source.seed(0)
         with random_state_kept(Holdings(), is_traced=True):
-            loader.submit(library.draw).result() if drawer == "loader" else library.draw()
+            load() if drawer == "loader" else library.draw()
     assert library.draw() == expected[drawer == "loader"]
 
 
@@ -348,3 +371,135 @@ def test_a_finished_trace_holds_no_batch(trace):
         trace(model, step)
         del step
         assert storage() is None
+
+
+def save_safetensors(model, file):
+    pytest.importorskip("safetensors.torch").save_file({"weight": torch.ones(2)}, file)
+
+
+def save_in_a_thread(model, file):
+    threading.Thread(target=torch.save, args=(model.state_dict(), file)).start()
+
+
+FILE_CHANGES = {
+    "save": lambda model, file: torch.save(model.state_dict(), file),
+    "safetensors": save_safetensors,
+    "thread": save_in_a_thread,
+    "pool": lambda model, file: ThreadPoolExecutor(1).submit(file.write_text, "new"),
+    "numpy": lambda model, file: np.save(file, np.ones(2)),
+    "replace": lambda model, file: ((new := file.with_name("new")).write_text("new"), new.replace(file)),
+    "imported by name": lambda model, file, remove=os.remove: remove(file),
+    "folders": lambda model, file: (shutil.rmtree(file.parent), os.makedirs(file.parent / "a" / "b")),
+}
+
+
+@pytest.mark.parametrize("change", FILE_CHANGES.values(), ids=FILE_CHANGES)
+def test_an_estimate_changes_no_file(change, tmp_path):
+    (file := tmp_path / "best").write_text("good")
+    with file.open("a") as log:
+
+        def loss(model, x):
+            print("a row", file=log, flush=True)
+            change(model, file)
+            assert file.read_text() == "good"
+            return model(x).sum()
+
+        ckconf.estimate(network(), step_of(loss))
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(file, "good")]
+
+
+def test_a_module_that_a_step_imports_may_write(tmp_path, monkeypatch):
+    (tmp_path / "writes_a_cache.py").write_text("import os\nos.mkdir(__file__ + '.cache')")
+    monkeypatch.syspath_prepend(tmp_path)
+    ckconf.estimate(network(), step_of(lambda model, x: __import__("writes_a_cache") and model(x).sum()))
+    assert (tmp_path / "writes_a_cache.py.cache").is_dir()
+
+
+@pytest.mark.parametrize("trial", [ckconf.estimate, ckconf.measure])
+def test_torchs_settings_are_put_back(trial):
+    def settings():
+        precision = torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision
+        return precision, torch.backends.cudnn.benchmark, (torch.tensor(1e-40) * 1).item()
+
+    def loss(model, x):
+        torch.set_float32_matmul_precision("high")
+        torch.set_flush_denormal(True)
+        torch.backends.cudnn.benchmark = True
+        return model(x).sum()
+
+    before = settings()
+    trial(network(), step_of(loss))
+    assert settings() == before
+
+
+def test_an_exit_on_an_assumed_value_ends_only_the_estimate_but_a_signal_ends_the_program():
+    with pytest.raises(ckconf.CkconfError, match="diverged"):
+        ckconf.estimate(network(), step_of(lambda model, x: model(x).sum().item() and sys.exit("diverged")))
+    step = step_of(lambda model, x: model(x).sum().item() and signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    try:
+        with pytest.raises(SystemExit):
+            ckconf.estimate(network(), step)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.parametrize("trial", [ckconf.estimate, ckconf.measure])
+def test_frames_and_series_stay_as_they_were(trial):
+    pandas = pytest.importorskip("pandas")
+    frame, series = pandas.DataFrame({"seen": [0, 0]}), pandas.Series([0, 0])
+
+    def loss(model, x):
+        frame.loc[0, "seen"] += 1
+        frame.loc[len(frame)] = [1]
+        series[0] += 1
+        return model(x).sum()
+
+    trial(network(), step_of(loss))
+    assert frame.seen.tolist() == series.tolist() == [0, 0]
+
+
+def test_shared_values_seeds_large_arrays_and_objects_with_finalizers_stay_as_they_were():
+    class Closing:
+        level = 0
+
+        def __del__(self):
+            os.environ["CLOSED_BY_A_COPY"] = "1"
+
+    count, seeds, closing = multiprocessing.Value("i", 0), np.random.SeedSequence(0), Closing()
+    large = np.zeros(3_000_000)
+
+    def loss(model, x):
+        with count.get_lock():
+            count.value += 1
+        closing.level += len(seeds.spawn(1))
+        return model(x).sum() * float((large[:2] + 1).sum())
+
+    ckconf.estimate(network(), step_of(loss))
+    with pytest.raises(ckconf.CkconfError, match="too large to copy"):
+        ckconf.estimate(network(), step_of(lambda model, x: np.add.at(large, [0], 1)))
+    gc.collect()
+    assert (count.value, seeds.n_children_spawned, closing.level, large[0]) == (0, 0, 0, 0)
+    assert "CLOSED_BY_A_COPY" not in os.environ
+    del Closing.__del__
+
+
+def test_measure_puts_back_what_trains_its_hooks_and_large_data():
+    model, large, long, turns = network(), np.zeros(200_000), list(range(200_000)), iter([1.0] * 9)
+    weight = model[1][0].weight
+    weight.register_hook(lambda gradient: gradient * 2)
+
+    def gradient():
+        return torch.autograd.grad(weight.sum() + model[1][0].bias.sum(), [weight, model[1][0].bias])
+
+    def loss(model, x):
+        model[0].requires_grad_(False)
+        for each in model[1][0].parameters():
+            each.register_hook(torch.zeros_like)
+        large[0] += long.pop()
+        return model(x).sum() * next(turns)
+
+    ckconf.measure(model, step_of(loss))
+    assert all(each.requires_grad for each in model.parameters())
+    assert [each.mean() for each in gradient()] == [2, 1]
+    assert (large[0], len(long), len(list(turns))) == (0, 200_000, 9)

@@ -1,19 +1,21 @@
 """Copies a model and all that its step can reach, with a stand-in for each tensor.
 
-Unlike `copy.deepcopy`, it follows closures, bound methods, weak references and gradient hooks, runs none of
-the objects' own code, and never fails: what cannot be copied, such as a file or a process group, is shared.
+Unlike `copy.deepcopy`, it follows closures, bound methods, weak references and gradient hooks, and never
+fails: what cannot be copied, such as a process group, is shared. Only arrays and generators copy themselves.
 """
 
+import array
 import copy
+import ctypes
+import io
 import itertools
 import random
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import lru_cache, partial
-from io import IOBase
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -25,6 +27,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset
 from ckconf._torch.copying import gradient_hooks, scripted_copy
 from ckconf._torch.estimating import inner_tensors
 from ckconf.memory.tracing import namespaces
+from ckconf.memory.tracing.arguments import mapped
 from ckconf.memory.tracing.cached import with_own_cache
 from ckconf.memory.tracing.namespaces import Variable, is_users
 from ckconf.memory.tracing.records import Records
@@ -40,12 +43,18 @@ _LARGEST_ARRAY_BYTES = 2**24
 _HEAP_TYPE = 1 << 9
 _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, SimpleNamespace)
 _PLAIN_HOMES = {"__main__", "abc", "argparse", "builtins", "collections", "types", "typing"}
+_SHARED_VALUES = "multiprocessing.sharedctypes"
 _MACHINERY = (
     "ckconf.supervision.supervisor",
     *("numpy", "torch._", "torch.utils.data", "torch.utils.weak", "triton"),
     *("torch.distributed.device_mesh", "torch.distributed.distributed_c10d", "torch.distributed.tensor"),
 )
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SELF_CONTAINED = (
+    *(random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator),
+    *(np.random.SeedSequence, array.array, bytearray),
+)
+_C_VALUES: Any = (ctypes.c_int.__base__, ctypes.Array, ctypes.Structure)
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
 _PLAIN_ITERATORS: tuple[type, ...] = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
 
 _MODULE_COPIES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -59,11 +68,16 @@ def is_copy(module: nn.Module) -> bool:
 class Copier:
     """Each object is copied once, so the copies refer to each other as the originals do."""
 
-    def __init__(self, stand_in: Callable[[Tensor], Tensor]) -> None:
-        """`stand_in` gives a tensor's replacement. Its attributes and hooks are copied here."""
+    def __init__(
+        self, stand_in: Callable[[Tensor], Tensor], functions: Mapping[int, Any] | None = None
+    ) -> None:
+        """`stand_in` gives a tensor's replacement. Its attributes and hooks are copied here.
+
+        `functions` are replacements too, each by the id of a built-in function.
+        """
         self.optimizers: list[torch.optim.Optimizer] = []  # the copies
         self._stand_in = stand_in
-        self._copies: dict[int, Any] = {}  # by the original's id
+        self._copies: dict[int, Any] = dict(functions or {})  # by the original's id
         self._met: dict[int, Any] = {}  # the originals, held so that their ids stay theirs
         self._pending: list[Any] = []
         self._attributes: list[Callable[[], object]] = []  # each fills a copy
@@ -217,7 +231,7 @@ class Copier:
             self._part(new, ATTRIBUTES, parts, lambda _, items: [assign(*item) for item in items.items()])
             return
         if (new := _empty_like(value)) is None:
-            if issubclass(kind, Iterator) and not issubclass(kind, IOBase):
+            if issubclass(kind, Iterator) and not issubclass(kind, io.IOBase):
                 self._copies[id(value)] = _Unreadable()
             return
         if kind.__module__.startswith("ckconf.runtime") and hasattr(kind, "__setstate__"):
@@ -323,21 +337,41 @@ def _referent(reference: Any) -> Any:
 
 def _simple_copy(value: Any) -> Any:
     """Of what holds no other object. The default generators are shared, and the trace rewinds them."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, np.ndarray):
         if value.nbytes <= _LARGEST_ARRAY_BYTES:
             return value.copy()
-        view = value.view()
+        view = value.view(_ReadOnly if kind in (np.ndarray, np.memmap) else kind)
         view.flags.writeable = False
         return view
     if issubclass(kind, torch.Generator):
         return value.clone_state()
-    with suppress(TypeError, NotImplementedError):  # the system's generator has no state
-        if issubclass(kind, _GENERATORS) or kind is bytearray:
+    with suppress(TypeError, ValueError, NotImplementedError):  # it has no state, or is closed
+        if issubclass(kind, _SELF_CONTAINED):
             return copy.deepcopy(value)
-        if kind in _PLAIN_ITERATORS:
+        if kind in _PLAIN_ITERATORS or is_table(kind):
             return copy.copy(value)
+        if issubclass(kind, _C_VALUES):
+            return kind.from_buffer_copy(value)
+        if kind in _FILES and not value.readable() and value.fileno() > 2:
+            return io.StringIO() if kind is io.TextIOWrapper else io.BytesIO()
     return None
+
+
+def is_table(cls: type) -> bool:
+    """Whether it is a library's mutable array that can copy itself, as pandas' frames and series are."""
+    has_protocols = hasattr(cls, "__array__") and hasattr(cls, "__copy__") and hasattr(cls, "__setitem__")
+    return has_protocols and not issubclass(cls, np.ndarray | Tensor) and not is_users(cls.__module__)
+
+
+class _ReadOnly(np.ndarray):
+    """A view of an array that is too large to copy. NumPy's `ufunc.at` would write to it all the same."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "at" and isinstance(args[0], _ReadOnly) and not args[0].flags.writeable:
+            raise UnknownValueError("it writes to an array that is too large to copy")
+        args, kwargs = mapped((args, kwargs), _ReadOnly, np.asarray)
+        return getattr(ufunc, method)(*args, **kwargs)
 
 
 def _empty_like(value: Any) -> Any:
@@ -360,13 +394,20 @@ def _plain_base(cls: type) -> Any:
     homes = [str(each.__module__) for each in cls.__mro__]
     if issubclass(cls, Dataset | Sampler | DataLoader) and cls is not TensorDataset:  # they may draw or count
         homes = [home for home in homes if not home.startswith("torch.utils.data")]
-    is_machinery = hasattr(cls, "__del__") or any(  # a copy's `__del__` would close the original's files
+    # A library's finalizer, or an iterator's, is a sign of a thread or a handle that no copy would have.
+    finalizer = getattr(cls, "__del__", None)
+    has_handle = finalizer and (
+        issubclass(cls, Iterator) or not is_users(getattr(finalizer, "__module__", "io"))
+    )
+    is_machinery = has_handle or any(
         home.startswith(_MACHINERY) or home.partition(".")[0] in sys.stdlib_module_names - _PLAIN_HOMES
         for home in homes
+        if home != _SHARED_VALUES
     )
     return base if base in _PLAIN_BASES and (issubclass(cls, nn.Module) or not is_machinery) else None
 
 
 @lru_cache(maxsize=64)
 def _without_finalizer(cls: type) -> type:
+    """A copy's `__del__` would close the original's files."""
     return type(cls.__name__, (cls,), {"__del__": lambda self: None, "__module__": cls.__module__})

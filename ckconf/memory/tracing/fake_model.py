@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import pairwise
+from traceback import walk_tb
+from types import FrameType
 
 import torch
 from torch import nn
@@ -14,6 +17,7 @@ from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inne
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
 from ckconf.memory.draws import random_state_kept
+from ckconf.memory.settings import settings_kept
 from ckconf.memory.sharding import through_objective
 from ckconf.memory.stacks import obstacle_in
 from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use
@@ -27,6 +31,7 @@ from ckconf.memory.tracing.parallel import Distribution, Parallel, Parallelism, 
 from ckconf.memory.tracing.patches import (
     adapt_bitsandbytes,
     adapt_fabric,
+    divert_files,
     guard_the_program,
     run_without_kernels,
 )
@@ -153,13 +158,15 @@ def fake_model(
     kept = kept_weights(model) if any(spec.offload_weights != "none" for spec in trial.specs.values()) else {}
     with ExitStack() as stack:
         stack.callback(tracer.borrowed.clear)
+        writers = divert_files(stack, tracer)
+        stack.enter_context(settings_kept())
         stack.enter_context(random_state_kept(Holdings(given), is_traced=True))
         stack.enter_context(shared_caches_cleaned(modules))
         stack.enter_context(_failures_explained(tracer))
         stack.enter_context(torch.inference_mode(False))
         adapt_bitsandbytes(stack, tracer)
         adapt_fabric(stack)
-        copier = Copier(partial(_stand_in, tracer))
+        copier = Copier(partial(_stand_in, tracer), writers)
         parts = model, step, trial.specs, trial.own_checkpointing, distribution, paths, modules
         model, step, specs, own, distribution, paths, copies = copier(parts, whole=step.batch)
         meta_is_device, tracer.meta_is_device = tracer.meta_is_device, True  # for the weights made here
@@ -246,7 +253,9 @@ def _failures_explained(tracer: Tracer) -> Iterator[None]:
         yield
     except (CkconfError, Warning):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # an assumed value may lead the step to give up
+        if isinstance(error, SystemExit) and (not tracer.reads or _is_from_a_signal(error)):
+            raise
         module = raised_in(error)
         place = {None: f"the step's {tracer.phase}", OUTSIDE: "the loss", ROOT: "the model's own forward"}
         cause = str(error) if isinstance(error, UnknownValueError) else f"{type(error).__name__}: {error}"
@@ -254,6 +263,17 @@ def _failures_explained(tracer: Tracer) -> Iterator[None]:
             f"No estimate is possible: {place.get(module, f'module {module!r}')} failed on tensors without "
             f"data ({cause.strip().splitlines()[0]}). If the step runs on real tensors, use ckconf.measure."
         ) from error
+
+
+def _is_from_a_signal(error: BaseException) -> bool:
+    """A handler is called with the frame that it interrupts."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    return any(value is caller for caller, frame in pairwise(frames) for value in _arguments_of(frame))
+
+
+def _arguments_of(frame: FrameType) -> Iterator[object]:
+    for value in frame.f_locals.values():
+        yield from value if type(value) is tuple else [value]
 
 
 def _stand_in(tracer: Tracer, tensor: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from importlib import import_module
@@ -29,8 +30,9 @@ from ckconf.cards import Card
 from ckconf.devices.cuda.attention import choose_jagged_attention
 from ckconf.devices.triton import launches_offered_to
 from ckconf.memory.state import Holdings, dense_parts
-from ckconf.memory.tracing import cuda, flex, packed, triton
+from ckconf.memory.tracing import cuda, files, flex, packed, triton
 from ckconf.memory.tracing.arguments import mapped
+from ckconf.memory.tracing.namespaces import is_users
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
@@ -42,6 +44,8 @@ _AS_EAGER = (
     "peak may be far from this one: check it with ckconf.measure"
 )
 _NOT_COPIED = "through something that cannot be copied, such as a library's global or a function's cache"
+_LONGEST_WAIT = 10  # seconds, for work that a step has left running
+_helping = threading.local()
 
 
 def guard_the_program(
@@ -87,13 +91,65 @@ def guard_the_program(
     stack.enter_context(patch.object(nn.Module, "__call__", call_module))
 
 
+def acting_thread() -> int:
+    """This thread, or the one whose trial step it is working for."""
+    return getattr(_helping, "thread", None) or threading.get_ident()
+
+
+def follow_helpers(stack: ExitStack) -> list[Future[Any]]:
+    """What this thread gives to a pool or to a new thread counts as its own, and ends before `stack` does."""
+    owner, submit, start = acting_thread(), ThreadPoolExecutor.submit, threading.Thread.start
+    futures: list[Future[Any]] = []
+
+    def helping(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _helping.thread = owner
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _helping.thread = None
+
+    def submitted(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if acting_thread() != owner:
+            return submit(pool, function, *args, **kwargs)
+        futures.append(future := submit(pool, helping, function, *args, **kwargs))
+        return future
+
+    def started(thread: Any) -> None:
+        # A library's thread, such as a pool's own, goes on to work for others.
+        is_own = is_users(sys._getframe(1).f_globals.get("__name__")) and acting_thread() == owner
+        if is_own:
+            thread.run = partial(helping, thread.run)
+        start(thread)
+        if is_own and not thread.daemon:
+            stack.callback(thread.join, _LONGEST_WAIT)
+
+    stack.enter_context(patch.object(ThreadPoolExecutor, "submit", submitted))
+    stack.enter_context(patch.object(threading.Thread, "start", started))
+    stack.callback(wait, futures, _LONGEST_WAIT)
+    return futures
+
+
+def divert_files(stack: ExitStack, tracer: Tracer) -> dict[int, Any]:
+    """Returns the stand-ins by the id of each function, for code that has imported one by name."""
+    owner, stand_ins, ended = acting_thread(), {}, threading.Event()
+
+    def is_traced() -> bool:  # a GPU's backward has a thread of its own
+        return not ended.is_set() and (acting_thread() == owner or tracer in active_dispatch_modes())
+
+    stack.callback(ended.set)  # a module that is imported meanwhile may keep a stand-in
+    for module, name, stand_in in list(files.diversions(is_traced)):
+        stand_ins[id(getattr(module, name))] = stand_in
+        stack.enter_context(patch.object(module, name, stand_in))
+    return stand_ins
+
+
 def note_callers(stack: ExitStack, module: object, names: Collection[str], threads: set[int]) -> None:
     """Adds to `threads` each that calls one of the module's named functions."""
 
     def noting(function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            threads.add(threading.get_ident())
+            threads.add(acting_thread())
             return function(*args, **kwargs)
 
         return noted

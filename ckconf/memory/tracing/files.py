@@ -1,0 +1,94 @@
+"""Keeps a traced step from changing files: it has no real values to write, and may take a branch in error.
+
+An audit hook would see more, but cannot be removed, and would slow every `id()` of the real steps.
+"""
+
+import builtins
+import inspect
+import io
+import os
+from collections.abc import Callable, Iterator
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
+from sys import stdlib_module_names
+from typing import Any
+
+from ckconf._torch.copying import ARCHIVE_WRITER
+from ckconf.memory.tracing.namespaces import is_users
+
+_CHANGES = ("link", "mkdir", "remove", "rename", "replace", "rmdir", "symlink", "truncate", "unlink")
+# What these write is a cache or is temporary, and they read it again.
+_KEEP_CACHES = (
+    *("huggingface_hub.", "kernels.", "multiprocessing.", "numba.", "tempfile.", "triton."),
+    *("torch._inductor.", "torch.utils.cpp_extension."),
+)
+
+
+def diversions(is_traced: Callable[[], bool]) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Each function that changes files, as an owner and a name, with what takes its place."""
+    writers: list[tuple[Any, str, Callable[..., Any]]] = [
+        *((owner, "open", _open_nothing) for owner in (builtins, io)),
+        *((os, name, _skip) for name in _CHANGES),
+        (os, "open", _open_no_descriptor),
+        (*ARCHIVE_WRITER, _open_no_archive),
+    ]
+    if find_spec("safetensors") is not None:  # it opens its files in Rust
+        writers.append((import_module("safetensors.torch"), "save_file", _skip))
+    for owner, name, instead in writers:
+        yield owner, name, _diverted(getattr(owner, name), instead, is_traced)
+
+
+def _diverted(
+    function: Callable[..., Any], instead: Callable[..., Any], is_traced: Callable[[], bool]
+) -> Callable[..., Any]:
+    @wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_traced() and _is_for_the_step():
+            return instead(function, *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return staticmethod(call)  # like a built-in function, it does not bind if a class takes it meanwhile
+
+
+def _is_for_the_step() -> bool:
+    """False for an import, for a compiler, and for ckconf's own files."""
+    callers, frame, is_ckconfs = [], inspect.currentframe(), False
+    while frame := frame and frame.f_back:
+        if (name := str(frame.f_globals.get("__name__"))) != __name__:
+            if name.startswith("ckconf."):
+                is_ckconfs = not name.startswith("ckconf.memory.")  # which only calls the step
+                break
+            callers.append(name)
+    if any(name.startswith("importlib.") for name in callers):
+        return False
+    for name in callers:
+        if is_users(name):
+            return True
+        if f"{name}.".startswith(_KEEP_CACHES):
+            return False
+    return not is_ckconfs or any(name.partition(".")[0] not in stdlib_module_names for name in callers)
+
+
+def _skip(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _open_nothing(
+    function: Callable[..., Any], /, file: Any, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
+    if not isinstance(file, int) and set(mode) & set("wax+"):
+        file, mode = os.devnull, mode.replace("x", "w")
+    return function(file, mode, *args, **kwargs)
+
+
+def _open_no_descriptor(
+    function: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any
+) -> Any:
+    if flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC):
+        return function(os.devnull, os.O_RDWR)
+    return function(path, flags, *args, **kwargs)
+
+
+def _open_no_archive(function: Callable[..., Any], file: Any, *args: Any) -> Any:
+    return function(io.BytesIO() if isinstance(file, str) else file, *args)
