@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
 from ckconf.cards import CARDS
+from ckconf.errors import BudgetError
 from ckconf.memory import Progress, Step, estimate
 from ckconf.memory.room import Room
 from ckconf.planner import plan
@@ -25,6 +27,10 @@ from ckconf.transform.own_checkpointing import all_own_checkpointing
 # Recomputing saves nothing with gradients off. These rules of `long_context` do, from the fewest to all.
 _TILED = (("head",), ("mlp", "head"), ("adapters", "norms", "mlp", "head"))
 _FOR_EVALUATION = " Tiles were then added for evaluation; they round otherwise."
+_NO_ROOM_FOR_LOSS = (
+    " No plan has room for a cross-entropy over all of the model's output. If the script's loss is one, pass "
+    "the labels to the model, or raise the budget."
+)
 
 
 @dataclass
@@ -60,10 +66,18 @@ class Planning:
             plain_peak = max(peaks)
         self.budget = self.budget if self.budget in CARDS else _size(self.budget, plain_peak)
         self.reserve = reserve = _size(self.reserve, plain_peak)
-        if isinstance(step.loss, CallLoss) and not self.unseen_bytes:
-            step = replace(step, loss=replace(step.loss, as_cross_entropy=True))
         room = reserve + beside + self.unseen_bytes
-        found = plan(root, step, self.budget, reserve=room, progress=progress, **self.options, **keywords)
+        planned = partial(
+            plan, root, budget=self.budget, reserve=room, progress=progress, **self.options, **keywords
+        )
+        if isinstance(step.loss, CallLoss) and not self.unseen_bytes:
+            try:
+                found = planned(step=replace(step, loss=replace(step.loss, as_cross_entropy=True)))
+            except BudgetError:  # that loss is only a guess, and the real steps are measured
+                found = planned(step=step)
+                found = replace(found, description=found.description + _NO_ROOM_FOR_LOSS)
+        else:
+            found = planned(step=step)
         found = replace(found, validate=replace(found.validate, reserve=reserve))
         if len(training.models) > 1:
             found = _by_name(root, found)

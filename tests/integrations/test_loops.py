@@ -563,3 +563,17 @@ def test_a_model_may_have_lazy_weights():
     model = nn.Sequential(nn.LazyLinear(64), network())
     assert trained_through_copies(model, [torch.optim.SGD(model.parameters())]) == set()
     assert trained_through_copies(model, []) == set()
+
+
+def test_a_budget_is_not_refused_for_a_loss_that_the_loop_does_not_have():
+    model = nn.Sequential(*network(), nn.Linear(64, 4096))
+    optimizer = torch.optim.SGD(model.parameters())
+
+    def loop():
+        for _ in range(3):
+            train(model, optimizer, "fbsz", rows=1024)
+
+    budget = int(1.1 * (weight_bytes(model) + peak_of(loop)[1]))
+    supervisor = supervised([model], [optimizer], planning=Planning(budget))
+    loop()
+    assert ended(supervisor)["fits"] and "cross-entropy" in supervisor.record.policy.description
