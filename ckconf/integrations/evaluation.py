@@ -2,33 +2,36 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
+from transformers.trainer_utils import has_length
 
 from ckconf.memory import Step
+from ckconf.memory.batch_size import batch_size_of
 from ckconf.memory.draws import random_state_kept
 from ckconf.memory.state import Holdings
-from ckconf.memory.tracing.arguments import mapped
+from ckconf.memory.tracing.arguments import leaves
 
 _MOST_ROWS = 1_000
+
+Size = tuple[int, int]  # a batch's rows, and the elements in each
 
 
 def longest_evaluation(trainer: Any) -> Step | None:
     """None unless the rows can be read with no code of the user's, which might count or draw."""
     args, data, collator = trainer.args, trainer.eval_dataset, trainer.data_collator
-    is_table = type(data).__module__.startswith("datasets.arrow") and data.format["type"] != "custom"
-    is_stock = str(getattr(collator, "__module__", "")).startswith(("transformers.", "trl."))
+    homes = (str(getattr(each, "__module__", "")) for each in (collator, trainer.get_eval_dataloader))
+    is_stock = all(home.startswith(("transformers.", "trl.")) for home in homes)
     evaluates = args.eval_strategy != "no" and not getattr(args, "predict_with_generate", False)
-    if not (evaluates and is_stock and (type(data) is list or is_table)):
+    if not (evaluates and is_stock and (lengths := _lengths_in(data))):
         return None
     # The trainer's own loader will meet any failure again, and say more about it.
     with suppress(Exception), random_state_kept(Holdings()):
-        longest = max(range(min(len(data), _MOST_ROWS)), key=lambda place: _length(data[place]))
-        size = args.eval_batch_size
+        longest, size = lengths.index(max(lengths)), args.eval_batch_size
         start = longest - longest % size
         rows = [copy.deepcopy(data[place]) for place in range(start, min(start + size, len(data)))]
         if args.remove_unused_columns:
@@ -36,66 +39,130 @@ def longest_evaluation(trainer: Any) -> Step | None:
         batch = copy.deepcopy(collator)(rows)
         if all(isinstance(each, torch.Tensor) for each in batch.values()):  # and not prompts to generate from
             only_loss = trainer.compute_metrics is None or args.prediction_loss_only
-            count = math.ceil(len(data) / size / args.world_size)
-            return evaluation_step(trainer, batch, 0 if only_loss else batches_kept(args, count))
+            # A rank has one of each `world_size` batches. Rows that were not read count as the shortest.
+            stride, shortest = size * args.world_size, min(lengths)
+            sizes = [
+                (min(size, len(data) - first), max(lengths[first : first + size], default=shortest))
+                for first in range(start % stride, len(data), stride)
+            ]
+            return evaluation_step(
+                trainer, batch, Kept() if only_loss else Kept.of(args, sizes, start // stride)
+            )
     return None
+
+
+def _lengths_in(data: Any) -> list[int]:
+    """Of the first rows, if no code of the user's is needed to read them."""
+    is_table = type(data).__module__.startswith("datasets.arrow") and data.format["type"] != "custom"
+    with suppress(Exception):  # the rows may be of any kind
+        if type(data) is list or is_table:
+            return [_length(data[place]) for place in range(min(len(data), _MOST_ROWS))]
+    return []
 
 
 def _length(row: Mapping[str, Any]) -> int:
     return sum(len(each) for each in row.values() if isinstance(each, Sized) and getattr(each, "ndim", 1) > 0)
 
 
-def batches_kept(args: Any, count: int, *, predicts: bool = False) -> int:
-    """Of how many of its `count` batches an evaluation has the predictions on the device at once."""
-    if args.batch_eval_metrics:
-        return count if predicts else 1
-    return min(args.eval_accumulation_steps or count, count)
+@dataclass(frozen=True)
+class Kept:
+    """The predictions that wait on the device, in elements of the inputs that they are of."""
+
+    batches: int = 0  # none if only the loss is kept
+    own: int = 1  # of the batch that is estimated
+    beside_forward: int = 0  # as the last batch that is as large runs
+    at_end: tuple[int, ...] = ()  # what is held at once as the last batch joins the rest
+
+    @classmethod
+    def of(cls, args: Any, sizes: Sequence[Size], place: int, *, predicts: bool = False) -> Self:
+        """For the batch at `place` among all the batches' `sizes`, until the predictions next leave."""
+        if args.batch_eval_metrics:
+            count = len(sizes) if predicts else 1
+        else:
+            count = args.eval_accumulation_steps or len(sizes)
+        own, window = math.prod(sizes[place]), sizes[place - place % count :][:count]
+
+        def held(some: Sequence[Size]) -> int:
+            if args.eval_do_concat_batches and some:  # they are padded to the longest
+                some = [(sum(rows for rows, _ in some), max(length for _, length in some))]
+            return int(args.world_size) * sum(map(math.prod, some))
+
+        last = max(index for index, size in enumerate(window) if math.prod(size) >= own)
+        joined = (window[:-1], window[-1:]) if args.eval_do_concat_batches and len(window) > 1 else ()
+        return cls(len(window), max(own, 1), held(window[:last]), tuple(map(held, (*joined, window))))
 
 
-def evaluation_step(trainer: Any, batch: Any, kept: int, ignore_keys: Any = None) -> Step:
-    """`kept` is 0 if only the loss is. It goes into the batch as a length, so that steps compare by it."""
-    marker = torch.empty(kept, 0, 0, dtype=torch.int8)
+class Batches:
+    """The sizes of a running evaluation's batches. Those to come are taken to be as short as any known."""
+
+    def __init__(self, args: Any, loader: Any, *, predicts: bool) -> None:
+        self._args, self._count, self._predicts = args, len(loader), predicts
+        data: Any = getattr(loader, "dataset", None)
+        self._examples = len(data) if has_length(data) and args.world_size == 1 else None
+        self._seen: list[Size] = []
+        lengths = _lengths_in(data) or [1]
+        self._least_share = min(lengths) / max(*lengths, 1)
+
+    def kept_with(self, batch: Any) -> Kept:
+        """Call it for each batch in turn."""
+        tensors, seen = Holdings(batch).tensors, self._seen
+        rows = max(batch_size_of(batch) or 1, 1)
+        seen.append((rows, sum(each.numel() for each in tensors) // rows))
+        lengths = [length for _, length in seen]
+        shortest = min(*lengths, int(max(lengths) * self._least_share)) if len(seen) > 1 else 0
+        later = [(seen[0][0], shortest)] * (self._count - len(seen))
+        if later and self._examples:
+            later[-1] = min(seen[0][0], max(self._examples - seen[0][0] * (self._count - 1), 1)), shortest
+        return Kept.of(self._args, seen + later, len(seen) - 1, predicts=self._predicts)
+
+
+def evaluation_step(trainer: Any, batch: Any, kept: Kept, ignore_keys: Any = None) -> Step:
+    """What is kept goes into the batch as lengths, so that steps compare by it."""
+    counts = kept.beside_forward, sum(kept.at_end)
+    # Rounded, or an evaluation whose predictions grow would be traced for each batch.
+    beside, at_end = (count >> (shift := max(count.bit_length() - 5, 0)) << shift for count in counts)
+    marker = torch.empty(beside, 0, dtype=torch.int8), torch.empty(at_end, 0, 0, dtype=torch.int8)
     return Step((batch, marker), _Prediction(trainer, kept, ignore_keys), gradients=False)
 
 
 @dataclass(frozen=True)
 class _Prediction:
-    """The last batch before the predictions leave the device. It runs on the trace's copy of the trainer."""
+    """A batch, and the predictions that are kept around it. It runs on the trace's copy of the trainer."""
 
     trainer: Any
-    kept: int
+    kept: Kept
     ignore_keys: Any
 
     @property
     def remedy(self) -> str:
-        return (self.kept > 1) * (
-            f" The Trainer keeps the predictions of {self.kept} batches on the device: set "
+        return (self.kept.batches > 1) * (
+            f" The Trainer keeps the predictions of {self.kept.batches} batches on the device: set "
             "eval_accumulation_steps, or reduce them with preprocess_logits_for_metrics."
         )
 
     def __call__(self, model: Any, batch: Any) -> Any:
-        args, latest = self.trainer.args, self._once(batch[0])
-        if self.kept <= 1:
-            return latest
-        if not args.eval_do_concat_batches:
-            return _times(latest, self.kept * args.world_size - 2), self._once(batch[0])
-        earlier = _times(latest, (self.kept - 1) * args.world_size) if self.kept > 2 else latest
-        latest = self._once(batch[0])
-        return earlier, _times(latest, self.kept * args.world_size)
+        kept = self.kept
+        if kept.batches <= 1:
+            return self._once(batch[0])
+        results = [(t.numel(), t.dtype, t.device) for t in leaves(self._once(batch[0]), torch.Tensor)]
+
+        def predictions(elements: int) -> list[torch.Tensor]:
+            return [
+                torch.empty(count * elements // kept.own, dtype=dtype, device=device)
+                for count, dtype, device in results
+            ]
+
+        if kept.beside_forward:
+            earlier = predictions(kept.beside_forward)
+            self._once(batch[0])
+            del earlier
+        return [*map(predictions, kept.at_end)]
 
     def _once(self, batch: Any) -> Any:
         trainer = self.trainer
         _, logits, labels = trainer.prediction_step(
-            trainer.model.eval(), copy.copy(batch), not self.kept, ignore_keys=self.ignore_keys
+            trainer.model.eval(), copy.copy(batch), not self.kept.batches, ignore_keys=self.ignore_keys
         )
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
         return logits, labels
-
-
-def _times(results: Any, count: int) -> Any:
-    return mapped(
-        results,
-        torch.Tensor,
-        lambda each: torch.empty(count, *each.shape, dtype=each.dtype, device=each.device),
-    )

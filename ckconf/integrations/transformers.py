@@ -16,7 +16,7 @@ from transformers.training_args import ParallelMode
 
 from ckconf.errors import BudgetError
 from ckconf.integrations.adapter import Adapter
-from ckconf.integrations.evaluation import batches_kept, evaluation_step, longest_evaluation
+from ckconf.integrations.evaluation import Batches, evaluation_step, longest_evaluation
 from ckconf.integrations.steps import Calls, CallWatcher
 from ckconf.memory import Placement, Step
 from ckconf.supervision.forecaster import NoEstimate
@@ -96,7 +96,7 @@ class PolicyCallback(Adapter, TrainerCallback):
         if not (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
             self._begin(trainer.args, trainer, trainer.model, trainer.optimizer)
 
-    def _counting_predictions(self, trainer: Any, kept: int) -> Callable[..., Any]:
+    def _counting_predictions(self, trainer: Any, batches: Batches) -> Callable[..., Any]:
         """`prediction_step`, with an estimate of all that the trainer would gather of such batches."""
         supervisor, predict = self.supervisor, trainer.prediction_step
         beside, traces = supervisor.outside_bytes(), True
@@ -105,7 +105,7 @@ class PolicyCallback(Adapter, TrainerCallback):
         def watched(model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
             nonlocal traces
             if traces and not prediction_loss_only and supervisor.is_active:
-                step = evaluation_step(trainer, inputs, kept, kwargs.get("ignore_keys"))
+                step = evaluation_step(trainer, inputs, batches.kept_with(inputs), kwargs.get("ignore_keys"))
                 try:
                     supervisor.before_batch(step, has_fallback=True, beside=beside)
                 except NoEstimate as error:
@@ -193,8 +193,8 @@ def _evaluate(
         )
         if supervisor.is_active and supervisor.is_limited and is_known and callback._traces_loss[False]:
             predicts = given.get("description") == "Prediction"
-            kept = batches_kept(trainer.args, len(given["dataloader"]), predicts=predicts)
-            watched = callback._counting_predictions(trainer, kept)
+            batches = Batches(trainer.args, given["dataloader"], predicts=predicts)
+            watched = callback._counting_predictions(trainer, batches)
             stack.enter_context(patch.object(trainer, "prediction_step", watched))
         try:
             output = loop(*args, **kwargs)

@@ -13,6 +13,7 @@ from tests.integrations.peaks import peak_of
 
 transformers = pytest.importorskip("transformers")
 
+from ckconf.integrations.evaluation import longest_evaluation  # noqa: E402
 from ckconf.integrations.transformers import PolicyCallback  # noqa: E402
 from tests.integrations.test_transformers import limited, rows, trainer_for  # noqa: E402
 
@@ -239,3 +240,36 @@ def test_the_predictions_that_a_trainer_keeps_are_estimated(tmp_path, settings, 
     evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
     with pytest.raises(ckconf.BudgetError, match="estimated peak"):
         evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("lengths", "settings"),
+    [
+        ([128] * 9, {"per_device_eval_batch_size": 8}),
+        ([256] * 4 + [32] * 28, {"eval_do_concat_batches": False}),
+        ([32] * 16 + [256] * 4, {"eval_accumulation_steps": 4}),
+        ([32] * 16 + [128] * 4, {}),
+        ([128] * 4 + [32] * 16, {}),
+    ],
+)
+def test_predictions_of_unequal_batches_are_estimated_as_they_are(tmp_path, lengths, settings):
+    def train(*callbacks):
+        trainer = trainer_for(llama(), tmp_path, callbacks, rows(16, 16))
+        vars(trainer.args).update({"per_device_eval_batch_size": 4, "eval_strategy": "epoch"} | settings)
+        trainer.eval_dataset, trainer.compute_metrics = rows(*lengths), lambda _: {}
+        trainer.train()
+
+    truth = peak_of(train)[1]
+    train(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        train(PolicyCallback(limited(budget=f"{int(0.85 * truth)}B")))
+
+
+def test_a_trainer_with_its_own_evaluation_loader_is_not_held_to_the_whole_data_set(tmp_path):
+    trainer = trainer_for(llama(), tmp_path, [], rows(16, 16))
+    trainer.eval_dataset, trainer.args.eval_strategy = rows(*[16] * 8), "epoch"
+    trainer._set_signature_columns_if_needed()
+    assert longest_evaluation(trainer)
+    trainer.get_eval_dataloader = lambda data=None: []
+    assert longest_evaluation(trainer) is None
