@@ -16,6 +16,7 @@ from ckconf._torch.sharding import defers_reduction, reducing
 from ckconf.errors import CkconfError
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients
+from ckconf.runtime.residency.hooks import diffusers_groups, onload_device
 
 _is_trial = ContextVar("is_trial", default=False)
 
@@ -137,6 +138,7 @@ def device_of(model: nn.Module, batch: Any = None) -> torch.device:
     """The device that a step runs on: an accelerator if any tensor is on one, else the CPU, else meta."""
     tensors = [*model.parameters(), *model.buffers()] or Holdings(batch).tensors
     devices = dict.fromkeys(tensor.device for tensor in tensors)
+    devices |= dict.fromkeys(map(onload_device, diffusers_groups(model.modules())))
     return min(devices, key=lambda d: (d.type == "meta", d.type == "cpu"), default=torch.device("cpu"))
 
 

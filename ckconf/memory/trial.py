@@ -10,6 +10,7 @@ from torch import nn
 from ckconf import runtime
 from ckconf.policy import Policy, load_policy
 from ckconf.transform import assign
+from ckconf.transform.handle import outlasting_resets
 from ckconf.transform.own_checkpointing import OwnCheckpointing
 from ckconf.transform.roles import Roles
 
@@ -33,5 +34,9 @@ class Trial:
 
     @contextmanager
     def on(self, model: nn.Module) -> Iterator[list[runtime.Region]]:
-        with self.own_checkpointing.off(), runtime.installed(model, self.specs) as regions:
+        with (
+            self.own_checkpointing.off(),
+            runtime.installed(model, self.specs) as regions,
+            outlasting_resets(model),
+        ):
             yield regions

@@ -11,6 +11,7 @@ from torch import nn
 from ckconf.runtime.offload import Offloader
 from ckconf.runtime.ranks import watch_for_refusals
 from ckconf.runtime.region import Region, RuleRecord
+from ckconf.runtime.residency.hooks import note_parents
 from ckconf.runtime.residency.offloaded import (
     Host,
     Pager,
@@ -97,6 +98,7 @@ def install(model: nn.Module, specs: Specs, *, offload_dir: Directory = None) ->
     _place_weights(model, made.values())
     _take_wrappers_off(model)
     watch_for_refusals()
+    note_parents(model)
     for module in made.keys() | ancestors:
         Wrapper(module, made.get(module)).put_on()
     return list(made.values())

@@ -100,6 +100,13 @@ def is_parameter_itself(tensor: Tensor) -> bool:
     return kind is nn.Parameter or (kind is not Tensor and isinstance(tensor, nn.Parameter))
 
 
+def is_plain_parameter(tensor: Tensor) -> bool:
+    """Whether it is a `Parameter` of no subclass, or stands for one in an estimate."""
+    if (kind := type(tensor)) is nn.Parameter:
+        return True
+    return is_parameter_itself(tensor) and is_shape_only(tensor) and not issubclass(kind, nn.Parameter)
+
+
 def was_freed(tensor: Tensor) -> bool:
     """Whether the storage was emptied under the tensor, as FSDP does to a weight between uses."""
     return (

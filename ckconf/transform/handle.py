@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ckconf import runtime
 from ckconf._torch.modules import remove_forward_pre_hook
@@ -158,10 +159,26 @@ def _outlast_resets(model: nn.Module) -> None:
     """
     for module in model.modules():
         remove_forward_pre_hook(module, reinstate_wrappers)
+    _hook_entrances(model)
+
+
+@contextmanager
+def outlasting_resets(model: nn.Module) -> Iterator[None]:
+    """Likewise, for wrappers that are on the model only during the block."""
+    hooks = _hook_entrances(model)
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _hook_entrances(model: nn.Module) -> list[RemovableHandle]:
     has_kernels = any(vars(each).get("_use_kernels") for each in model.modules())
-    if (has_kernels and runtime.regions(model)) or runtime.shadows_forwards(model):
-        for module in dict.fromkeys(_entrances(model) + _entrances(build_tree(model).module)):
-            module.register_forward_pre_hook(reinstate_wrappers)
+    if not ((has_kernels and runtime.regions(model)) or runtime.shadows_forwards(model)):
+        return []
+    entrances = dict.fromkeys(_entrances(model) + _entrances(build_tree(model).module))
+    return [module.register_forward_pre_hook(reinstate_wrappers) for module in entrances]
 
 
 def _entrances(model: nn.Module) -> list[nn.Module]:
@@ -196,6 +213,7 @@ def applied(
     with (
         assignment.own_checkpointing.off(),
         runtime.installed(model, assignment.specs, offload_dir=_directory(offload_dir)) as regions,
+        outlasting_resets(model),
     ):
         yield regions
 

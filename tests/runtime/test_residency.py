@@ -198,13 +198,52 @@ def test_weights_that_diffusers_offloads_come_back_for_a_replay(
     all_are_away()
 
 
+@pytest.mark.parametrize("is_applied_first", [False, True])
+@pytest.mark.parametrize("kind", ["leaf_level", "block_level"])
+@pytest.mark.parametrize("types", ["Block", "LayerNorm|Mlp"])
+@pytest.mark.parametrize("is_in_one_group", [False, True])
+def test_weights_that_diffusers_keeps_on_disk_come_back_for_a_replay(
+    is_in_one_group, types, kind, is_applied_first, tmp_path
+):
+    offloading = pytest.importorskip("diffusers.hooks.group_offloading")
+    model = Stack().requires_grad_(False)
+    if is_in_one_group:  # with no list of blocks among its children, the root's hook moves everything
+        model = nn.Sequential(model)
+    policy = {"rules": {each: {"match": {"type": each}} for each in types.split("|")}}
+    if is_applied_first:
+        ckconf.apply(model, policy)
+    offloading.apply_group_offloading(
+        model, "cpu", offload_type=kind, num_blocks_per_group=2, offload_to_disk_path=str(tmp_path)
+    )
+    if not is_applied_first:
+        ckconf.apply(model, policy)
+    assert_trains_as_the_plain_model(model, "full", "cpu", lambda: None)
+
+
+@pytest.mark.cuda
+def test_a_backward_inside_forward_leaves_the_group_that_diffusers_has_loaded():
+    offloading = pytest.importorskip("diffusers.hooks.group_offloading")
+
+    class Forces(Block):
+        def forward(self, x):
+            return self.norm(torch.autograd.grad(self.mlp(x).sum(), x)[0])
+
+    model = Forces().requires_grad_(False)
+    offloading.apply_group_offloading(model, "cuda", offload_type="block_level", num_blocks_per_group=1)
+    ckconf.apply(model, rule("Mlp"))
+    assert model(torch.zeros(2, WIDTH, device="cuda", requires_grad=True)).is_cuda
+
+
 @pytest.mark.cuda
 @pytest.mark.filterwarnings("error:.*untiled")
 @pytest.mark.parametrize("policy", ["full", "long_context"])
-def test_no_layer_that_diffusers_prefetches_stays_on_the_device_after_backward(policy):
+@pytest.mark.parametrize("kind", ["leaf_level", "block_level"])
+def test_no_layer_that_diffusers_prefetches_stays_on_the_device_after_backward(policy, kind):
     offloading = pytest.importorskip("diffusers.hooks.group_offloading")
     model = Stack().requires_grad_(False)
-    offloading.apply_group_offloading(model, "cuda", offload_type="leaf_level", use_stream=True)
+    offloading.apply_group_offloading(
+        model, "cuda", offload_type=kind, num_blocks_per_group=1, use_stream=True
+    )
     ckconf.apply(model, policy)
     for _ in range(3):
         x = torch.zeros(1, 1100, WIDTH, device="cuda", requires_grad=True)

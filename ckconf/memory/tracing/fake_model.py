@@ -313,7 +313,7 @@ def _book_tensors(
         owners.update((id(each), ("buffers", path or ROOT)) for each in module.buffers(recurse=False))
         owners.update((id(each), ("parameters", path or ROOT)) for each in module.parameters(recurse=False))
     states = [state for each in optimizers for state in vars(each).get("state", {}).values()]
-    hosted = follow_offloading(tracer, paths) if tracer.stands_in else []
+    hosted = follow_offloading(tracer, paths)
     left_out = set(map(id, Holdings(states).tensors + hosted))
     batch_bytes, turns = storage_bytes_in_use(in_batch), _loading_order(nn.ModuleList([model, *step.others]))
     held = Holdings(model, step.batch, step.others).tensors

@@ -141,5 +141,6 @@ _HANDLERS: dict[Any, Handler] = {
     aten.index.Tensor: _index,
     aten.lift_fresh.default: _constant,
     aten.masked_select.default: _masked_select,
+    aten.record_stream.default: lambda *_: None,
     aten.set_: _set_storage,
 }

@@ -22,6 +22,7 @@ from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
 from ckconf.memory.tracing.fake_model import FakeModel, label_weights
+from ckconf.memory.tracing.hosted import learns_prefetching
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ROOT
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
@@ -151,6 +152,7 @@ class _Recording:
     def run(self, optimizer: torch.optim.Optimizer | None) -> Trace:
         fake, trace, ledger = self._fake, self._trace, self._ledger
         ledger.flops = ledger.recomputed_flops = 0
+        trace.steady = not (self._is_first and learns_prefetching(fake.originals))
         with observed(fake, self._count), offloaded_bytes() as trace.offloaded:
             run_step(fake.root, fake.step, optimizer, self._mark)
         trace.steady &= not any(region.learning for region in self._regions)

@@ -35,7 +35,15 @@ from ckconf.runtime.residency.interface import note_use
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
 from ckconf.runtime.saved.values import Held, Value
-from ckconf.runtime.tensors import alias, is_offloaded, is_parameter, is_strided, storage_of, tensors_in
+from ckconf.runtime.tensors import (
+    alias,
+    is_offloaded,
+    is_parameter,
+    is_plain_parameter,
+    is_strided,
+    storage_of,
+    tensors_in,
+)
 from ckconf.runtime.undo import Undo
 
 HIDDEN_STATE = (
@@ -382,7 +390,7 @@ class _Replay(Packer):
             if self._weights_swap and is_parameter(tensor):
                 note_use(tensor)
             given = tensor
-            tensor = alias(tensor) if type(tensor) is nn.Parameter else tensor  # its owner will swap it
+            tensor = alias(tensor) if is_plain_parameter(tensor) else tensor  # its owner will swap it
             if self._first is not None:
                 self._as_saved[place] = alias(tensor)
             # Of an op's own result, autograd keeps the memory and not the tensor.

@@ -6,10 +6,11 @@ tile too, so there they are called once and then made idle. A snapshot notes the
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ckconf.runtime.residency.interface import Residency, note_use
@@ -17,8 +18,8 @@ from ckconf.runtime.undo import Undo
 
 # By a module that accelerate offloads: the parameters that its tiles see, which have no data between calls.
 _lasting: weakref.WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = weakref.WeakKeyDictionary()
-# By a module inside one that diffusers offloads as a whole: the hook on that one.
-_hook_around: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+# By a module: the one that contains it, where the hook that moves its weights may be.
+_parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 # By a hook that tells diffusers of a module's calls: its callback, until that has been called.
 _untold: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
 
@@ -83,18 +84,19 @@ class DiffusersHooks(Residency):
     def moves(self, module: nn.Module) -> bool:
         if "diffusers.hooks.group_offloading" not in sys.modules:
             return False
-        if (hook := _diffusers_hook(module)) is not None and module in hook.group.modules:
-            _hook_around.update(dict.fromkeys(module.modules(), weakref.ref(hook)))
-        return module in _hook_around or any(map(_diffusers_hook, module.modules()))
+        if _diffusers_hook(module) is not None:  # a copy of a model has had no `install`
+            note_parents(module)
+        return bool(_hooks_around(module)) or any(map(_diffusers_hook, module.modules()))
 
     def bring(self, module: nn.Module, undo: Undo) -> None:
         if next(module.parameters(), None) is None:
             return
-        around: Any = _hook_around[module]() if module in _hook_around else None
-        for hook in dict.fromkeys(filter(_is_active, (around, _diffusers_hook(module)))):
+        # A forward that has started this backward still needs the group that it has loaded.
+        around = [hook for hook in _hooks_around(module) if _may_be_away(hook.group)]
+        for hook in filter(_is_active, (*around, _diffusers_hook(module))):
             _load(hook.group, undo)
-        # A replay may stop inside a submodule, whose hook has loaded its group and prefetched the next.
-        for hook in filter(_is_active, map(_diffusers_hook, list(module.modules())[1:])):
+        # A hook loads its group and prefetches the next, and a replay may stop before either is sent back.
+        for hook in filter(_is_active, map(_diffusers_hook, module.modules())):
             for group in filter(None, (hook.group, hook.next_group)):
                 undo.callback(group.offload_)
 
@@ -126,6 +128,35 @@ def _diffusers_hook(module: nn.Module, name: str = "group_offloading") -> Any:
     return None if registry is None else registry.get_hook(name)
 
 
+def note_parents(model: nn.Module) -> None:
+    """Lets a region find the hooks on the modules around it, whenever those are put on."""
+    for parent in model.modules():
+        _parents.update(dict.fromkeys(parent.children(), weakref.ref(parent)))
+
+
+def _hooks_around(module: nn.Module) -> list[Any]:
+    """Those on the modules that contain this one, whose groups have its weights."""
+    line = [module]
+    while line[-1] in _parents and (parent := _parents[line[-1]]()) is not None and parent not in line:
+        line.append(parent)
+    hooks = filter(_is_active, map(_diffusers_hook, line[1:]))
+    return [hook for hook in hooks if any(each in line for each in hook.group.modules)]
+
+
+def diffusers_groups(modules: Iterable[nn.Module]) -> dict[Any, nn.Module]:
+    """The groups of weights that diffusers moves for these modules, each with a module that has its hook."""
+    return {hook.group: module for module in modules if _is_active(hook := _diffusers_hook(module))}
+
+
+def onload_device(group: Any) -> torch.device:
+    """Where diffusers brings the group's weights. The CPU, if that is a GPU and there is none."""
+    if (device := torch.device(group.onload_device)).type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
 def _track_once(module: nn.Module) -> None:
     """diffusers prefetches by the order of the first forward's calls, to which traces and tiles would add."""
     if (tracker := _diffusers_hook(module, "layer_execution_tracker")) is not None and tracker not in _untold:
@@ -140,6 +171,11 @@ def _tell_once(tracker: Callable[[], Any]) -> None:
 
 def _is_active(hook: Any) -> bool:
     return hook is not None and not isinstance(hook.group, _IdleGroup)
+
+
+def _may_be_away(group: Any) -> bool:
+    away = torch.device(group.offload_device)
+    return any(weight.device == away for module in group.modules for weight in module.parameters())
 
 
 def _load(group: Any, undo: Undo) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ckconf._torch.autograd import in_backward
@@ -28,7 +28,7 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import fingerprint
 from ckconf.runtime.replay.probe import ForeseenCopy, HostCopy, LazyCopy, OffloadedCopy, Probe
 from ckconf.runtime.residency.offloaded import Offloaded
-from ckconf.runtime.tensors import is_shape_only, is_strided, storage_of, was_freed
+from ckconf.runtime.tensors import is_plain_parameter, is_shape_only, is_strided, storage_of, was_freed
 
 
 @dataclass
@@ -86,7 +86,7 @@ class Head:
             if place in function.read
             and (
                 weight.requires_grad
-                or type(weight) is nn.Parameter
+                or is_plain_parameter(weight)
                 or type(weight) is Offloaded
                 or (type(weight) is Tensor and is_sharded)
             )
