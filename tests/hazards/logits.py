@@ -221,3 +221,39 @@ def multi_grad_hook_on_the_logits():
         return seen
 
     return on_the_head(step, "it fires only if backward comes to the node that it took first")
+
+
+@case
+def targets_in_bytes():
+    def step(model, number):
+        logits = logits_of(model)
+        loss = F.cross_entropy(logits, torch.arange(150, 150 + TOKENS, dtype=torch.uint8))
+        loss.backward()
+        return loss
+
+    made = on_the_head(step, "as a byte, the ignored class -100 is 156")
+    made.model.head = nn.Linear(D, 256)
+    return made
+
+
+@case
+def strides_after_a_transpose():
+    def step(model, number):
+        logits = logits_of(model).view(2, -1, CLASSES)
+        by_time, by_class = logits.transpose(0, 1), logits.transpose(1, 2)
+        results = [
+            by_time.log_softmax(-1),
+            by_time.masked_fill(LABELS.view(-1, 2, 1) > 30, 0),
+            by_time.exp(),
+            by_time.double(),
+            torch.ones(by_time.shape) * by_time,
+            by_time * torch.ones(by_time.shape),
+            by_class.softmax(1),
+            by_class.topk(3, 1).values,
+            by_class.gather(1, LABELS.view(2, 1, -1).expand(2, 2, -1)),
+        ]
+        loss = sum(each.square().mean() for each in results)
+        loss.backward()
+        return loss, [each.stride() for each in results]
+
+    return on_the_head(step, "views and random draws follow a result's layout, which each op chooses")

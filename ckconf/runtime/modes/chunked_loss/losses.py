@@ -75,7 +75,7 @@ def classification(
             node = Overwriting(_cross_entropy, tile, classes, ignored)
         else:
             node = Apply(_by_class, tile, classes, use.function, weight=weights, **options)
-        counted = target != ignored
+        counted = target.long() != ignored  # in `uint8`, -100 would be 156
         count = (counted if weight is None else weight[target.long() * counted] * counted).sum(
             dtype=count.dtype
         )

@@ -71,7 +71,7 @@ def _elementwise(use: Use, *args: Any, **kwargs: Any) -> Any:
 def _filled(use: Use, input: Tensor, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Any:
     require(not requires_grad)
     with torch.no_grad():
-        return use.mapped(_applied(use, use.function))
+        return use.mapped(_applied(use, use.function), is_copy=True)
 
 
 @cache
@@ -96,12 +96,16 @@ def _cast(use: Use, input: Tensor, *args: Any, **kwargs: Any) -> Any:
         return _read(use)
     if use.name == "contiguous":
         require(not kwargs)
-        return input if input.is_contiguous() else use.mapped(Apply(Tensor.clone, use.node_of(input)))
+        if input.is_contiguous():
+            return input
+        return use.mapped(Apply(Tensor.clone, use.node_of(input)), is_copy=True)
     if result is blank:
         return input
     if len(use.tensors) > 1:
         return input.to(result.device, result.dtype, copy=True)
-    return use.mapped(Apply(Tensor.to, use.node_of(input), result.device, result.dtype, copy=True))
+    return use.mapped(
+        Apply(Tensor.to, use.node_of(input), result.device, result.dtype, copy=True), is_copy=True
+    )
 
 
 def _read(use: Use, *args: Any, **kwargs: Any) -> Any:

@@ -71,7 +71,9 @@ class Reduction:
         if self.scale is not None:
             return ((results[0].sum(dtype=self.scale.dtype) * self.scale).to(self.dtype),)
         is_moved = tail[0] and axis != rows.ids.ndim
-        return tuple(each.movedim(-1, axis).clone() if is_moved else each for each in results)
+        if not is_moved:
+            return tuple(results)
+        return tuple(each.movedim(-1, axis).clone(memory_format=torch.contiguous_format) for each in results)
 
     def backward(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
         """The gradients of the call's operands, of the expression's trained tensors, and of the inlets."""

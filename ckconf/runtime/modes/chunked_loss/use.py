@@ -76,15 +76,20 @@ class Use:
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
             raise NotByRows from error  # on the whole tensor, torch says what is wrong
 
-    def mapped(self, node: Apply) -> Tensor:
-        """A new stand-in with the same rows, or a real tensor where that holds less than a stand-in would."""
+    def mapped(self, node: Apply, *, is_copy: bool = False) -> Tensor:
+        """A new stand-in with the same rows, or a real tensor where that holds less than a stand-in would.
+
+        With `is_copy` it is laid out as the first stand-in is.
+        """
         samples = self.sample(node)
         require(len(samples) == 1 and samples[0].ndim == 2 and node.depth <= _DEEPEST)
         sample, head = samples[0], self.source.head
         shape = list(self.first.shape)
         shape[self.source.axis] = sample.shape[1]
         with hidden_from_modes():
-            if shape == list(self.first.shape):
+            if not (is_copy or all(map(_is_in_order, self.tensors))):
+                like = torch.empty_permuted(shape, self._result_order(), dtype=sample.dtype, device="meta")
+            elif shape == list(self.first.shape):
                 layout = self.kwargs.get("memory_format", torch.preserve_format)
                 layout = torch.contiguous_format if self.name == "contiguous" else layout
                 like = torch.empty_like(self.layout(), dtype=sample.dtype, memory_format=layout)
@@ -95,6 +100,14 @@ class Use:
         )
         is_small = result.numel() <= min(head.size, head.count // 4) * head.function.width
         return values_of(result) if is_small and not result.requires_grad else result
+
+    def _result_order(self) -> list[int]:
+        """The order of the result's axes in memory. Each op has its own rule, so it is run on miniatures."""
+        args, kwargs = history.replace((self.args, self.kwargs), Tensor, _miniature)
+        try:
+            return _axes_by_stride(self.function(*args, **kwargs))
+        except RuntimeError as error:
+            raise NotByRows from error
 
     def layout(self) -> Tensor:
         """A meta tensor with the first stand-in's shape and strides. Use it hidden from modes."""
@@ -172,6 +185,23 @@ class Use:
             self._copies.append(lazy)
             return Fill.apply(tensor, lazy.contents().detach)
         return tensor if torch.is_grad_enabled() else tensor.detach()
+
+
+def _axes_by_stride(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    strides = [step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1 and step]
+    return strides == sorted(strides, reverse=True)
+
+
+def _miniature(tensor: Tensor) -> Tensor:
+    """Ones on the host, at most two along each axis, with the tensor's order of axes and its broadcasts."""
+    shape = [min(size, 2) for size in tensor.shape]
+    own = [size if step else 1 for size, step in zip(shape, tensor.stride(), strict=True)]
+    blank = torch.empty_permuted(own, _axes_by_stride(tensor), dtype=tensor.dtype, device="cpu")
+    return blank.fill_(1).expand(shape)
 
 
 def _as_now(value: Any) -> Any:
