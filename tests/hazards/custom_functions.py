@@ -148,3 +148,18 @@ def backward_uses_the_saved_weight_itself():
     scale.factor = 3
     note = "a custom Function's backward writes to its weight's `grad`, and reads an attribute of it"
     return around(lambda self, x: AddsToItsWeight.apply(x, self.scale), note, scale=scale)
+
+
+class ScaledByItsSize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.tensor(gradient.numel()).rsqrt()
+
+
+@case
+def backward_that_makes_a_tensor_of_its_size():
+    return around(lambda self, x: ScaledByItsSize.apply(x), "no op has that size among its numbers")

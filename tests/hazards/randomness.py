@@ -105,3 +105,13 @@ def dropout_switched_on_late():
 
     block = mlp(Does(lambda self, x: F.dropout(x, self.config.rate)))
     return Case(Net(block), "block", numbered(step), "the first calls draw nothing", steps=6)
+
+
+@case
+def dropout_on_a_forked_generator():
+    def apply(self, x):
+        with torch.random.fork_rng():
+            first = F.dropout(x, 0.3)
+        return first + F.dropout(x.tanh(), 0.3)
+
+    return around(apply, "both draw one mask, and the generator shows only the second")

@@ -5,7 +5,10 @@ a tensor of the same shape, and every tile takes its rows.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ckconf.runtime.modes.tiling.call import Untileable
+
+_GENERATOR_WRITES = ("set_state", "graphsafe_set_state", "set_offset", "manual_seed")
 
 
 class Dropout(NamedTuple):
@@ -34,6 +39,29 @@ def draw_masks(dropouts: Sequence[Dropout], like: Tensor) -> list[Tensor]:
 
     with torch.no_grad():
         return list(map(draw, dropouts))
+
+
+@contextmanager
+def noting_generator_writes() -> Iterator[list[str]]:
+    """Lists this thread's writes to torch's generators, but for ckconf's. `fork_rng` leaves no sign."""
+    writes: list[str] = []
+
+    def note(frame: FrameType, event: str, function: Any) -> None:
+        if (
+            event == "c_call"
+            and function.__name__ in _GENERATOR_WRITES
+            and type(function.__self__) is torch.Generator
+            and not frame.f_globals["__name__"].startswith("ckconf.")
+        ):
+            writes.append(function.__name__)
+
+    outer: Any = sys.getprofile()
+    try:
+        sys.setprofile(note)
+        yield writes
+    finally:
+        # cProfile's profiler is no function, and has to put itself back.
+        outer.enable() if hasattr(outer, "enable") else sys.setprofile(outer)
 
 
 def _dropout_arguments(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:

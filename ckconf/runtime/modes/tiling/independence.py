@@ -5,10 +5,12 @@ On a few rows, every op must work within a row, and must be the op that runs at 
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 
 from torch import Tensor
 
 from ckconf.runtime.modes.tiling.call import RowCall, Untileable
+from ckconf.runtime.modes.tiling.dropout import noting_generator_writes
 from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
 from ckconf.runtime.modes.tiling.rows import row_count
@@ -81,10 +83,13 @@ def _study(call: RowCall, whole: RowFunction) -> Mapping[int, RowMatmul]:
         sizes = (3, max(tokens, 4)), _FEW_ROWS[0]
         trial = KernelTrial(math.prod(sizes[1][1 - ndim :]), has_values=call.has_values)
     weights = call.snapshot.state_tensors
-    few = [
-        trace(call, inputs, weights, (*[1] * ndim, *each)[1 - ndim :], follows_rows=True, trial=trial)
-        for each in sizes
-    ]
+    with noting_generator_writes() if whole.dropouts else nullcontext([]) as writes:
+        few = [
+            trace(call, inputs, weights, (*[1] * ndim, *each)[1 - ndim :], follows_rows=True, trial=trial)
+            for each in sizes
+        ]
+    if writes:
+        raise Untileable("it sets a generator's state around its dropout, whose masks are drawn beforehand")
     for each in few:
         if (each.steps, each.transcript, each.dropouts, each.trained) != (
             whole.steps,

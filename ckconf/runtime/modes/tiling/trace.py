@@ -20,7 +20,7 @@ from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.devices.triton import Launch, launches_offered_to
 from ckconf.runtime.modes.tiling.blanks import Blank, OnBlanks
-from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, Untileable, transcript_for
+from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, TileTranscript, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
 from ckconf.runtime.modes.tiling.gradients import needs_loss_scale
 from ckconf.runtime.modes.tiling.opaque import KernelTrial
@@ -163,6 +163,7 @@ class _Trace:
         self._trial, self._thread = trial, threading.current_thread()
         self._tracker: RowTracker | None = None
         self._has_custom_backward = self._needs_loss_scale = False
+        self._backward_functions: list[Hashable] = []  # with the values of scalars, which ops do not show
         self._packed: list[Tensor] = []  # those of a detached branch too, which a tile's sample compares
         self._stand_ins: list[weakref.ref[Tensor]] = []
         self._saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -237,8 +238,8 @@ class _Trace:
                 node, [*leaves, *weights], tracker, watching.asked_for_nodes
             )
             function.ops, function.steps = (
-                (*mode.ops, *watching.strangers),
-                (*mode.steps, *watching.strangers),
+                (*mode.ops, *watching.strangers, *self._backward_functions),
+                (*mode.steps, *watching.strangers, *self._backward_functions),
             )
             function.kernels, self._tracker = tuple(mode.kernels), None
             function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
@@ -311,8 +312,9 @@ class _Trace:
             if tracker is not None:
                 tracker.add_rows(cotangents)
                 tracker.protected.clear()  # as without tiles, backward may overwrite what it saved
-            with torch.no_grad(), tracker or nullcontext(), _Watching():
+            with torch.no_grad(), tracker or nullcontext(), _Watching(), TileTranscript({}) as transcript:
                 gradients = node.apply(*cotangents)
+            self._backward_functions += transcript.entries
             gradients = gradients if isinstance(gradients, tuple) else (gradients,)
             for gradient, is_needed in zip(gradients, node.needs_input_grad, strict=False):
                 if is_needed and gradient is None:
