@@ -353,3 +353,13 @@ def test_a_replay_has_the_attention_backend_that_diffusers_had_in_forward():
         output.square().sum().backward()
         gradients.append(model[0].weight.grad)
     assert torch.equal(*gradients)
+
+
+def test_a_replay_that_stops_inside_a_layer_leaves_its_weights_as_diffusers_stores_them():
+    casting = pytest.importorskip("diffusers.hooks.layerwise_casting")
+    model = nn.Sequential(nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, WIDTH))).requires_grad_(False)
+    casting.apply_layerwise_casting(model, torch.float8_e4m3fn, torch.float32)
+    ckconf.apply(model, {"rules": {"block": {"match": {"name": "0"}}}})
+    for _ in range(4):
+        model(torch.ones(4, WIDTH, requires_grad=True)).sum().backward()
+        assert {each.dtype for each in model.parameters()} == {torch.float8_e4m3fn}

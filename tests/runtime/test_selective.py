@@ -206,3 +206,19 @@ def test_a_weight_that_is_cast_for_each_call_is_cast_again_for_backward():
     train(plain, x, 4)
     assert torch.equal(model.stem.weight.grad, plain.stem.weight.grad)
     assert held_by_forward(model, x) < 0.5 * held_by_forward(plain, x)
+
+
+def test_weights_that_were_cast_in_inference_mode_are_not_taken_for_changed():
+    torch.manual_seed(0)
+    plain = Chain(2, 16, lambda width: CastForEachCall(width, width).requires_grad_(False))
+    plain.blocks.to(torch.float8_e4m3fn)
+    model, x = copy.deepcopy(plain), torch.randn(4, 16)
+    ckconf.apply(model, policy(mode="selective"))
+    for each in (plain, model):
+        for weight in each.blocks.parameters():
+            weight.copy_(weight.clone())  # as loading does
+        for _ in range(3):
+            train(each, x, 1)
+            with torch.inference_mode():
+                each(x)
+    assert torch.equal(model.stem.weight.grad, plain.stem.weight.grad)

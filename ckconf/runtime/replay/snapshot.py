@@ -23,6 +23,7 @@ from ckconf.runtime.replay.schedule import CallCheck, argument_structure
 from ckconf.runtime.replay.walk import CallWalk, Found
 from ckconf.runtime.replay.weights import RefusingReads, Weights
 from ckconf.runtime.residency import parts_left_whole, residency_of
+from ckconf.runtime.residency.hooks import cast_back_later
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import (
     alias,
@@ -239,6 +240,7 @@ class Snapshot:
             Undo() as undo,
         ):
             self.bring_weights(undo)
+            cast_back_later(self._module, undo)
             changed, state = self._weights.restore(undo), {}
             for guard in self.state:
                 if guard.itself is not None and guard.is_lost:

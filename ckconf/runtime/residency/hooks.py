@@ -128,6 +128,14 @@ def _diffusers_hook(module: nn.Module, name: str = "group_offloading") -> Any:
     return None if registry is None else registry.get_hook(name)
 
 
+def cast_back_later(module: nn.Module, undo: Undo) -> None:
+    """diffusers' layerwise casting widens a layer's weights for its forward, in which a replay may stop."""
+    if "diffusers.hooks.layerwise_casting" in sys.modules:
+        for each in module.modules():
+            if (hook := _diffusers_hook(each, "layerwise_casting")) is not None:
+                undo.callback(hook.post_forward, each, None)
+
+
 def note_parents(model: nn.Module) -> None:
     """Lets a region find the hooks on the modules around it, whenever those are put on."""
     for parent in model.modules():

@@ -163,9 +163,9 @@ class Tape:
             )
         ):
             with sharing_versions():
-                value = track.value = TapeValue(None, alias(tensor))
+                value = track.value = TapeValue(None, held := alias(tensor))
             value.origin, track.blank = tensor, False
-            track.expect_version_of(tensor)
+            track.expect_version_of(held)  # not the weight's, if its `data` was made in inference mode
             self.leaves.append((weakref.ref(value), track))
         return value
 
