@@ -188,7 +188,7 @@ class Use:
 
 
 def _axes_by_stride(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
 
 
 def _is_in_order(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ On a few rows, every op must work within a row, and must be the op that runs at 
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 from torch import Tensor
 
@@ -83,7 +83,8 @@ def _study(call: RowCall, whole: RowFunction) -> Mapping[int, RowMatmul]:
         sizes = (3, max(tokens, 4)), _FEW_ROWS[0]
         trial = KernelTrial(math.prod(sizes[1][1 - ndim :]), has_values=call.has_values)
     weights = call.snapshot.state_tensors
-    with noting_generator_writes() if whole.dropouts else nullcontext([]) as writes:
+    with ExitStack() as stack:
+        writes = stack.enter_context(noting_generator_writes()) if whole.dropouts else []
         few = [
             trace(call, inputs, weights, (*[1] * ndim, *each)[1 - ndim :], follows_rows=True, trial=trial)
             for each in sizes
