@@ -1,6 +1,7 @@
 """Compiling a function with torch's compiler, under a partition that ckconf chooses."""
 
 import itertools
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -144,7 +145,9 @@ class _Partitioner:
 
         _thread.graph.sources = _sources_of_gradients(joint, options["num_fwd_outputs"])
         _thread.observer.choose(joint)
-        parts = min_cut_rematerialization_partition(joint, inputs, **options)
+        # If it fails, it would write the graph to the user's folder.
+        with patch("torch._functorch.partitioners._get_unique_path", lambda *_: os.devnull, create=True):
+            parts = min_cut_rematerialization_partition(joint, inputs, **options)
         _thread.observer.check(parts[0], options["num_fwd_outputs"])
         return parts
 
