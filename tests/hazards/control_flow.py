@@ -123,3 +123,27 @@ def dropout_inside_torchs_checkpoint():
         return torch.utils.checkpoint.checkpoint(self.body, x, use_reentrant=False)
 
     return around(run, "it draws the mask again in backward", body=mlp(nn.Dropout(0.3)))
+
+
+def chosen_by_length(choose):
+    return around(lambda self, x: choose(x, len(x) > 300), "the same ops run at every length")
+
+
+@case
+def result_chosen_by_length():
+    return chosen_by_length(lambda x, is_long: (x.tanh(), x.sin())[is_long])
+
+
+@case
+def half_chosen_by_length():
+    return chosen_by_length(lambda x, is_long: x * x.chunk(2, -1)[is_long].sum(-1, keepdim=True))
+
+
+@case
+def groups_chosen_by_length():
+    return chosen_by_length(lambda x, is_long: x.unflatten(-1, (4 - 2 * is_long, -1)).softmax(-1).flatten(-2))
+
+
+@case
+def count_chosen_by_length():
+    return chosen_by_length(lambda x, is_long: x * x.topk(2 + is_long).values.sum(-1, keepdim=True))

@@ -163,3 +163,20 @@ class ScaledByItsSize(torch.autograd.Function):
 @case
 def backward_that_makes_a_tensor_of_its_size():
     return around(lambda self, x: ScaledByItsSize.apply(x), "no op has that size among its numbers")
+
+
+class CountingBackwards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.layer = layer
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.layer.backwards += 1
+        return gradient * ctx.layer.backwards, None
+
+
+@case
+def backward_that_counts_its_calls():
+    return around(lambda self, x: CountingBackwards.apply(x, self), "a tile's would count too", backwards=0)

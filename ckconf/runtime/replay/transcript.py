@@ -24,8 +24,8 @@ _UNRECORDED = re.compile(
     r"|requires_grad_|(new_)?(empty.*|zeros|ones)"
 )
 _CONSTANTS = (int, float, str, Number)  # the last, which covers NumPy's, is slow to test
-_FROM_NUMBERS = ("tensor", "new_tensor", "as_tensor", "asarray")
-_is_unrecorded = cache(_UNRECORDED.fullmatch)
+_FROM_NUMBERS = ("tensor", "new", "new_tensor", "as_tensor", "asarray")
+is_unrecorded = cache(_UNRECORDED.fullmatch)
 
 
 class Transcript(TorchFunctionMode):
@@ -45,7 +45,7 @@ class Transcript(TorchFunctionMode):
         return result
 
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if isinstance(result, Tensor) and not _is_unrecorded(name := getattr(function, "__name__", "")):
+        if isinstance(result, Tensor) and not is_unrecorded(name := getattr(function, "__name__", "")):
             operands = [*args, *kwargs.values()]
             if name in _FROM_NUMBERS:
                 operands += [repr(each) for each in operands if isinstance(each, list | tuple | np.ndarray)]

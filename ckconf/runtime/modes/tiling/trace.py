@@ -22,6 +22,7 @@ from ckconf.devices.triton import Launch, launches_offered_to
 from ckconf.runtime.modes.tiling.blanks import Blank, OnBlanks
 from ckconf.runtime.modes.tiling.call import MixesRows, RowCall, TileTranscript, Untileable, transcript_for
 from ckconf.runtime.modes.tiling.dropout import Dropout, GivenMasks
+from ckconf.runtime.modes.tiling.flow import Flow
 from ckconf.runtime.modes.tiling.gradients import needs_loss_scale
 from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
@@ -66,8 +67,9 @@ class RowFunction:
 class _Watching(TorchFunctionMode):
     """Stops a forward before it does to autograd, or to a weight, what no dispatch mode would see."""
 
-    def __init__(self, weights: Sequence[Tensor] = ()) -> None:
+    def __init__(self, weights: Sequence[Tensor] = (), flow: Flow | None = None) -> None:
         super().__init__()
+        self._flow = flow
         self.asked_for_nodes = False
         self.strangers: list[int] = []  # the memory of tensors that come from elsewhere, as from a cache
         self._known = weakref.WeakSet(each for each in map(storage_of, weights) if each is not None)
@@ -91,6 +93,8 @@ class _Watching(TorchFunctionMode):
             raise Untileable(f"it assigns to a tensor's `{function.__self__.__name__}`")
         self.asked_for_nodes |= function == Tensor.grad_fn.__get__  # type: ignore[union-attr]
         result = function(*args, **(kwargs or {}))
+        if self._flow is not None:
+            self._flow.note(getattr(function, "__name__", ""), (args, kwargs), result)
         self.strangers += [id(each) for each in _real_storages((args, kwargs)) if each not in self._known]
         self._known.update(_real_storages(result))
         if function is Tensor.to and not isinstance(result, Blank):
@@ -218,12 +222,14 @@ class _Trace:
         remove_function_modes("ckconf.runtime", undo.callback)
         attributes = _attributes_of(weights)
         tracker = self._tracker = RowTracker(rows, self._trial) if self._follows_rows else None
-        watching, masks = _Watching(weights), GivenMasks(row_count(rows[0]), None)
+        flow = Flow(rows)
+        watching, masks = _Watching(weights, flow), GivenMasks(row_count(rows[0]), None)
         transcript, generators = transcript_for(weights), self._generator_states()
         with mode, torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor):
             with tracker or nullcontext(), watching, masks, transcript:
                 output = call.forward(*args, **kwargs)
             self._check_result(output, rows, tracker)
+            flow.note("return", output, output)
             function = RowFunction(output.shape[-1], output.dtype, output.device, (), frozenset())
             function.strides = None if output.is_contiguous() else output.stride()
             node = output.view_as(
@@ -235,12 +241,10 @@ class _Trace:
             ):  # with only the graph left, whatever is still alive is what backward reads
                 function.unread = tracker.unread_products()
             function.trained = self._follow_graph(
-                node, [*leaves, *weights], tracker, watching.asked_for_nodes
+                node, [*leaves, *weights], tracker, watching.asked_for_nodes, contents
             )
-            function.ops, function.steps = (
-                (*mode.ops, *watching.strangers, *self._backward_functions),
-                (*mode.steps, *watching.strangers, *self._backward_functions),
-            )
+            besides = (*watching.strangers, *flow.entries, *self._backward_functions)
+            function.ops, function.steps = (*mode.ops, *besides), (*mode.steps, *besides)
             function.kernels, self._tracker = tuple(mode.kernels), None
             function.assignments = self._flags_set(contents, lambda: call.forward(*args, **kwargs))
         if _attributes_of(weights) != attributes:
@@ -282,7 +286,7 @@ class _Trace:
             raise Untileable("its result is not a plain, dense tensor that follows from its input")
 
     def _follow_graph(
-        self, root: Any, leaves: list[Tensor], tracker: RowTracker | None, may_have_hooks: bool
+        self, root: Any, leaves: list[Tensor], tracker: RowTracker | None, may_have_hooks: bool, contents: Any
     ) -> tuple[int, ...]:
         """The numbers of the leaves that the graph reaches. Each custom backward is traced on the way."""
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
@@ -293,7 +297,10 @@ class _Trace:
                 pending += [following for following, _ in node.next_functions]
                 self._needs_loss_scale |= any(needs_loss_scale(each[1]) for each in output_layouts_of(node))
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    before = contents.now()
                     self._trace_backward(node, tracker)
+                    if before.assignments() != []:
+                        raise Untileable("a custom backward changes its state, and each tile's would")
                     self._has_custom_backward = True
                 elif hasattr(node, "variable"):
                     reached.add(numbers.get(id(node.variable), -1))
