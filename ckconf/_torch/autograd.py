@@ -1,7 +1,7 @@
 """Autograd's hooks, nodes and running backward."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from operator import attrgetter
 from typing import Any
@@ -16,6 +16,23 @@ from ckconf._torch.missing import POLICIES, REENTRANT, explained, needed_for, pr
 def saved_tensor_hooks() -> tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None:
     """The innermost pack and unpack hooks, so that a region's inputs can be handed to them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_torchs_checkpoint() -> bool:
+    """Whether the innermost hooks are those of `torch.utils.checkpoint`, in either of its runs."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+@contextmanager
+@needed_for(POLICIES)
+def outside_innermost_hooks() -> Iterator[None]:
+    hooks: Any = saved_tensor_hooks()
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 @needed_for(POLICIES)

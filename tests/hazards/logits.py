@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.hazards.case import Case, D, Net, case, data, mlp, numbered
 
@@ -257,3 +258,18 @@ def strides_after_a_transpose():
         return loss, [each.stride() for each in results]
 
     return on_the_head(step, "views and random draws follow a result's layout, which each op chooses")
+
+
+@case
+def loss_under_torchs_checkpoint():
+    def penalty(logits):
+        return ((logits - 1) * (LABELS[:, None] > 9)).mean(-1, keepdim=True).square().mean()
+
+    def step(model, number):
+        logits = logits_of(model)
+        loss = checkpoint(penalty, logits, use_reentrant=False)
+        norm = logits.detach().norm()
+        loss.backward()
+        return loss, norm
+
+    return on_the_head(step, "the logits are whole by the time that torch runs the loss again")

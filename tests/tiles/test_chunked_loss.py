@@ -419,3 +419,18 @@ def test_cross_entropy_holds_one_tile_of_the_logits_at_a_time():
     one_step = ckconf.Step(rows, lambda model, rows: F.cross_entropy(model.head(rows), labels))
     found = ckconf.measure(model, one_step, chunked(100))
     assert found.peak_bytes - found.resident_bytes == pytest.approx(100 * 4000 * 4, rel=0.05)
+
+
+def test_logits_in_a_dict_may_go_to_a_recomputed_module():
+    class Criterion(nn.Module):
+        def forward(self, output):
+            return F.cross_entropy(output["logits"].mT, tokens(), reduction="none").square().mean()
+
+    def gradient(model):
+        model.criterion({"logits": model(tokens())}).backward()
+        return model.head.weight.grad
+
+    (plain := tiny()).criterion = Criterion()
+    policy = chunked()
+    policy["rules"]["criterion"] = {"match": {"name": "criterion"}}
+    assert_same(gradient(with_policy(plain, policy)[0]), gradient(plain))

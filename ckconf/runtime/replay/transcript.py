@@ -21,7 +21,7 @@ from ckconf._torch.ops import tree_leaves
 # These compute nothing, and their arguments, or whether they are called, follow from sizes and strides.
 _UNRECORDED = re.compile(
     r"__get__|(view|reshape|expand|type)(_as)?|(un)?(flatten|squeeze)|repeat|narrow|contiguous|clone|to"
-    r"|requires_grad_|(new_)?(empty.*|zeros|ones)"
+    r"|detach\.default|requires_grad_|(new_)?(empty.*|zeros|ones)"
 )
 _CONSTANTS = (int, float, str, Number)  # the last, which covers NumPy's, is slow to test
 _FROM_NUMBERS = ("tensor", "new", "new_tensor", "as_tensor", "asarray")

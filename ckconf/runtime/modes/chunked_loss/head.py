@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ckconf._torch.autograd import in_backward
+from ckconf._torch.autograd import in_backward, in_torchs_checkpoint
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.tensors import version_of
 from ckconf._torch.tiling import is_managed_by_fsdp, running_backward
@@ -70,6 +70,7 @@ class Head:
         self.statistics: dict[Hashable, tuple[list[Tensor], np.ndarray]] = {}  # with the rows that are known
         self.stand_ins: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.reductions = 0
+        self.is_checkpointed = in_torchs_checkpoint()
         self.is_watched = False  # something wants the whole output's gradient
         self.has_second_order = False  # a gradient's own graph goes round the stand-in
         self.has_run_backward = False

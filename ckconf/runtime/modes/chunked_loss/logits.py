@@ -5,7 +5,8 @@ hand theirs straight to the head, whose node runs after them all.
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ckconf._torch.autograd import graph_is_retained
+from ckconf._torch.autograd import graph_is_retained, in_torchs_checkpoint, outside_innermost_hooks
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.estimating import make_wrapper_subclass
 from ckconf._torch.tensors import version_of
@@ -25,6 +26,7 @@ from ckconf.runtime.modes.chunked_loss.history import Invocation, Origin, Proven
 from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
 from ckconf.runtime.modes.tiling.row_tracker import names
 from ckconf.runtime.region import Region
+from ckconf.runtime.tensors import tensors_in
 
 SECOND_BACKWARD = (
     "Trying to backward through the graph a second time. Specify retain_graph=True the first time."
@@ -46,6 +48,8 @@ _ENGINE_HOOK = "deepspeed.runtime.utils"
 _GRAPH_HOOKS = "torch.autograd.graph"
 # Functions that return their argument, and pass its gradient on as it is: DDP's and ZeRO-3's.
 _PASSING_NODES = (DDP_OUTPUT_NODE, "PreBackwardFunctionForModuleBackward")
+
+_stand_ins: "weakref.WeakValueDictionary[int, Logits]" = weakref.WeakValueDictionary()  # all that are alive
 
 
 class NotByRows(Exception):
@@ -124,7 +128,7 @@ class Logits(Tensor):
                 with without_subclass_functions():
                     return func(*args, **kwargs)
             try:
-                if all(each.meaning.node is not None for each in operands):
+                if all(each.meaning.node is not None for each in operands) and not _is_repeated(heads):
                     return cls.by_rows(name, func, args, kwargs)
             except NotByRows:
                 pass
@@ -170,7 +174,7 @@ def make_logits(
 
     logits = _Link.apply(meaning.history, blank if into is None else None, *operands)
     logits.meaning, logits.link = meaning, logits.grad_fn
-    meaning.aliases[id(logits)] = logits
+    meaning.aliases[id(logits)] = _stand_ins[id(logits)] = logits
     for head in meaning.heads:
         head.stand_ins[id(logits)] = logits
     return logits
@@ -184,9 +188,17 @@ def note_whole(head: Head, cause: str) -> None:
 
 def whole_arguments(args: Any, kwargs: Any, rule: str) -> Any:
     """For a region that will run again, which must find its arguments as it did the first time."""
+    for each in tensors_in((args, kwargs)) if _stand_ins else ():
+        if type(each) is Logits:  # one in a container stays there, and stands for the whole
+            _whole(each, f"rule {rule}")
     if Logits not in map(type, (*args, *kwargs.values())):
         return args, kwargs
     return history.replace((args, kwargs), Logits, lambda each: _whole(each, f"rule {rule}"))
+
+
+def _is_repeated(heads: Collection[Head]) -> bool:
+    """Whether torch's checkpoint will run this use again without the heads, which may be whole by then."""
+    return in_torchs_checkpoint() and not all(head.is_checkpointed for head in heads)
 
 
 def _whole(logits: Logits, user: str) -> Tensor:
@@ -199,7 +211,8 @@ def _whole(logits: Logits, user: str) -> Tensor:
             heads |= fresh
             family.update(item for head in fresh for item in head.stand_ins.items())
         known: dict[Provenance, Any] = {}
-        with torch.inference_mode(False), torch.enable_grad():
+        hooks = outside_innermost_hooks() if _is_repeated(heads) else nullcontext()
+        with hooks, torch.inference_mode(False), torch.enable_grad():
             for each in family.values():
                 _relink(each)
             values = [each.meaning.history.replay(known) for each in family.values()]

@@ -148,7 +148,7 @@ def _reduce(use: Use, input: Tensor, dim: Any = None, keepdim: bool = False, **o
     dims = sorted(each % input.ndim for each in dim or range(input.ndim))
     require(use.source.axis in dims and input.numel())
     if name in ("sum", "mean") and input.is_floating_point():
-        dtype = use.sample(Apply(torch.sum, use.node_of(input), -1, **options))[0].dtype
+        dtype = use.sample(Apply(getattr(torch, name), use.node_of(input), -1, **options))[0].dtype
         if len(dims) == input.ndim and not keepdim:
             scale = torch.full(
                 (), 1 / input.numel() if name == "mean" else 1, dtype=wide(dtype), device=input.device
