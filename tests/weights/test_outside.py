@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, load_model, save_file, save_model
 from torch import nn
@@ -238,6 +238,7 @@ OPS = {
     "contiguous": lambda x: x.contiguous(),
     "as integers": lambda x: x.view(torch.int32).view(torch.float32),
     "data": lambda x: x.data,
+    "type_as": lambda x: x.type_as(torch.ones(1)),
     "add_": lambda x: x.add_(1),
     "out": lambda x: torch.neg(x, out=x),
     "setitem": lambda x: (x.__setitem__(0, 3.0), x)[1],
@@ -248,6 +249,7 @@ OPS = {
 
 
 @settings(max_examples=60)
+@example(names=["data", "type_as", "add_"], is_inference=True)
 @given(names=st.lists(st.sampled_from(list(OPS)), max_size=5), is_inference=st.booleans())
 def test_any_chain_of_views_and_writes_is_that_of_a_plain_tensor(link, names, is_inference):
     results = []
@@ -262,3 +264,16 @@ def test_any_chain_of_views_and_writes_is_that_of_a_plain_tensor(link, names, is
             weight.part.release()
         results.append([x.stride(), x.tolist(), weight.tolist(), weight._version])
     assert results[0] == results[1]
+
+
+def test_a_first_call_may_be_under_torch_func(store):
+    def by_sample(model):
+        weights = {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
+        gradient = torch.func.grad(lambda given, x: torch.func.functional_call(model, given, x).sum())
+        return torch.vmap(gradient, (None, 0))(weights, torch.ones(3, 8))
+
+    blocks = (nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)) for _ in range(2))
+    model = copy.deepcopy(plain := nn.Sequential(*blocks))
+    ckconf.apply(model, {"rules": {"blocks": {"match": {"name": r"\d"}, "offload_weights": store}}})
+    with pytest.warns(ckconf.CkconfWarning, match="torch.func"):
+        assert_same(by_sample(model), by_sample(plain))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.estimating import inner_tensors
+from ckconf._torch.tensors import has_storage
 from ckconf.runtime.tensors import is_offloaded, is_wrapper
 
 # Norms and biases are a thousandth of a model, and hand-written kernels often take their addresses.
@@ -76,6 +77,7 @@ def is_movable(tensor: Tensor) -> bool:
         and tensor.device.type in ("cpu", "cuda")
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
         and tensor.numel() > 0
+        and has_storage(tensor)
         and tensor.untyped_storage().nbytes() > 0
     )
 

@@ -31,7 +31,7 @@ from ckconf.runtime.offload.extents import view
 from ckconf.runtime.residency.offloaded.pager import Pager, Part, Weight, is_any_running
 from ckconf.runtime.residency.offloaded.pinned import bytes_of
 from ckconf.runtime.residency.offloaded.stepping import is_stepping
-from ckconf.runtime.tensors import duplicate, unseen
+from ckconf.runtime.tensors import duplicate, storage_of, unseen
 
 _CPU = torch.device("cpu")
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -357,11 +357,19 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
         if facts.family == "collective" and isinstance(work := flat_results(result)[-1], torch.ScriptObject):
             wait_for_collective(work)  # it runs on another stream or thread, which the pager does not follow
     if not written:
+        # In inference mode `type_as` and its like arrive whole, and may return the copy itself.
+        is_composite = torch.is_inference_mode_enabled() and not facts.is_custom and may_decompose(facts.op)
+        if is_composite and not _storages(flat_results(result)).isdisjoint(_storages(copies.values())):
+            return decomposed_view(facts.op, args, kwargs)
         return result
     for key, tensor in written.items():
         if copies[key].shape != tensor.shape:  # an `out=` of another size
             tensor.data = copies[key].clone()
     return restored(result, {id(copies[key]): tensor for key, tensor in written.items()})
+
+
+def _storages(values: Iterable[Any]) -> set[torch.UntypedStorage | None]:
+    return {storage_of(each) for each in values if isinstance(each, Tensor)} - {None}
 
 
 def _after_op(pager: Pager, parts: list[Part]) -> None:
