@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.missing import WEIGHTS, needed_for, private_or
+from ckconf._torch.tensors import hidden_from_modes
 
 StreamKey = tuple[int, int, int]  # the stream's id, and its device's index and type
 
@@ -29,6 +30,14 @@ def stream_key(tensor: Tensor) -> StreamKey | None:
 
 def stream_with(key: StreamKey) -> Any:
     return torch.cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
+
+
+def wait_to_read(tensor: Tensor, earlier: StreamKey) -> None:
+    """Make it safe for the current stream to read a tensor that another may be writing, or may free."""
+    if (key := stream_key(tensor)) is not None and key != earlier:
+        (stream := stream_with(key)).wait_stream(stream_with(earlier))
+        with hidden_from_modes():
+            tensor.record_stream(stream)
 
 
 def on_stream(key: StreamKey | None) -> AbstractContextManager[Any]:

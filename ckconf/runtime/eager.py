@@ -148,6 +148,9 @@ def _read_code(region: Region, module: nn.Module) -> None:
     with suppress(LazyParameters):
         walk.add([("", module)])
     region.habits.takes_data, region.habits.calls_cached = walk.takes_data, bool(walk.caches)
+    region.habits.joins_streams = walk.names_any("wait_stream", "wait_event", "synchronize") or any(
+        isinstance(value, torch.Stream) for each in module.modules() for value in vars(each).values()
+    )
     region.habits.has_fast_paths = any(isinstance(each, FAST_LAYERS) for each in module.modules())
 
 

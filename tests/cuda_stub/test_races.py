@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from torch import nn
 
+import ckconf
 from benchmarks.races import POLICIES, SETTINGS, races, train
 from ckconf._torch import flat_sharding
 from ckconf.devices.link import Link
 from ckconf.runtime.offload import disk, host
 from ckconf.runtime.saved import values
+from tests.cuda_stub.timeline import Timeline
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
@@ -28,6 +31,37 @@ def case(setting, policy):
 @pytest.mark.parametrize(("setting", "policy"), [case(*pair) for pair in sorted(PAIRS)])
 def test_no_race(stub, setting, policy):
     assert races(setting, policy) == {}
+
+
+class Overlapping(nn.Module):
+    """Runs a branch on a side stream, and joins that after the last op that saves a tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.side = torch.cuda.Stream()
+        self.beside, self.mlp = (nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16)) for _ in "ab")
+        self.register_buffer("mean", torch.zeros(16))
+
+    def forward(self, x):
+        self.side.wait_stream(main := torch.cuda.current_stream())
+        with torch.cuda.stream(self.side):
+            beside = self.beside(x)
+            self.mean.lerp_(x.detach().mean(0), 0.1)
+        x.record_stream(self.side)
+        output = self.mlp(x)
+        main.wait_stream(self.side)
+        beside.record_stream(main)
+        return x + output + beside
+
+
+@pytest.mark.parametrize("mode", ["full", "reentrant", "selective"])
+def test_no_race_with_a_branch_that_is_joined_last(stub, mode):
+    with Timeline("h100") as timeline:
+        model = nn.Sequential(nn.Linear(16, 16), Overlapping(), Overlapping()).cuda()
+        ckconf.apply(model, {"rules": {"blocks": {"match": {"name": "[12]"}, "mode": mode}}})
+        for _ in range(5):
+            model(torch.randn(32, 16, device="cuda")).square().mean().backward()
+    assert not timeline.races
 
 
 def without_waits_of(monkeypatch, owner, name):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ckconf._torch.autograd import is_result_of_latest_kernel, next_node_number
+from ckconf._torch.streams import StreamKey, stream_key, wait_to_read
 from ckconf._torch.tensors import tensors_sharing
 from ckconf.runtime.replay import noise
 from ckconf.runtime.replay.fingerprint import Fingerprint, differing, fingerprint
@@ -48,6 +49,7 @@ class FirstRunRecord(RunRecord):
         super().__init__()
         self.needs_grad: set[int] = set()
         self._in_use: dict[Any, dict[int, Tensor]] = {}  # by storage
+        self._streams: dict[int, StreamKey | None] = {}  # on which each was saved
         self._node_of: dict[int, int] = {}
         self._saved_their_result: set[int] = set()
 
@@ -57,6 +59,7 @@ class FirstRunRecord(RunRecord):
                 self._read(storage)
         storage = tensor.untyped_storage() if is_strided(tensor) else None
         self._in_use.setdefault(storage, {})[place] = alias(tensor)
+        self._streams[place] = stream_key(tensor)
         if not tensor.requires_grad:
             self._node_of[place] = next_node_number()
             return
@@ -82,7 +85,10 @@ class FirstRunRecord(RunRecord):
         return record
 
     def _read(self, storage: Any) -> None:
-        self.saved.update(_measure_each(self._in_use.pop(storage)))
+        for place, tensor in (tensors := self._in_use.pop(storage)).items():
+            if (stream := self._streams.pop(place)) is not None:
+                wait_to_read(tensor, stream)
+        self.saved.update(_measure_each(tensors))
 
 
 def _measure_each(tensors: Mapping[int, Tensor]) -> dict[int, Fingerprint | None]:

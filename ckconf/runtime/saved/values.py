@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.autograd import after_backward, graph_is_retained, in_backward, outside_batched_backward
-from ckconf._torch.streams import StreamKey, stream_key, stream_with
-from ckconf._torch.tensors import hidden_from_modes, version_of
+from ckconf._torch.streams import StreamKey, stream_key, wait_to_read
+from ckconf._torch.tensors import version_of
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.tensors import version_witness
 from ckconf.runtime.undo import mark, replaying, undo_since
@@ -73,11 +73,8 @@ class Value:
             _make(self)
         tensor = self.tensor if self.held is None else self.held.get()
         assert tensor is not None
-        if self.stream is not None and (key := stream_key(tensor)) not in (self.stream, None):
-            stream = stream_with(key)  # type: ignore[arg-type]
-            stream.wait_stream(stream_with(self.stream))
-            with hidden_from_modes():
-                tensor.record_stream(stream)
+        if self.stream is not None:
+            wait_to_read(tensor, self.stream)
         return tensor
 
 
