@@ -6,10 +6,13 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.missing import ESTIMATES, needed_for, private
+from ckconf._torch.missing import ESTIMATES, explained, needed_for
 
-# The owner and the name of what `torch.save` opens its file with, in C++.
-ARCHIVE_WRITER = private("torch._C", ESTIMATES), "PyTorchFileWriter"
+
+@explained(ESTIMATES)
+def archive_writer() -> tuple[Any, str]:
+    """The owner and the name of what `torch.save` opens its file with, in C++."""
+    return torch._C, torch._C.PyTorchFileWriter.__name__
 
 
 @needed_for(ESTIMATES)

@@ -10,7 +10,6 @@ from ckconf._torch import flat_sharding
 from ckconf.devices.link import Link
 from ckconf.runtime.offload import disk, host
 from ckconf.runtime.saved import values
-from tests.cuda_stub.timeline import Timeline
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow]
 
@@ -56,6 +55,8 @@ class Overlapping(nn.Module):
 
 @pytest.mark.parametrize("mode", ["full", "reentrant", "selective"])
 def test_no_race_with_a_branch_that_is_joined_last(stub, mode):
+    from tests.cuda_stub.timeline import Timeline
+
     with Timeline("h100") as timeline:
         model = nn.Sequential(nn.Linear(16, 16), Overlapping(), Overlapping()).cuda()
         ckconf.apply(model, {"rules": {"blocks": {"match": {"name": "[12]"}, "mode": mode}}})

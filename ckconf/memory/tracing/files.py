@@ -14,7 +14,7 @@ from importlib.util import find_spec
 from sys import stdlib_module_names
 from typing import Any
 
-from ckconf._torch.copying import ARCHIVE_WRITER
+from ckconf._torch.copying import archive_writer
 from ckconf.memory.tracing.namespaces import is_users
 
 _CHANGES = ("link", "mkdir", "remove", "rename", "replace", "rmdir", "symlink", "truncate", "unlink")
@@ -31,7 +31,7 @@ def diversions(is_traced: Callable[[], bool]) -> Iterator[tuple[Any, str, Callab
         *((owner, "open", _open_nothing) for owner in (builtins, io)),
         *((os, name, _skip) for name in _CHANGES),
         (os, "open", _open_no_descriptor),
-        (*ARCHIVE_WRITER, _open_no_archive),
+        (*archive_writer(), _open_no_archive),
     ]
     if find_spec("safetensors") is not None:  # it opens its files in Rust
         writers.append((import_module("safetensors.torch"), "save_file", _skip))
