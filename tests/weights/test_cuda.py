@@ -244,8 +244,9 @@ def test_weights_that_are_cast_around_each_call_leave_no_copies_on_the_device():
         layer.to(dtype)
 
     x = torch.ones(4, 512, device="cuda", requires_grad=True)
+    allocated()
     nn.functional.linear(x, x, x[0, :4]).sum().backward()
-    start = allocated()
+    workspace = torch.cuda.max_memory_allocated() - (start := allocated())  # cuBLAS's, where it is not kept
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(64)))
     model.requires_grad_(False).to("cuda", torch.float16)
     whole = allocated() - start
@@ -258,7 +259,7 @@ def test_weights_that_are_cast_around_each_call_leave_no_copies_on_the_device():
     allocated()
     for _ in range(2):
         model(x).sum().backward()
-    assert torch.cuda.max_memory_allocated() - start < whole / 2
+    assert torch.cuda.max_memory_allocated() - start - workspace < whole / 2
 
 
 def test_copies_that_do_not_block_have_no_race_with_the_host(stub, stub_reads):
