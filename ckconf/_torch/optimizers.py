@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -90,8 +90,13 @@ def owners_of_gradients(tensors: Collection[Tensor]) -> list[tuple[Tensor, Tenso
     if not (held := {id(each) for each in plain if each._use_count() > 1 + views[id(each)]}):
         return []
     found = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and not is_fake(each)]
+    owners = []
     with hidden_from_modes():
-        return [(each, each.grad) for each in found if each.is_leaf and id(each.grad) in held]
+        for each in found:
+            with suppress(RuntimeError):  # for a view whose history a write to its base has made void
+                if each.is_leaf and (gradient := each.grad) is not None and id(gradient) in held:
+                    owners.append((each, gradient))
+    return owners
 
 
 def has_ranks() -> bool:

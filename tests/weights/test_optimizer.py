@@ -13,6 +13,7 @@ from torch import nn, optim
 
 import ckconf
 from benchmarks.harness import assert_same, differences, observe, seed
+from ckconf._torch.optimizers import owners_of_gradients
 from ckconf.runtime import regions
 from ckconf.runtime.residency.offloaded import Offloaded, host_ops
 from ckconf.runtime.residency.offloaded.homes import Pinned
@@ -388,6 +389,16 @@ def test_remove_brings_everything_back_even_between_forward_and_backward(weights
     assert_same(*found)
     tensors = [*state_of(optimizer), *model.parameters(), *(each.grad for each in model.parameters())]
     assert {type(each) for each in tensors} == {torch.Tensor, nn.Parameter}
+
+
+def test_the_search_for_a_gradients_owner_passes_over_a_view_that_autograd_refuses():
+    base = torch.ones(4)
+    stale, _ = base.chunk(2)
+    base.add_(weight := torch.ones(4, requires_grad=True))
+    weight.grad = torch.ones(4)
+    assert [id(owner) for owner, _ in owners_of_gradients([weight.grad])] == [id(weight)]
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        stale.sum()
 
 
 def test_trained_weights_wait_in_memory_and_frozen_ones_on_disk_until_they_are_thawed(link):
