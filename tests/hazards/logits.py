@@ -252,6 +252,7 @@ def strides_after_a_transpose():
             by_class.softmax(1),
             by_class.topk(3, 1).values,
             by_class.gather(1, LABELS.view(2, 1, -1).expand(2, 2, -1)),
+            by_time[..., [9, 0, 0]],
         ]
         loss = sum(each.square().mean() for each in results)
         loss.backward()

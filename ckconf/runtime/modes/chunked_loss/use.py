@@ -106,7 +106,7 @@ class Use:
         args, kwargs = history.replace((self.args, self.kwargs), Tensor, _miniature)
         try:
             return _axes_by_stride(self.function(*args, **kwargs))
-        except RuntimeError as error:
+        except (RuntimeError, IndexError) as error:
             raise NotByRows from error
 
     def layout(self) -> Tensor:
