@@ -66,8 +66,9 @@ def test_full_peaks_no_higher_than_torchs_checkpoint(x):
             return checkpoint(super().forward, x, use_reentrant=False)
 
     ours, theirs = chain(8), Chain(8, WIDTH, Bare)
-    train(ours, x, 2)
-    train(theirs, x, 2)
+    for each in (ours, theirs):
+        train(each, x, 2)
+        each.zero_grad()  # the profiler counts the freeing of an older tensor only by chance
     assert peak_of(lambda: train(ours, x)) <= peak_of(lambda: train(theirs, x))
 
 
