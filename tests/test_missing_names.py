@@ -49,6 +49,7 @@ def stopped_without(*paths):
     return {path: set(errors) for path, errors in stopped.items()}
 
 
+@pytest.mark.slow
 def test_a_missing_name_stops_only_its_own_feature():
     assert stopped_without(*SAMPLE) == SAMPLE
 

@@ -61,6 +61,7 @@ def test_a_target_says_whether_the_step_fits(ckconf):
     assert roomy.json["estimated_reserved_bytes"] < asked["estimated_reserved_bytes"]
 
 
+@pytest.mark.slow
 def test_training_on_a_cpu_is_held_to_the_policys_card(train):
     stopped = train(*SMALL, "ckpt=none", "ckpt.validate.fits=t4", "ckpt.validate.reserve=13.55GiB", status=1)
     assert "does not fit the t4" in stopped["error"] and stopped["fits"] is False and not stopped["warnings"]

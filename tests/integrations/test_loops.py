@@ -78,6 +78,7 @@ def train(model, optimizer, order, rows=256, device="cpu"):
 
 
 @pytest.mark.parametrize("order", ["fbsz", "zfbs", "fzbs", "fbfbsz", "fbs0", "f0bs"])
+@pytest.mark.slow
 def test_the_estimate_has_the_gradients_that_the_loop_keeps(order):
     model = network()
     optimizer = torch.optim.SGD(model.parameters())
@@ -102,6 +103,7 @@ def test_a_step_with_a_late_zero_grad_has_the_work_of_one():
 
 
 @pytest.mark.parametrize(("clears", "deletes"), [(True, False), (False, False), (True, True)])
+@pytest.mark.slow
 def test_evaluation_counts_what_training_has_left_and_no_more(clears, deletes):
     model = network()
     optimizer = torch.optim.AdamW(model.parameters())

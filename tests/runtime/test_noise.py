@@ -122,6 +122,7 @@ def test_selective_refuses_an_unseen_write_however_small(factor, steps):
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.slow
 def test_noise_is_accepted_by_the_samples_of_a_long_run(rule, dtype):
     assert trained(noisy(), rule, dtype, steps=15).stem.weight.grad.isfinite().all()
 
