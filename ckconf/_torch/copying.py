@@ -29,12 +29,6 @@ def gradient_hooks(tensor: torch.Tensor) -> Iterator[tuple[Callable[..., Any], A
         yield torch.Tensor.register_post_accumulate_grad_hook, hook
 
 
-def hook_tables(tensor: torch.Tensor) -> list[dict[int, Any]]:
-    """Those of a leaf's gradient hooks. It has none until the first is registered."""
-    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return [table for table in tables if table is not None]
-
-
 def scripted_copy(module: Any) -> tuple[Any, dict[str, Any], Callable[[str, Any], None]] | None:
     """Of a TorchScript module: a shallow copy, the parts that C++ holds, and a function to replace one."""
     if type(vars(module).get("_c")).__name__ != "ScriptModule":

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ckconf._torch.copying import hook_tables
+from ckconf._torch.autograd import gradient_hooks_of
 from ckconf._torch.estimating import versions_kept
 from ckconf._torch.sharding import fsdp_at_rest, reducers_kept_in_step, reshard
 from ckconf.memory.draws import random_state_kept
@@ -63,7 +63,7 @@ def _keep_data(stack: ExitStack, value: Any) -> None:
 def _put_back(holdings: Holdings, modules: list[nn.Module]) -> Iterator[None]:
     leaves = [(tensor, tensor.grad) for tensor in holdings.tensors if tensor.is_leaf]
     flags = [(leaf, leaf.requires_grad) for leaf, _ in leaves]
-    hooks = {id(table): dict(table) for leaf, _ in leaves for table in hook_tables(leaf)}
+    hooks = [(table, dict(table)) for leaf, _ in leaves for table in gradient_hooks_of(leaf)]
     # An expanded tensor cannot be written to, by the step or by us.
     writable = [
         part
@@ -93,9 +93,10 @@ def _put_back(holdings: Holdings, modules: list[nn.Module]) -> Iterator[None]:
         for leaf, requires_grad in flags:
             if leaf.is_leaf and leaf.requires_grad != requires_grad:
                 leaf.requires_grad = requires_grad
-            for table in hook_tables(leaf):
+            for table in gradient_hooks_of(leaf):
                 table.clear()
-                table.update(hooks.get(id(table), {}))
+        for table, earlier in hooks:
+            table.update(earlier)
 
 
 def _gradients_in_buckets(modules: list[nn.Module]) -> list[torch.Tensor]:

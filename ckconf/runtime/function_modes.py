@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from ckconf._torch.ops import without_function_modes
 from ckconf._torch.settings import function_mode_of, remove_function_modes
 from ckconf.runtime.call import Call, Forward
 from ckconf.runtime.tensors import tensors_in
@@ -43,11 +44,10 @@ def run_with_fast_paths(run: Callable[[Call], Any], call: Call) -> Any:
 def _forward_unwatched(layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     if layer.training:
         return forward(*args, **kwargs)
+    with without_function_modes():
+        tensors = (*tensors_in((args, kwargs)), *layer.parameters())
+        makes_graph = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     with Undo() as undo:
-        with Undo() as looking:
-            remove_function_modes(_PACKAGE, looking.callback)
-            tensors = (*tensors_in((args, kwargs)), *layer.parameters())
-            makes_graph = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         if not makes_graph:
             remove_function_modes(_PACKAGE, undo.callback)
         return forward(*args, **kwargs)

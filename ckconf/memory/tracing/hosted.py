@@ -4,7 +4,7 @@ Where CPU tensors stand for a GPU's, `to(device)` moves nothing. So the copy's h
 ledger sees. diffusers' are given them on a GPU too, since its own would pin memory and read files.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,12 +21,6 @@ def accelerate_offloads(module: nn.Module) -> list[Any]:
     """The module's hooks that leave its weights on the meta device between calls."""
     hook = vars(module).get("_hf_hook")
     return [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
-
-
-def learns_prefetching(modules: Iterable[nn.Module]) -> bool:
-    """Whether diffusers has yet to see a forward, after which it loads each group during the one before."""
-    registries = (vars(module).get("_diffusers_hook") for module in modules)
-    return any("lazy_prefetch_group_offloading" in getattr(each, "hooks", ()) for each in registries)
 
 
 def follow_offloading(tracer: Tracer, paths: Mapping[nn.Module, str]) -> list[Tensor]:

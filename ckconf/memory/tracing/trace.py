@@ -22,13 +22,13 @@ from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
 from ckconf.memory.step import run_step
 from ckconf.memory.tracing.fake_model import FakeModel, label_weights
-from ckconf.memory.tracing.hosted import learns_prefetching
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ROOT
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import TracedOp
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 from ckconf.runtime.replay.comparison import unchecked_save_listeners
+from ckconf.runtime.residency.hooks import learns_prefetching
 
 _MOST_STEPS = 3
 # Autograd and the regions call these far more often in a trace than in a real step.

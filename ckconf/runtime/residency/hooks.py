@@ -156,6 +156,11 @@ def diffusers_groups(modules: Iterable[nn.Module]) -> dict[Any, nn.Module]:
     return {hook.group: module for module in modules if _is_active(hook := _diffusers_hook(module))}
 
 
+def learns_prefetching(modules: Iterable[nn.Module]) -> bool:
+    """Whether diffusers has yet to see a forward, after which it loads each group during the one before."""
+    return any(_diffusers_hook(module, "lazy_prefetch_group_offloading") is not None for module in modules)
+
+
 def onload_device(group: Any) -> torch.device:
     """Where diffusers brings the group's weights. The CPU, if that is a GPU and there is none."""
     if (device := torch.device(group.onload_device)).type != "cuda":

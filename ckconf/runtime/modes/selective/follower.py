@@ -96,13 +96,12 @@ class Follower(TorchFunctionMode):
         if compiler_is_tracing():
             return function(*args, **kwargs)
         recorder = self._leave_route(event)
-        if inside_function_transform():  # whose tensors have no storage, though its ops' do
-            recorder.forgo_route()
-            if self._route is None:
-                return function(*args, **kwargs)
         if self._route is not None:
             with OpMode(self._tape, recorder):
                 return function(*args, **kwargs)
+        if inside_function_transform():  # whose tensors have no storage, though its ops' do
+            recorder.forgo_route()
+            return function(*args, **kwargs)
         recorder.begin_function(function, args, kwargs)
         result = None
         try:
