@@ -1,5 +1,6 @@
 """Buffers that forward writes."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -87,6 +88,24 @@ def large_buffer_written_through_data():
 @case
 def large_buffer_first_written_late():
     return Case(Net(mlp(Queue(4))), "block", plain_step, "the writes begin after the first steps")
+
+
+@case
+def buffer_written_through_numpy():
+    def count(self, x):
+        self.calls.numpy()[:] += 1
+        return x.sin()
+
+    return around(count, "no op shows the write", calls=torch.zeros(D))
+
+
+@case
+def buffer_written_through_an_array():
+    def count(self, x):
+        np.asarray(self.calls)[:] += 1
+        return x * self.calls.clone()
+
+    return around(count, "no op shows the write", calls=torch.zeros(D))
 
 
 @case

@@ -34,6 +34,7 @@ from ckconf.runtime.undo import Undo
 
 _ATTEMPTS = 4  # to find a moment in which no other thread draws random numbers
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
 class KeepsTensors(Untileable):
@@ -87,6 +88,8 @@ class _Watching(TorchFunctionMode):
             getattr(hooks[0], "__self__", 0), _Trace | Packer
         ):
             raise Untileable("it has saved-tensor hooks of its own, as torch's checkpoint does")
+        if function in _EXPORTS and not isinstance(args[0], Blank):
+            raise Untileable("it hands a tensor's memory to NumPy or the like, where no write would be seen")
         if function in _BACKWARDS:
             raise Untileable("its forward has a backward of its own")
         if getattr(function, "__name__", "") == "__set__" and not self._is_cast(*args):
