@@ -107,6 +107,19 @@ def test_an_optimizer_gets_plain_weights_that_stay_so():
     assert len(away(model)) == MATRICES - 2 and not away(model.blocks[0])
 
 
+def test_a_model_that_has_an_optimizer_can_be_cast_by_swapping():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        with ckconf.loading(policy("disk")):
+            model = stack()
+            model.blocks[0].requires_grad_()
+            optimizer = torch.optim.SGD(model.parameters())
+            model.bfloat16()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert {each.dtype for each in optimizer.param_groups[0]["params"]} == {torch.bfloat16}
+
+
 def test_ddp_averages_the_gradients_of_weights_that_were_held(tmp_path):
     with ckconf.loading(policy("disk")):
         model = stack()

@@ -18,7 +18,6 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ckconf._torch.arriving import (
     Convert,
@@ -62,7 +61,8 @@ class Arrivals:
         self._holders: dict[Kind, Holder] = {}
         self._arrived: dict[tuple[weakref.ref[nn.Module], str], None] = {}
         self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._trained = WeakIdKeyDictionary()  # that an optimizer has, and that stay
+        # Their trained weights stay. torch cannot swap a weight that has a weak reference of its own.
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._conversion = _Conversion()
         self._lock = threading.RLock()  # diffusers loads shards in threads
 
@@ -169,7 +169,7 @@ class Arrivals:
             original(optimizer, *args, **kwargs)
             if not self._destinations.may_hold_trained:
                 weights = [each for each in optimizer.param_groups[-1]["params"] if not is_fake(each)]
-                self._trained.update((each, None) for each in weights if each.requires_grad)
+                self._optimizers.add(optimizer)
                 bring_back_trained(weights)
 
         return add_param_group
@@ -191,7 +191,9 @@ class Arrivals:
         if not self._arrived or is_any_running():
             return
         with self._lock:
-            found = {key: each for key in self._arrived if (each := self._movable(*key)) is not None}
+            groups = (group for each in self._optimizers for group in each.param_groups)
+            trained = {id(each) for group in groups for each in group["params"] if each.requires_grad}
+            found = {key: each for key in self._arrived if (each := self._movable(*key, trained)) is not None}
             self._arrived = dict.fromkeys(found)
             unique = {id(tensor): tensor for _, tensors in found.values() for tensor in tensors}
             ours = Counter(
@@ -209,13 +211,15 @@ class Arrivals:
                 if whole := _with_all_their_aliases(list(weights.values())):
                     offload(whole, self._holder(store), expected=self._destinations.expected_bytes)
 
-    def _movable(self, reference: weakref.ref[nn.Module], name: str) -> tuple[nn.Module, list[Tensor]] | None:
+    def _movable(
+        self, reference: weakref.ref[nn.Module], name: str, trained: set[int]
+    ) -> tuple[nn.Module, list[Tensor]] | None:
         if (module := reference()) is None or module in _with_policy or other_owner_of(module):
             return None
         if isinstance(module, nn.RNNBase):  # it is about to put its weights into one buffer for cuDNN
             return None
         weight = own_parameters(module).get(name)
-        if weight is None or weight in self._trained or hasattr(weight, "device_mesh"):
+        if weight is None or id(weight) in trained or hasattr(weight, "device_mesh"):
             return None
         tensors = tensors_of(weight) if self._is_new(weight, None) else []
         return (module, tensors) if tensors and not any(map(is_offloaded, tensors)) else None
