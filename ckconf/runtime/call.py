@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from torch import nn
 
 from ckconf.runtime.region import Region
+from ckconf.runtime.residency.interface import Residency
 from ckconf.runtime.saved.holding import Keeper
 
 Forward = Callable[..., Any]
@@ -17,6 +18,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     keeper: Keeper  # takes whatever the call holds for backward
+    residency: Residency | None  # what moves the module's weights
 
     def run(self) -> Any:
         return self.forward(*self.args, **self.kwargs)

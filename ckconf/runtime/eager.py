@@ -69,7 +69,7 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
     try:
         if not mode.takes_logits:
             args, kwargs = whole_arguments(args, kwargs, region.spec.rule)
-        call = Call(module, forward, args, kwargs, keeper)
+        call = Call(module, forward, args, kwargs, keeper, residency_of(module))
         is_watched = region.habits.takes_data and function_mode_of(DataWatcher) is None
         is_compiled = region.spec.compile and not mode.makes_tiles
         run_call = mode.run
@@ -77,7 +77,7 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
             run_call = partial(run_with_fast_paths, run_call)
         run = partial(run_compiled, mode, call, run_call) if is_compiled else partial(run_call, call)
         run = partial(_run_watched, run) if is_watched else run
-        residency = residency_of(module) if mode.repeats_forward else None
+        residency = call.residency if mode.repeats_forward else None
         output = (
             run() if residency is None else residency.run_whole(module, [*tensors_in((args, kwargs))], run)
         )

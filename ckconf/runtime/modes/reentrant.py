@@ -45,7 +45,6 @@ from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.snapshot import Purpose, Snapshot
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.weights import hook_keys, remove_new_hooks
-from ckconf.runtime.residency import residency_of
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import is_strided, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
@@ -223,7 +222,7 @@ class Reentrant(Full):
     def snapshot(self, call: Call) -> Snapshot:
         if self.region.habits.communicates:
             self.give_way("it communicates with other ranks, and one rank's checks may repeat a call")
-        if (residency := residency_of(call.module)) is not None and residency.swaps:
+        if call.residency is not None and call.residency.swaps:
             self.give_way("its weights are swapped in for each use")
         return Snapshot(self.region, call, Purpose.ROLL_BACK if self.may_reenter else Purpose.REPLAY)
 

@@ -22,7 +22,7 @@ from ckconf.runtime.replay.replaced import TensorAttribute, is_worth_dropping
 from ckconf.runtime.replay.schedule import CallCheck, argument_structure
 from ckconf.runtime.replay.walk import CallWalk, Found
 from ckconf.runtime.replay.weights import RefusingReads, Weights
-from ckconf.runtime.residency import parts_left_whole, residency_of
+from ckconf.runtime.residency import parts_left_whole
 from ckconf.runtime.residency.hooks import cast_back_later
 from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import (
@@ -58,7 +58,7 @@ class Snapshot:
             habits.written.update([path] * (version_of(witness) != version))
         walk = CallWalk.of(call, in_bulk=is_plain and keeper.is_idle and not habits.written)
         tensors = [entry[0] for entry in walk.found]
-        self.residency, self._has_weights = residency_of(call.module), False
+        self.residency, self._has_weights = call.residency, False
         self._whole_parts = parts_left_whole(call.module)
         self.weights_swap = self.residency is not None and self.residency.swaps
         if self.weights_swap:  # between its uses, one may be on the meta device

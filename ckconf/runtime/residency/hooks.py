@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ckconf._torch.modules import modules_in
 from ckconf.runtime.residency.interface import Residency, note_use
 from ckconf.runtime.undo import Undo
 
@@ -30,7 +31,7 @@ class AccelerateHooks(Residency):
     swaps = True
 
     def moves(self, module: nn.Module) -> bool:
-        return "accelerate.hooks" in sys.modules and any(map(_accelerates_hook, module.modules()))
+        return "accelerate.hooks" in sys.modules and any(map(_accelerates_hook, modules_in(module)))
 
     def bring(self, module: nn.Module, undo: Undo) -> None:
         """Nothing to do. Where the hook is outside the wrapper, the snapshot holds the weights it loaded."""
@@ -86,7 +87,7 @@ class DiffusersHooks(Residency):
             return False
         if _diffusers_hook(module) is not None:  # a copy of a model has had no `install`
             note_parents(module)
-        return bool(_hooks_around(module)) or any(map(_diffusers_hook, module.modules()))
+        return bool(_hooks_around(module)) or any(map(_diffusers_hook, modules_in(module)))
 
     def bring(self, module: nn.Module, undo: Undo) -> None:
         if next(module.parameters(), None) is None:
@@ -131,7 +132,7 @@ def _diffusers_hook(module: nn.Module, name: str = "group_offloading") -> Any:
 def cast_back_later(module: nn.Module, undo: Undo) -> None:
     """diffusers' layerwise casting widens a layer's weights for its forward, in which a replay may stop."""
     if "diffusers.hooks.layerwise_casting" in sys.modules:
-        for each in module.modules():
+        for each in modules_in(module):
             if (hook := _diffusers_hook(each, "layerwise_casting")) is not None:
                 undo.callback(hook.post_forward, each, None)
 

@@ -106,12 +106,12 @@ class TapeCall(Packer):
     _routes: Routes | None = None
 
     def __init__(self, mode: "Selective", call: Call) -> None:
-        region, (module, _, args, kwargs, keeper) = mode.region, call
+        region, (module, _, args, kwargs, keeper, residency) = mode.region, call
         inputs = list(tensors_in((args, kwargs)))
         self.region = region
         self.in_replay = keeper.in_replay
         self._keeper = keeper
-        self._call = RecipeOwner(region, module)
+        self._call = RecipeOwner(region, module, residency)
         self._tape = tape = Tape(self._call, module)
         self._running: list[str] = []  # of the submodules that `keep` names
         # Then every run must hold the same, whichever saved tensors die before it ends.

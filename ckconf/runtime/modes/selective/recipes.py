@@ -15,7 +15,7 @@ from ckconf.graph.ops import flat_results
 from ckconf.runtime.region import Region, ReplayOf
 from ckconf.runtime.replay.probe import OffloadedCopy
 from ckconf.runtime.replay.settings import OpSettings
-from ckconf.runtime.residency import residency_of
+from ckconf.runtime.residency.interface import Residency
 from ckconf.runtime.saved.dropping import offers_outputs, withdraw_offers
 from ckconf.runtime.saved.values import Value, View
 from ckconf.runtime.spec import KeptOps
@@ -26,9 +26,9 @@ from ckconf.runtime.undo import Undo
 class RecipeOwner:
     """What the steps of one region call have in common."""
 
-    def __init__(self, region: Region, module: nn.Module) -> None:
+    def __init__(self, region: Region, module: nn.Module, residency: Residency | None) -> None:
         self.region = region
-        self.module, self.residency = module, residency_of(module)
+        self.module, self.residency = module, residency
         # An offered output is made again while FSDP has freed the weights. The rule alone says whether they
         # are gathered for that, so that all ranks agree.
         is_freed = self.residency is not None and not self.residency.swaps and offers_outputs(region)
