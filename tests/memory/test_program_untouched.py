@@ -1,6 +1,8 @@
 """An estimate runs on a copy, so nothing that the step reaches is changed."""
 
+import csv
 import gc
+import io
 import itertools
 import multiprocessing
 import os
@@ -14,6 +16,7 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
 
@@ -21,6 +24,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import ckconf
 from ckconf.memory.draws import random_state_kept
@@ -85,6 +89,75 @@ def test_closures_and_distant_objects_stay_as_they_were():
     assert (calls, next(counter), seen, table[0], loss.__defaults__) == (0, 0, [], 0, ([],))
     assert draw() == random.Random(0).random()
     assert far.a.b.c == {"sum": 0} and far.a.b.c["sum"]._version == 0
+
+
+LOCAL, VARIABLE = threading.local(), ContextVar("calls", default=0)
+
+
+def warmed_up(x, tables={}):  # noqa: B006
+    warmed_up.calls += 1
+    return x * tables.setdefault(x.shape, torch.ones(64))
+
+
+class Reversal(torch.autograd.Function):
+    calls = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        Reversal.calls += 1
+        Reversal.latest = x
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Counting(nn.Linear):
+    def forward(self, x, calls=[0]):  # noqa: B006
+        from tests.memory.truth import SEEN
+
+        SEEN.append(x)
+        calls[0] += 1
+        LOCAL.outputs.append(x)
+        LOCAL.latest = x
+        VARIABLE.set(VARIABLE.get() + 1)
+        return Reversal.apply(super().forward(warmed_up(x)))
+
+
+def test_the_state_of_functions_threads_and_contexts_stays_as_it_was(monkeypatch):
+    warmed_up.calls, LOCAL.outputs = 0, []
+    monkeypatch.setattr("tests.memory.truth.SEEN", seen := [], raising=False)
+    ckconf.estimate(Counting(64, 64), step_of())
+    assert (vars(warmed_up), warmed_up.__defaults__) == ({"calls": 0}, ({},))
+    assert Counting.forward.__defaults__ == ([0],)
+    assert (vars(LOCAL), VARIABLE.get(), seen) == ({"outputs": []}, 0, [])
+    assert Reversal.calls == 0 and not hasattr(Reversal, "latest")
+
+
+def test_writers_and_buffers_get_no_row(tmp_path):
+    text = io.StringIO()
+    with open(tmp_path / "log.csv", "w") as file:
+        rows, records = csv.writer(file), csv.DictWriter(file, ["loss"])
+
+        def loss(model, x):
+            value = model(x).sum()
+            rows.writerow([value.item()])
+            records.writerow({"loss": value.item()})
+            print(value.item(), file=text)
+            return value
+
+        ckconf.estimate(network(), step_of(loss))
+    assert (tmp_path / "log.csv").read_text() == text.getvalue() == ""
+
+
+def test_a_counter_and_a_cache_around_an_estimate_see_nothing_of_it():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(64, 64))
+    with FlopCounterMode(display=False) as counter, nn.utils.parametrize.cached():
+        weight = model.weight
+        ckconf.estimate(model, step_of())
+        assert model.weight is weight and list(nn.utils.parametrize._cache.values()) == [weight]
+    assert counter.get_total_flops() == 0
 
 
 class Trainer:

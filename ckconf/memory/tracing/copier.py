@@ -6,15 +6,18 @@ fails: what cannot be copied, such as a process group, is shared. Only arrays an
 
 import array
 import copy
+import csv
 import ctypes
 import io
 import itertools
 import random
 import sys
+import threading
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
@@ -33,7 +36,7 @@ from ckconf.memory.tracing.namespaces import Variable, is_users
 from ckconf.memory.tracing.records import Records
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
-from ckconf.runtime.replay.scope import CACHED_FUNCTION
+from ckconf.runtime.replay.scope import CACHED_FUNCTION, CONTEXT_VARIABLE
 
 # A model may point at its trainer, and that at a data set.
 _MOST_RECORDS = 1_000  # in a list. More are copied only as they are read.
@@ -42,7 +45,8 @@ _LARGEST_ARRAY_BYTES = 2**24
 
 _HEAP_TYPE = 1 << 9
 _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, SimpleNamespace)
-_PLAIN_HOMES = {"__main__", "abc", "argparse", "builtins", "collections", "types", "typing"}
+_NATIVE_BASES = (torch.autograd.Function, Tensor, threading.local)
+_PLAIN_HOMES = {"__main__", "abc", "argparse", "builtins", "collections", "csv", "types", "typing"}
 _SHARED_VALUES = "multiprocessing.sharedctypes"
 _MACHINERY = (
     "ckconf.supervision.supervisor",
@@ -51,10 +55,11 @@ _MACHINERY = (
 )
 _SELF_CONTAINED = (
     *(random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator),
-    *(np.random.SeedSequence, array.array, bytearray),
+    *(np.random.SeedSequence, array.array, bytearray, io.StringIO, io.BytesIO),
 )
 _C_VALUES: Any = (ctypes.c_int.__base__, ctypes.Array, ctypes.Structure)
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 _PLAIN_ITERATORS: tuple[type, ...] = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
 
 _MODULE_COPIES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -155,6 +160,11 @@ class Copier:
             self._queue([_referent(value)])
         elif kind is CellType:
             self._cell(value)
+        elif issubclass(kind, threading.local | ContextVar):
+            self._note(
+                [namespaces.variable_for(value, CONTEXT_VARIABLE if kind is ContextVar else ATTRIBUTES)]
+            )
+            self._pending.append(kind)
         elif kind is partial:
             self._through_state(
                 value, partial(value.func), (value.func, value.args, value.keywords, vars(value))
@@ -183,7 +193,7 @@ class Copier:
         module = sys.modules.get(function.__module__)
         if isinstance(module, ModuleType) and vars(module).get(function.__name__) is function:
             # Code may ask whether it is this very function.
-            self._note(namespaces.cells_of(function) if is_users(function.__module__) else ())
+            self._note(namespaces.state_of(function) if is_users(function.__module__) else ())
             return
         state = function.__defaults__, function.__kwdefaults__, vars(function)
         if not function.__closure__ and not any(state):
@@ -209,10 +219,10 @@ class Copier:
 
     def _class(self, cls: type) -> None:
         self._queue(cls.__bases__)
-        if is_users(cls.__module__) and _plain_base(cls):
+        if is_users(cls.__module__) and (_plain_base(cls) or issubclass(cls, _NATIVE_BASES)):
             self._note(namespaces.attributes_of(cls))
             for method in namespaces.methods_of(cls):
-                self._note(namespaces.cells_of(method))
+                self._note(namespaces.state_of(method))
                 self._note(namespaces.globals_of(method))
 
     def _note(self, variables: Iterable[Variable]) -> None:
@@ -353,6 +363,8 @@ def _simple_copy(value: Any) -> Any:
             return copy.copy(value)
         if issubclass(kind, _C_VALUES):
             return kind.from_buffer_copy(value)
+        if kind is _CSV_WRITER:
+            return csv.writer(io.StringIO(), value.dialect)
         if kind in _FILES and not value.readable() and value.fileno() > 2:
             return io.StringIO() if kind is io.TextIOWrapper else io.BytesIO()
     return None

@@ -14,6 +14,8 @@ from torch import nn
 
 from ckconf import runtime
 from ckconf._torch.estimating import inner_tensors, mark_as_parameter, with_inner_tensors
+from ckconf._torch.settings import parametrization_cache, set_parametrization_cache
+from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
 from ckconf.memory.draws import random_state_kept
@@ -160,6 +162,9 @@ def fake_model(
         stack.callback(tracer.borrowed.clear)
         writers = divert_files(stack, tracer)
         stack.enter_context(settings_kept())
+        stack.callback(set_parametrization_cache, parametrization_cache())
+        set_parametrization_cache((0, {}))
+        stack.enter_context(without_dispatch_modes())  # such as a counter of FLOPs
         stack.enter_context(random_state_kept(Holdings(given), is_traced=True))
         stack.enter_context(shared_caches_cleaned(modules))
         stack.enter_context(_failures_explained(tracer))

@@ -1,4 +1,4 @@
-"""The variables of the user's own code: globals, class attributes, and the closures of its methods.
+"""The variables of the user's own code: globals, class attributes, thread-locals, and its functions' state.
 
 No copy of an object can take these along, since the copy has the same class. So for the length of a trace
 they are bound to copies of their values, and the values themselves are never touched.
@@ -10,10 +10,12 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from importlib.util import resolve_name
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ckconf.runtime.replay.containers import Part
 from ckconf.runtime.replay.scope import CACHED_FUNCTION
 
 UNBOUND: Any = object()
@@ -50,7 +52,11 @@ def globals_of(function: FunctionType) -> Iterator[Variable]:
     if not is_users(function.__globals__.get("__name__")):
         return
     named, attributes = _names_in(function.__code__)
-    scopes, entered = [(function.__globals__, named)], set()
+    entered = set(_imported_by(function))
+    scopes = [
+        (function.__globals__, named),
+        *((vars(each), attributes & vars(each).keys()) for each in entered),
+    ]
     for scope, names in scopes:
         for name in names:
             value = scope.get(name, UNBOUND)
@@ -61,8 +67,26 @@ def globals_of(function: FunctionType) -> Iterator[Variable]:
                 scopes.append((vars(value), attributes.intersection(vars(value))))
 
 
-def cells_of(function: FunctionType) -> Iterator[Variable]:
-    return map(variable_in, function.__closure__ or ())
+def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
+    """The user's modules that its own `import` statements name."""
+    for name, level in _imports_in(function.__code__):
+        with suppress(ImportError):
+            name = resolve_name("." * level + name, function.__globals__.get("__package__"))
+            if type(module := sys.modules.get(name)) is ModuleType and is_users(name):
+                yield module
+
+
+def state_of(function: FunctionType) -> Iterator[Variable]:
+    """Its closure, default arguments and attributes."""
+    yield from map(variable_in, function.__closure__ or ())
+    for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+        if (value := getattr(function, name)) is not None:
+            yield Variable((id(function), name), value, partial(setattr, function, name))
+
+
+def variable_for(owner: Any, part: Part) -> Variable:
+    """All that a thread-local or a context variable holds for this thread."""
+    return Variable((id(owner), ""), part.read(owner), partial(part.write, owner))
 
 
 def variable_in(cell: CellType) -> Variable:
@@ -70,6 +94,7 @@ def variable_in(cell: CellType) -> Variable:
 
 
 def attributes_of(cls: type) -> Iterator[Variable]:
+    yield Variable((id(cls), ""), " ".join(vars(cls)), partial(_delete_others, cls))
     for name, value in vars(cls).items():
         if not name.startswith("__") and (
             type(value) is CACHED_FUNCTION or not hasattr(type(value), "__get__")
@@ -110,6 +135,21 @@ def _bind_item(scope: dict[str, Any], name: str, value: Any) -> None:
 def _bind_attribute(cls: type, name: str, value: Any) -> None:
     if vars(cls).get(name, UNBOUND) is not value:  # which spares an Enum, whose members cannot be set
         setattr(cls, name, value)
+
+
+def _delete_others(cls: type, names: str) -> None:
+    for name in vars(cls).keys() - names.split():
+        delattr(cls, name)
+
+
+@lru_cache(maxsize=4096)
+def _imports_in(code: CodeType) -> frozenset[tuple[str, int]]:
+    """Each module's name, with the number of dots before it."""
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    own = {
+        (each.argval, steps[at - 2].argval) for at, each in enumerate(steps) if each.opname == "IMPORT_NAME"
+    }
+    return frozenset(own).union(*(_imports_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @lru_cache(maxsize=4096)

@@ -57,7 +57,7 @@ def scope_of(value: Any) -> Scope | None:
     if isinstance(value, ModuleType) and is_own_module(value.__name__):
         names = [name for name, each in vars(value).items() if not (callable(each) or name[:2] == "__")]
         return Scope([Variable(value, named_part(names), "")], {})
-    return Scope([Variable(value, _CONTEXT_VARIABLE, "")], {}) if type(value) is ContextVar else None
+    return Scope([Variable(value, CONTEXT_VARIABLE, "")], {}) if type(value) is ContextVar else None
 
 
 def function_behind(value: Any) -> Any:
@@ -199,5 +199,5 @@ def _read_variable(variable: ContextVar[Any]) -> list[Any]:
 
 
 _CELL = Part(_read_cell, lambda cell, items: setattr(cell, "cell_contents", *items) if items else None)
-_CONTEXT_VARIABLE = Part(_read_variable, lambda variable, items: items and variable.set(items[0]))
+CONTEXT_VARIABLE = Part(_read_variable, lambda variable, items: items and variable.set(items[0]))
 _DEFAULTS = named_part(["__defaults__", "__kwdefaults__"])
