@@ -92,3 +92,13 @@ def hook_on_a_child_added_late():
         return plain_step(model)
 
     return Case(Net(mlp()), "block", numbered(step), "what the first calls showed no longer holds", steps=6)
+
+
+@case
+def multi_grad_hook_inside():
+    def watch(self, x):
+        if x.requires_grad:
+            torch.autograd.graph.register_multi_grad_hook([x], lambda found: self.norm.copy_(found[0].norm()))
+        return x.sin()
+
+    return around(watch, "the hook must be given the whole gradient", norm=torch.zeros(()))

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections import defaultdict, deque
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -212,3 +212,18 @@ def forward_taken_over_by_a_partial():
 @case
 def forward_taken_over_by_a_closure():
     return taken_over(lambda adapter: lambda x: adapter(x))
+
+
+class LooksItsWeightsUpOnce(nn.Linear):
+    @cache  # noqa: B019
+    def weights(self):
+        return [self.weight, self.bias]
+
+    def forward(self, x):
+        return nn.functional.linear(x, *self.weights())
+
+
+@case
+def weights_kept_by_a_cached_method():
+    note = "the cache keeps whatever stands in for them in the first call"
+    return Case(Net(mlp(LooksItsWeightsUpOnce(D, D))), "block", plain_step, note)

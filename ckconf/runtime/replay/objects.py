@@ -14,6 +14,7 @@ from ckconf.runtime.replay.containers import BASES, Contents
 from ckconf.runtime.replay.guard import Guard
 from ckconf.runtime.replay.logs import protect_logs
 from ckconf.runtime.replay.randomness import rewind
+from ckconf.runtime.replay.scope import is_own_callable
 from ckconf.runtime.replay.settings import OpSettings
 from ckconf.runtime.replay.walk import CallWalk
 from ckconf.runtime.undo import Undo
@@ -116,6 +117,11 @@ class Objects:
         self.settings.restore(undo)
         kwargs = dict(zip(self._names, values[self._count :], strict=False))
         return Entered(values[: self._count], kwargs, contents)
+
+    @property
+    def has_own_cache(self) -> bool:
+        """Whether a function of the program's own is under `lru_cache`."""
+        return any(map(is_own_callable, self._caches))
 
     def cache_misses(self) -> list[int]:
         return [function.cache_info().misses for function in self._caches]

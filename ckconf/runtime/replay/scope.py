@@ -48,6 +48,7 @@ class Scope(NamedTuple):
     variables: list[Variable]
     uses: dict[Any, set[Use]]  # by name or key: what the code takes of such a value
     names: Names = Names()
+    caches: tuple[Any, ...] = ()  # the methods under `lru_cache`
 
 
 def scope_of(value: Any) -> Scope | None:
@@ -121,7 +122,8 @@ def _scope_of_class(cls: type, asked: frozenset[str] = frozenset()) -> Scope | N
     wanted, called = wanted if issubclass(cls, nn.Module) else every, None
     while wanted != called:
         called = set(wanted)
-        functions = [each for name, member in members if name in called for each in _functions_in(member)]
+        methods = [each for name, member in members if name in called for each in _methods_in(member)]
+        functions = [*filter(is_own_function, dict.fromkeys([*methods, *map(inspect.unwrap, methods)]))]
         names = _names_in(functions)
         wanted = every if "getattr" in names.variables else wanted | (every & names.attributes)
     scope = _scope_of_functions(functions)
@@ -129,19 +131,19 @@ def _scope_of_class(cls: type, asked: frozenset[str] = frozenset()) -> Scope | N
         for name, member in vars(base).items():
             if not (name.startswith(("__", "_abc")) or hasattr(type(member), "__get__")):
                 scope.variables.append(_variable(base, named_part([name]), name, names))
-    return scope
+    return scope._replace(caches=tuple(each for each in methods if type(each) is CACHED_FUNCTION))
 
 
 scope_of_class: Callable[..., Scope | None] = lru_cache(maxsize=1024)(_scope_of_class)
 
 
-def _functions_in(member: Any) -> Iterator[Any]:
+def _methods_in(member: Any) -> Iterator[Any]:
     if isinstance(member, property):
-        yield from (*_functions_in(member.fget), *_functions_in(member.fset))
+        yield from (*_methods_in(member.fget), *_methods_in(member.fset))
     if isinstance(member, staticmethod | classmethod):
         member = member.__func__
     if type(member) in (FunctionType, CACHED_FUNCTION):
-        yield from filter(is_own_function, {member, inspect.unwrap(member)})
+        yield member
 
 
 def _names_in(functions: Iterable[Any]) -> Names:

@@ -298,6 +298,7 @@ class CallWalk(Walk):
 
     def _note_scope(self, scope: Scope | None, path: Hashable, depth: int) -> None:
         if scope is not None:
+            self.caches += scope.caches
             self.takes_data |= scope.names.takes_data
             self.minds_gradients |= scope.names.minds_gradients
             if (

@@ -80,6 +80,10 @@ class RowCall:
             raise Untileable(
                 "it calls an object that no snapshot reaches, such as a queue, and each tile would"
             )
+        if snapshot.objects.has_own_cache:
+            raise Untileable(
+                "its code has a function under `lru_cache`, which would keep what a tile gave it"
+            )
         self._sources = [
             (each, weakref.ref(each.untyped_storage())) for each in inputs if call.keeper.is_idle
         ]

@@ -1,6 +1,7 @@
 """One run of a call on blanks: what it computes, and whether it does anything else."""
 
 import gc
+import inspect
 import pickle
 import threading
 import weakref
@@ -77,10 +78,7 @@ class _Watching(TorchFunctionMode):
         self._cast: tuple[Any, Any] = None, None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        owner = getattr(args[-1], "__module__", None) or "" if function is Tensor.register_hook else ""
-        if (
-            function is Tensor.register_hook and not owner.startswith("torch.")
-        ) or function is Tensor.retain_grad:
+        if (function is Tensor.register_hook and not _is_torchs(args[-1])) or function is Tensor.retain_grad:
             raise Untileable("it watches a gradient, and would be given each tile's")
         if function == Tensor.grad.__get__:  # type: ignore[union-attr]
             raise Untileable("its forward reads a gradient")
@@ -107,6 +105,13 @@ class _Watching(TorchFunctionMode):
     def _is_cast(self, tensor: Tensor, value: Any) -> bool:
         """As bitsandbytes gives a frozen bias the input's dtype, which the first tile would do too."""
         return value is self._cast[1] and storage_of(tensor) is self._cast[0] and not tensor.requires_grad
+
+
+def _is_torchs(hook: Any) -> bool:
+    """As a module tracker's gradient hooks are."""
+    if (owner := getattr(hook, "__module__", None) or "") == "torch.autograd.graph":  # a multi-grad hook
+        return _is_torchs(inspect.getclosurevars(hook).nonlocals.get("fn"))
+    return owner.startswith("torch.")
 
 
 def _real_storages(values: Any) -> list[torch.UntypedStorage]:
