@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tests.hazards.case import ROWS, Case, D, Does, Net, case, data, large_step, mlp, numbered, plain_step
 
@@ -227,3 +228,20 @@ class LooksItsWeightsUpOnce(nn.Linear):
 def weights_kept_by_a_cached_method():
     note = "the cache keeps whatever stands in for them in the first call"
     return Case(Net(mlp(LooksItsWeightsUpOnce(D, D))), "block", plain_step, note)
+
+
+TRANSPOSED = WeakIdKeyDictionary()
+
+
+class KeepsAViewOutside(nn.Linear):
+    def forward(self, x):
+        return x @ TRANSPOSED.setdefault(self, self.weight.t()) + self.bias
+
+
+@case
+def view_of_a_weight_in_a_weak_table():
+    def step(model):
+        TRANSPOSED.clear()
+        return plain_step(model)
+
+    return Case(Net(mlp(KeepsAViewOutside(D, D))), "block", step, "the table must not keep a stand-in's view")

@@ -434,3 +434,22 @@ def test_logits_in_a_dict_may_go_to_a_recomputed_module():
     policy = chunked()
     policy["rules"]["criterion"] = {"match": {"name": "criterion"}}
     assert_same(gradient(with_policy(plain, policy)[0]), gradient(plain))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("way", ["numpy", "data", "in place"])
+def test_outputs_are_of_the_inputs_as_they_were_when_one_buffer_is_reused(mode, way):
+    def outputs(model):
+        found, buffer = [], torch.zeros(ROWS, WIDTH, dtype=torch.float64)
+        buffer = torch.from_numpy(array := buffer.numpy().copy()) if way == "numpy" else buffer
+        with mode():
+            for value in range(3):
+                if way == "numpy":
+                    array[:] = value
+                else:
+                    (buffer.data if way == "data" else buffer).fill_(value)
+                found.append(model.head(buffer))
+            return torch.cat(found).detach()
+
+    model, _ = with_policy(plain := tiny(), chunked())
+    assert_same(outputs(model), outputs(plain))

@@ -1,6 +1,8 @@
+import collections
 import functools
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from tests.tiles import losses
 from tests.tiles.support import WIDTH, Tiny, Watch, assert_same, outcome, tiled, tokens, with_policy
 
 HIDDEN = 37
+remember = functools.partial(collections.ChainMap().__setitem__)  # a library's method is not followed
 
 
 class Formula(nn.Module):
@@ -138,7 +141,8 @@ UNFIT = {
     "in the backward of Clipped": lambda m, x: Clipped.apply(x),
     "Cannot access data pointer": lambda m, x: Opaque.apply(x),
     "watches a gradient": lambda m, x: (y := mlp(m, x), y.register_hook(lambda g: g / g.norm()))[0],
-    "something outside it keeps": lambda m, x: x * cast_weight(m.norm),
+    "under `lru_cache`": lambda m, x: x * cast_weight(m.norm),
+    "something outside it keeps": lambda m, x: (remember("x", x.detach()), x.sin())[1],
     "aten::rand would draw": lambda m, x: x * torch.rand(len(x), 1, 1),
     "aten::randn_like would draw": lambda m, x: x + torch.randn_like(x),
     "Python's or NumPy's": lambda m, x: x * (random.random() < 2),
@@ -258,3 +262,14 @@ def test_attention_and_no_rows_are_refused_at_once():
         ckconf.apply(model, tiled(0))
     with pytest.raises(ckconf.PolicyError, match="'rows' does not apply to mode full"):
         ckconf.apply(model, tiled(mode="full"))
+
+
+def test_a_stand_in_that_hidden_state_has_kept_is_refused_a_gradient():
+    look_up = functools.partial(
+        collections.ChainMap().setdefault, "weight"
+    )  # a library's method is not followed
+    formula = Formula(lambda self, x: self.down(F.linear(x, look_up(self.up.weight))))
+    model, _ = with_policy(Tiny(mlp=formula), tiled())
+    with warnings.catch_warnings(), pytest.raises(ckconf.RecomputeError, match="kept a weight's stand-in"):
+        warnings.simplefilter("ignore")
+        model(tokens()).sum().backward()

@@ -150,8 +150,7 @@ class Guard:
         if (region.habits.written and self.path in region.habits.written) or (
             is_buffer and is_strided(tensor) and tensor.nbytes <= SMALL_BYTES
         ):
-            self._live = OffloadedCopy(tensor).contents() if is_offloaded(tensor) else duplicate(tensor)
-            self._copied = True
+            self.take_copy()
         elif is_offloaded(tensor):
             self._probe = OffloadedCopy(tensor)
         elif region.habits.rebound and self.path in region.habits.rebound and is_strided(tensor):
@@ -167,6 +166,14 @@ class Guard:
         ):
             self._spare = duplicate(tensor)
         return self._probe if isinstance(self._probe, CopyBeforeWrite) else None
+
+    def take_copy(self) -> None:
+        """Before the first run, so that no write to the tensor matters."""
+        tensor = self._live
+        assert tensor is not None
+        if not self._copied:
+            self._live = OffloadedCopy(tensor).contents() if is_offloaded(tensor) else duplicate(tensor)
+            self._copied, self._probe = True, None
 
     def share_lazily(self) -> None:
         """After `prepare`, for an input on a CPU: have its first values whenever a first write comes."""

@@ -344,7 +344,7 @@ _MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "triton", "ckconf", "
     "weakref",
     "_weakrefset",
 }
-_PLAIN = ("torch.distributions.", "torch.quasirandom")
+_PLAIN = ("torch.distributions.", "torch.quasirandom", "torch.utils.weak")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 

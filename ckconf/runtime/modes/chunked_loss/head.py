@@ -94,7 +94,12 @@ class Head:
         }
         self._input_bytes = sum(each.nbytes for each in inputs)
         snapshot.release_arguments()
-        for guard in snapshot.inputs:
+        for guard, each in zip(snapshot.inputs, inputs, strict=True):
+            # With gradients off a program may reuse its input, and NumPy can write to its own memory unseen.
+            if not call.has_graph or (
+                call.has_values and each.is_cpu and not each.untyped_storage().resizable()
+            ):
+                guard.take_copy()
             guard.finish()
         snapshot.finish()
         for attributes, name, value in function.assignments:

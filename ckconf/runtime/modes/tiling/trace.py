@@ -141,6 +141,7 @@ def trace(
         outcome: Any = run.outcome(inputs, weights)
         if run.has_survivors() and all((gc.collect(age), run.has_survivors())[1] for age in (1, 2)):
             call.snapshot.objects.clear_caches_filled_since(misses)
+            run.refuse_survivors_gradients()
             outcome = (
                 KeepsTensors,
                 "something outside it keeps one of its activations, and would get only a tile",
@@ -182,6 +183,19 @@ class _Trace:
 
     def has_survivors(self) -> bool:
         return self._mode.has_live_blanks() or any(each() is not None for each in self._stand_ins)
+
+    def refuse_survivors_gradients(self) -> None:
+        """A stand-in that has been kept would take its weight's gradient."""
+        region = self._call.region
+
+        def refuse(_: Tensor) -> None:
+            raise region.refusal(
+                "state that no snapshot reaches has kept a weight's stand-in", "Use `mode: full`"
+            )
+
+        for reference in self._stand_ins:
+            if (stand_in := reference()) is not None and stand_in.requires_grad:
+                stand_in.register_hook(refuse)
 
     def outcome(self, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> RowFunction | tuple[type, str]:
         """A failure comes as its kind and text, since an exception would hold its frames' blanks."""
