@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -85,3 +86,10 @@ class LeanDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+@cache
+@needed_for(POLICIES)
+def has_autocast_kernel(op_name: str, device: str) -> bool:
+    """If so, the op casts its arguments, and its own ops run with autocast off."""
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op_name, f"Autocast{device.upper()}"))

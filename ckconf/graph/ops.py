@@ -51,6 +51,12 @@ _UNDECLARED_VIEWS = frozenset({"aten::_unsafe_view", "aten::unsafe_split", "aten
 _UNDECLARED_WRITES = re.compile(
     r"aten::((native|cudnn|miopen)_batch_norm|batch_norm_(gather|update)_stats.*)"
 )
+# Their kernels call a matmul, which obeys autocast unless the public op that led here has turned that off.
+_CALLS_MATMUL = {
+    "aten::_trilinear": "aten::bilinear",
+    "aten::affine_grid_generator": "aten::affine_grid_generator",
+    "aten::linalg_matrix_exp": "aten::linalg_matrix_exp",
+}
 _UNINITIALISED = frozenset(
     {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 )
@@ -72,6 +78,7 @@ class OpFacts:
     writes: tuple[tuple[int, str], ...] = ()  # place and name of each argument that it writes to
     allocates: bool = False
     is_custom: bool = False  # not one of torch's own
+    autocast_name: str | None = None  # if its kernel calls other ops: the op at which autocast meets it
     random: bool = False
     uninitialised: bool = False
     overwrites: bool = False  # reads nothing of what it writes to
@@ -151,7 +158,7 @@ def _study(op: object) -> OpFacts:
         ]
     allocates = any("Tensor" in str(result.type) and result.alias_info is None for result in schema.returns)
     only_reshapes = torch.Tag.inplace_view in op.tags and not bare.startswith("resize")
-    family = family_named(name)
+    family, is_custom = family_named(name), op.namespace not in ("aten", "prim")
     return OpFacts(
         op=op,
         run=_METHODS.get(op) or entry_point_of(op),
@@ -168,7 +175,8 @@ def _study(op: object) -> OpFacts:
         ),
         writes=tuple(writes),
         allocates=allocates,
-        is_custom=op.namespace not in ("aten", "prim"),
+        is_custom=is_custom,
+        autocast_name=op.name() if is_custom else _CALLS_MATMUL.get(name),
         random=torch.Tag.nondeterministic_seeded in op.tags or not is_aten,
         uninitialised=is_aten and bare in _UNINITIALISED,
         overwrites=is_aten and bare in _OVERWRITES,

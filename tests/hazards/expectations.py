@@ -65,6 +65,8 @@ MIXES_ROWS = [
     "jagged_tensor_made_inside",
     "branch_on_the_length_with_as_many_rows",
     "steered_by_mix_rows",
+    "bilinear_under_autocast",
+    "affine_grid_under_autocast",
 ]
 TAKES_OR_GIVES_MORE_THAN_ROWS = [
     "keyword_and_nested_inputs",

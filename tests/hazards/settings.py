@@ -127,11 +127,32 @@ def project(x: torch.Tensor) -> torch.Tensor:
 project.register_autograd(lambda ctx, gradient: gradient)
 
 
-@case
-def custom_op_under_autocast():
+def under_autocast(function, note, **attributes):
     def call(block, h):
         with torch.autocast("cpu"):
             return block(h).float()
 
-    made = around(lambda self, x: project(x.float()).sin(), "its kernel's own ops obey autocast", call)
-    return replace(made, tile_rounding=BF16_ROUNDING)
+    return replace(around(function, note, call, **attributes), tile_rounding=BF16_ROUNDING)
+
+
+@case
+def bilinear_under_autocast():
+    def product(self, x):
+        return F.bilinear(x.float(), x.float(), self.table).sin()
+
+    table = nn.Parameter(data(D, D, D).detach() / D, requires_grad=False)
+    return under_autocast(product, "its kernel calls a matmul, which obeys autocast", table=table)
+
+
+@case
+def affine_grid_under_autocast():
+    def warp(self, x):
+        grid = F.affine_grid(x[:, :6].float().view(-1, 2, 3), [len(x), 1, 2, D // 4], align_corners=False)
+        return grid.flatten(1).sin()
+
+    return under_autocast(warp, "its kernel calls a matmul, which obeys autocast")
+
+
+@case
+def custom_op_under_autocast():
+    return under_autocast(lambda self, x: project(x.float()).sin(), "its kernel's own ops obey autocast")

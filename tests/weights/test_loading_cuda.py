@@ -235,3 +235,13 @@ def test_a_bitsandbytes_optimizer_resumes_on_the_host(stub):
     optimizer.load_state_dict(saved)
     assert torch.cuda.memory_allocated() == before
     assert all(optimizer.state[block[0].weight]["state1"].is_cuda for block in model)
+
+
+def test_saving_a_mixture_of_experts_in_its_checkpoints_format_takes_no_room(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MixtralConfig(num_hidden_layers=2, num_local_experts=2, **SIZES)
+    model = transformers.MixtralForCausalLM(config).requires_grad_(False).cuda()
+    ckconf.apply(model, "offload_weights")
+    torch.cuda.reset_peak_memory_stats()
+    model.save_pretrained(tmp_path)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < MIB

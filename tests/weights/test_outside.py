@@ -277,3 +277,19 @@ def test_a_first_call_may_be_under_torch_func(store):
     ckconf.apply(model, {"rules": {"blocks": {"match": {"name": r"\d"}, "offload_weights": store}}})
     with pytest.warns(ckconf.CkconfWarning, match="torch.func"):
         assert_same(by_sample(model), by_sample(plain))
+
+
+@torch.library.custom_op("ckconf_tests::times", mutates_args=())
+def times(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight.T
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "op", [times, torch.inner, torch.cdist, lambda x, weight: torch.einsum("bi,oi->bo", x, weight)]
+)
+def test_the_ops_inside_an_op_obey_autocast(op, mode):
+    plain, model, x = stack(), offloaded(), torch.randn(40, 32)
+    with mode(), torch.autocast("cpu"):
+        expected, found = (op(x, each.head.weight) for each in (plain, model))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -233,7 +233,7 @@ class WriteWatcher(LeanDispatchMode):
     @never_traced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         facts, kwargs = facts_of(func), kwargs or {}
-        if facts.is_custom and (devices := suspended_autocast()):
+        if facts.autocast_name and (devices := suspended_autocast(facts.autocast_name)):
             return with_autocast(devices, self.__torch_dispatch__, func, types, args, kwargs)
         if facts.writes and not facts.ignorable and not compiler_is_tracing():
             if not all(kind is Tensor or is_fake(kind) for kind in types):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ckconf._torch.ops import has_autocast_kernel
 from ckconf._torch.settings import LAZY_SETTINGS, OP_SETTINGS
 from ckconf.runtime.undo import Undo
 
@@ -40,17 +41,20 @@ def _autocast_state() -> list[tuple[str, torch.dtype, bool, bool]]:
     ]
 
 
-def suspended_autocast() -> list[str]:
-    """In a dispatch mode: the devices whose autocast was on as the op was called, and is off for the mode."""
+def suspended_autocast(op_name: str) -> list[str]:
+    """In a `__torch_dispatch__`: the devices whose autocast the op's own ops would obey, and that is off."""
     devices = []
     # It raises if Python called the mode directly, which suspends nothing.
     with suppress(RuntimeError), torch.overrides.enable_reentrant_dispatch():
         devices = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
-    return [device for device in devices if not torch.is_autocast_enabled(device)]
+    return [
+        device
+        for device in devices
+        if not (torch.is_autocast_enabled(device) or has_autocast_kernel(op_name, device))
+    ]
 
 
 def with_autocast(devices: list[str], function: Callable[..., Any], *args: Any) -> Any:
-    """A custom op's kernel calls other ops, and without a mode those obey autocast."""
     with Undo() as undo:
         for device in devices:
             undo.callback(torch.set_autocast_enabled, device, False)

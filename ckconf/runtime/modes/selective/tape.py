@@ -94,7 +94,7 @@ class OpMode(LeanDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         facts, tape = facts_of(func), self._tape
-        if facts.is_custom and (devices := suspended_autocast()):
+        if facts.autocast_name and (devices := suspended_autocast(facts.autocast_name)):
             return with_autocast(devices, self.__torch_dispatch__, func, types, args, kwargs)
         if tape.paused or ((types or facts.is_factory) and compiler_is_tracing()):
             return facts.run(*args, **kwargs)
@@ -255,8 +255,9 @@ class Tape:
         step = self._record(facts.run, args, kwargs)
         if step is not None:
             step.draws = draws
-            if facts.family is not None or facts.is_custom:
-                step.settings, step.obeys_autocast = OpSettings(), facts.is_custom
+            if facts.family is not None or facts.autocast_name:
+                step.settings = OpSettings()
+                step.obeys_autocast = bool(facts.autocast_name) and is_autocast_on()
         return step
 
     def _record(self, function: Callable[..., Any], args: Any, kwargs: Any) -> OpRecipe | None:

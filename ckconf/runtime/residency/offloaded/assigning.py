@@ -1,6 +1,6 @@
 """`one.data = other`, where either is offloaded. As without a policy, they share memory afterwards."""
 
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from ckconf.runtime.residency.offloaded.tensor import (
     Offloaded,
     class_for,
     make_plain,
+    mapped,
     offloaded_tensor,
     part_of,
     set_data,
@@ -88,11 +89,32 @@ def _as_subclass(kind: type[Tensor], data: Offloaded, require_grad: bool = False
     return nn.Parameter(made, require_grad) if kind is nn.Parameter else made
 
 
+def _convert_on_host(library: Any) -> None:
+    """Before it saves, transformers splits and joins all weights at once, as its checkpoints have them."""
+    if (convert := getattr(library, "revert_weight_conversion", None)) is None:
+        return
+
+    @wraps(convert)
+    def on_host(model: nn.Module, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, Offloaded) for each in state_dict.values()):
+            state_dict = mapped(dict(state_dict), _on_host, Tensor)
+        return convert(model, state_dict, *args, **kwargs)
+
+    library.revert_weight_conversion = on_host
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return (
+        tensor.for_saving() if isinstance(tensor, Offloaded) else tensor.cpu() if tensor.is_cuda else tensor
+    )
+
+
 @cache
 def _follow_assignments() -> None:
-    """And the other code of torch's that takes a tensor's memory without asking its class."""
+    """And the other code that takes a tensor's memory without asking its class."""
     intercept_sharing(Offloaded, _to_plain, _as_subclass)
     once_imported(STAGER_MODULE, partial(stage_as, Offloaded, Offloaded.for_saving))
+    once_imported("transformers.modeling_utils", _convert_on_host)
     once_imported("torch._dynamo", partial(explain_failures_on, Offloaded, _NOT_COMPILED))
 
 

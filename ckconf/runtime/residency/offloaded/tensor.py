@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -28,6 +28,7 @@ from ckconf._torch.tiling import forbid_reading
 from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
+from ckconf.runtime.replay.settings import suspended_autocast, with_autocast
 from ckconf.runtime.residency.offloaded.pager import Pager, Part, Weight, is_any_running
 from ckconf.runtime.residency.offloaded.pinned import bytes_of
 from ckconf.runtime.residency.offloaded.stepping import is_stepping
@@ -340,6 +341,8 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
         written = tensors  # an optimizer's own op may not say what it writes to
     for key in written:
         parts[key].spare_snapshots()
+    # In inference mode `einsum`, `type_as` and their like arrive whole, and may return the copy itself.
+    is_composite = torch.is_inference_mode_enabled() and not facts.is_custom and may_decompose(facts.op)
     copies: dict[int, Tensor] = {}
     with ExitStack() as stack:
         for pager in dict.fromkeys(part.pager for part in parts.values()):
@@ -353,12 +356,13 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
                         own[key].note_write()
             if pager.is_host:
                 stack.callback(_after_op, pager, list(own.values()))
-        result = facts.op(*mapped(args, lambda t: copies[id(t)]), **mapped(kwargs, lambda t: copies[id(t)]))  # type: ignore[operator]
+        op: Any = facts.op
+        run = partial(op, *mapped(args, lambda t: copies[id(t)]), **mapped(kwargs, lambda t: copies[id(t)]))
+        name = op.name() if is_composite else facts.autocast_name
+        result = with_autocast(suspended_autocast(name), run) if name else run()
         if facts.family == "collective" and isinstance(work := flat_results(result)[-1], torch.ScriptObject):
             wait_for_collective(work)  # it runs on another stream or thread, which the pager does not follow
     if not written:
-        # In inference mode `type_as` and its like arrive whole, and may return the copy itself.
-        is_composite = torch.is_inference_mode_enabled() and not facts.is_custom and may_decompose(facts.op)
         if is_composite and not _storages(flat_results(result)).isdisjoint(_storages(copies.values())):
             return decomposed_view(facts.op, args, kwargs)
         return result
