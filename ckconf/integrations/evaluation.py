@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -45,10 +46,14 @@ def longest_evaluation(trainer: Any) -> Step | None:
                 (min(size, len(data) - first), max(lengths[first : first + size], default=shortest))
                 for first in range(start % stride, len(data), stride)
             ]
-            return evaluation_step(
-                trainer, batch, Kept() if only_loss else Kept.of(args, sizes, start // stride)
-            )
+            kept = Kept.of(args, sizes, start // stride) if keeps_tensors(args, only_loss) else Kept()
+            return evaluation_step(trainer, batch, kept, only_loss)
     return None
+
+
+def keeps_tensors(args: Any, only_loss: bool) -> bool:
+    """Whether an evaluation gathers more than its losses."""
+    return not only_loss or "inputs" in args.include_for_metrics
 
 
 def _lengths_in(data: Any) -> list[int]:
@@ -116,13 +121,13 @@ class Batches:
         return Kept.of(self._args, seen + later, len(seen) - 1, predicts=self._predicts)
 
 
-def evaluation_step(trainer: Any, batch: Any, kept: Kept, ignore_keys: Any = None) -> Step:
+def evaluation_step(trainer: Any, batch: Any, kept: Kept, only_loss: bool, ignore_keys: Any = None) -> Step:
     """What is kept goes into the batch as lengths, so that steps compare by it."""
     counts = kept.beside_forward, sum(kept.at_end)
     # Rounded, or an evaluation whose predictions grow would be traced for each batch.
     beside, at_end = (count >> (shift := max(count.bit_length() - 5, 0)) << shift for count in counts)
     marker = torch.empty(beside, 0, dtype=torch.int8), torch.empty(at_end, 0, 0, dtype=torch.int8)
-    return Step((batch, marker), _Prediction(trainer, kept, ignore_keys), gradients=False)
+    return Step((batch, marker), _Prediction(trainer, kept, only_loss, ignore_keys), gradients=False)
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,7 @@ class _Prediction:
 
     trainer: Any
     kept: Kept
+    only_loss: bool
     ignore_keys: Any
 
     @property
@@ -144,25 +150,34 @@ class _Prediction:
         kept = self.kept
         if kept.batches <= 1:
             return self._once(batch[0])
-        results = [(t.numel(), t.dtype, t.device) for t in leaves(self._once(batch[0]), torch.Tensor)]
+        gathered = [
+            [(t.numel(), t.dtype, t.device) for t in leaves(each, torch.Tensor)]
+            for each in self._once(batch[0])
+        ]
 
-        def predictions(elements: int) -> list[torch.Tensor]:
+        def predictions(elements: int, kinds: Any = gathered) -> list[torch.Tensor]:
             return [
                 torch.empty(count * elements // kept.own, dtype=dtype, device=device)
-                for count, dtype, device in results
+                for count, dtype, device in chain(*kinds)
             ]
 
         if kept.beside_forward:
             earlier = predictions(kept.beside_forward)
             self._once(batch[0])
             del earlier
-        return [*map(predictions, kept.at_end)]
+        if len(kept.at_end) == 1:
+            return predictions(*kept.at_end)
+        # The logits, the labels and the inputs are joined in turn, so only one of them is there twice.
+        largest = max(gathered, key=lambda kind: sum(count * dtype.itemsize for count, dtype, _ in kind))
+        return predictions(kept.at_end[0], [largest]), [*map(predictions, kept.at_end[1:])]
 
     def _once(self, batch: Any) -> Any:
         trainer = self.trainer
         _, logits, labels = trainer.prediction_step(
-            trainer.model.eval(), copy.copy(batch), not self.kept.batches, ignore_keys=self.ignore_keys
+            trainer.model.eval(), copy.copy(batch), self.only_loss, ignore_keys=self.ignore_keys
         )
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
-        return logits, labels
+        if "inputs" not in trainer.args.include_for_metrics:
+            return logits, labels
+        return logits, labels, batch[getattr(trainer.model, "main_input_name", "input_ids")]

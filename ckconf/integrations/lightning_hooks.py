@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ckconf.integrations.adapter import Adapter
 from ckconf.memory import Placement, Step
+from ckconf.memory.step import TrainerOutput
 from ckconf.supervision.batches import SkippedBatch
 from ckconf.supervision.training import Training
 
@@ -95,7 +96,11 @@ def _training_loss(module: Any, batch_idx: int, model: Any, batch: Any) -> Any:
     output = _output(module, "training_step", "train_step_context", (batch_idx,), model, batch)
     if output is None:
         raise SkippedBatch
-    return output["loss"] if isinstance(output, Mapping) else output
+    return (
+        TrainerOutput(output["loss"], output, outlasts_backward=True)
+        if isinstance(output, Mapping)
+        else output
+    )
 
 
 def _output(module: Any, hook: str, context: str, indices: tuple[int, ...], _: Any, batch: Any) -> Any:

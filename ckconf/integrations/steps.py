@@ -11,9 +11,10 @@ from torch import nn
 
 from ckconf._torch.autograd import in_backward, inside_function_transform
 from ckconf.memory import Step
+from ckconf.memory.casting import autocast_dtype
 from ckconf.memory.state import Holdings
+from ckconf.runtime.identity import WeakIdSet
 from ckconf.supervision.batches import LAST_OUTPUT, Arguments, CallLoss, without_floats
-from ckconf.supervision.isolation import autocast_dtype
 from ckconf.supervision.supervisor import Supervisor
 from ckconf.transform.tree import build_tree
 
@@ -65,7 +66,7 @@ class Calls:
     ) -> None:
         self._supervisor, self._accumulate, self._when = supervisor, accumulate, when
         self._device = supervisor.training.device
-        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._watched: WeakIdSet[nn.Module] = WeakIdSet()
         self._outermost: nn.Module | None = None
         self._latest: _Call | None = None
         self._waiting: list[weakref.ref[_Call]] = []
@@ -92,7 +93,7 @@ class Calls:
 
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # The same module is not within itself: Ctrl-C has ended its last call, and that runs no hook.
-        is_inner = self._outermost not in (None, module)
+        is_inner = self._outermost is not None and self._outermost is not module
         if is_inner or not self._supervisor.is_active or in_backward() or not self._when():
             return
         if inside_function_transform():  # no trace can run there, so such a call is only measured

@@ -16,11 +16,12 @@ from transformers.training_args import ParallelMode
 
 from ckconf.errors import BudgetError
 from ckconf.integrations.adapter import Adapter
-from ckconf.integrations.evaluation import Batches, evaluation_step, longest_evaluation
+from ckconf.integrations.evaluation import Batches, evaluation_step, keeps_tensors, longest_evaluation
 from ckconf.integrations.steps import Calls, CallWatcher
 from ckconf.memory import Placement, Step
+from ckconf.memory.casting import autocast_dtype
+from ckconf.memory.step import TrainerOutput
 from ckconf.supervision.forecaster import NoEstimate
-from ckconf.supervision.isolation import autocast_dtype
 from ckconf.supervision.training import Training, is_sharded, parts_apart
 
 __all__ = ["PolicyCallback"]
@@ -104,8 +105,9 @@ class PolicyCallback(Adapter, TrainerCallback):
         @functools.wraps(predict)
         def watched(model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
             nonlocal traces
-            if traces and not prediction_loss_only and supervisor.is_active:
-                step = evaluation_step(trainer, inputs, batches.kept_with(inputs), kwargs.get("ignore_keys"))
+            if traces and keeps_tensors(trainer.args, prediction_loss_only) and supervisor.is_active:
+                kept = batches.kept_with(inputs)
+                step = evaluation_step(trainer, inputs, kept, prediction_loss_only, kwargs.get("ignore_keys"))
                 try:
                     supervisor.before_batch(step, has_fallback=True, beside=beside)
                 except NoEstimate as error:
@@ -216,11 +218,11 @@ def _loss(
     kwargs: Any,
     _: Any,
     batch: Any,
-) -> torch.Tensor:
-    """The trainer's own loss, with nothing logged."""
+) -> Any:
+    """The trainer's own loss, with nothing logged, and the model's outputs if it has asked for them."""
     with patch.object(trainer, "log", lambda *args, **kwargs: None):
         loss = compute_loss(model, batch, *args, **kwargs)
-    return loss[0] if isinstance(loss, tuple) else loss
+    return TrainerOutput(loss[0], loss) if isinstance(loss, tuple) else loss
 
 
 def _trainer_of(state: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ckconf import runtime
 from ckconf.devices.gauges import check_measurable, empty_cache, peak_counters_kept
+from ckconf.memory.casting import outside_autocast
 from ckconf.memory.meter import PeakMeter
 from ckconf.memory.preservation import preserved
 from ckconf.memory.results import Measurement, Phase
@@ -36,6 +37,7 @@ def measure(model: nn.Module, step: Step, policy: Any = None) -> Measurement:
     with (
         peak_counters_kept(device),
         torch.inference_mode(False),
+        outside_autocast(step, device) as step,
         preserved(model, step),
         _outsiders_spared(step) as step,
         trial.on(model) as regions,

@@ -114,5 +114,5 @@ def leaves_of(nodes: Iterable[Any]) -> set[Any]:
 
 def clear_gradients(model: nn.Module, batch: Any) -> None:
     for tensor in (*model.parameters(), *Holdings(batch).tensors):
-        if tensor.is_leaf:
+        if tensor.is_leaf and tensor.grad is not None:  # a trace may not write to the data that it shares
             tensor.grad = None

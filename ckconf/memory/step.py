@@ -88,6 +88,15 @@ class Step:
         return list(nn.ModuleList([model, *self.others]).parameters())
 
 
+@dataclass(frozen=True)
+class TrainerOutput:
+    """What a step's `loss` may return, for an output that a trainer lets go of before the next forward."""
+
+    loss: Any
+    rest: Any
+    outlasts_backward: bool = False  # it is still held as the optimizer steps
+
+
 class Optimizers:
     """Several optimizers as one, as far as estimating and measuring look at it."""
 
@@ -197,6 +206,7 @@ def run_step(
             reducing(model, True) if is_deferred and is_last else nullcontext(),
         ):
             while len(losses) < min(step.in_flight, count - index):
+                output = None if isinstance(output, TrainerOutput) else output
                 output = forward()
                 losses.append(loss_in(output))
             mark("backward")
@@ -204,7 +214,10 @@ def run_step(
                 clear_gradients(model, (step.batch, step.others))
             loss = losses.popleft()
             (loss / count if count > 1 else loss).backward()
-        output = None if isinstance(output, torch.Tensor) else output
+        if isinstance(output, torch.Tensor) or (
+            isinstance(output, TrainerOutput) and not output.outlasts_backward
+        ):
+            output = None
         loss = loss.detach()
     if optimizer is not None:
         mark("optimizer")

@@ -29,13 +29,14 @@ class SkippedBatch(CkconfError):
 class CallLoss:
     """Calls each module on its part of the batch, and sums the losses that they return, or stand-ins.
 
-    A stand-in holds nothing, or with `as_cross_entropy`, what a cross-entropy of the last output would.
+    A stand-in holds nothing. With `as_cross_entropy` it holds what a cross-entropy of the last output would,
+    and that output is held too, as a loop's variable would hold it.
     """
 
     modules: Sequence[nn.Module]
     as_cross_entropy: bool = False
 
-    def __call__(self, model: nn.Module, calls: Sequence[Arguments]) -> torch.Tensor | None:
+    def __call__(self, model: nn.Module, calls: Sequence[Arguments]) -> Any:
         losses: list[torch.Tensor] = []
         fed: list[Any] = []
         for count, (module, (args, kwargs)) in enumerate(zip(self.modules, calls, strict=True), start=1):
@@ -44,10 +45,12 @@ class CallLoss:
                 fed.append(output)
             else:
                 losses += _loss_of(output, self.as_cross_entropy and count == len(calls))
+            held = output if self.as_cross_entropy and count == len(calls) else None
             del output
         if not losses and torch.is_grad_enabled():
             raise SkippedBatch
-        return sum(losses[1:], start=losses[0]) if losses else None
+        loss = sum(losses[1:], start=losses[0]) if losses else None
+        return (loss, held) if self.as_cross_entropy else loss
 
 
 def _loss_of(output: Any, as_cross_entropy: bool) -> list[torch.Tensor]:

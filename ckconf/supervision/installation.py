@@ -13,6 +13,7 @@ from ckconf.errors import BudgetError
 from ckconf.notes import Note, NoteKind
 from ckconf.policy import format_size
 from ckconf.report.documents import assignment_document
+from ckconf.runtime.identity import WeakIdDict
 from ckconf.supervision.record import Record
 from ckconf.supervision.training import Training, unmatched_rules
 from ckconf.transform import Assignment, Handle, assign, idle_notes, install
@@ -25,7 +26,7 @@ class Installation:
 
     def __init__(self, training: Training, record: Record, offload_dir: str | PathLike[str] | None) -> None:
         self.training, self.record, self._offload_dir = training, record, offload_dir
-        self._notes: weakref.WeakKeyDictionary[nn.Module, list[Note]] = weakref.WeakKeyDictionary()
+        self._notes: WeakIdDict[nn.Module, list[Note]] = WeakIdDict()
         self._installed: weakref.WeakSet[runtime.Region] = weakref.WeakSet()
         self._replaced: list[tuple[weakref.ref[nn.Module], str]] = []
         self.is_untried = False  # no whole step has run since the latest plan was put on
@@ -56,7 +57,7 @@ class Installation:
         record, training, had_replaced = self.record, self.training, bool(self.replaced)
         assignments, handles = training.assignments(record.policy), []
         for model, assignment in zip(training.models, assignments, strict=True):
-            if model in models:
+            if id(model) in map(id, models):
                 for note in () if training.is_own else assignment.warnings:
                     if note.kind is not NoteKind.REPLACED:  # trainers turn their own on by default
                         record.warn(f"{record.policy.source}: {note}")

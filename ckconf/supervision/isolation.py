@@ -9,14 +9,12 @@ from unittest.mock import patch
 import torch
 
 from ckconf._torch.autograd import saved_tensor_hooks
+from ckconf.memory.casting import autocast_dtype
 
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Nothing is printed or logged, and the caller's autocast and saved-tensor hooks do not apply.
-
-    Autocast's cache is left alone: a weight that is cast a second time has its gradients summed otherwise.
-    """
+    """Nothing is printed or logged, and the caller's autocast and saved-tensor hooks do not apply."""
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(io.StringIO()))
         stack.enter_context(redirect_stderr(io.StringIO()))
@@ -31,8 +29,3 @@ def isolated(device: torch.device) -> Iterator[None]:
         if saved_tensor_hooks():
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t))
         yield
-
-
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if is_on else None

@@ -186,3 +186,30 @@ def test_a_resnet_gives_the_same_losses_at_a_lower_peak():
     assert task.losses == plain.losses
     assert_same(task.state_dict(), plain.state_dict())
     assert peak < 0.9 * plain_peak
+
+
+class WithOutputs(lightning.LightningModule):
+    def __init__(self, copies):
+        super().__init__()
+        self.layers = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(8, 1, 8, 0.0), 2)
+        self.head, self.copies = torch.nn.Linear(8, 2048), copies
+
+    def training_step(self, batch):
+        logits = self.head(self.layers(batch)).flatten(0, 1)
+        loss = F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.long))
+        return {"loss": loss, "logits": logits.detach(), "more": logits.detach().repeat(self.copies, 1)}
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("copies", "accumulate"), [(0, 1), (4, 1), (4, 2)])
+def test_what_training_step_returns_is_held_as_lightning_holds_it(copies, accumulate):
+    def train(*callbacks):
+        fit(WithOutputs(copies), [torch.ones(16, 16, 8)] * 4, *callbacks, accumulate_grad_batches=accumulate)
+
+    truth = peak_of(train)[1]
+    train(PolicyCallback(limited(budget=f"{int(1.05 * truth)}B")))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        train(PolicyCallback(limited(budget=f"{int(0.95 * truth)}B")))

@@ -579,3 +579,53 @@ def test_a_budget_is_not_refused_for_a_loss_that_the_loop_does_not_have():
     supervisor = supervised([model], [optimizer], planning=Planning(budget))
     loop()
     assert ended(supervisor)["fits"] and "cross-entropy" in supervisor.record.policy.description
+
+
+class LikeAMetric(nn.Linear):
+    """As in torchmetrics, its hash changes with its state, and it equals everything."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+    def __hash__(self):
+        return hash((id(self), self.calls))
+
+    def __eq__(self, other):
+        return True
+
+
+def test_a_module_with_a_hash_of_its_own_is_watched_once_and_seen_in_each_call(monkeypatch):
+    model, metric, seen = network(), LikeAMetric(64, 64), []
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())])
+    monkeypatch.setattr(supervisor, "before_batch", seen.append)
+    calls = Calls(supervisor)
+    for _ in range(3):
+        calls.watch(metric)
+        metric(torch.ones(1, 64))
+    supervisor.stop()
+    assert len(seen) == 3
+
+
+def test_a_loops_plan_has_room_for_the_output_that_the_loop_holds():
+    class WithLoss(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x).repeat(1, 16)
+            return {"loss": nn.functional.cross_entropy(y, x[:, 0].long()), "logits": y}
+
+    def train(model, optimizer):
+        for _ in range(2):
+            output = model(torch.ones(2048, 64))
+            output["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    model = WithLoss(*network())
+    optimizer = torch.optim.SGD(model.parameters())
+    budget = int(0.9 * peak_of(lambda: train(model, optimizer))[1])
+    supervisor = supervised([model], [optimizer], planning=Planning(budget))
+    train(model, optimizer)
+    assert ended(supervisor)["measured_peak_bytes"] <= budget
+    assert supervisor.record.overrun is None

@@ -224,6 +224,7 @@ def test_evaluation_outside_training_is_held_to_the_limits(tmp_path, trains_firs
         ({}, True),
         ({"eval_do_concat_batches": False}, False),
         ({"batch_eval_metrics": True}, False),
+        ({"include_for_metrics": ["inputs"]}, True),
     ],
 )
 def test_the_predictions_that_a_trainer_keeps_are_estimated(tmp_path, settings, reduces):
@@ -240,6 +241,46 @@ def test_the_predictions_that_a_trainer_keeps_are_estimated(tmp_path, settings, 
     evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
     with pytest.raises(ckconf.BudgetError, match="estimated peak"):
         evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("classes", "has_metrics"), [(2, True), (2, False), (3 * 32 * 32, True)])
+def test_the_inputs_that_a_trainer_keeps_are_estimated(tmp_path, classes, has_metrics):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 2}
+    model = transformers.ViTForImageClassification(
+        transformers.ViTConfig(image_size=32, patch_size=16, num_labels=classes, **sizes)
+    )
+    data = [{"pixel_values": torch.zeros(3, 32, 32), "labels": 0}] * 256
+
+    def evaluate(*callbacks):
+        trainer = trainer_for(model, tmp_path, callbacks, include_for_metrics=["inputs"])
+        trainer.compute_metrics = (lambda _: {}) if has_metrics else None
+        trainer.evaluate(data)
+
+    truth = sum(each.nbytes for each in model.parameters()) + peak_of(evaluate)[1]
+    evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
+
+
+@pytest.mark.slow
+def test_outputs_that_a_trainer_holds_through_backward_are_estimated(tmp_path):
+    def train(*callbacks):
+        def training_step(model, inputs, *args):
+            loss, _outputs = trainer.compute_loss(model, inputs, return_outputs=True)
+            loss.backward()
+            return loss.detach()
+
+        trainer = trainer_for(model, tmp_path, callbacks, rows(128, 128))
+        trainer.training_step = training_step
+        trainer.train()
+
+    model = llama()
+    model.resize_token_embeddings(4096, mean_resizing=False)
+    truth = peak_of(lambda: train(PolicyCallback("full")))[1]
+    train(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        train(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
 
 
 @pytest.mark.slow

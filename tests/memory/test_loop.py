@@ -139,3 +139,45 @@ def test_a_stage_holds_the_batches_in_flight():
 def test_bad_settings_are_refused(keys):
     with pytest.raises(ckconf.CkconfError, match=next(iter(keys))):
         ckconf.Step(None, scalar, **keys)
+
+
+@pytest.mark.parametrize("find", [ckconf.estimate, ckconf.measure])
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_the_callers_autocast_block_is_for_the_forward_only(find, autocast):
+    model, batch = classifier(rows=8)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train():
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = outputs(model, batch)[0]
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step = ckconf.Step(batch, lambda *given: outputs(*given)[0], torch.optim.AdamW, autocast)
+    with torch.autocast("cpu", torch.bfloat16), torch.autocast("cpu", torch.bfloat16):
+        found = find(model, step)
+        assert model(batch[0]).dtype == torch.bfloat16
+    assert found.peak_bytes == pytest.approx(peak_of(train, model, batch, optimizer), rel=0.01)
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_an_estimate_inside_autocast_leaves_the_casts_shared_as_they_were(place):
+    def gradients(estimates):
+        (model, batch), (other, _), loss = classifier(), classifier(), 0
+        with torch.autocast("cpu", torch.bfloat16):
+            for index in range(2):
+                if estimates and index == place:
+                    ckconf.estimate(other, ckconf.Step(batch, outputs))
+                loss = loss + outputs(model, (batch[0] + index, batch[1]))[0]
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    assert all(map(torch.equal, gradients(True), gradients(False)))
+
+
+def test_another_model_may_refer_to_a_data_set():
+    (model, batch), (average, _) = classifier(), classifier()
+    step = ckconf.Step(batch, outputs, others=[average])
+    average.data = torch.utils.data.TensorDataset(torch.ones(4))
+    truth = ckconf.measure(model, step).peak_bytes
+    assert ckconf.estimate(model, step).peak_bytes == pytest.approx(truth, rel=0.01)

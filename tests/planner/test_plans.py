@@ -230,3 +230,19 @@ def test_attention_that_calls_none_of_its_layers_can_be_nested():
     case = AWKWARD["torch encoder"]()
     stage = Planner(case.model, step_of(case)).chain.stages[0]
     assert [part.name for part in stage.outline.parts] == ["self_attn"]
+
+
+def test_a_step_that_calls_a_metric_is_planned_for():
+    torchmetrics = pytest.importorskip("torchmetrics")
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 64, batch_first=True), 3)
+    model = nn.ModuleDict({"net": layers, "metric": torchmetrics.MeanMetric()})
+
+    def loss(model, batch):
+        value = model.net(batch).square().mean()
+        model.metric(value.detach())
+        return value
+
+    step = ckconf.Step(torch.randn(8, 32, 16), loss)
+    budget = int(0.8 * ckconf.measure(model, step).peak_bytes)
+    assert ckconf.measure(model, step, ckconf.plan(model, step, budget=budget)).peak_bytes <= budget
+    assert model.metric.update_count == 0

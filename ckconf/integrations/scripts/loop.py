@@ -14,11 +14,12 @@ from ckconf.integrations.scripts import finding
 from ckconf.integrations.scripts.watch import Watch
 from ckconf.integrations.steps import Calls
 from ckconf.memory import Step
+from ckconf.memory.casting import autocast_dtype
 from ckconf.memory.state import Holdings
+from ckconf.runtime.identity import WeakIdSet
 from ckconf.supervision.batches import Arguments, CallLoss
 from ckconf.supervision.forecaster import Forecaster
 from ckconf.supervision.installation import Installation
-from ckconf.supervision.isolation import autocast_dtype
 from ckconf.supervision.record import Record
 from ckconf.supervision.supervisor import Supervisor
 from ckconf.supervision.training import Training, parts_apart
@@ -36,8 +37,8 @@ class Loop:
         # All weak, or what the script has deleted would stay in memory.
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._roots: tuple[set[int], list[weakref.ref[nn.Module]]] | None = None
-        self._passed_over: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._without_adapters: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._passed_over: WeakIdSet[nn.Module] = WeakIdSet()
+        self._without_adapters: WeakIdSet[nn.Module] = WeakIdSet()
         self._calls: Callable[[], Calls | None] = lambda: None
         self._supervisor: Callable[[], Supervisor | None] = lambda: None
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -98,7 +99,7 @@ class Loop:
                 return False
             if supervisor is None:
                 supervisor, calls = self._start(model, called, optimizers, trained, is_copied=bool(copied))
-            elif model not in models:
+            elif id(model) not in map(id, models):
                 supervisor.add_model(model)
         assert calls is not None
         assert supervisor is not None

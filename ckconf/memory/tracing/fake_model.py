@@ -1,7 +1,7 @@
 """A fake model: a copy of the user's model and step, with shape tensors in place of their tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -18,6 +18,7 @@ from ckconf._torch.settings import parametrization_cache, set_parametrization_ca
 from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.devices.target import target_for
 from ckconf.errors import CkconfError
+from ckconf.memory.casting import outside_autocast
 from ckconf.memory.draws import random_state_kept
 from ckconf.memory.settings import settings_kept
 from ckconf.memory.sharding import through_objective
@@ -43,6 +44,7 @@ from ckconf.memory.tracing.special_ops import handler_for
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.memory.trial import Trial
+from ckconf.runtime.identity import IdDict
 from ckconf.runtime.residency.offloaded import Host, Offloaded, Pager, kind_of, offload, watch
 from ckconf.runtime.residency.offloaded.finding import tensors_of
 from ckconf.runtime.residency.offloaded.placing import kept_weights
@@ -63,18 +65,18 @@ class FakeModel:
     model: nn.Module
     step: Step  # with shape tensors for its batch
     tracer: Tracer
-    paths: dict[nn.Module, str]
+    paths: IdDict[nn.Module, str]
     parallelism: Parallelism
     root: nn.Module  # what the step runs on: the model, or a parallel wrapper around it
     regions: list[runtime.Region]
     roles: Roles  # of the user's model, whose paths are the copy's
-    originals: dict[nn.Module, nn.Module]  # the user's module for each of the copy's
+    originals: IdDict[nn.Module, nn.Module]  # the user's module for each of the copy's
     held_optimizers: list[torch.optim.Optimizer]  # copies of those that the step can reach, as from a hook
     other_pagers: list[Pager]  # of what the step's other models have offloaded
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:
-        copies = {original: copy for copy, original in self.originals.items()}
+        copies = IdDict((original, copy) for copy, original in self.originals.items())
         return {node.name: copies[node.module] for node in self.roles.blocks}
 
     def build_optimizer(self) -> torch.optim.Optimizer | None:
@@ -160,6 +162,7 @@ def fake_model(
     kept = kept_weights(model) if any(spec.offload_weights != "none" for spec in trial.specs.values()) else {}
     with ExitStack() as stack:
         stack.callback(tracer.borrowed.clear)
+        step = stack.enter_context(outside_autocast(step, device))
         writers = divert_files(stack, tracer)
         stack.enter_context(settings_kept())
         stack.callback(set_parametrization_cache, parametrization_cache())
@@ -172,8 +175,9 @@ def fake_model(
         adapt_bitsandbytes(stack, tracer)
         adapt_fabric(stack)
         copier = Copier(partial(_stand_in, tracer), writers)
-        parts = model, step, trial.specs, trial.own_checkpointing, distribution, paths, modules
-        model, step, specs, own, distribution, paths, copies = copier(parts, whole=step.batch)
+        parts = model, step, trial.specs, trial.own_checkpointing, distribution, [*paths.items()], modules
+        model, step, specs, own, distribution, named, copies = copier(parts, whole=step.batch)
+        paths = dict(named)
         meta_is_device, tracer.meta_is_device = tracer.meta_is_device, True  # for the weights made here
         distribution.unshard(copier, stack)
         load_quantized(copies, copier, stands_in_for_cuda=tracer.stands_in)
@@ -197,14 +201,14 @@ def fake_model(
         stack.enter_context(tracer)
         regions = stack.enter_context(Trial(specs, own, trial.roles).on(model))
         step = replace(step, loss=partial(through_objective, step.loss))
-        originals = dict(zip(copies, modules, strict=True))
+        originals = IdDict(zip(copies, modules, strict=True))
         inside = set(model.modules())
         pagers = _offload_alike({each: originals[each] for each in copies if each not in inside})
         yield FakeModel(
             model,
             step,
             tracer,
-            paths,
+            IdDict(named),
             parallelism,
             root,
             regions,
@@ -233,9 +237,9 @@ def _offload_alike(originals: dict[nn.Module, nn.Module]) -> list[Pager]:
     return [*pagers, *hosts]
 
 
-def label_weights(paths: dict[nn.Module, str]) -> None:
+def label_weights(paths: Mapping[nn.Module, str]) -> None:
     """Sharding and gathering make new weights, which the ledger has taken for temporaries."""
-    for module, path in reversed(paths.items()):
+    for module, path in reversed([*paths.items()]):
         for part in dense_parts(module.parameters(recurse=False)):
             if isinstance(part, ShapeTensor):
                 info_of(part).allocation.kind, info_of(part).allocation.module = "parameters", path or ROOT

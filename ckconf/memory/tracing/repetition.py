@@ -25,6 +25,7 @@ from ckconf.memory.tracing.ledger import NEVER, Allocation, Mark, Span
 from ckconf.memory.tracing.likeness import Changes, Unlike, like_blocks
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, StorageInfo, info_of
 from ckconf.memory.tracing.tracer import TracedOp, Tracer
+from ckconf.runtime.identity import IdDict
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.ledger import booked_copy, offloaded_bytes
 from ckconf.runtime.replay.containers import ATOMS
@@ -88,7 +89,7 @@ class Repetition:
         specs = {region.module: region.spec for region in fake.regions}
         users = Counter(each for _, each in fake.model.named_parameters(remove_duplicate=False))
         # A spec's own path is within its model, which may be one of several here.
-        self._paths = {module: fake.paths.get(module, spec.path) for module, spec in specs.items()}
+        self._paths = IdDict((module, fake.paths.get(module, spec.path)) for module, spec in specs.items())
         regions = tuple(f"{path}." if path else "" for path in self._paths.values())
         stacks = defaultdict(list)
         for path, block in fake.blocks.items():
@@ -119,7 +120,7 @@ class Repetition:
         shells = {block: nn.Module() for block in offloading}
         self._groups = [_Group(fake, group, shells) for group in groups]
         if shells:
-            self._paths |= {shell: self._paths[block] for block, shell in shells.items()}
+            self._paths.update((shell, self._paths[block]) for block, shell in shells.items())
             moved = {shells.get(module, module): spec for module, spec in specs.items()}
             fake.regions[:] = runtime.install(fake.model, moved)
         for group in self._groups:

@@ -2,11 +2,11 @@
 
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from ckconf._torch.graphs import Compilation
+from ckconf.runtime.identity import WeakIdDict
 
 
 class Graphs:
@@ -14,7 +14,7 @@ class Graphs:
         self.count = 0
         self.seconds = 0.0
         self._compilations: dict[Any, Compilation] = {}
-        self._kinds: WeakKeyDictionary[nn.Module, Hashable] = WeakKeyDictionary()
+        self._kinds: WeakIdDict[nn.Module, Hashable] = WeakIdDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model compiles afresh."""

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from ckconf._torch import flat_sharding
 from ckconf._torch.tiling import is_managed_by_fsdp
+from ckconf.runtime.identity import WeakIdDict
 from ckconf.runtime.residency.interface import Residency
 from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import Undo
 
 # The units around each module that has been called.
-_around: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[Any]]] = weakref.WeakKeyDictionary()
+_around: WeakIdDict[nn.Module, list[weakref.ref[Any]]] = WeakIdDict()
 
 
 class Fsdp1(Residency):

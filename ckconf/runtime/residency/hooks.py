@@ -14,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from ckconf._torch.modules import modules_in
+from ckconf.runtime.identity import WeakIdDict
 from ckconf.runtime.residency.interface import Residency, note_use
 from ckconf.runtime.undo import Undo
 
 # By a module that accelerate offloads: the parameters that its tiles see, which have no data between calls.
-_lasting: weakref.WeakKeyDictionary[nn.Module, dict[str, nn.Parameter]] = weakref.WeakKeyDictionary()
+_lasting: WeakIdDict[nn.Module, dict[str, nn.Parameter]] = WeakIdDict()
 # By a module: the one that contains it, where the hook that moves its weights may be.
-_parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+_parents: WeakIdDict[nn.Module, weakref.ref[nn.Module]] = WeakIdDict()
 # By a hook that tells diffusers of a module's calls: its callback, until that has been called.
 _untold: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
 
@@ -146,10 +147,12 @@ def note_parents(model: nn.Module) -> None:
 def _hooks_around(module: nn.Module) -> list[Any]:
     """Those on the modules that contain this one, whose groups have its weights."""
     line = [module]
-    while line[-1] in _parents and (parent := _parents[line[-1]]()) is not None and parent not in line:
+    while line[-1] in _parents and (parent := _parents[line[-1]]()) is not None:
+        if id(parent) in map(id, line):
+            break
         line.append(parent)
     hooks = filter(_is_active, map(_diffusers_hook, line[1:]))
-    return [hook for hook in hooks if any(each in line for each in hook.group.modules)]
+    return [hook for hook in hooks if any(id(each) in map(id, line) for each in hook.group.modules)]
 
 
 def diffusers_groups(modules: Iterable[nn.Module]) -> dict[Any, nn.Module]:

@@ -28,6 +28,7 @@ from ckconf._torch.arriving import (
 )
 from ckconf._torch.optimizers import is_held_by_autograd
 from ckconf._torch.tensors import is_fake, tensors_sharing
+from ckconf.runtime.identity import WeakIdSet
 from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.residency.offloaded import follow_optimizers, offload
 from ckconf.runtime.residency.offloaded.finding import tensors_of
@@ -38,7 +39,7 @@ from ckconf.transform.loading.destinations import Destinations
 from ckconf.transform.loading.held import Holder, bring_back_trained, follow_ddp
 from ckconf.transform.loading.libraries import Libraries
 
-_with_policy: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_with_policy: WeakIdSet[nn.Module] = WeakIdSet()
 _open: list["Arrivals"] = []
 
 
@@ -60,7 +61,7 @@ class Arrivals:
         self._destinations, self._directory = destinations, directory
         self._holders: dict[Kind, Holder] = {}
         self._arrived: dict[tuple[weakref.ref[nn.Module], str], None] = {}
-        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._watched: WeakIdSet[nn.Module] = WeakIdSet()
         # Their trained weights stay. torch cannot swap a weight that has a weak reference of its own.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._conversion = _Conversion()

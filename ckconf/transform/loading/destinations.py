@@ -2,7 +2,6 @@
 
 import math
 import os
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from ckconf._torch.arriving import own_parameters
 from ckconf.devices.local import usable_bytes
 from ckconf.errors import PolicyError
 from ckconf.policy import Policy, Rule
+from ckconf.runtime.identity import WeakIdDict
 from ckconf.runtime.offload import host
 from ckconf.runtime.offload.ledger import Kind
 from ckconf.runtime.spec import RegionSpec
@@ -46,8 +46,8 @@ class Destinations:
         # Wrappers that are put around the model later may be what a rule names.
         self._policy = policy and replace(policy, rules=tuple(replace(each, optional=True) for each in rules))
         self._share, self._limit = share, limit
-        self._known: defaultdict[str, weakref.WeakKeyDictionary[nn.Module, Kind | None]]
-        self._known = defaultdict(weakref.WeakKeyDictionary)  # by the type of device
+        self._known: defaultdict[str, WeakIdDict[nn.Module, Kind | None]]
+        self._known = defaultdict(WeakIdDict)  # by the type of device
         self._to_come = self._gone = self._kept_on_host = 0
 
     @property
