@@ -265,16 +265,21 @@ def communication_hooks(replica: nn.Module) -> list[Any]:
     return [hook for hook, _ in cast(Any, replica)._comm_hooks]
 
 
+def compressed_dtype(hook: Any) -> torch.dtype | None:
+    """In which the hook sends gradients, if it is torch's compression hook or is wrapped by one."""
+    name = getattr(hook, "__qualname__", "")
+    return next((dtype for prefix, dtype in _COMPRESSIONS.items() if prefix in name), None)
+
+
 @explained(SHARDING)
 def dtypes_of_wrappers(modules: Sequence[nn.Module]) -> set[torch.dtype]:
     """Those in which FSDP2 or DDP has weights used, outputs returned or gradients sent."""
     settings = [module._get_fsdp_state()._mp_policy for module in _fsdp_groups_among(modules).values()]
-    dtypes = set()
+    dtypes: set[torch.dtype] = set()
     for each in modules:
         if isinstance(each, nn.parallel.DistributedDataParallel):
             settings.append(each.mixed_precision)
-            hooks = " ".join(getattr(hook, "__qualname__", "") for hook in communication_hooks(each))
-            dtypes |= {dtype for name, dtype in _COMPRESSIONS.items() if name in hooks}
+            dtypes.update(filter(None, map(compressed_dtype, communication_hooks(each))))
     names = ("param_dtype", "reduce_dtype", "output_dtype")
     found = (getattr(each, name, None) for each in settings for name in names)
     return dtypes | {each for each in found if isinstance(each, torch.dtype)}

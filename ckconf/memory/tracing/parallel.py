@@ -14,6 +14,7 @@ from ckconf._torch.autograd import after_backward
 from ckconf._torch.sharding import (
     FsdpCall,
     communication_hooks,
+    compressed_dtype,
     fake_world,
     fsdp_marks_undone,
     fsdp_modules,
@@ -239,11 +240,8 @@ def _book_hook(tracer: Tracer, model: nn.Module, hook: Any) -> None:
 
     if hook in (default_hooks.allreduce_hook, debugging_hooks.noop_hook):
         return
-    compressions = {
-        default_hooks.fp16_compress_hook: torch.float16,
-        default_hooks.bf16_compress_hook: torch.bfloat16,
-    }
-    dtype = compressions.get(hook)
+    # A wrapper compresses too, but the hook inside it may keep more.
+    dtype = compressed_dtype(hook) if hook in vars(default_hooks).values() else None
     if dtype is None:
         tracer.assume(
             f"DDP's hook {getattr(hook, '__name__', hook)}, which is not traced, keeps at most one copy of "
