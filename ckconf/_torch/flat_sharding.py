@@ -49,6 +49,14 @@ def end_forward(unit: Any, outputs: list[Any]) -> None:
 
 
 @explained(SHARDING)
+def begin_backward(unit: Any) -> None:
+    """What the first gradient of one of those `outputs` does. It does nothing twice in a backward."""
+    if (handle := unit._handle) and not handle._ran_pre_backward_hook:
+        handle._needs_pre_backward_unshard = True  # though no output may need a gradient
+        _runtime()._pre_backward_hook(unit, unit, handle, None)
+
+
+@explained(SHARDING)
 def bare_forward(unit: Any) -> Callable[..., Any]:
     """The unit's forward between those two."""
     casts = (

@@ -12,7 +12,7 @@ import traceback
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import cycle
 from pathlib import Path
 from unittest import mock
@@ -40,6 +40,9 @@ OF_MODELS = {
     "own_loss",  # computed from the logits, outside the model
     "evaluate",  # between the steps, with gradients off
     "accumulate",  # over two batches
+    "side",  # each block keeps a loss of its own, through a layer of its own
+    "side_only",  # with "side": no other loss
+    "uneven",  # rank 0 alone adds a loss of each block's output, which the block keeps
 }
 OF_STACKS = {
     "direct",  # `loss.backward()` in place of DeepSpeed's `engine.backward(loss)`
@@ -105,12 +108,28 @@ def build(case):
         targets = ["q_proj", "v_proj", "up_proj", "down_proj"]
         adapters = peft.LoraConfig(r=4, target_modules=targets, lora_dropout=0.1, init_lora_weights=False)
         model = peft.get_peft_model(model, adapters)
+    for block in blocks if "side" in case or "uneven" in case else ():
+        block.exit = torch.nn.Linear(32, 8) if "side" in case else torch.tanh
+        block.__class__ = with_side_loss(type(block))
     is_cast = "bf16" in case and not case.stack.startswith("fsdp")
     return model.train().to(torch.bfloat16 if is_cast else torch.float32), blocks
 
 
+@cache
+def with_side_loss(kind):
+    def forward(block, *args, **kwargs):
+        output = kind.forward(block, *args, **kwargs)
+        result = block.exit(output)
+        # A mean saves nothing, so backward reaches the layer before it asks for any replay.
+        block.side_loss = result.mean() if block.self_attn.layer_idx % 2 else result.square().mean()
+        return output
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
 def adapters_of(model):
-    return [module for name, module in model.named_modules() if name.endswith(("_A.default", "_B.default"))]
+    ends = ("_A.default", "_B.default", ".exit")
+    return [module for name, module in model.named_modules() if name.endswith(ends)]
 
 
 class Trainer:
@@ -203,6 +222,14 @@ TRAINERS = {"alone": Trainer, "ddp": Ddp, "fsdp2": Fsdp2, "fsdp1": Fsdp1, "zero2
 
 
 def loss_of(case, model, ids):
+    loss = main_loss_of(case, model, ids)
+    if "side" in case or ("uneven" in case and dist.get_rank() == 0):
+        sides = sum(vars(each).get("side_loss", 0) for each in model.modules())
+        return sides if "side_only" in case else loss + sides
+    return loss
+
+
+def main_loss_of(case, model, ids):
     if "own_loss" not in case:
         return model(input_ids=ids, labels=ids).loss
     return F.cross_entropy(model(input_ids=ids).logits[0].float(), ids[0])

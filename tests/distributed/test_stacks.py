@@ -38,6 +38,17 @@ WITH_A_CHECKPOINT = [
         "zero3/long_context/tied/evaluate/late/checkpointed",
     )
 ]
+WITH_A_SIDE_LOSS = [
+    Case.of(text)
+    for text in (
+        "zero3/sqrt/side",
+        "zero3/long_context/side",
+        "zero3/full/side/side_only",
+        "zero3/full/uneven",
+        "fsdp1/sqrt/side",
+        "fsdp1/long_context/side",
+    )
+]
 SCALED_BY_A_HOOK = Case.of("zero2/chunked_loss/accumulate/direct")
 # What only streams and NCCL can get wrong: prefetched weights, copies to the host, and pairing.
 ON_GPUS = [
@@ -62,7 +73,7 @@ def outcome_of(tmp_path_factory):
     return cache(
         lambda kind: launch(
             kind,
-            [*SAMPLE, *WITH_A_CHECKPOINT, SCALED_BY_A_HOOK] if kind == "cpu" else ON_GPUS,
+            [*SAMPLE, *WITH_A_CHECKPOINT, *WITH_A_SIDE_LOSS, SCALED_BY_A_HOOK] if kind == "cpu" else ON_GPUS,
             tmp_path_factory.mktemp(kind),
         )
     )
@@ -81,6 +92,13 @@ def test_ranks_with_unequal_lengths_train_as_without_the_policy_and_save_what_it
 def test_a_checkpoint_around_or_inside_a_region_leaves_backward_its_weights(outcome_of, case):
     outcome = outcome_of("cpu")(case)
     assert outcome.refusal is None and outcome.distance <= 1e-4 and outcome.more_gathered <= 0
+
+
+@pytest.mark.parametrize("case", WITH_A_SIDE_LOSS, ids=str)
+def test_a_loss_that_a_block_keeps_and_does_not_return_finds_its_weights(outcome_of, case):
+    outcome = outcome_of("cpu")(case)
+    assert outcome.refusal is None and outcome.more_gathered <= 0
+    assert outcome.distance <= (1e-4 if case.policy == "long_context" else 0)
 
 
 def test_a_gradient_that_deepspeed_would_scale_at_the_logits_is_refused(outcome_of):

@@ -31,6 +31,7 @@ from ckconf.runtime.replay.sample import Sample, quick_sample, sample
 from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.snapshot import Snapshot
 from ckconf.runtime.replay.walk import LazyParameters
+from ckconf.runtime.residency.entrance import current_entrance
 from ckconf.runtime.residency.interface import note_use
 from ckconf.runtime.saved import dropping
 from ckconf.runtime.saved.holding import Overwritten, Packer, Resident
@@ -136,6 +137,7 @@ class Frame(Packer):
         self.inputs: list[Value] = []
         self.on_replay: Callable[[], None] | None = None
         self.failure: type | None = None  # that ended the first run, as a hook may once it has an activation
+        self._entrance = current_entrance()
         self._count = 0
         self._stream: StreamKey | None = None  # of the first run
         self._running = True
@@ -224,6 +226,8 @@ class Frame(Packer):
         self._count += 1
 
     def run(self) -> None:
+        if self._entrance is not None:
+            self._entrance.enter()
         self.replay(saved=True, outputs=False)
 
     def replay(self, *, saved: bool, outputs: bool) -> None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ckconf._torch import flat_sharding
 from ckconf._torch.tiling import is_managed_by_fsdp
 from ckconf.runtime.identity import WeakIdDict
+from ckconf.runtime.residency.entrance import new_entrance, note_result
 from ckconf.runtime.residency.interface import Residency
 from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import Undo
@@ -36,13 +38,25 @@ class Fsdp1(Residency):
     def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
         # A region around this one has seen to those that have a `forward` of their own.
         units = [unit for unit in flat_sharding.units_in(module) if "forward" not in vars(unit)]
+        if not units:
+            return note_result(run())
         outputs: list[Tensor] = []
-        with Undo() as undo:
+        with new_entrance() as entrance, Undo() as undo:
             for unit in units:
                 undo.callback(vars(unit).pop, "forward", None)
-                vars(unit)["forward"] = flat_sharding.bare_forward(unit)
+                vars(unit)["forward"] = partial(_call_noted, flat_sharding.bare_forward(unit))
                 flat_sharding.begin_forward(unit, tuple(inputs))
                 undo.callback(flat_sharding.end_forward, unit, outputs)
             output = run()
-            outputs += tensors_in(output) if units else ()
+            outputs += tensors_in(output)
+        entrance.gather = partial(_begin_backward, units)
         return output
+
+
+def _call_noted(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return note_result(forward(*args, **kwargs))
+
+
+def _begin_backward(units: list[Any]) -> None:
+    for unit in reversed(units):  # the order of their hooks on the outputs
+        flat_sharding.begin_backward(unit)

@@ -7,6 +7,7 @@ hooks inside a region stand aside, and what they would call is called once for e
 import inspect
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.autograd import node_number
 from ckconf._torch.modules import forward_hook_tables
+from ckconf.runtime.residency.entrance import new_entrance, note_result
 from ckconf.runtime.residency.interface import Residency
 from ckconf.runtime.tensors import is_strided, tensors_in
 from ckconf.runtime.undo import Undo
@@ -39,15 +41,15 @@ class Zero3(Residency):
     def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
         inner = list(module.modules())[1:]
         parts = _parts_of(inner)
-        with Undo() as undo:
+        with Undo() as undo, new_entrance() if parts else nullcontext() as entrance:
             for part in parts:
                 if not part.is_in_use:  # by backward, where a checkpoint around the region repeats its call
                     part.gather(undo)
             for each in inner:
                 _set_hooks_aside(each, undo)
             output = run()
-        if parts:
-            _gather_for_backward(module, parts, inputs, output)
+        if entrance is not None:
+            entrance.gather = _gather_for_backward(module, parts, inputs, output)
         return output
 
 
@@ -136,7 +138,7 @@ def _view_inputs(module: nn.Module, args: Any) -> Any:
 
 
 def _view_output(module: nn.Module, args: Any, output: Any) -> Any:
-    return _view_inputs(module, output)
+    return _view_inputs(module, note_result(output))
 
 
 def _view(tensor: Tensor) -> Tensor:
@@ -147,11 +149,20 @@ def _do_nothing(*_: Any) -> None:
     pass
 
 
-def _gather_for_backward(region: nn.Module, parts: list[_Part], inputs: list[Tensor], output: Any) -> None:
-    """From the first gradient of an output until autograd leaves the call. DeepSpeed frees any left over."""
-    held: dict[_Part, None] = {}
+def _gather_for_backward(
+    region: nn.Module, parts: list[_Part], inputs: list[Tensor], output: Any
+) -> Callable[[], None]:
+    """From the first gradient of an output until autograd leaves the call. DeepSpeed frees any left over.
 
-    def gather(_: Any) -> None:
+    Returns the function that begins this, for a backward that comes another way.
+    """
+    held: dict[_Part, None] = {}
+    earlier_calls = _calls_awaiting_backward(region)
+
+    def gather(*_: Any) -> None:
+        # With the output unused, DeepSpeed would end a backward of the region that it has not begun.
+        if not held and _calls_awaiting_backward(region) > earlier_calls:
+            parts[0].owner.pre_sub_module_backward_function(region)
         for part in reversed(parts):
             if not part.is_in_use:
                 held[part] = None
@@ -167,3 +178,8 @@ def _gather_for_backward(region: nn.Module, parts: list[_Part], inputs: list[Ten
     for tensor in tensors_in(output):
         if tensor.grad_fn is not None and not any(tensor is each for each in inputs):
             tensor.register_hook(gather)
+    return gather
+
+
+def _calls_awaiting_backward(module: nn.Module) -> int:
+    return vars(module).get("applied_pre_backward_ref_cnt", 0)
