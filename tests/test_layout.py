@@ -137,10 +137,8 @@ def test_private_torch_names_are_used_only_in_the_shims():
 
 
 def test_one_module_has_what_a_trace_patches():
-    """`composite.py` patches only ckconf's own shape tensor."""
-
     def patches(layer, name):
         return layer == "memory" and name[-1] in ("patch", "temporary_kernels")
 
     files = {Path(place.rpartition(":")[0]).name for place in importers(patches)}
-    assert files == {"patches.py", "composite.py"}
+    assert files == {"patches.py"}

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+_CACHE_FLUSH_BYTES = 256 << 20  # which Triton overwrites between timings, to empty the L2 cache
+
 
 class Launch(NamedTuple):
     kernel: Any
@@ -16,11 +18,26 @@ class Launch(NamedTuple):
     kwargs: dict[str, Any]
 
     @property
+    def _layers(self) -> list[Any]:
+        """Any heuristics and autotuners, then the compiled function, and last Python's."""
+        layers = [self.kernel]
+        while hasattr(layers[-1], "fn"):
+            layers.append(layers[-1].fn)
+        return layers
+
+    @property
     def name(self) -> str:
-        function = self.kernel
-        while hasattr(function, "fn"):  # an autotuner, then the compiled function
-            function = function.fn
-        return f"the Triton kernel {getattr(function, '__name__', '')}"
+        return f"the Triton kernel {getattr(self._layers[-1], '__name__', '')}"
+
+    @property
+    def tuning_sizes(self) -> list[int]:
+        """What an autotuner allocates to time its configs for a new key, with its `restore_value` copies."""
+        for tuner in self._layers:
+            if len(getattr(tuner, "configs", ())) > 1:
+                given = dict(zip(tuner.arg_names, self.args, strict=False)) | self.kwargs
+                restored = map(given.get, tuner.restore_value)
+                return [_CACHE_FLUSH_BYTES, *(each.nbytes for each in restored if isinstance(each, Tensor))]
+        return []
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -83,6 +83,7 @@ def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
     target, reservation = fake.tracer.target, None
     if trace.histories:
         headroom = CUDNN_WORKSPACE_BYTES if fake.tracer.convolved else 0
+        headroom += fake.tracer.most_borrowed  # how it cuts up the cache depends on which launches take it
         reservation = Reservation(trace.histories, target.allocator, headroom)
     away = weights_away(fake.regions, fake.other_pagers)
     duration = None if target.is_any_gpu else target.card and duration_of(trace.tasks, speed_of(target.card))

@@ -1,5 +1,7 @@
 """Kernels that are not torch's own ops: Triton's, `flex_attention` and flash-attn's."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -180,18 +182,27 @@ def test_attentions_flops_are_those_of_its_seven_products():
 
 @pytest.fixture(scope="module")
 def square():
+    return tuned_square([1024])
+
+
+def tuned_square(blocks, always=True, **options):
     """Autotuned Triton code that saves its input."""
     triton = pytest.importorskip("triton")
     global tl  # where Triton looks for names
     import triton.language as tl
 
-    @triton.autotune([triton.Config({"BLOCK": 1024})], key=[])
+    @triton.autotune([triton.Config({"BLOCK": each}) for each in blocks], key=[], **options)
     @triton.jit
     def multiply(left, right, product, BLOCK: tl.constexpr):
         places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(product + places, tl.load(left + places) * tl.load(right + places))
 
+    met = set()
+
     def times(left, right):
+        if always or (left is right) not in met:  # else once in forward, and once in backward
+            multiply.cache.clear()  # as for a new key
+        met.add(left is right)
         product = torch.empty_like(left)
         multiply[lambda options: (left.numel() // options["BLOCK"],)](left, right, product)
         return product
@@ -235,3 +246,32 @@ def test_a_triton_kernel_against_its_real_launch(square):
     for device in ("meta", "cuda"):
         estimate = ckconf.estimate(*case(square, device), BLOCKS, target="cuda")
         assert estimate.peak_bytes == pytest.approx(measured, rel=0.01)
+
+
+def test_a_kernel_with_configs_to_choose_from_needs_room_to_time_them(square):
+    tuned, fixed = on_a100(tuned_square([512, 1024]), BLOCKS), on_a100(square, BLOCKS)
+    assert 2**28 < tuned.peak_bytes <= fixed.peak_bytes + 2**28
+    assert tuned.reserved_bytes >= tuned.peak_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.parametrize("restored", [[], ["left"]])
+def test_autotuning_against_the_real_one(restored, monkeypatch):
+    monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 25.0)  # the stub has no time
+    square = tuned_square([512, 1024], restore_value=restored)
+    measured = cuda_truth.train(lambda: case(square, "cuda"), BLOCKS)
+    estimate = ckconf.estimate(*case(square), BLOCKS, target="cuda")
+    assert estimate.peak_bytes == pytest.approx(measured.allocated, rel=0.002)
+    assert not ckconf.estimate(*case(square), BLOCKS, target="cuda", capacity=measured.allocated).fits
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_what_is_said_to_fit_has_room_for_tuning_only_at_new_keys(monkeypatch):
+    monkeypatch.setattr(torch.cuda.Event, "elapsed_time", lambda start, end: 25.0)
+    square = tuned_square([512, 1024], always=False)
+    build = partial(case, square, length=16384)
+    reserved = cuda_truth.train(lambda: build("cuda"), BLOCKS).reserved
+    assert not ckconf.estimate(*build(), BLOCKS, target="cuda", capacity=reserved - 2**20).fits
+    assert ckconf.estimate(*build(), BLOCKS, target="cuda", capacity=2 * reserved).fits

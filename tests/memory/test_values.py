@@ -1,5 +1,6 @@
 """Models whose path or sizes depend on values."""
 
+import ctypes
 from dataclasses import replace
 
 import pytest
@@ -121,9 +122,36 @@ def test_a_failure_is_not_blamed_on_a_module_whose_recomputation_stopped_early()
 def test_addresses_tell_storages_apart():
     def compared(x):
         assert x.data_ptr() == x.T.data_ptr() == x[1].data_ptr() - 32 * 4 != x.clone().data_ptr()
+        start, other = x.data_ptr(), x.clone()
+        assert start and start % 16 == start & 15 == 0 and (start + 3) // 4 * 4 == (start + 3) & ~3 == start
+        assert x[1].data_ptr() - start == 32 * 4 and {start: True}[x.T.data_ptr()] and f"{start:#x}"
+        assert abs(other.data_ptr() - start) >= x.nbytes and start < x[1].data_ptr()
         return x
 
     assert error(*reading(compared)) < 0.005
+
+
+@pytest.mark.parametrize(
+    "pointer",
+    [
+        lambda x: x.data_ptr(),
+        lambda x: ctypes.c_void_p(x.data_ptr()),
+        lambda x: ctypes.cast(x.data_ptr(), ctypes.POINTER(ctypes.c_float)),
+        lambda x: int(x.data_ptr()),
+        lambda x: (x.data_ptr() + 15) & ~15,
+        lambda x: getattr(x, "const_data_ptr", x.data_ptr)(),
+        lambda x: x.untyped_storage().data_ptr(),
+    ],
+    ids=["bare", "void", "cast", "int", "aligned", "const", "storage"],
+)
+def test_no_kernel_is_given_the_address_of_a_tensor_without_data(pointer):
+    seen = []
+    kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(seen.append)
+    model, step = reading(lambda x: kernel(pointer(x)) or x)
+    with pytest.raises(ckconf.CkconfError, match=r"module 'reader'.*ckconf\.measure"):
+        ckconf.estimate(model, step)
+    assert not seen
+    assert ckconf.measure(model, step).peak_bytes and seen
 
 
 @pytest.mark.slow

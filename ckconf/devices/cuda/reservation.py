@@ -17,7 +17,7 @@ _PRECISION = 0.005  # of `least_capacity`
 
 
 class Reservation:
-    """`headroom` is kept free for workspace that no trace shows."""
+    """`headroom` is kept free for workspace that no trace shows, or that comes at no fixed place."""
 
     def __init__(self, histories: Sequence[History], settings: AllocatorSettings, headroom: int = 0) -> None:
         self._histories, self.settings, self._headroom = histories, settings, headroom

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -12,7 +11,6 @@ from ckconf.memory.tracing.kernels import Kernel, describe
 from ckconf.memory.tracing.ledger import Allocation
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import Tracer
-from ckconf.memory.tracing.values import UnknownValueError
 
 
 def composite_kernel(outer: Tracer, body: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Kernel:
@@ -21,7 +19,7 @@ def composite_kernel(outer: Tracer, body: Callable[..., Any], args: Any, kwargs:
     parts: list[Kernel] = []
     inner.observers.append(lambda call: parts.append(call.kernel))
     args, kwargs = mapped((args, kwargs), torch.Tensor, inner.own)
-    with inner, patch.object(ShapeTensor, "data_ptr", _refuse_address):
+    with inner:
         returned = body(*args, **kwargs)
     ledger = inner.ledger
     results = [info_of(each).allocation for each in leaves(returned, ShapeTensor)]
@@ -33,10 +31,6 @@ def composite_kernel(outer: Tracer, body: Callable[..., Any], args: Any, kwargs:
         workspace_bytes=max(int(each.max() - each[-1]) for each in levels),
         requests=_requests(ledger.order, results) if inner.target.kind == "cuda" else (),
     )
-
-
-def _refuse_address(tensor: ShapeTensor) -> int:
-    raise UnknownValueError("it calls a kernel past torch's dispatcher")
 
 
 def _requests(order: list[Allocation], results: list[Allocation]) -> tuple[Request, ...]:

@@ -19,7 +19,9 @@ from ckconf._torch.estimating import (
 )
 from ckconf._torch.ops import OpOverload
 from ckconf._torch.stand_ins import python_dispatch_is_off
+from ckconf.devices.address import Address
 from ckconf.devices.cuda.queue import Task
+from ckconf.devices.target import Target
 from ckconf.errors import CkconfError
 from ckconf.memory.tracing.arguments import leaves, mapped
 from ckconf.memory.tracing.ledger import Allocation, Ledger
@@ -32,12 +34,15 @@ class Owner(Protocol):
 
     active: bool
     ledger: Ledger
+    target: Target
 
     def run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
     def read(self, tensor: "ShapeTensor") -> torch.Tensor: ...
 
     def launch(self, tensors: Iterable[torch.Tensor]) -> None: ...
+
+    def borrow(self, sizes: list[int], beside: torch.Tensor) -> None: ...
 
     def assume(self, assumption: str) -> None: ...
 
@@ -157,9 +162,10 @@ class ShapeTensor(torch.Tensor):
         with without_dispatch():
             return real.numpy(force=True).copy()  # it may be the user's own batch
 
-    def data_ptr(self) -> int:
-        """An aligned address that tells storages apart, and that Triton refuses to launch a kernel on."""
-        return (id(info_of(self)) << 12) + int(self.storage_offset()) * self.element_size()
+    def data_ptr(self) -> Any:
+        return Address.within(info_of(self), int(self.storage_offset()) * self.element_size())
+
+    const_data_ptr = data_ptr
 
     def __format__(self, spec: str) -> str:
         """A number may go into a key, which must be right, or into a log, which must not fail."""

@@ -21,6 +21,7 @@ from ckconf._torch.sharding import in_fake_mode
 from ckconf._torch.tensors import CONJUGATE, mark_conjugated
 from ckconf.devices.cuda.queue import Launch
 from ckconf.devices.cuda.speed import Work
+from ckconf.devices.requests import OpCall
 from ckconf.devices.target import Target
 from ckconf.memory.results import Phase
 from ckconf.memory.tracing import values
@@ -118,6 +119,7 @@ class Tracer(LeanDispatchMode):
         self.stands_in = target.kind != device.type  # CPU shape tensors for CUDA ones
         self.ledger = Ledger(target.granule)
         self.convolved = False
+        self.most_borrowed = 0  # bytes, at one launch
         self.communicated = False  # in the forward of one of the model's parts
         self.reads = 0  # of values
         self.modules = ModuleTracker()
@@ -202,6 +204,15 @@ class Tracer(LeanDispatchMode):
         """Books a GPU's kernel that no observer sees, and that goes once over each of these."""
         work = Work("streaming", sum(map(bytes_touched, tensors)))
         self.ledger.tasks.append(Launch((work,), times=repeats()))
+
+    def borrow(self, sizes: list[int], beside: torch.Tensor) -> None:
+        """Books scratch memory that such a kernel may take on a tensor's device, and frees at once."""
+        self.settle()
+        self.most_borrowed = max(self.most_borrowed, sum(sizes))
+        call, (device, stream) = OpCall((), {}, []), _place(beside.device)
+        call.borrow(*sizes)
+        self.ledger.reorder(len(self.ledger.order), call.requests, [], (device, stream, "main"))
+        self.ledger.allocate_briefly(sum(sizes), "workspace", self.modules.current(), device)
 
     # Running ops
 

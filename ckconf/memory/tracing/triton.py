@@ -13,18 +13,24 @@ from ckconf.devices.triton import Launch
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 
 _NOT_RUN = "a Triton kernel only works on the tensors that it is given, and its FLOPs are few"
+_TUNED = "an autotuned Triton kernel may meet a new key at any launch, and takes 256 MiB to time its configs"
 
 
 def skip(launch: Launch) -> bool:
     """A Triton kernel goes past the dispatcher, but its tensors come from torch."""
-    infos = [info_of(tensor) for tensor in launch.tensors if isinstance(tensor, ShapeTensor)]
-    for info in infos:
+    tensors = [each for each in launch.tensors if isinstance(each, ShapeTensor)]
+    for info in map(info_of, tensors):
         info.tracer.assume(_NOT_RUN)
         if info.recipe is not None and info.recipe.is_blank:  # the kernel may well have written to it
             info.recipe = None
-    if infos:
-        infos[0].tracer.launch(launch.tensors)
-    return bool(infos)
+    if not tensors:
+        return False
+    tracer = info_of(tensors[0]).tracer
+    tracer.launch(launch.tensors)
+    if tracer.target.kind == "cuda" and (sizes := launch.tuning_sizes):
+        tracer.assume(_TUNED)
+        tracer.borrow(sizes, tensors[0])
+    return True
 
 
 class _Gpu(str):

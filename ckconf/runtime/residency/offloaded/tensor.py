@@ -25,6 +25,7 @@ from ckconf._torch.swapping import (
 )
 from ckconf._torch.tensors import hidden_from_modes, is_fake
 from ckconf._torch.tiling import forbid_reading
+from ckconf.devices.address import Address
 from ckconf.graph.ops import OpFacts, facts_of, flat_results, written_tensors
 from ckconf.runtime.layout import Layout
 from ckconf.runtime.offload.extents import view
@@ -119,7 +120,7 @@ class Offloaded(Tensor):
             set_data(self, value)
 
     @never_compiled
-    def data_ptr(self) -> int:
+    def data_ptr(self) -> Any:
         """While the module or its backward runs, the address of the copy on the device, as Triton wants.
 
         At other times it is the home's, which is stable and the weight's own, as code that looks for tied
@@ -129,9 +130,11 @@ class Offloaded(Tensor):
         with unseen(part.is_fake):
             data = part.pager.lend(part)
             if part.is_fake and data is None:
-                return id(part) << 12
+                return Address.within(part)
             data = part.on_host() if data is None else data
             return data.data_ptr() + int(self.storage_offset()) * self.element_size()
+
+    const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
         """The home's bytes, for reading. Sharing them between processes must not move the home itself."""
