@@ -21,6 +21,7 @@ from ckconf.runtime.ranks import watch_for_refusals
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.sample_check import settle_samples
 from ckconf.runtime.replay.schedule import is_checked_step
+from ckconf.runtime.replay.scope import forget_classes
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.walk import CallWalk, LazyParameters
 from ckconf.runtime.residency import residency_of
@@ -144,6 +145,7 @@ def _prepare_gradients(region: Region, host: Host) -> None:
 
 
 def _read_code(region: Region, module: nn.Module) -> None:
+    forget_classes()
     walk = CallWalk(in_bulk=False)
     with suppress(LazyParameters):
         walk.add([("", module)])

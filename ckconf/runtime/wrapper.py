@@ -7,8 +7,9 @@ import copy
 import inspect
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -64,8 +65,7 @@ class Wrapper:
             is_compiled = torch.compiler.is_compiling() or compiler_is_on()
             return self._call_paging(self._pager, is_compiled, args, kwargs)
         module = self.module
-        # A partial, because torch.compile cannot trace the making of a bound method.
-        forward = self.shadowed if self.shadowed is not None else partial(_class_forward(module), module)
+        forward = self.shadowed if self.shadowed is not None else _bound_forward(module, partial)
         if not (self.active and (torch.is_grad_enabled() or self._acts_without_gradients())):
             return forward(*args, **kwargs)
         if not torch.compiler.is_compiling():
@@ -117,7 +117,7 @@ class Wrapper:
     @property
     def __wrapped__(self) -> Forward:
         module = self.module
-        return self.shadowed if self.shadowed is not None else MethodType(type(module).forward, module)
+        return self.shadowed if self.shadowed is not None else _bound_forward(module, MethodType)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -180,10 +180,16 @@ class Wrapper:
             attributes["forward"] = self.shadowed
 
 
-def _class_forward(module: nn.Module) -> Forward:
-    """The compiler cannot read a method off a class that is marked `allow_in_graph`, as diffusers' are."""
+def _bound_forward(module: nn.Module, bind: Callable[[Any, nn.Module], Forward]) -> Forward:
+    """The class's `forward`. The compiler can trace `partial` as `bind`, but not the making of a method."""
     kind = type(module)
-    return inspect.getattr_static(kind, "forward") if torch.compiler.is_compiling() else kind.forward
+    if torch.compiler.is_compiling():  # it cannot read a class that is marked `allow_in_graph`
+        member = inspect.getattr_static(kind, "forward")
+    else:
+        member = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    if type(member) is FunctionType:
+        return bind(member, module)
+    return member.__get__(module, kind) if hasattr(member, "__get__") else member  # type: ignore[no-any-return]
 
 
 class _Replicator:

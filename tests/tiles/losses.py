@@ -165,6 +165,7 @@ BY_ROWS = {
 WHOLE = {
     "mean": lambda x, y, m: F.cross_entropy(x.mean(1), y[:, 0]),
     "matmul": lambda x, y, m: (x @ m.offset).square().mean() + plain(x, y),
+    "tensor_split": lambda x, y, m: x.tensor_split([3, 1, 4], 1)[2].square().mean(),
     "mul_": written_through_a_view,
     "__setitem__": with_banned_words,
     "__getitem__": lambda x, y, m: plain(x[[0, 0, 1]], y),

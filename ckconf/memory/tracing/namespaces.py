@@ -10,11 +10,11 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from importlib.util import resolve_name
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ckconf.runtime.replay.code import imported_by
 from ckconf.runtime.replay.containers import Part
 from ckconf.runtime.replay.scope import CACHED_FUNCTION
 
@@ -52,7 +52,7 @@ def globals_of(function: FunctionType) -> Iterator[Variable]:
     if not is_users(function.__globals__.get("__name__")):
         return
     named, attributes = _names_in(function.__code__)
-    entered = set(_imported_by(function))
+    entered = {each for name, each in imported_by(function).items() if is_users(name)}
     scopes = [
         (function.__globals__, named),
         *((vars(each), attributes & vars(each).keys()) for each in entered),
@@ -65,15 +65,6 @@ def globals_of(function: FunctionType) -> Iterator[Variable]:
             elif value not in entered and is_users(value.__name__):
                 entered.add(value)
                 scopes.append((vars(value), attributes.intersection(vars(value))))
-
-
-def _imported_by(function: FunctionType) -> Iterator[ModuleType]:
-    """The user's modules that its own `import` statements name."""
-    for name, level in _imports_in(function.__code__):
-        with suppress(ImportError):
-            name = resolve_name("." * level + name, function.__globals__.get("__package__"))
-            if type(module := sys.modules.get(name)) is ModuleType and is_users(name):
-                yield module
 
 
 def state_of(function: FunctionType) -> Iterator[Variable]:
@@ -140,16 +131,6 @@ def _bind_attribute(cls: type, name: str, value: Any) -> None:
 def _delete_others(cls: type, names: str) -> None:
     for name in vars(cls).keys() - names.split():
         delattr(cls, name)
-
-
-@lru_cache(maxsize=4096)
-def _imports_in(code: CodeType) -> frozenset[tuple[str, int]]:
-    """Each module's name, with the number of dots before it."""
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    own = {
-        (each.argval, steps[at - 2].argval) for at, each in enumerate(steps) if each.opname == "IMPORT_NAME"
-    }
-    return frozenset(own).union(*(_imports_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @lru_cache(maxsize=4096)

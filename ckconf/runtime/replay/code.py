@@ -6,10 +6,12 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
+from importlib.util import resolve_name
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _INSTALLED = (
@@ -34,11 +36,12 @@ class Names(NamedTuple):
     summed: frozenset[str] = frozenset()  # those that it adds to by `+=` or `update`, not by `append`
     updated: frozenset[str] = frozenset()  # by `update`, which only on a counter or a set overwrites nothing
     uses: frozenset[tuple[Any, Use]] = frozenset()  # what it takes of each name or constant key
-    imported: frozenset[str] = frozenset()
+    imported: frozenset[str] = frozenset()  # with the dots of a relative import
     assigned: frozenset[str] = frozenset()  # the attributes that it sets
     takes_data: bool = False  # it has `x.data`, of something that may be an activation
     keeps_statistics: bool = False  # it may note more of a call than that it came
     minds_gradients: bool = False  # it has a branch, and asks whether a gradient will be needed
+    globals: frozenset[str] = frozenset()
 
     def __or__(self, other: "Names") -> "Names":
         return Names(*(mine | theirs for mine, theirs in zip(self, other, strict=True)))  # type: ignore[operator, arg-type]
@@ -61,7 +64,11 @@ def names_in(code: CodeType) -> Names:
         frozenset(each.argval for each in variables + attributes if _start(each) in sums),
         frozenset(each.argval for each in variables + attributes if _start(each) in updates),
         frozenset(_uses_in(instructions, set(map(id, variables + attributes)))),
-        frozenset(each.argval for each in variables if each.opname == "IMPORT_NAME"),
+        frozenset(
+            "." * instructions[at - 2].argval + each.argval
+            for at, each in enumerate(instructions)
+            if each.opname == "IMPORT_NAME"
+        ),
         frozenset(each.argval for each in attributes if each.opname == "STORE_ATTR"),
         any(
             _is_attribute(each) and each.argval == "data" and not _WEIGHT.search(str(owner.argval))
@@ -70,11 +77,29 @@ def names_in(code: CodeType) -> Names:
         _keeps_statistics(code, instructions, {_start(each) for each in variables + attributes} & sums),
         any(each.argval in ("requires_grad", "is_grad_enabled") for each in variables + attributes)
         and any("JUMP" in each.opname and "_IF_" in each.opname for each in instructions),
+        frozenset(each.argval for each in variables if each.opname.endswith("_GLOBAL")),
     )
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             names |= names_in(constant)
     return names
+
+
+@lru_cache(maxsize=4096)
+def all_names_in(code: CodeType) -> frozenset[str]:
+    """Its globals and attributes, in a hundredth of the time that `names_in` takes."""
+    inner = (all_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def imported_by(function: FunctionType) -> dict[str, ModuleType]:
+    """The modules that its own `import` statements name, if they have been imported."""
+    found: dict[str, ModuleType] = {}
+    for name in names_in(function.__code__).imported:
+        with suppress(ImportError, KeyError):
+            module = sys.modules[name := resolve_name(name, function.__globals__.get("__package__"))]
+            found |= {name: module} if isinstance(module, ModuleType) else {}
+    return found
 
 
 def _keeps_statistics(code: CodeType, instructions: list[dis.Instruction], sums: set[object]) -> bool:

@@ -1,22 +1,31 @@
 """State that lies outside objects: the globals, closures and class attributes that a program's code names.
 
-Installed libraries' code is not read. Their globals are machinery, which must go on through a replay.
+Installed libraries' code is read only for where it calls the program's own. Their globals are machinery,
+which must go on through a replay.
 """
 
+import builtins
 import inspect
 import os
-import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import lru_cache, partial
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
+from functools import cached_property, lru_cache, partial, partialmethod
+from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ckconf._torch.modules import MODULE_TABLES
-from ckconf.runtime.replay.code import Names, Use, is_own_function, is_own_module, names_in
+from ckconf.runtime.replay.code import (
+    Names,
+    Use,
+    all_names_in,
+    imported_by,
+    is_own_function,
+    is_own_module,
+    names_in,
+)
 from ckconf.runtime.replay.containers import ATTRIBUTES, CONTAINERS, Part, keyed_part, named_part
 
 CACHED_FUNCTION = type(lru_cache(len))
@@ -32,6 +41,7 @@ FOLLOWED = (
     weakref.ref,
 )
 _HARMLESS_HOOKS = ("ckconf.", "torch.nn.utils.", "torch.utils.", "torch.distributed._tools.")
+_LARGEST_REGISTRY = 256
 _SETTING_UP = ("__init__", "__post_init__", "__new__", "__repr__", "__init_subclass__", "__setstate__")
 
 
@@ -90,6 +100,8 @@ def referents_of(value: Any) -> Iterable[tuple[str, Any]]:
     if kind is weakref.ref:
         return [("referent", value())]
     is_wrapper = kind in (FunctionType, CACHED_FUNCTION) and "__wrapped__" in vars(value)
+    if is_wrapper and type(registry := vars(value).get("registry")) is MappingProxyType:  # `singledispatch`
+        return [("registry", each) for each in registry.values()]
     return [("__wrapped__", value.__wrapped__)] if is_wrapper else ()
 
 
@@ -110,40 +122,91 @@ def narrowed(value: Any, uses: Collection[Use]) -> list[Variable] | None:
     return found or None
 
 
-def _scope_of_class(cls: type, asked: frozenset[str] = frozenset()) -> Scope | None:
+def scope_of_class(cls: type, asked: frozenset[str] = frozenset()) -> Scope | None:
     """`asked` has the attributes that other code has named, which may be methods that it calls."""
-    owners = [base for base in cls.__mro__ if is_own_module(base.__module__)]
-    if not owners:
-        return None
-    members = [(name, member) for base in owners for name, member in vars(base).items()]
+    return _scope_of_class(cls, asked, id(vars(cls).get("forward")))
+
+
+def forget_classes() -> None:
+    """A program may patch a class or a library at any time."""
+    _scope_of_class.cache_clear()
+
+
+@lru_cache(maxsize=1024)
+def _scope_of_class(cls: type, asked: frozenset[str], forward: int) -> Scope | None:
+    """A new `forward` is read at once, and other changes after `forget_classes`."""
+    owners, is_module = (
+        [base for base in cls.__mro__ if is_own_module(base.__module__)],
+        issubclass(cls, nn.Module),
+    )
+    bases = [base for base in cls.__mro__ if base not in (object, nn.Module)]
+    members = [
+        (name, each) for base in bases for name, member in vars(base).items() for each in _methods_in(member)
+    ]
     # A module's forward says which of its methods run. Any of another object's may.
     every = {name for name, _ in members} - set(_SETTING_UP)
-    wanted = {name for name in every if name[:2] == "__" or name in asked or name == "forward"}
-    wanted, called = wanted if issubclass(cls, nn.Module) else every, None
+    own = {name for name, each in members if is_own_function(each)} & every
+    wanted = {name for name in own if name[:2] == "__" or name in asked} | {"forward"} if is_module else own
+    called = None
     while wanted != called:
         called = set(wanted)
-        methods = [each for name, member in members if name in called for each in _methods_in(member)]
-        functions = [*filter(is_own_function, dict.fromkeys([*methods, *map(inspect.unwrap, methods)]))]
+        methods = [*dict.fromkeys(each for name, each in members if name in called)]
+        functions = [each for each in methods if is_own_function(each)]
+        libraries = [each for each in methods if type(each) is FunctionType and each not in functions]
         names = _names_in(functions)
-        wanted = every if "getattr" in names.variables else wanted | (every & names.attributes)
+        wanted |= every & names.attributes.union(*(all_names_in(each.__code__) for each in libraries))
+        wanted |= own if "getattr" in names.variables else set()
+    patches = _patches_for(libraries) if is_module else []
+    if not (owners or functions or patches):
+        return None
     scope = _scope_of_functions(functions)
+    scope.variables.extend(patches)
     for base in owners:
         for name, member in vars(base).items():
             if not (name.startswith(("__", "_abc")) or hasattr(type(member), "__get__")):
                 scope.variables.append(_variable(base, named_part([name]), name, names))
-    return scope._replace(caches=tuple(each for each in methods if type(each) is CACHED_FUNCTION))
-
-
-scope_of_class: Callable[..., Scope | None] = lru_cache(maxsize=1024)(_scope_of_class)
+    caches = (
+        each for each in methods if type(each) is CACHED_FUNCTION and is_own_function(inspect.unwrap(each))
+    )
+    return scope._replace(caches=tuple(caches))
 
 
 def _methods_in(member: Any) -> Iterator[Any]:
-    if isinstance(member, property):
+    """The functions behind a member of a class, and any cache around them."""
+    if issubclass(kind := type(member), property):
         yield from (*_methods_in(member.fget), *_methods_in(member.fset))
-    if isinstance(member, staticmethod | classmethod):
-        member = member.__func__
-    if type(member) in (FunctionType, CACHED_FUNCTION):
-        yield member
+    elif issubclass(kind, staticmethod | classmethod):
+        yield from _methods_in(member.__func__)
+    elif issubclass(kind, partialmethod | cached_property):
+        yield from _methods_in(member.func)
+    elif hasattr(kind, "__get__"):
+        yield from [member] * (kind in (FunctionType, CACHED_FUNCTION))
+        if (inner := getattr(member, "__dict__", {}).get("__wrapped__", member)) is not member:
+            yield from _methods_in(inner)
+
+
+def _patches_for(functions: list[FunctionType]) -> list[Variable]:
+    """The program's own functions that it has put among a library's globals, or in a registry there."""
+    tables = {id(each.__globals__): each.__globals__ for each in functions}
+    for function in functions:
+        for name in all_names_in(function.__code__) & function.__globals__.keys():
+            tables |= {id(table): table for table in _tables_in(function.__globals__[name])}
+    keys = ([key for key, value in list(table.items()) if _is_patch(value)] for table in tables.values())
+    return [
+        Variable(table, keyed_part(own), "") for table, own in zip(tables.values(), keys, strict=True) if own
+    ]
+
+
+def _is_patch(value: Any) -> bool:
+    return type(value) in (FunctionType, partial, MethodType) and is_own_function(function_behind(value))
+
+
+def _tables_in(value: Any) -> list[dict[Any, Any]]:
+    """Without asking a mapping for its values, since a lazy one would import them all."""
+    if type(value) is dict or not issubclass(type(value), Mapping):
+        return [value] * (type(value) is dict and len(value) <= _LARGEST_REGISTRY)
+    attributes = (*getattr(value, "__dict__", {}).values(), *vars(type(value)).values())
+    return [table for each in attributes if type(each) is dict for table in _tables_in(each)]
 
 
 def _names_in(functions: Iterable[Any]) -> Names:
@@ -160,9 +223,12 @@ def _scope_of_functions(functions: list[Any]) -> Scope:
         scope.uses.setdefault(name, set()).add(use)
     for namespace in {id(each.__globals__): each.__globals__ for each in functions}.values():
         _add_globals(scope, namespace, names.variables, names, set())
-    imported = {name: sys.modules[name] for name in names.imported if name in sys.modules}
-    _add_globals(scope, imported, names.imported, names, set())
     for function in functions:
+        _add_globals(scope, imported := imported_by(function), imported.keys(), names, set())
+        for name in names_in(function.__code__).globals - function.__globals__.keys() - vars(builtins).keys():
+            scope.variables.append(
+                _variable(function.__globals__, keyed_part([name]), name, names)
+            )  # yet to be defined
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         scope.variables.extend(_variable(cell, _CELL, name, names) for name, cell in cells)
         parts = [_DEFAULTS, ATTRIBUTES] if vars(function) else [_DEFAULTS]

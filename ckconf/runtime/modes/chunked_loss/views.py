@@ -83,6 +83,7 @@ def unbind(use: Use, input: Logits, dim: int = 0) -> tuple[Tensor, ...]:
 
 def split(use: Use, input: Logits, sizes: Any, dim: int = 0) -> tuple[Tensor, ...]:
     stops = np.cumsum([0, *(piece.shape[dim] for piece in _on_layout(use)[0])]).tolist()
+    require(stops[-1] == input.shape[dim])  # `tensor_split` may give pieces that overlap
     return tuple(_along(input, dim, slice(start, stop)) for start, stop in pairwise(stops))
 
 

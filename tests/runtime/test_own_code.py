@@ -1,0 +1,148 @@
+"""However a program's own function comes to run in a region, what it does to a global happens once."""
+
+from functools import partial, partialmethod, singledispatch
+
+import pytest
+import torch
+from torch import nn
+
+import ckconf
+
+pytestmark = pytest.mark.filterwarnings("ignore::ckconf.CkconfWarning")
+
+USAGE = torch.zeros(())
+
+
+def noted(x):
+    USAGE.add_(x.detach().abs().mean())
+    return x.tanh()
+
+
+def encoder_layer(kind=nn.TransformerEncoderLayer):
+    return kind(8, 2, 16, 0.0, batch_first=True)
+
+
+def patched_class(patch):
+    patch.setattr(nn.Softsign, "forward", lambda self, x: noted(x))
+    return nn.Softsign()
+
+
+def overridden_helper(patch):
+    class Layer(nn.TransformerEncoderLayer):
+        def _ff_block(self, x):
+            return self.linear2(noted(self.linear1(x)))
+
+    return encoder_layer(Layer)
+
+
+def llama_layer(patch, implementation="eager"):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    config = llama.LlamaConfig(
+        hidden_size=8, intermediate_size=16, num_attention_heads=2, attn_implementation=implementation
+    )
+    layer = llama.LlamaDecoderLayer(config, 0)
+    angles = torch.ones(1, 6, 4)
+    layer.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {"position_embeddings": (angles, angles)}), with_kwargs=True
+    )
+    return layer
+
+
+def patched_global(patch):
+    layer = llama_layer(patch)
+    patch.setattr(f"{type(layer).__module__}.rotate_half", noted)
+    return layer
+
+
+def registered_attention(patch):
+    registry = pytest.importorskip("transformers").AttentionInterface._global_mapping
+    patch.setitem(registry, "own", lambda module, q, k, v, *_, **__: (noted(q * k * v).transpose(1, 2), None))
+    return llama_layer(patch, "own")
+
+
+def with_forward(forward):
+    return lambda patch: type("Layer", (nn.Module,), {"forward": forward})()
+
+
+def imports_relatively(self, x):
+    from .test_own_code import USAGE as usage
+
+    usage.add_(x.detach().abs().mean())
+    return x.tanh()
+
+
+@singledispatch
+def by_kind(x):
+    return x
+
+
+by_kind.register(torch.Tensor, lambda x: noted(x))
+
+
+class Decorator:
+    def __init__(self, function):
+        self.__wrapped__ = function
+
+    def __get__(self, instance, owner=None):
+        return partial(self.__wrapped__, instance)
+
+
+ROUTES = {
+    "patched class": patched_class,
+    "overridden helper": overridden_helper,
+    "patched global": patched_global,
+    "registered attention": registered_attention,
+    "relative import": with_forward(imports_relatively),
+    "singledispatch": with_forward(lambda self, x: by_kind(x)),
+    "partialmethod": with_forward(partialmethod(lambda self, x, scale: noted(x * scale), scale=2)),
+    "staticmethod": with_forward(staticmethod(noted)),
+    "classmethod": with_forward(classmethod(lambda cls, x: noted(x))),
+    "descriptor": with_forward(Decorator(lambda self, x: noted(x))),
+}
+
+
+def trained(layer, mode, before_step=lambda number: None):
+    USAGE.zero_()
+    model = nn.Sequential(nn.Linear(8, 8), layer)
+    if mode is not None:
+        ckconf.apply(model, {"rules": {"layer": {"match": {"name": "1"}, "mode": mode}}})
+    for number in range(6):
+        before_step(number)
+        model(torch.randn(2, 6, 8)).sin().sum().backward()
+    assert USAGE > 0
+    return USAGE.clone(), model[0].weight.grad
+
+
+@pytest.mark.parametrize("mode", ["full", "reentrant"])
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_any_route(route, mode, monkeypatch):
+    found = []
+    for each in (None, mode):
+        torch.manual_seed(0)
+        found.append(trained(route(monkeypatch), each))
+    torch.testing.assert_close(*found)
+
+
+def reads_a_late_global(self, x):
+    if self.is_on:
+        LATE.add_(x.detach().abs().mean())  # noqa: F821
+    return x.tanh()
+
+
+@pytest.mark.parametrize("change", ["a new global", "a new forward"])
+def test_code_that_changes_between_steps(change, monkeypatch):
+    def run(mode):
+        def before_step(number):
+            if number == 4 and change == "a new global":
+                layer.is_on = True
+                monkeypatch.setitem(globals(), "LATE", USAGE)
+            elif number == 4:
+                type(layer).forward = lambda self, x: noted(x)
+
+        torch.manual_seed(0)
+        monkeypatch.undo()
+        layer = with_forward(reads_a_late_global)(monkeypatch)
+        layer.is_on = False
+        return trained(layer, mode, before_step)
+
+    torch.testing.assert_close(run("full"), run(None))
