@@ -75,11 +75,16 @@ def explain_failures_on(special: type, message: str, dynamo: ModuleType) -> None
 
     The error is still of torch's class too, for code that falls back to running eagerly.
     """
-    names = ("convert_frame._compile", "variables.builder.VariableBuilder._wrap", "exc.Unsupported")
+    names = (
+        "convert_frame._compile",
+        "variables.builder.VariableBuilder._wrap",
+        "exc.Unsupported",
+        "exc.UncapturedHigherOrderOpError",
+    )
     found = [private_or(f"torch._dynamo.{name}", None) for name in names]
     if any(each is None for each in found):
         return  # torch's own error stands
-    compile_frame, wrap, unsupported = found
+    compile_frame, wrap, unsupported, uncaptured = found
     refusal, frame = type("CkconfError", (unsupported, CkconfError), {}), threading.local()
 
     @wraps(wrap)
@@ -93,7 +98,7 @@ def explain_failures_on(special: type, message: str, dynamo: ModuleType) -> None
         frame.has_met = False
         try:
             return compile_frame(*args, **kwargs)
-        except unsupported as error:
+        except (unsupported, uncaptured) as error:
             given = inspect.signature(compile_frame).bind(*args, **kwargs).arguments
             if frame.has_met and given.get("one_graph"):
                 raise refusal(message) from error

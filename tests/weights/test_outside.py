@@ -293,3 +293,21 @@ def test_the_ops_inside_an_op_obey_autocast(op, mode):
     with mode(), torch.autocast("cpu"):
         expected, found = (op(x, each.head.weight) for each in (plain, model))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_an_op_on_a_list_that_is_not_its_first_argument():
+    expected, found = (
+        torch._foreach_pow(2.0, [model.head.weight, model.blocks[0].mlp[0].weight])
+        for model in (stack(), offloaded())
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_branch_that_reads_a_weight_is_refused_with_a_way_out():
+    mlp, x = offloaded().blocks[0].mlp, torch.randn(4, 32)
+    try:
+        with pytest.raises(ckconf.CkconfError, match="force_eager"):
+            torch.cond(x.sum() > 0, lambda x: mlp(x), lambda x: -mlp(x), (x,))
+    finally:
+        torch.compiler.reset()

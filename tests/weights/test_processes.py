@@ -4,11 +4,13 @@ import errno
 import os
 import pickle
 from contextlib import contextmanager
+from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import ckconf
 from benchmarks.harness import assert_same
@@ -100,3 +102,19 @@ def test_shared_memory_is_shared(kind, is_first):
     with forked(lambda: not model.head.weight.zero_().any()):
         pass
     assert not (away(model) or model.head.weight.any() or sent["weight"].any())
+
+
+def exchange(rank, file):
+    dist.init_process_group("gloo", f"file://{file}", timedelta(seconds=20), 2, rank)
+    weight = offloaded().head.weight
+    if rank == 0:
+        dist.send(weight.mul_(2), 1)
+    else:
+        dist.recv(weight, 0)
+    assert torch.equal(weight, 2 * stack().head.weight)
+    dist.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_a_weight_can_be_sent_and_received(tmp_path):
+    torch.multiprocessing.spawn(exchange, (tmp_path / "store",), nprocs=2)

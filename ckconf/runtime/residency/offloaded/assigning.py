@@ -32,9 +32,10 @@ from ckconf.runtime.residency.offloaded.tensor import (
 from ckconf.runtime.tensors import alias, is_wrapper, unseen
 
 _NOT_COMPILED = (
-    "`torch.compile(fullgraph=True)` cannot trace a function that is given a tensor which `offload_weights` "
-    "or `offload_optimizer` keeps off the device. Drop `fullgraph=True`, or make the call, such as "
-    '`optimizer.step()`, inside `with torch.compiler.set_stance("force_eager"):`.'
+    "`torch.compile(fullgraph=True)`, which `torch.cond` and `flex_attention` use, cannot trace a function "
+    "that reads a tensor which `offload_weights` or `offload_optimizer` keeps off the device. Give it "
+    "`tensor.clone()`, drop `fullgraph=True`, or make the call, such as `optimizer.step()`, inside "
+    '`with torch.compiler.set_stance("force_eager"):`.'
 )
 
 

@@ -75,7 +75,7 @@ class Offloaded(Tensor):
     @never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         facts, kwargs = facts_of(op), kwargs or {}
-        if facts.name.startswith(_ON_LISTS) and len(args[0]) > 1:
+        if facts.name.startswith(_ON_LISTS) and _list_length(args) > 1:
             return _one_by_one(facts, args, kwargs)
         if facts.name.startswith("aten::set_") and len(args) > 1 and isinstance(args[1], Offloaded):
             return _set(facts, args, kwargs)
@@ -363,7 +363,11 @@ def _run_on_copies(facts: OpFacts, args: Any, kwargs: Any) -> Any:
         run = partial(op, *mapped(args, lambda t: copies[id(t)]), **mapped(kwargs, lambda t: copies[id(t)]))
         name = op.name() if is_composite else facts.autocast_name
         result = with_autocast(suspended_autocast(name), run) if name else run()
-        if facts.family == "collective" and isinstance(work := flat_results(result)[-1], torch.ScriptObject):
+        # A CPU's op has the home itself. And gloo hangs if a `send` or a `recv` is waited for twice.
+        is_on_copies = facts.family == "collective" and not all(
+            each.home.is_direct for each in parts.values()
+        )
+        if is_on_copies and isinstance(work := flat_results(result)[-1], torch.ScriptObject):
             wait_for_collective(work)  # it runs on another stream or thread, which the pager does not follow
     if not written:
         if is_composite and not _storages(flat_results(result)).isdisjoint(_storages(copies.values())):
@@ -384,6 +388,10 @@ def _after_op(pager: Pager, parts: list[Part]) -> None:
         pager.after_op(parts)
 
 
+def _list_length(args: Any) -> int:
+    return len(next(each for each in args if isinstance(each, list | tuple)))
+
+
 def _one_by_one(facts: OpFacts, args: Any, kwargs: Any) -> Any:
     """An optimizer or an average hands all the weights to one op, and they would not fit together."""
     has_scalars = "addc" in facts.name  # which may come as a tensor, one for each item
@@ -394,7 +402,7 @@ def _one_by_one(facts: OpFacts, args: Any, kwargs: Any) -> Any:
 
     results = [
         facts.run(*(item(each, at) for each in args), **{key: item(each, at) for key, each in kwargs.items()})
-        for at in range(len(args[0]))
+        for at in range(_list_length(args))
     ]
     return None if results[0] is None else flat_results(results)
 
