@@ -34,6 +34,8 @@ _AUTOGRAD = {
 }
 _INDUCTOR = {
     "fallback_random": True,  # eager's random numbers
+    # Else backward compares a rounded maximum with operands that are not rounded, and finds none equal.
+    "emulate_precision_casts": True,
     "pattern_matcher": False,  # it would swap in attention kernels that draw other masks
     "layout_optimization": False,  # eager's strides, on which a mask and the next module depend
     "reorder_for_locality": False,  # which would move random ops too
