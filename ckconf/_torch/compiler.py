@@ -85,7 +85,7 @@ def explain_failures_on(special: type, message: str, dynamo: ModuleType) -> None
     if any(each is None for each in found):
         return  # torch's own error stands
     compile_frame, wrap, unsupported, uncaptured = found
-    refusal, frame = type("CkconfError", (unsupported, CkconfError), {}), threading.local()
+    frame = threading.local()
 
     @wraps(wrap)
     def noting(builder: Any, value: Any) -> Any:
@@ -101,10 +101,22 @@ def explain_failures_on(special: type, message: str, dynamo: ModuleType) -> None
         except (unsupported, uncaptured) as error:
             given = inspect.signature(compile_frame).bind(*args, **kwargs).arguments
             if frame.has_met and given.get("one_graph"):
-                raise refusal(message) from error
+                raise _refusal(unsupported, message) from error
             raise
 
     dynamo.convert_frame._compile, dynamo.variables.builder.VariableBuilder._wrap = explaining, noting
+
+
+@runs_while_tracing
+def refuse_under_fullgraph(message: str) -> None:
+    """For traced code that is about to break the graph."""
+    tracer = private_or("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()
+    if getattr(tracer, "one_graph", False):
+        raise _refusal(private_or("torch._dynamo.exc.Unsupported", RuntimeError), message)
+
+
+def _refusal(unsupported: type, message: str) -> Exception:
+    return type("CkconfError", (unsupported, CkconfError), {})(message)
 
 
 _side_effects_were_allowed: list[bool] = []

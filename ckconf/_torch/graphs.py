@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.missing import COMPILED, explained, private_or
+from ckconf._torch.opaque import fill_of, fills_with_their_strides
 
 MOST_GRAPHS = 8  # of one `Compilation`
 
@@ -173,12 +174,31 @@ class _DrawsInOrder:
         return nodes
 
     def uuid(self) -> str:
-        return "ckconf"
+        return "ckconf: order and strides"  # all that torch's cache of kernels knows of either
 
 
 def _draws(op: Any) -> bool:
     is_repeated = getattr(op, "__name__", "") == "run_and_save_rng_state"
     return is_repeated or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+@explained(COMPILED)
+def _draws_given_their_strides() -> Any:
+    """Inductor would lay out a random op's operand as suits it, and differently in forward and backward."""
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.lowering import constrain_to_fx_strides
+
+    lower = GraphLowering.call_function
+
+    def constrained(graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        is_repeated = getattr(op, "__name__", "").endswith("_rng_state")
+        inner = next((each for each in args if is_repeated and _draws(each)), op)
+        # Attention's masks follow no strides, and its bias must stay broadcast.
+        if _draws(inner) and "attention" not in str(inner) and graph.current_node.target is op:
+            args, _ = constrain_to_fx_strides(graph.current_node, *args)
+        return lower(graph, op, args, kwargs)
+
+    return patch.object(GraphLowering, "call_function", constrained)
 
 
 @explained(COMPILED)
@@ -193,7 +213,12 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     _thread.observer.compiling(traced)
     graph = _thread.graph = CompiledGraph()
     # A backward that overwrites what was saved cannot be retained. torch's own switch would have to stay off.
-    with torch._functorch.config.patch(_AUTOGRAD), patch(_DONATED, lambda *_: []):
+    with (
+        torch._functorch.config.patch(_AUTOGRAD),
+        patch(_DONATED, lambda *_: []),
+        fills_with_their_strides(),
+        _draws_given_their_strides(),
+    ):
         patches = _INDUCTOR | {
             "custom_partitioner_fn": _Partitioner(),
             "_pre_fusion_custom_pass": _DrawsInOrder(),
@@ -261,7 +286,7 @@ def forward_nodes(joint: GraphModule) -> list[Node]:
 
 def eager_op_of(node: Node) -> tuple[Any, Any]:
     """The op that the compiler has broken up into this node and others, and a number for its call."""
-    return node.meta.get("original_aten", node.target), node.meta.get("seq_nr")
+    return fill_of(node) or node.meta.get("original_aten", node.target), node.meta.get("seq_nr")
 
 
 def modules_around(node: Node) -> set[str]:

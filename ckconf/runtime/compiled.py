@@ -28,7 +28,8 @@ class CompiledSpec(NamedTuple):
     recomputes: bool
     keep: _Keep
     caveat: str
-    compiles_itself: bool  # outside the user's graph, which would lose a part of the rule
+    # The error for `fullgraph`, if it compiles itself outside the user's graph to keep its whole rule.
+    leaves_graph: str
 
 
 def compiled_spec(spec: RegionSpec) -> CompiledSpec:
@@ -47,7 +48,13 @@ def compiled_spec(spec: RegionSpec) -> CompiledSpec:
         "itself what it saves. To keep the whole rule, give it `compile: true`."
     )
     keep = tuple((tuple(sorted(entry.ops)), entry.every) for entry in anywhere)
-    return CompiledSpec(mode.recomputes_when_compiled, keep, caveat, spec.compile and bool(caveat))
+    leaves_graph = (
+        f"rule '{spec.rule}': with `compile: true` its modules leave your graph to keep {listed}, which "
+        "`fullgraph=True` forbids. Drop `fullgraph=True`, or take `compile` off the rule and do without that."
+        if spec.compile and listed
+        else ""
+    )
+    return CompiledSpec(mode.recomputes_when_compiled, keep, caveat, leaves_graph)
 
 
 def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

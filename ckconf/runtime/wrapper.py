@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ckconf._torch.autograd import in_backward
-from ckconf._torch.compiler import compiler_is_on, never_compiled
+from ckconf._torch.compiler import compiler_is_on, never_compiled, refuse_under_fullgraph
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
@@ -78,7 +78,8 @@ class Wrapper:
             return call_region(self.mode, module, forward, args, kwargs)
         if self._compiled is None or is_exporting():
             return forward(*args, **kwargs)
-        if self._compiled.compiles_itself:
+        if self._compiled.leaves_graph:
+            refuse_under_fullgraph(self._compiled.leaves_graph)
             return self._call_apart(args, kwargs)
         # After a graph break, torch's checkpoint would run uncompiled, with no replay of state. A break
         # inside a loop makes the compiler give up on this whole method, which then takes the path above.

@@ -50,6 +50,58 @@ def test_an_estimate_counts_that_a_graph_returns_its_gradients_together():
     assert 1.1 * eager.peak_bytes < measured <= estimate.peak_bytes < 1.05 * measured
 
 
+class Looped(torch.nn.Module):
+    def __init__(self, uses, branches=False):
+        super().__init__()
+        self.linear, self.uses, self.branches = torch.nn.Linear(512, 512), uses, branches
+
+    def forward(self, x):
+        if self.branches and x.isnan().any():
+            raise ValueError
+        for _ in range(self.uses):
+            x = self.linear(x).relu()
+        return x
+
+
+def narrow_step(**options):
+    return ckconf.Step(torch.randn(16, 512), lambda model, x: square(model(x).float()), **options)
+
+
+@pytest.mark.parametrize(("uses", "autocast"), [(3, None), (8, torch.bfloat16)])
+def test_real_kernels_hold_no_gradient_for_each_use_of_a_weight(uses, autocast):
+    plain, model = (stack(lambda: Looped(uses), 1) for _ in range(2))
+    step, policy = narrow_step(autocast=autocast), {"rules": {"blocks": rule()}}
+    estimate = ckconf.estimate(model, step, policy)
+    ckconf.apply(model, policy)
+    assert ckconf.measure(model, step).peak_bytes <= 1.02 * estimate.peak_bytes
+    x = torch.randn(16, 512)
+    for each in (plain, model):
+        with torch.autocast("cpu", enabled=autocast is not None):
+            output = each(x)
+        output.sum().backward()
+    found, expected = model[0].linear.weight.grad, plain[0].linear.weight.grad
+    assert (found - expected).norm() < (0.02 if autocast else 1e-5) * expected.norm()
+
+
+@pytest.mark.parametrize("mode", ["none", "full", "selective"])
+def test_a_region_that_falls_back_under_autocast_is_within_its_estimate_and_exact(mode):
+    plain, model = (stack(lambda: Looped(2, branches=True), 10) for _ in range(2))
+    step, policy = narrow_step(autocast=torch.bfloat16, accumulate=2), {"rules": {"blocks": rule(mode=mode)}}
+    # An estimate has no values to branch on.
+    estimate = ckconf.estimate(stack(lambda: Looped(2), 10), step, policy)
+    ckconf.apply(model, policy)
+    x = torch.randn(16, 512)
+    with pytest.warns(ckconf.CkconfWarning, match="runs uncompiled"):
+        assert ckconf.measure(model, step).peak_bytes <= estimate.peak_bytes
+        for each in (plain, model):
+            with torch.autocast("cpu"):
+                output = each(x) + each(-x)
+            output.sum().backward()
+    assert all(
+        torch.equal(a.grad, b.grad) for a, b in zip(model.parameters(), plain.parameters(), strict=True)
+    )
+
+
 def test_a_plan_for_a_card_compiles_nothing_here(capsys):
     with torch.device("meta"):
         model = stack(depth=8)

@@ -160,6 +160,61 @@ def test_real_kernels_draw_in_the_order_of_the_code():
     assert not handle.notes
 
 
+class Fills(nn.Linear):
+    """Fills tensors that are permuted or have gaps. The last mask follows an earlier one's strides."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x):
+        h = super().forward(x).T
+        noise = [torch.empty_like(h) for _ in range(8)]
+        noise[0].uniform_(-1, 2), noise[1].normal_(1, 2), noise[2].exponential_(), noise[3].exponential_()
+        noise[4].geometric_(0.5), noise[5].log_normal_(0, 0.1), noise[6].bernoulli_(x.detach().sigmoid().T)
+        noise[7].cauchy_().tanh_()
+        gaps = x.new_zeros(h.shape)
+        gaps[::2].normal_(), gaps[1::2, ::2].bernoulli_()
+        h = F.alpha_dropout(F.dropout(h * 2, 0.3, inplace=True), 0.2, training=True)
+        h = h * (sum(noise) + gaps + torch.bernoulli(h.detach(), 0.4)) / 8
+        h = F.rrelu(h, training=True) * torch.randn_like(h) + torch.poisson(h.detach() * 0 + 2)
+        return F.dropout(torch.empty_like(h).bernoulli_(0.8) * h, 0.3).T.tanh()
+
+
+def test_real_kernels_fill_tensors_of_any_strides_with_the_same_numbers():
+    plain, model = stack(Fills, 1), stack(Fills, 1)
+    handle = compiled(model)
+    torch.testing.assert_close(step(model), step(plain))
+    assert not handle.notes
+
+
+@pytest.mark.parametrize("keys", [{"mode": "none"}, {"mode": "selective", "keep": ["aten::bernoulli_"]}])
+def test_fills_draw_the_same_numbers_at_any_length(keys):
+    plain, model = stack(Fills, 2), stack(Fills, 2)
+    handle = compiled(model, **keys)
+    for rows in (40, 72, 24):
+        torch.testing.assert_close(step(model, rows), step(plain, rows))
+    assert not handle.notes
+
+
+class GatedByItsMaximum(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            h = F.gelu(super().forward(x))
+            return (h * h.amax(0).sigmoid()).float()
+
+
+@pytest.mark.parametrize("mode", ["none", "selective"])
+def test_real_kernels_find_a_maximum_again_in_16_bits(mode):
+    plain, model = stack(GatedByItsMaximum, 1), stack(GatedByItsMaximum, 1)
+    handle = compiled(model, mode=mode)
+    for found, expected in zip(step(model)[0], step(plain)[0], strict=True):
+        assert (found - expected).norm() < 0.01 * expected.norm()
+    assert not handle.notes
+
+
 def test_real_kernels_are_as_near_to_float64_and_draw_the_same_masks():
     def make():
         return nn.Sequential(nn.BatchNorm1d(WIDTH), Block(0.3))
@@ -418,6 +473,15 @@ def test_under_the_users_own_compile_the_whole_rule_stays():
         torch.testing.assert_close(step(whole), step(plain))
     assert not handle.notes and graphs_of(model)
     assert held_by_forward(whole) == pytest.approx(2, abs=0.5)
+
+
+def test_the_users_fullgraph_is_refused_by_a_rule_that_leaves_the_graph():
+    torch.compiler.reset()
+    model = stack()
+    compiled(model, group=2)
+    model.compile(backend="aot_eager", fullgraph=True)
+    with pytest.raises(ckconf.CkconfError, match=r"rule 'blocks'.*`group`.*Drop `fullgraph=True`"):
+        step(model)
 
 
 def test_copies_compile_afresh_and_remove_leaves_the_plain_model():

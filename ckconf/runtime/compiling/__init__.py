@@ -2,7 +2,8 @@
 
 `call` hands the module to torch's compiler, and what the graph saves to the call's `Keeper`, so offloading
 and dropping act on it as on any saved tensor. `marking` tells the compiler what to hold and what to compute
-again, by the same partition as `mode: selective`. `store` has the graphs that a rule's like modules share.
+again, by the same partition as `mode: selective`. `sums` keeps it from holding a gradient for each use of a
+weight. `store` has the graphs that a rule's like modules share.
 An estimate compiles nothing: `foreseen` runs the mode itself, which holds the same.
 
 A call is compiled whole or not at all. The compiler runs nothing until it has a graph, so a call that it

@@ -1,7 +1,8 @@
 """A compiled call in an estimate: its mode runs op by op, beside what one graph takes that single ops do not.
 
 A graph's backward wants all that was offloaded before it begins, and returns all gradients as it ends.
-Its casts of weights stay out of autocast's cache.
+It casts weights anew in each call. Autocast's cache is counted too, since only tracing would tell whether the
+call falls back to running uncompiled, which fills it.
 """
 
 import weakref
@@ -22,17 +23,35 @@ from ckconf.runtime.undo import Undo
 def run_foreseen(call: Call, run_uncompiled: Callable[[Call], Any]) -> Any:
     start = next_node_number()
     shipped = call.keeper.shipped = []
+    weights: list[Tensor] = list(call.module.parameters())
+    # Until the call has shown which of them it casts.
+    room = [torch.empty_like(each, dtype=torch.float16) for each in weights if _may_be_cached(each)]
     try:
         with Undo() as undo:
             without_autocast_cache(undo)
             output = run_uncompiled(call)
     finally:
         call.keeper.shipped = None
+        room.clear()
     if nodes := nodes_since(start, tensors_in(output)):
-        backward = _Backward([weakref.ref(held) for _, held in shipped], list(call.module.parameters()))
+        _fill_autocast_cache(nodes)
+        backward = _Backward([weakref.ref(held) for _, held in shipped], weights)
         nodes[-1].register_prehook(backward.begin)
         nodes[0].register_hook(backward.end)
     return output
+
+
+def _may_be_cached(weight: Tensor) -> bool:
+    is_cast = weight.dtype == torch.float32 and torch.is_autocast_enabled(weight.device.type)
+    return is_cast and weight.requires_grad and torch.is_autocast_cache_enabled()
+
+
+def _fill_autocast_cache(nodes: list[Any]) -> None:
+    """With the weights that these nodes have cast, each by a product that has no elements."""
+    for cast in (node for node in nodes if node.name() == "ToCopyBackward0"):
+        weight = getattr(cast.next_functions[0][0], "variable", None)
+        if weight is not None and weight.ndim and _may_be_cached(weight):
+            weight.matmul(weight.new_empty(weight.shape[-1], 0))
 
 
 class _Backward:

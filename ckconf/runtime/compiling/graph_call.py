@@ -16,6 +16,7 @@ from ckconf._torch.ops import tree_leaves
 from ckconf.graph.keep import KeepFilter
 from ckconf.runtime.call import Forward
 from ckconf.runtime.compiling import marking
+from ckconf.runtime.compiling.sums import sum_in_steps
 from ckconf.runtime.modes.tiling.gradients import needs_whole_graph
 from ckconf.runtime.region import Region
 
@@ -61,6 +62,7 @@ class GraphCall:
 
     def choose(self, joint: GraphModule) -> None:
         marking.refuse_results_that_feed_others(joint)
+        sum_in_steps(joint)
         if self._partition == "selective":
             marking.mark_for_selective(joint, keep := KeepFilter(self.region.spec.keep, is_compiled=True))
             self.region.note_kept(keep.used())

@@ -23,7 +23,7 @@ from ckconf.graph.partition import partition
 
 aten = torch.ops.aten
 
-_TORCHS_OWN = ("aten::", "prims::", "inductor::", "higher_order::flex_attention")
+_KNOWN_OPS = ("aten::", "prims::", "inductor::", "ckconf::", "higher_order::flex_attention")
 
 
 def mark_for_the_compilers_choice(joint: GraphModule) -> None:
@@ -91,7 +91,7 @@ def _mark_all(joint: GraphModule, held: Collection[Node]) -> None:
         results = [user for user in maker.users if user.target is operator.getitem] or [maker]
         if maker in held or all(each in held for each in results) or _is_copy_to_write_to(maker):
             _mark(maker, is_held=True)
-        elif _is_op(maker) and not _facts(node).name.startswith(_TORCHS_OWN):
+        elif _is_op(maker) and not _facts(node).name.startswith(_KNOWN_OPS):
             raise NotCompiled(
                 f"the rule runs {_facts(node).name} again, which may draw random numbers unseen"
             )
