@@ -41,6 +41,18 @@ from ckconf.runtime.saved.pinning import DataWatcher
 from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import interruptible
 
+# Code that has one of these may end by undoing what no snapshot would.
+_CLEANING_UP = (
+    *("wait_stream", "wait_event", "synchronize", "setstate", "set_state", "__exit__"),
+    *(
+        "use_deterministic_algorithms",
+        "set_deterministic_debug_mode",
+        "set_num_threads",
+        "set_flush_denormal",
+    ),
+    *("register_module_forward_hook", "register_module_forward_pre_hook"),
+)
+
 
 @never_compiled
 @interruptible
@@ -150,7 +162,7 @@ def _read_code(region: Region, module: nn.Module) -> None:
     with suppress(LazyParameters):
         walk.add([("", module)])
     region.habits.takes_data, region.habits.calls_cached = walk.takes_data, bool(walk.caches)
-    region.habits.joins_streams = walk.names_any("wait_stream", "wait_event", "synchronize") or any(
+    region.habits.cleans_up = not walk.named.isdisjoint(_CLEANING_UP) or any(
         isinstance(value, torch.Stream) for each in module.modules() for value in vars(each).values()
     )
     region.habits.has_fast_paths = any(isinstance(each, FAST_LAYERS) for each in module.modules())

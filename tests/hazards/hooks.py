@@ -1,6 +1,7 @@
 """Hooks on modules and on tensors."""
 
 import torch
+from torch import nn
 
 from tests.hazards.case import Case, D, Does, Net, around, case, data, mlp, numbered, plain_step, weight
 
@@ -102,3 +103,17 @@ def multi_grad_hook_inside():
         return x.sin()
 
     return around(watch, "the hook must be given the whole gradient", norm=torch.zeros(()))
+
+
+@case
+def accumulation_hook_registered_by_forward():
+    def halve(weight):
+        weight.grad.mul_(0.5)
+
+    def once(self, x):
+        if not self.is_hooked:
+            self.layer.weight.register_post_accumulate_grad_hook(halve)
+            self.is_hooked = True
+        return self.layer(x)
+
+    return around(once, "each tile would register it", layer=nn.Linear(D, D), is_hooked=False)

@@ -245,3 +245,15 @@ def view_of_a_weight_in_a_weak_table():
         return plain_step(model)
 
     return Case(Net(mlp(KeepsAViewOutside(D, D))), "block", step, "the table must not keep a stand-in's view")
+
+
+@case
+def attributes_on_tensors():
+    def count(self, x):
+        self.table.calls += 1
+        setattr(self.scale, "calls", getattr(self.scale, "calls", 0) + 1)  # noqa: B010
+        return x * self.scale * (self.table.calls + self.scale.calls)
+
+    block = mlp(layer := Does(count, table=torch.zeros(1), scale=nn.Parameter(torch.full((D,), 0.1))))
+    layer.table.calls = 0
+    return Case(Net(block), "block", plain_step, "the counts hang on a buffer and on a parameter")

@@ -115,3 +115,29 @@ def dropout_on_a_forked_generator():
         return first + F.dropout(x.tanh(), 0.3)
 
     return around(apply, "both draw one mask, and the generator shows only the second")
+
+
+@case
+def method_of_an_own_generator():
+    def scaled(self, x):
+        return x * self.draw(0.5, 1.0)
+
+    return around(scaled, "only a bound method leads to the generator", draw=random.Random(0).uniform)
+
+
+@case
+def global_generators_seeded_and_put_back():
+    def seeded(self, x):
+        states = random.getstate(), np.random.get_state()
+        random.seed(0)
+        np.random.seed(0)
+        x = (x * random.uniform(0.5, 1) * np.random.uniform(0.5, 1)).sin()
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        return x
+
+    def call(block, h):
+        return block(h) * random.uniform(0.5, 1) * np.random.uniform(0.5, 1)
+
+    block = nn.Sequential(nn.Linear(D, D), Does(seeded))
+    return Case(Net(block, call), "block", large_step, "a replay that stops early would leave them seeded")

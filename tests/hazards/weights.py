@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
-from tests.hazards.case import ROWS, Case, D, Net, around, case, data, mlp, numbered, plain_step, weight
+from tests.hazards.case import ROWS, Case, D, Does, Net, around, case, data, mlp, numbered, plain_step, weight
 
 
 @case
@@ -174,3 +174,30 @@ def average_held_as_a_parameter_first_written_late():
     average = nn.Parameter(torch.zeros(ROWS, D), requires_grad=False)
     found = around(follow, "no later tensor of that call shows the write", average=average, calls=0)
     return replace(found, steps=6)
+
+
+@case
+def frozen_for_the_end_of_forward():
+    def twice(self, x):
+        x = self.layer(x).tanh()
+        self.layer.requires_grad_(False)
+        x = self.layer(x).sin()
+        self.layer.requires_grad_(True)
+        return x
+
+    block = Does(twice, layer=nn.Linear(D, D))
+    return Case(Net(block), "block", plain_step, "a replay that stops early never thaws it")
+
+
+@case
+def frozen_by_forward_in_some_steps():
+    def scheduled(self, x):
+        return self.last(self.first.requires_grad_(self.is_trained)(x).tanh())
+
+    def step(model, number):
+        model.block.is_trained = number % 2 == 0
+        (loss := model(data())).backward()
+        return loss
+
+    block = Does(scheduled, first=nn.Linear(D, D), last=nn.Linear(D, D))
+    return Case(Net(block), "block", numbered(step), "the flag changes inside the call", steps=6)

@@ -4,6 +4,7 @@ import itertools
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -273,3 +274,17 @@ def test_a_stand_in_that_hidden_state_has_kept_is_refused_a_gradient():
     with warnings.catch_warnings(), pytest.raises(ckconf.RecomputeError, match="kept a weight's stand-in"):
         warnings.simplefilter("ignore")
         model(tokens()).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "formula", [lambda m, x: x * m.take(), lambda m, x: x * (m.bits.random_raw() / 2**64)]
+)
+def test_an_object_that_no_snapshot_reaches_is_called_once(formula):
+    def built():
+        model = around(formula)
+        model.mlp.take, model.mlp.bits = itertools.count(1).__next__, np.random.PCG64(0)
+        return model
+
+    handle = ckconf.apply(model := built(), tiled())
+    assert_same(outcome(model, loss), outcome(built(), loss), 0)
+    assert "no snapshot reaches" in handle.notes[0]

@@ -252,7 +252,7 @@ class Frame(Packer):
         first = None if self._running else self._first
         # What a check finds differs from rank to rank, so it must not decide which collectives run again.
         is_only = self.region.habits.communicates
-        runs_to_end = outputs or is_only or self.region.habits.joins_streams
+        runs_to_end = outputs or is_only or self.region.habits.cleans_up
         stop_early = self._running or (self.mode.may_stop_early and not runs_to_end)
         comparison = None
         if first is not None:

@@ -442,7 +442,7 @@ class _Reentry:
         # The nested backward accumulates the weights' gradients, unless that would fire a hook twice or
         # the outer one wants only some.
         accumulates = backward_reaches_all_leaves() and not (
-            hook_keys(weights) or any(map(node_has_hooks, nodes[len(nodes) - len(weights) :]))
+            hook_keys(weights) or any(map(node_has_hooks, filter(None, nodes[len(nodes) - len(weights) :])))
         )
         if torch.is_grad_enabled():
             raise self._refusal(_SPECIAL_BACKWARD)

@@ -69,7 +69,9 @@ def names_in(code: CodeType) -> Names:
             for at, each in enumerate(instructions)
             if each.opname == "IMPORT_NAME"
         ),
-        frozenset(each.argval for each in attributes if each.opname == "STORE_ATTR"),
+        frozenset(each.argval for each in attributes if each.opname == "STORE_ATTR").union(
+            each for each in code.co_consts if type(each) is str and "setattr" in code.co_names
+        ),
         any(
             _is_attribute(each) and each.argval == "data" and not _WEIGHT.search(str(owner.argval))
             for owner, each in pairwise(instructions)

@@ -22,7 +22,7 @@ class Habits:
     # Inputs that an outer region makes again: the path, a tensor with its version counter, and its version.
     lent: deque[tuple[Hashable, Tensor, int]] = field(default_factory=lambda: deque(maxlen=16))
     communicates: bool = False  # with other ranks, so each call is replayed once and to its end
-    joins_streams: bool = False  # so a replay runs to its end, or it might leave a side stream unjoined
+    cleans_up: bool = False  # it joins a stream or puts a global setting back, so a replay runs to its end
     takes_data: bool = False  # its code has `x.data`
     calls_cached: bool = False  # its code has a function under `lru_cache`
     has_fast_paths: bool = False  # it has one of torch's own attention layers

@@ -84,7 +84,7 @@ class Objects:
         self._records, self._logs = list(walk.records.values()), walk.logs
         self._logs_values = walk.logs_values
         self.hooks, self._caches, self.has_iterators = walk.hooks, walk.caches, bool(walk.iterators)
-        self.calls_unreached, self.minds_gradients = walk.calls_unreached, walk.minds_gradients
+        self.minds_gradients = walk.minds_gradients
         stand_ins = guards | self._arguments | self._iterators | walk.records
         # Whether a module holds any stand-in.
         in_modules = (

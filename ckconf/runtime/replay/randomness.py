@@ -80,6 +80,11 @@ _SHARED = (
 )
 
 
+def is_shared(generator: object) -> bool:
+    """Whether it is a global one, from which a loader's thread may draw."""
+    return generator is _PYTHONS or generator is _NUMPYS or generator is torch.default_generator
+
+
 def _torchs_stamp(generator: torch.Generator = torch.default_generator) -> bytes:
     with hidden_from_modes():
         return generator.get_state().numpy().tobytes()

@@ -27,6 +27,7 @@ from ckconf.runtime.replay.code import (
     names_in,
 )
 from ckconf.runtime.replay.containers import ATTRIBUTES, CONTAINERS, Part, keyed_part, named_part
+from ckconf.runtime.replay.randomness import GENERATORS, is_shared
 
 CACHED_FUNCTION = type(lru_cache(len))
 FOLLOWED = (
@@ -94,6 +95,7 @@ def referents_of(value: Any) -> Iterable[tuple[str, Any]]:
         owner, function = value.__self__, getattr(value, "__func__", None)
         is_own = is_own_function(function) or (isinstance(owner, type) and is_own_module(owner.__module__))
         is_followed = is_own or isinstance(owner, nn.Module if function else CONTAINERS)
+        is_followed |= isinstance(owner, GENERATORS) and not is_shared(owner)
         return [("__self__", owner), ("__func__", function)] * is_followed
     if kind is partial:
         return ("func", value.func), ("args", value.args), ("keywords", value.keywords)

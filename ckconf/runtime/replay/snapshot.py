@@ -106,6 +106,7 @@ class Snapshot:
             self._watched += filter(None, [guard.expect_write(is_hidden=takes_data)])
         self._is_watched, self._is_probed = bool(self._watched), bool(write_check)
         self.objects = Objects(region, call, walk, guards)
+        self.calls_unreached = is_for_tiles and walk.calls_unreached
         self._start = None  # for `roll_back`
         if purpose is Purpose.ROLL_BACK and not keeper.in_replay:
             self._start = (

@@ -8,6 +8,7 @@ from enum import Enum
 from functools import lru_cache, partial
 from itertools import filterfalse, islice
 from operator import itemgetter
+from types import BuiltinMethodType, MethodType, MethodWrapperType
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from ckconf._torch.settings import parametrization_cache
 from ckconf.devices import RandomState
 from ckconf.runtime.call import Call
 from ckconf.runtime.replay import containers
-from ckconf.runtime.replay.code import is_own_module
+from ckconf.runtime.replay.code import Names, is_own_module
 from ckconf.runtime.replay.containers import ATOMS, Contents, Store, keyed_part, parts_of, values_in
 from ckconf.runtime.replay.logs import is_log
 from ckconf.runtime.replay.randomness import GENERATORS, stream_of
@@ -156,8 +157,10 @@ class CallWalk(Walk):
         self.hooks: list[Any] = []  # those that run again with forward
         self.takes_data = False
         self.minds_gradients = False  # its own code may do something else with gradients off, or in backward
-        self.calls_unreached = False  # its code has a method of a queue, a logger or the like
+        self._has_unreached_variable = False
+        self._held: list[tuple[str, Any]] = []  # by modules, each with its attribute's name
         self._in_bulk = in_bulk
+        self._names: list[Names] = []
         self._classes: set[type] = set()
         self._own_classes: dict[type, Scope] = {}
         self._asked = self._assigned = frozenset[str]()  # the attributes that the code so far has, and sets
@@ -172,9 +175,11 @@ class CallWalk(Walk):
         if hooks := global_hooks():
             walk.add((("a hook", each) for each in filter(is_own_callable, hooks)), is_state=True)
         # A parameter's attributes that the code does not name may be DeepSpeed's or FSDP's.
-        for weight, path, *_ in list(walk.found) if walk._asked else ():
-            if (type(weight) is nn.Parameter or is_offloaded(weight)) and (
-                names := walk._assigned | (walk._asked & vars(weight).keys())
+        for weight, path, is_state, _ in list(walk.found) if walk._asked else ():
+            if (
+                is_state
+                and (type(weight) in (nn.Parameter, Tensor) or is_offloaded(weight))
+                and (names := walk._assigned | (walk._asked & vars(weight).keys()))
             ):
                 items: Any = (part := keyed_part(list(names))).read(vars(weight))
                 walk.contents.cells.append((vars(weight), part, items))
@@ -187,6 +192,22 @@ class CallWalk(Walk):
             walk.add((("a cached parametrization", cache[key]) for key in keys), is_state=True)
         walk.parametrizations = depth, keys
         return walk
+
+    @property
+    def named(self) -> set[str]:
+        """The attributes and variables that the program's own code has."""
+        return {name for names in self._names for name in names.attributes | names.variables}
+
+    @property
+    def calls_unreached(self) -> bool:
+        """Whether its code has a method of a queue, a logger or the like."""
+        entered = {name for names in self._names for name, (kind, _) in names.uses if kind == "attribute"}
+        for name, value in self._held:
+            if name in self._asked and (owner := _owner_of(value)) is not value and _is_unreached(owner):
+                return True
+            if name in entered and _is_unreached(value):
+                return True
+        return self._has_unreached_variable
 
     def names_any(self, *attributes: str) -> bool:
         """Whether the program's own code has one of these."""
@@ -238,6 +259,8 @@ class CallWalk(Walk):
                     pending.append((value, (path, name), True, depth + 1))
                     if issubclass(kind, Tensor):
                         self.attributes.append((module, name, value))
+                    else:
+                        self._held.append((name, value))
         self.contents.dicts += dicts
         self.contents.copies += map(dict.copy, dicts)
 
@@ -298,6 +321,7 @@ class CallWalk(Walk):
 
     def _note_scope(self, scope: Scope | None, path: Hashable, depth: int) -> None:
         if scope is not None:
+            self._names.append(scope.names)
             self.caches += scope.caches
             self.takes_data |= scope.names.takes_data
             self.minds_gradients |= scope.names.minds_gradients
@@ -327,9 +351,11 @@ class CallWalk(Walk):
                     self._variable(each, scope, (path, name), depth + 1)
             elif type(value) in containers.CONTAINERS and len(value) > longest:
                 self.logs += [(owner, part)] * (type(value) is list)  # or a data set
-                self.calls_unreached |= any(kind == "attribute" for kind, _ in uses)
+                self._has_unreached_variable |= any(kind == "attribute" for kind, _ in uses)
             else:
-                self.calls_unreached |= _is_unreached(value) and any(kind == "attribute" for kind, _ in uses)
+                self._has_unreached_variable |= _is_unreached(value) and any(
+                    kind == "attribute" for kind, _ in uses
+                )
                 self._pending.append((value, (path, name) if name else path, True, depth))
 
 
@@ -368,8 +394,16 @@ def _has_ordinary_state(cls: type) -> bool:
 _is_ordinary: Callable[[type], bool] = lru_cache(maxsize=1024)(_has_ordinary_state)
 
 
+def _owner_of(value: Any) -> Any:
+    """Of a bound method. Anything else is its own."""
+    value = value.func if type(value) is partial else value
+    return value.__self__ if type(value) in (MethodType, BuiltinMethodType, MethodWrapperType) else value
+
+
 def _is_unreached(value: Any) -> bool:
-    if isinstance(value, (*FOLLOWED, *GENERATORS, Tensor, nn.Module, np.ndarray, tuple, Enum)):
+    if type(value) in ATOMS or isinstance(
+        value, (*FOLLOWED, *GENERATORS, Tensor, nn.Module, np.ndarray, np.generic, tuple, Enum)
+    ):
         return False
     return not _is_ordinary(type(value)) or _is_shared_between_threads(value)
 

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from ckconf.runtime.replay.guard import Guard, TensorPath, describe, freed, over
 from ckconf.runtime.tensors import memory_of, was_freed
 from ckconf.runtime.undo import Undo
 
+_is_trainable = attrgetter("requires_grad")
 _READS_NO_VALUES = re.compile(
     r"__(get|set|len|hash)__|detach|requires_grad_|size|dim|numel|stride|element_size|is_.*|(untyped_)?storage.*"
 )
@@ -34,7 +36,7 @@ class Weights:
         self._guarded = guarded
         self.tensors = [tensor for tensor, _ in unguarded + guarded]
         self._versions = versions_of(self.tensors[: len(unguarded)])
-        self._trainable = [tensor.requires_grad for tensor in self.tensors]
+        self._trainable = list(map(_is_trainable, self.tensors))
         self._gradients = [(tensor, path, _gradient_stamp(tensor)) for tensor, path in guarded]
         self._began_backward = False
         self._extras = [_extras_stamp(tensor) for tensor, _ in guarded]
@@ -67,10 +69,9 @@ class Weights:
         is_as_it_was = versions_of(unguarded) == self._versions and not any(map(was_freed, unguarded))
         changed = [] if is_as_it_was else self._changed()
         # A GAN's critic is frozen for one forward, and thawed before that forward's backward.
-        for tensor, trainable in zip(self.tensors, self._trainable, strict=True):
-            if tensor.requires_grad != trainable and tensor.is_leaf:
-                undo.callback(tensor.requires_grad_, not trainable)
-                tensor.requires_grad_(trainable)
+        # And a replay may stop before forward thaws what it has frozen itself.
+        undo.callback(_set_trainable, self.tensors, list(map(_is_trainable, self.tensors)))
+        _set_trainable(self.tensors, self._trainable)
         for tensor, path in self._guarded if self._region.habits.rebound else ():
             if path in self._region.habits.rebound:
                 undo.callback(set_version, tensor, version_of(tensor))
@@ -109,6 +110,13 @@ class RefusingReads(TorchFunctionMode):
                     self._views.append(result)
                     self._paths.setdefault(_key_of(result), path)
         return result
+
+
+def _set_trainable(tensors: list[Tensor], flags: list[bool]) -> None:
+    if list(map(_is_trainable, tensors)) != flags:
+        for tensor, flag in zip(tensors, flags, strict=True):
+            if tensor.requires_grad != flag and tensor.is_leaf:
+                tensor.requires_grad_(flag)
 
 
 def _key_of(tensor: Tensor) -> object:

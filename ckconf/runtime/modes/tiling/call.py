@@ -76,7 +76,7 @@ class RowCall:
             raise Untileable(
                 "its code, or that of a region around it, reads or writes an activation's `data`"
             )
-        if snapshot.objects.calls_unreached:
+        if snapshot.calls_unreached:
             raise Untileable(
                 "it calls an object that no snapshot reaches, such as a queue, and each tile would"
             )

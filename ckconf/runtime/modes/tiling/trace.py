@@ -35,6 +35,7 @@ from ckconf.runtime.undo import Undo
 
 _ATTEMPTS = 4  # to find a moment in which no other thread draws random numbers
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_WATCHERS = (Tensor.retain_grad, Tensor.register_post_accumulate_grad_hook)
 _EXPORTS = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
@@ -78,7 +79,7 @@ class _Watching(TorchFunctionMode):
         self._cast: tuple[Any, Any] = None, None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (function is Tensor.register_hook and not _is_torchs(args[-1])) or function is Tensor.retain_grad:
+        if (function is Tensor.register_hook and not _is_torchs(args[-1])) or function in _WATCHERS:
             raise Untileable("it watches a gradient, and would be given each tile's")
         if function == Tensor.grad.__get__:  # type: ignore[union-attr]
             raise Untileable("its forward reads a gradient")
