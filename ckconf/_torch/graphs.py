@@ -43,6 +43,8 @@ _INDUCTOR = {
     "triton.cudagraphs": False,
 }
 _DONATED = "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs"
+# Older releases skip a cast to 16 bits and back in a CPU's kernels, whatever `emulate_precision_casts` says.
+_SKIPS_ROUNDING = "torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"
 _STEP_IN_A_PATH = re.compile(r"\w+")
 _MISSED = "ckconf found no graph"
 _numbers = itertools.count()
@@ -146,6 +148,7 @@ class _Partitioner:
     def __call__(self, joint: GraphModule, inputs: Any, **options: Any) -> Any:
         from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+        _refuse_changed_draws(joint)
         _thread.graph.sources = _sources_of_gradients(joint, options["num_fwd_outputs"])
         _thread.observer.choose(joint)
         # If it fails, it would write the graph to the user's folder.
@@ -174,7 +177,7 @@ class _DrawsInOrder:
         return nodes
 
     def uuid(self) -> str:
-        return "ckconf: order and strides"  # all that torch's cache of kernels knows of either
+        return "ckconf: order, strides, rounding"  # all that torch's cache knows of `_backend`'s patches
 
 
 def _draws(op: Any) -> bool:
@@ -216,6 +219,7 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     with (
         torch._functorch.config.patch(_AUTOGRAD),
         patch(_DONATED, lambda *_: []),
+        patch(_SKIPS_ROUNDING, lambda *_: None, create=True),
         fills_with_their_strides(),
         _draws_given_their_strides(),
     ):
@@ -243,6 +247,13 @@ def _refuse_frozen_draws() -> None:
         type(each) is RandomVariable and effects.is_modified(each) for each in effects.id_to_variable.values()
     ):
         raise NotCompiled("it uses a generator of Python's in a way that a graph would repeat")
+
+
+def _refuse_changed_draws(joint: GraphModule) -> None:
+    """Older releases break RReLU up into ops that draw for every element, and not only the negative ones."""
+    for node in joint.graph.nodes:
+        if "rrelu" in str(eager_op_of(node)[0]) and "uniform" in str(node.target):
+            raise NotCompiled("this release of torch would draw other slopes for RReLU")
 
 
 @explained(COMPILED)

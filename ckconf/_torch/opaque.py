@@ -84,6 +84,9 @@ def fills_with_their_strides() -> Iterator[None]:
         if op in _ALWAYS_CONTIGUOUS:
             with mode:
                 args = (args[0].clone(memory_format=torch.contiguous_format), *args[1:])
+        if op is aten.randn_like.default:  # older releases would draw it contiguous
+            with mode:
+                return aten.empty_like.default(*args, **kwargs or {}).normal_()
         is_new = op is aten.bernoulli.p
         if not (is_new or str(op) in _FILLS) or (kwargs and kwargs.get("generator") is not None):
             return dispatch(mode, op, types, args, kwargs)

@@ -176,7 +176,7 @@ class Fills(nn.Linear):
         gaps[::2].normal_(), gaps[1::2, ::2].bernoulli_()
         h = F.alpha_dropout(F.dropout(h * 2, 0.3, inplace=True), 0.2, training=True)
         h = h * (sum(noise) + gaps + torch.bernoulli(h.detach(), 0.4)) / 8
-        h = F.rrelu(h, training=True) * torch.randn_like(h) + torch.poisson(h.detach() * 0 + 2)
+        h = h * torch.randn_like(h) + torch.poisson(h.detach() * 0 + 2)
         return F.dropout(torch.empty_like(h).bernoulli_(0.8) * h, 0.3).T.tanh()
 
 
@@ -194,6 +194,17 @@ def test_fills_draw_the_same_numbers_at_any_length(keys):
     for rows in (40, 72, 24):
         torch.testing.assert_close(step(model, rows), step(plain, rows))
     assert not handle.notes
+
+
+class RandomSlopes(Block):
+    def forward(self, x):
+        return F.dropout(F.rrelu(self.norm(x).T, training=True), 0.3).T
+
+
+def test_rrelu_draws_the_same_slopes_compiled_or_not():
+    plain, model = stack(RandomSlopes, 1), stack(RandomSlopes, 1)
+    compiled(model)
+    torch.testing.assert_close(step(model), step(plain))
 
 
 class GatedByItsMaximum(nn.Linear):
