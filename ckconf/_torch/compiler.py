@@ -108,6 +108,11 @@ def explain_failures_on(special: type, message: str, dynamo: ModuleType) -> None
 
 
 @runs_while_tracing
+def is_allowed_in_graph(kind: type) -> bool:
+    return bool(private_or("torch._dynamo.trace_rules.is_callable_allowed", lambda _: True)(kind))
+
+
+@runs_while_tracing
 def refuse_under_fullgraph(message: str) -> None:
     """For traced code that is about to break the graph."""
     tracer = private_or("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ckconf._torch.autograd import in_backward
-from ckconf._torch.compiler import compiler_is_on, never_compiled, refuse_under_fullgraph
+from ckconf._torch.compiler import compiler_is_on, is_allowed_in_graph, never_compiled, refuse_under_fullgraph
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
@@ -184,7 +184,7 @@ class Wrapper:
 def _bound_forward(module: nn.Module, bind: Callable[[Any, nn.Module], Forward]) -> Forward:
     """The class's `forward`. The compiler can trace `partial` as `bind`, but not the making of a method."""
     kind = type(module)
-    if torch.compiler.is_compiling():  # it cannot read a class that is marked `allow_in_graph`
+    if torch.compiler.is_compiling() and is_allowed_in_graph(kind):  # it cannot read such a class
         member = inspect.getattr_static(kind, "forward")
     else:
         member = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
