@@ -38,7 +38,6 @@ from ckconf.runtime.residency.offloaded import (
 )
 from ckconf.runtime.saved.holding import Keeper, needs_drop_hooks
 from ckconf.runtime.saved.pinning import DataWatcher
-from ckconf.runtime.tensors import tensors_in
 from ckconf.runtime.undo import interruptible
 
 # Code that has one of these may end by undoing what no snapshot would.
@@ -91,9 +90,7 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
         run = partial(run_compiled, mode, call, run_call) if is_compiled else partial(run_call, call)
         run = partial(_run_watched, run) if is_watched else run
         residency = call.residency if mode.repeats_forward else None
-        output = (
-            run() if residency is None else residency.run_whole(module, [*tensors_in((args, kwargs))], run)
-        )
+        output = run() if residency is None else residency.run_whole(module, [*args, *kwargs.values()], run)
     except RuntimeError as error:
         if type(error) is RuntimeError and "support saved tensor hooks" in str(error):
             raise region.refusal("its forward uses torch.func, which allows no saved-tensor hooks") from error

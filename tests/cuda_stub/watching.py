@@ -24,6 +24,10 @@ ALLOCATIONS = (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.
 @cache
 def _watched_op(name):
     """The op, unless it touches no memory or only calls other ops."""
+    if (
+        name == "aten::pow.Tensor_Tensor_out"
+    ):  # `2 ** x` gives it a number on the device, which Python cannot take
+        return None
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     if not torch._C._dispatch_has_kernel(name) or has_kernel(_KEY):
         return None

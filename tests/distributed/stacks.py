@@ -41,6 +41,7 @@ OF_MODELS = {
     "evaluate",  # between the steps, with gradients off
     "accumulate",  # over two batches
     "side",  # each block keeps a loss of its own, through a layer of its own
+    "shared",  # each block is given one layer, which is the model's, as an argument
     "side_only",  # with "side": no other loss
     "uneven",  # rank 0 alone adds a loss of each block's output, which the block keeps
 }
@@ -111,6 +112,13 @@ def build(case):
     for block in blocks if "side" in case or "uneven" in case else ():
         block.exit = torch.nn.Linear(32, 8) if "side" in case else torch.tanh
         block.__class__ = with_side_loss(type(block))
+    if "shared" in case:
+        model.model.exit = torch.nn.Linear(32, 32)
+        for block in blocks:
+            block.__class__ = with_shared_layer(type(block))
+            block.register_forward_pre_hook(
+                lambda _, args, kwargs: (args, kwargs | {"shared": model.model.exit}), with_kwargs=True
+            )
     is_cast = "bf16" in case and not case.stack.startswith("fsdp")
     return model.train().to(torch.bfloat16 if is_cast else torch.float32), blocks
 
@@ -123,6 +131,14 @@ def with_side_loss(kind):
         # A mean saves nothing, so backward reaches the layer before it asks for any replay.
         block.side_loss = result.mean() if block.self_attn.layer_idx % 2 else result.square().mean()
         return output
+
+    return type(kind.__name__, (kind,), {"forward": forward})
+
+
+@cache
+def with_shared_layer(kind):
+    def forward(block, *args, shared, **kwargs):
+        return shared(kind.forward(block, *args, **kwargs)).tanh()
 
     return type(kind.__name__, (kind,), {"forward": forward})
 

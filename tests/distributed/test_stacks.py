@@ -49,6 +49,7 @@ WITH_A_SIDE_LOSS = [
         "fsdp1/long_context/side",
     )
 ]
+WITH_A_SHARED_UNIT = Case.of("fsdp1/full/shared")
 SCALED_BY_A_HOOK = Case.of("zero2/chunked_loss/accumulate/direct")
 # What only streams and NCCL can get wrong: prefetched weights, copies to the host, and pairing.
 ON_GPUS = [
@@ -73,7 +74,9 @@ def outcome_of(tmp_path_factory):
     return cache(
         lambda kind: launch(
             kind,
-            [*SAMPLE, *WITH_A_CHECKPOINT, *WITH_A_SIDE_LOSS, SCALED_BY_A_HOOK] if kind == "cpu" else ON_GPUS,
+            [*SAMPLE, *WITH_A_CHECKPOINT, *WITH_A_SIDE_LOSS, WITH_A_SHARED_UNIT, SCALED_BY_A_HOOK]
+            if kind == "cpu"
+            else ON_GPUS,
             tmp_path_factory.mktemp(kind),
         )
     )
@@ -99,6 +102,11 @@ def test_a_loss_that_a_block_keeps_and_does_not_return_finds_its_weights(outcome
     outcome = outcome_of("cpu")(case)
     assert outcome.refusal is None and outcome.more_gathered <= 0
     assert outcome.distance <= (1e-4 if case.policy == "long_context" else 0)
+
+
+def test_a_unit_that_a_block_is_given_is_gathered_with_it(outcome_of):
+    outcome = outcome_of("cpu")(WITH_A_SHARED_UNIT)
+    assert outcome.refusal is None and outcome.distance == 0
 
 
 def test_a_gradient_that_deepspeed_would_scale_at_the_logits_is_refused(outcome_of):

@@ -288,3 +288,13 @@ def test_an_object_that_no_snapshot_reaches_is_called_once(formula):
     handle = ckconf.apply(model := built(), tiled())
     assert_same(outcome(model, loss), outcome(built(), loss), 0)
     assert "no snapshot reaches" in handle.notes[0]
+
+
+@pytest.mark.parametrize("axis", range(4))
+@pytest.mark.parametrize("op", [torch.cumsum, torch.softmax, lambda x, dim: x.roll(1, dim)])
+def test_an_op_along_any_axis_of_a_video_is_found_wherever_that_axis_is_moved(op, axis):
+    plain = Formula(lambda m, x: op(x.movedim(axis, -2).contiguous(), -2).movedim(-2, axis).contiguous())
+    model, handle = with_policy(plain := nn.Sequential(plain), tiled(name="0", optional=True))
+    x = torch.randn(2, 3, 4, 5, WIDTH, requires_grad=True)
+    assert_same(*(outcome(each, lambda m: m(x).square().sum()) for each in (model, plain)), 0)
+    assert "runs untiled" in handle.notes[0]

@@ -1,5 +1,6 @@
 """Finds the tensors, generators and containers that some values reach. It knows no model's classes."""
 
+import re
 import sys
 import threading
 from collections import Counter
@@ -7,6 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
 from functools import lru_cache, partial
 from itertools import filterfalse, islice
+from numbers import Number
 from operator import itemgetter
 from types import BuiltinMethodType, MethodType, MethodWrapperType
 from typing import Any
@@ -372,6 +374,7 @@ _MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "triton", "ckconf", "
 }
 _PLAIN = ("torch.distributions.", "torch.quasirandom", "torch.utils.weak")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_CONSTANTS = (tuple, frozenset, range, slice, Enum, Number, np.generic, re.Pattern)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
 
@@ -402,7 +405,7 @@ def _owner_of(value: Any) -> Any:
 
 def _is_unreached(value: Any) -> bool:
     if type(value) in ATOMS or isinstance(
-        value, (*FOLLOWED, *GENERATORS, Tensor, nn.Module, np.ndarray, np.generic, tuple, Enum)
+        value, (*FOLLOWED, *GENERATORS, *_CONSTANTS, Tensor, nn.Module, np.ndarray)
     ):
         return False
     return not _is_ordinary(type(value)) or _is_shared_between_threads(value)

@@ -35,9 +35,11 @@ class Fsdp1(Residency):
     def parts_in(self, module: nn.Module) -> list[nn.Module]:
         return [unit.module for unit in flat_sharding.units_in(module)] if is_managed_by_fsdp(module) else []
 
-    def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
+    def run_whole(self, module: nn.Module, arguments: list[Any], run: Callable[[], Any]) -> Any:
         # A region around this one has seen to those that have a `forward` of their own.
-        units = [unit for unit in flat_sharding.units_in(module) if "forward" not in vars(unit)]
+        modules = (each for each in (module, *arguments) if isinstance(each, nn.Module))
+        found = {id(unit): unit for each in modules for unit in flat_sharding.units_in(each)}
+        units = [unit for unit in found.values() if "forward" not in vars(unit)]
         if not units:
             return note_result(run())
         outputs: list[Tensor] = []
@@ -45,7 +47,7 @@ class Fsdp1(Residency):
             for unit in units:
                 undo.callback(vars(unit).pop, "forward", None)
                 vars(unit)["forward"] = partial(_call_noted, flat_sharding.bare_forward(unit))
-                flat_sharding.begin_forward(unit, tuple(inputs))
+                flat_sharding.begin_forward(unit, tuple(tensors_in(arguments)))
                 undo.callback(flat_sharding.end_forward, unit, outputs)
             output = run()
             outputs += tensors_in(output)

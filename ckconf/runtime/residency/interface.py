@@ -33,10 +33,10 @@ class Residency:
         """Whether one of those has its whole weights between calls, though its next call will free them."""
         return False
 
-    def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
+    def run_whole(self, module: nn.Module, arguments: list[Any], run: Callable[[], Any]) -> Any:
         """Return `run()`, a call that may repeat `forward`, with the weights of all the module's parts there.
 
-        `inputs` are the tensors among the call's arguments. The weights must be there for its backward too.
+        The weights must be there for its backward too.
         """
         return run()
 

@@ -38,7 +38,8 @@ class Zero3(Residency):
             if not part.is_in_use:
                 part.gather(undo)
 
-    def run_whole(self, module: nn.Module, inputs: list[Tensor], run: Callable[[], Any]) -> Any:
+    def run_whole(self, module: nn.Module, arguments: list[Any], run: Callable[[], Any]) -> Any:
+        inputs = list(tensors_in(arguments))
         inner = list(module.modules())[1:]
         parts = _parts_of(inner)
         with Undo() as undo, new_entrance() if parts else nullcontext() as entrance:

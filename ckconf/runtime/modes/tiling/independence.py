@@ -16,7 +16,6 @@ from ckconf.runtime.modes.tiling.row_tracker import RowMatmul
 from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.trace import KeepsTensors, RowFunction, trace
 
-_FEW_ROWS = ((2, 3), (3, 4))  # samples and tokens
 _MOST_TRIED = 261  # rows for an opaque kernel: more than two of its blocks, and no whole number of them
 _MOST_REMEMBERED = 64
 
@@ -76,19 +75,17 @@ class Study:
 
 def _study(call: RowCall, whole: RowFunction) -> Mapping[int, RowMatmul]:
     inputs: Sequence[Tensor] = call.snapshot.input_tensors
-    ndim = inputs[0].ndim
-    sizes, trial = _FEW_ROWS, None
+    # No axis of tokens may have size 1, since an op along it would then mix nothing.
+    outer = inputs[0].ndim - 2
+    sizes, trial = [(*[2] * outer, 3), (*[3] * outer, 4)], None
     if whole.kernels:
-        tokens = min(row_count(inputs[0]), _MOST_TRIED) // (3 if ndim > 2 else 1)
-        sizes = (3, max(tokens, 4)), _FEW_ROWS[0]
-        trial = KernelTrial(math.prod(sizes[1][1 - ndim :]), has_values=call.has_values)
+        tokens = min(row_count(inputs[0]), _MOST_TRIED) // 3**outer
+        sizes = [(*[3] * outer, max(tokens, 4)), sizes[0]]
+        trial = KernelTrial(math.prod(sizes[1]), has_values=call.has_values)
     weights = call.snapshot.state_tensors
     with ExitStack() as stack:
         writes = stack.enter_context(noting_generator_writes()) if whole.dropouts else []
-        few = [
-            trace(call, inputs, weights, (*[1] * ndim, *each)[1 - ndim :], follows_rows=True, trial=trial)
-            for each in sizes
-        ]
+        few = [trace(call, inputs, weights, each, follows_rows=True, trial=trial) for each in sizes]
     if writes:
         raise Untileable("it sets a generator's state around its dropout, whose masks are drawn beforehand")
     for each in few:
