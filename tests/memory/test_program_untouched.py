@@ -2,8 +2,10 @@
 
 import csv
 import gc
+import gzip
 import io
 import itertools
+import logging.handlers
 import multiprocessing
 import os
 import queue
@@ -14,8 +16,9 @@ import sys
 import threading
 import warnings
 import weakref
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ContextDecorator, contextmanager
 from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from types import SimpleNamespace
@@ -149,6 +152,64 @@ def test_writers_and_buffers_get_no_row(tmp_path):
 
         ckconf.estimate(network(), step_of(loss))
     assert (tmp_path / "log.csv").read_text() == text.getvalue() == ""
+
+
+class Singleton(type):
+    instances = {}  # noqa: RUF012
+
+    def __call__(cls):
+        return cls.instances.setdefault(cls, super().__call__())
+
+
+class Progress(metaclass=Singleton):
+    steps = 0
+
+
+class Warmup(ContextDecorator):
+    steps = 0
+    level = property(lambda self: 0, lambda self, value: HISTORY.append(value))
+
+
+def test_singletons_standard_bases_modules_setters_and_containers_of_objects_stay_as_they_were():
+    model, progress, warmup, cells = network(), Progress(), Warmup(), np.array([[{}, []], [[], []]], object)
+    model.settings = type(sys)("the_users_settings")
+    model.settings.steps, by_model = 0, weakref.WeakKeyDictionary({model: []})
+
+    def loss(model, x):
+        for each in Progress(), warmup, model.settings:
+            each.steps += 1
+        warmup.level = 1
+        by_model[model].append(1)
+        cells[0, 1].append(1)
+        return model(x).sum()
+
+    ckconf.estimate(model, step_of(loss))
+    assert (progress.steps, warmup.steps, model.settings.steps, HISTORY, by_model[model]) == (0, 0, 0, [], [])
+    assert cells.tolist() == [[{}, []], [[], []]]
+
+
+def test_archives_logs_and_the_environment_stay_as_they_were(tmp_path, monkeypatch):
+    monkeypatch.setenv("A_STAGE", "first")
+    logger, before = logging.Logger("training"), dict(os.environ)
+    with (
+        gzip.open(tmp_path / "rows.gz", "wb") as rows,
+        zipfile.ZipFile(tmp_path / "all.zip", "w") as archive,
+    ):
+        logger.addHandler(handler := logging.handlers.RotatingFileHandler(tmp_path / "log", delay=True))
+
+        def loss(model, x):
+            rows.write(b"row")
+            archive.writestr("sample", "text")
+            logger.warning("traced")
+            os.environ["A_NEW_STAGE"] = os.environ.pop("A_STAGE")
+            assert os.environ["A_NEW_STAGE"] == "first"
+            return model(x).sum()
+
+        ckconf.estimate(network(), step_of(loss))
+        logger.warning("real")
+        handler.close()
+        assert (rows.tell(), archive.namelist(), (tmp_path / "log").read_text()) == (0, [], "real\n")
+    assert {name: os.environ.get(name) for name in [*before, "A_NEW_STAGE"]} == before | {"A_NEW_STAGE": None}
 
 
 def test_a_counter_and_a_cache_around_an_estimate_see_nothing_of_it():
@@ -343,6 +404,67 @@ def test_a_draw_by_an_imported_name_is_given_back_unless_a_loader_made_it(source
         with random_state_kept(Holdings(), is_traced=True):
             load() if drawer == "loader" else library.draw()
     assert library.draw() == expected[drawer == "loader"]
+
+
+CURSOR, OPTIONS, ROWS = 0, SimpleNamespace(scale=2), torch.arange(64.0)
+
+
+class Sampling(nn.Linear):
+    served = 0
+
+    def sample(self, own=random.Random(0)):  # noqa: B008
+        global CURSOR
+        CURSOR += 1
+        Sampling.served += 1
+        return CURSOR, Sampling.served, GENERATOR.random(), own.random(), OPTIONS.scale * ROWS[3].item()
+
+
+@pytest.fixture
+def sampling(monkeypatch):
+    """Gives a function that starts `Sampling`'s variables afresh."""
+
+    def reset():
+        monkeypatch.setitem(globals(), "CURSOR", 0)
+        monkeypatch.setitem(globals(), "GENERATOR", np.random.default_rng(0))
+        monkeypatch.setattr(Sampling, "served", 0)
+        monkeypatch.setattr(Sampling.sample, "__defaults__", (random.Random(0),))
+
+    reset()
+    return reset
+
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+def test_a_loaders_thread_keeps_the_variables_that_the_step_only_reads_or_never_uses(sampling):
+    model, drawn, tracing = Sampling(64, 64), queue.SimpleQueue(), sys.gettrace()
+    expected = [model.sample() for _ in range(3)]
+    sampling()
+    with loader_of(lambda: drawn.put(model.sample())) as load:
+
+        def loss(model, x):
+            scaled = model(x + ROWS) * OPTIONS.scale * CURSOR
+            load()
+            return scaled.sum()
+
+        load()
+        ckconf.estimate(model, step_of(loss))
+        load()
+    assert [drawn.get() for _ in range(drawn.qsize())] == expected
+    assert sys.gettrace() is tracing
+
+
+@pytest.mark.parametrize("in_pool", [False, True])
+def test_a_variable_that_both_the_step_and_a_thread_change_is_put_back_and_named(sampling, in_pool):
+    model = Sampling(64, 64)
+    with loader_of(model.sample), ThreadPoolExecutor(1) as pool:
+
+        def loss(model, x):
+            pool.submit(model.sample).result() if in_pool else model.sample()
+            return model(x).sum()
+
+        with pytest.warns(ckconf.CkconfWarning, match="another thread") as caught:
+            ckconf.estimate(model, step_of(loss))
+    assert {str(each.message).split("`")[1] for each in caught} == {"CURSOR", "served", "GENERATOR", "sample"}
+    assert (CURSOR, Sampling.served, GENERATOR.random()) == (0, 0, np.random.default_rng(0).random())
 
 
 @cache

@@ -12,8 +12,10 @@ import io
 import itertools
 import random
 import sys
+import tarfile
 import threading
 import weakref
+import zipfile
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -34,6 +36,7 @@ from ckconf.memory.tracing.arguments import mapped
 from ckconf.memory.tracing.cached import with_own_cache
 from ckconf.memory.tracing.namespaces import Variable, is_users
 from ckconf.memory.tracing.records import Records
+from ckconf.memory.tracing.threads import bind_for_step
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
 from ckconf.runtime.replay.scope import CACHED_FUNCTION, CONTEXT_VARIABLE
@@ -45,8 +48,25 @@ _LARGEST_ARRAY_BYTES = 2**24
 
 _HEAP_TYPE = 1 << 9
 _PLAIN_BASES = (object, dict, OrderedDict, defaultdict, list, set, deque, SimpleNamespace)
-_NATIVE_BASES = (torch.autograd.Function, Tensor, threading.local)
+_NATIVE_BASES = (torch.autograd.Function, Tensor, threading.local, type)
 _PLAIN_HOMES = {"__main__", "abc", "argparse", "builtins", "collections", "csv", "types", "typing"}
+# Of Python's own bases, only these make the user's class machinery: for a thread, a handle or an identity.
+_LIVE_HOMES = {
+    *(
+        "_pyio",
+        "asyncio",
+        "concurrent",
+        "enum",
+        "ftplib",
+        "http",
+        "io",
+        "logging",
+        "multiprocessing",
+        "queue",
+    ),
+    *("selectors", "shelve", "smtplib", "socket", "socketserver", "subprocess", "tarfile", "tempfile"),
+    *("threading", "unittest", "weakref", "_weakrefset", "xmlrpc", "zipfile"),
+}
 _SHARED_VALUES = "multiprocessing.sharedctypes"
 _MACHINERY = (
     "ckconf.supervision.supervisor",
@@ -58,9 +78,15 @@ _SELF_CONTAINED = (
     *(np.random.SeedSequence, array.array, bytearray, io.StringIO, io.BytesIO),
 )
 _C_VALUES: Any = (ctypes.c_int.__base__, ctypes.Array, ctypes.Structure)
-_FILES = (io.TextIOWrapper, io.BufferedWriter, io.FileIO)
+_WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _CSV_WRITER = type(csv.writer(io.StringIO()))
 _PLAIN_ITERATORS: tuple[type, ...] = (itertools.count, type(iter([])), type(iter(())), type(iter(range(0))))
+
+# An array of objects. NumPy would take a list of lists for more dimensions.
+_ELEMENTS = Part(
+    lambda array: list(array.flat),
+    lambda array, items: np.copyto(array, np.fromiter(items, object).reshape(array.shape)),
+)
 
 _MODULE_COPIES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -89,6 +115,7 @@ class Copier:
         self._items: list[Callable[[], object]] = []  # after those, since a key's hash may need them
         self._states: list[Callable[[], object]] = []  # last, and inner objects first
         self._variables: dict[tuple[int, str], Variable] = {}
+        self._modules = namespaces.HeldModules()
         self._kept: list[Any] = []  # copies that only a weak reference may reach
         self._defers_records = True
         self._machinery: tuple[str, ...] = ()  # further packages whose objects are not entered
@@ -118,9 +145,7 @@ class Copier:
 
     def hand_over(self, stack: ExitStack) -> None:
         """Binds the program's variables to the copies until `stack` closes, and lets go of the copies."""
-        for variable in self._variables.values():
-            stack.callback(variable.bind, variable.value)
-            variable.bind(self._copy_of(variable.value))
+        bind_for_step(stack, [(each, self._copy_of(each.value)) for each in self._variables.values()])
         stack.callback(self._kept.clear)
         self._copies, self._met, self._pending = {}, {}, []
 
@@ -148,6 +173,8 @@ class Copier:
             self._function(value)
         elif issubclass(kind, type):
             self._class(value)
+        elif kind is ModuleType:
+            self._note(self._modules.add(value))
         elif issubclass(kind, tuple):
             self._queue(value)
         elif kind is MethodType:
@@ -158,6 +185,8 @@ class Copier:
             self._queue([value.__self__])
         elif kind is weakref.ref or kind in weakref.ProxyTypes:
             self._queue([_referent(value)])
+        elif kind in _WEAK_CONTAINERS:
+            self._weak_container(value)
         elif kind is CellType:
             self._cell(value)
         elif issubclass(kind, threading.local | ContextVar):
@@ -171,6 +200,8 @@ class Copier:
             )
         elif (simple := _simple_copy(value)) is not None:
             self._copies[id(value)] = simple
+            if issubclass(kind, np.ndarray) and simple.dtype == object and simple.flags.writeable:
+                self._part(simple, _ELEMENTS, _ELEMENTS.read(value))
         else:
             self._object(value)
 
@@ -189,7 +220,7 @@ class Copier:
             self._items.append(partial(lambda add, hook: add(new, self._copy_of(hook)), register, hook))
 
     def _function(self, function: FunctionType) -> None:
-        self._note(namespaces.globals_of(function))
+        self._note(self._named_by(function))
         module = sys.modules.get(function.__module__)
         if isinstance(module, ModuleType) and vars(module).get(function.__name__) is function:
             # Code may ask whether it is this very function.
@@ -218,12 +249,26 @@ class Copier:
         self._attributes.append(lambda: namespaces.bind_cell(new, self._copy_of(contents)))
 
     def _class(self, cls: type) -> None:
-        self._queue(cls.__bases__)
+        self._queue((*cls.__bases__, type(cls)))
         if is_users(cls.__module__) and (_plain_base(cls) or issubclass(cls, _NATIVE_BASES)):
             self._note(namespaces.attributes_of(cls))
             for method in namespaces.methods_of(cls):
                 self._note(namespaces.state_of(method))
-                self._note(namespaces.globals_of(method))
+                self._note(self._named_by(method))
+
+    def _named_by(self, function: FunctionType) -> Iterator[Variable]:
+        return itertools.chain(namespaces.globals_of(function), self._modules.named_by(function))
+
+    def _weak_container(self, container: Any) -> None:
+        new = self._copies[id(container)] = type(container)()
+        items = list(container if type(container) is weakref.WeakSet else container.items())
+        self._queue(items)
+
+        def fill() -> None:
+            self._kept.append(copies := [*map(self._copy_of, items)])
+            new.update(copies)
+
+        self._items.append(fill)
 
     def _note(self, variables: Iterable[Variable]) -> None:
         for variable in variables:
@@ -365,9 +410,19 @@ def _simple_copy(value: Any) -> Any:
             return kind.from_buffer_copy(value)
         if kind is _CSV_WRITER:
             return csv.writer(io.StringIO(), value.dialect)
-        if kind in _FILES and not value.readable() and value.fileno() > 2:
-            return io.StringIO() if kind is io.TextIOWrapper else io.BytesIO()
+        if kind is zipfile.ZipFile and value.mode != "r":
+            return zipfile.ZipFile(io.BytesIO(), "w")
+        if kind is tarfile.TarFile and value.mode != "r":
+            return tarfile.TarFile(None, "w", io.BytesIO())
+        if _is_file_for_writing(value):
+            return io.StringIO() if issubclass(kind, io.TextIOBase) else io.BytesIO()
     return None
+
+
+def _is_file_for_writing(value: Any) -> bool:
+    """A plain or a compressed one, but no standard stream."""
+    is_file = type(value).__module__ in ("_io", "bz2", "gzip", "lzma") and isinstance(value, io.IOBase)
+    return is_file and not value.readable() and value.fileno() > 2
 
 
 def is_table(cls: type) -> bool:
@@ -411,8 +466,9 @@ def _plain_base(cls: type) -> Any:
     has_handle = finalizer and (
         issubclass(cls, Iterator) or not is_users(getattr(finalizer, "__module__", "io"))
     )
+    live = _LIVE_HOMES if is_users(cls.__module__) else sys.stdlib_module_names - _PLAIN_HOMES
     is_machinery = has_handle or any(
-        home.startswith(_MACHINERY) or home.partition(".")[0] in sys.stdlib_module_names - _PLAIN_HOMES
+        home.startswith(_MACHINERY) or home.partition(".")[0] in live
         for home in homes
         if home != _SHARED_VALUES
     )

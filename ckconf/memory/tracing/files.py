@@ -1,13 +1,16 @@
-"""Keeps a traced step from changing files: it has no real values to write, and may take a branch in error.
+"""Keeps a traced step from changing files and the environment.
 
+It has no real values to write, and may take a branch in error.
 An audit hook would see more, but cannot be removed, and would slow every `id()` of the real steps.
 """
 
 import builtins
 import inspect
 import io
+import logging
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -25,13 +28,33 @@ _KEEP_CACHES = (
 )
 
 
-def diversions(is_traced: Callable[[], bool]) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Each function that changes files, as an owner and a name, with what takes its place."""
+def diversions(
+    stack: ExitStack, is_traced: Callable[[], bool]
+) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Each function that changes files, as an owner and a name, with what takes its place.
+
+    The step can read the environment variables that it sets, until `stack` closes.
+    """
+    environment = type(os.environ)
+    put, delete = environment.__setitem__, environment.__delitem__
+
+    def put_back(variables: Any, name: Any, value: Any) -> None:
+        put(variables, name, value or name[:0])
+        if value is None:
+            delete(variables, name)
+
+    def for_now(function: Callable[..., Any], variables: Any, name: Any, *value: Any) -> None:
+        before = variables.get(name)
+        function(variables, name, *value)
+        stack.callback(put_back, variables, name, before)
+
     writers: list[tuple[Any, str, Callable[..., Any]]] = [
         *((owner, "open", _open_nothing) for owner in (builtins, io)),
         *((os, name, _skip) for name in _CHANGES),
         (os, "open", _open_no_descriptor),
         (*archive_writer(), _open_no_archive),
+        (logging.FileHandler, "handle", _skip),
+        *((environment, name, for_now) for name in ("__setitem__", "__delitem__")),
     ]
     if find_spec("safetensors") is not None:  # it opens its files in Rust
         writers.append((import_module("safetensors.torch"), "save_file", _skip))
@@ -48,7 +71,8 @@ def _diverted(
             return instead(function, *args, **kwargs)
         return function(*args, **kwargs)
 
-    return staticmethod(call)  # like a built-in function, it does not bind if a class takes it meanwhile
+    # Like a built-in function, its stand-in does not bind if a class takes it meanwhile.
+    return call if inspect.isfunction(function) else staticmethod(call)
 
 
 def _is_for_the_step() -> bool:

@@ -34,6 +34,7 @@ from ckconf.memory.tracing import cuda, files, flex, packed, triton
 from ckconf.memory.tracing.arguments import mapped
 from ckconf.memory.tracing.namespaces import is_users
 from ckconf.memory.tracing.shape_tensor import ShapeTensor
+from ckconf.memory.tracing.threads import FirstUse
 from ckconf.memory.tracing.tracer import Tracer
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.offload import standing_in_for_cuda
@@ -101,24 +102,26 @@ def follow_helpers(stack: ExitStack) -> list[Future[Any]]:
     owner, submit, start = acting_thread(), ThreadPoolExecutor.submit, threading.Thread.start
     futures: list[Future[Any]] = []
 
-    def helping(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _helping.thread = owner
+    def helping(watch: FirstUse | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        _helping.thread, before = owner, sys.gettrace()
+        sys.settrace(watch or before)
         try:
             return function(*args, **kwargs)
         finally:
             _helping.thread = None
+            sys.settrace(before)
 
     def submitted(pool: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if acting_thread() != owner:
             return submit(pool, function, *args, **kwargs)
-        futures.append(future := submit(pool, helping, function, *args, **kwargs))
+        futures.append(future := submit(pool, helping, FirstUse.running(), function, *args, **kwargs))
         return future
 
     def started(thread: Any) -> None:
         # A library's thread, such as a pool's own, goes on to work for others.
         is_own = is_users(sys._getframe(1).f_globals.get("__name__")) and acting_thread() == owner
         if is_own:
-            thread.run = partial(helping, thread.run)
+            thread.run = partial(helping, FirstUse.running(), thread.run)
         start(thread)
         if is_own and not thread.daemon:
             stack.callback(thread.join, _LONGEST_WAIT)
@@ -137,7 +140,7 @@ def divert_files(stack: ExitStack, tracer: Tracer) -> dict[int, Any]:
         return not ended.is_set() and (acting_thread() == owner or tracer in active_dispatch_modes())
 
     stack.callback(ended.set)  # a module that is imported meanwhile may keep a stand-in
-    for module, name, stand_in in list(files.diversions(is_traced)):
+    for module, name, stand_in in list(files.diversions(stack, is_traced)):
         stand_ins[id(getattr(module, name))] = stand_in
         stack.enter_context(patch.object(module, name, stand_in))
     return stand_ins
