@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -17,6 +18,8 @@ from ckconf.supervision.training import Training
 
 class SupervisingHooks(Adapter):
     """Tells a supervisor of a `Trainer`'s batches and steps."""
+
+    _waiting: ExitStack | None = None  # takes `_before_next`'s function off the strategy
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         self.on_train_start(trainer, pl_module)
@@ -34,8 +37,13 @@ class SupervisingHooks(Adapter):
         self._start(training, self._obstacle(pl_module))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        loss = partial(_training_loss, pl_module, batch_idx)
-        self._before_batch(Step(batch, loss, accumulate=trainer.accumulate_grad_batches, late_zero_grad=True))
+        def report(*_: Any) -> None:
+            loss = partial(_training_loss, pl_module, batch_idx)
+            self._before_batch(
+                Step(batch, loss, accumulate=trainer.accumulate_grad_batches, late_zero_grad=True)
+            )
+
+        self._before_next(trainer.strategy, "on_train_batch_start", report)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
@@ -46,23 +54,38 @@ class SupervisingHooks(Adapter):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluates(pl_module, "validation_step", "val_step_context", batch, batch_idx, dataloader_idx)
+        self._evaluates(pl_module, "validation_step", "val_step_context")
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluates(pl_module, "test_step", "test_step_context", batch, batch_idx, dataloader_idx)
+        self._evaluates(pl_module, "test_step", "test_step_context")
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluates(pl_module, "predict_step", "predict_step_context", batch, batch_idx, dataloader_idx)
+        self._evaluates(pl_module, "predict_step", "predict_step_context")
 
-    def _evaluates(self, pl_module: Any, hook: str, context: str, batch: Any, *indices: int) -> None:
-        if not _drives_the_loop(getattr(pl_module, hook)):
+    def _evaluates(self, pl_module: Any, hook: str, context: str) -> None:
+        def report(batch: Any, *indices: int) -> None:
             self._before_batch(
                 Step(batch, partial(_output, pl_module, hook, context, indices), gradients=False)
             )
+
+        if not _drives_the_loop(getattr(pl_module, hook)):
+            self._before_next(pl_module.trainer.strategy, hook, report)
+
+    def _before_next(self, strategy: Any, hook: str, report: Callable[..., None]) -> None:
+        """The strategy's hook comes after the callbacks' and the module's, which may set up the step."""
+        usual = getattr(strategy, hook)
+        waiting = self._waiting = ExitStack()
+
+        def once(*args: Any) -> Any:
+            waiting.close()
+            report(*args)
+            return usual(*args)
+
+        waiting.enter_context(patch.object(strategy, hook, once))
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.state.fn != "fit":
@@ -79,6 +102,8 @@ class SupervisingHooks(Adapter):
         self.supervisor.finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._waiting:
+            self._waiting.close()
         self.supervisor.stop()
 
     def _obstacle(self, pl_module: Any) -> str | None:
@@ -93,7 +118,10 @@ def _drives_the_loop(step: Callable[..., Any]) -> bool:
 
 
 def _training_loss(module: Any, batch_idx: int, model: Any, batch: Any) -> Any:
-    output = _output(module, "training_step", "train_step_context", (batch_idx,), model, batch)
+    # By Lightning's own rule.
+    accepted = inspect.getfullargspec(getattr(module.training_step, "__wrapped__", module.training_step))
+    indices = (batch_idx,) if accepted.varargs or len(accepted.args) > 2 else ()
+    output = _output(module, "training_step", "train_step_context", indices, model, batch)
     if output is None:
         raise SkippedBatch
     return (
@@ -111,7 +139,7 @@ def _output(module: Any, hook: str, context: str, indices: tuple[int, ...], _: A
         patch.object(module, "log_dict", _ignore),
         getattr(module.trainer.precision_plugin, context)(),
     ):
-        return step(batch, *indices[: len(inspect.signature(step).parameters) - 1])
+        return step(batch, *indices)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

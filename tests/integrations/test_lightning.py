@@ -91,6 +91,31 @@ def test_training_and_logging_are_unchanged(settings):
     assert "model.layers.{0-3}" in str(callback.handle)
 
 
+class Prepared(Task):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.weight = 1 / (batch_idx + 1)
+
+    def on_validation_batch_start(self, batch, batch_idx):
+        self.length = batch.shape[1]
+
+    def training_step(self, *args):
+        return self.weight * super().training_step(*args)["loss"]
+
+    def validation_step(self, batch, batch_idx, **options):
+        self.model(batch[:, : self.length])
+
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+def test_a_step_is_estimated_after_the_modules_own_hook_and_with_lightnings_arguments():
+    plain, task = Prepared("gpt"), Prepared("gpt")
+    for each in plain, task:
+        each.val_dataloader = lambda: torch.utils.data.DataLoader(tokens(16), batch_size=None)
+    fit(plain, tokens(32, 32))
+    trainer = fit(task, tokens(32, 32), PolicyCallback(limited(budget="1GiB")))
+    assert_same(task.state_dict(), plain.state_dict())
+    assert not {"on_train_batch_start", "validation_step"} & vars(trainer.strategy).keys()
+
+
 @pytest.mark.slow
 def test_a_metric_counts_only_real_batches():
     plain, task = Classifier(), Classifier()
