@@ -1,5 +1,6 @@
 """`estimate`: the memory of a step, with nothing allocated."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from torch import nn
 from ckconf.devices.cuda.queue import duration_of
 from ckconf.devices.cuda.reservation import CUDNN_WORKSPACE_BYTES, Reservation
 from ckconf.devices.cuda.speed import speed_of
-from ckconf.errors import CkconfError
+from ckconf.errors import CkconfError, CkconfWarning
 from ckconf.memory.away import weights_away
 from ckconf.memory.breakdown import by_module
 from ckconf.memory.remarks import assumptions_of, remarks_on
@@ -77,6 +78,10 @@ def estimate_fake(make_fake: Callable[[], AbstractContextManager[FakeModel]]) ->
 
 
 def _summarized(fake: FakeModel, trace: Trace) -> Estimate:
+    if trace.outgrown:
+        warnings.warn(
+            f"The run may not fit where its estimate does: {trace.outgrown}.", CkconfWarning, stacklevel=4
+        )
     kinds: Counter[str] = Counter()
     for allocation in trace.at_peak:
         kinds[allocation.kind] += allocation.nbytes

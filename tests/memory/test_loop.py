@@ -1,6 +1,6 @@
 """The training loop as people write it, against the allocator under a loop that is written out."""
 
-from collections import namedtuple
+from collections import deque, namedtuple
 from functools import partial
 
 import pytest
@@ -181,3 +181,58 @@ def test_another_model_may_refer_to_a_data_set():
     average.data = torch.utils.data.TensorDataset(torch.ones(4))
     truth = ckconf.measure(model, step).peak_bytes
     assert ckconf.estimate(model, step).peak_bytes == pytest.approx(truth, rel=0.01)
+
+
+class Averaging(torch.optim.SGD):
+    """Every sixth step it moves towards slow weights, which it makes the first time."""
+
+    steps = 0
+
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        self.steps += 1
+        for weight in self.param_groups[0]["params"] if self.steps % 6 == 0 else ():
+            state = self.state[weight]
+            state["slow"] = state["slow"] if state else weight.clone()
+            weight.copy_(state["slow"].add_(weight - state["slow"]))
+
+
+class Bank(nn.Linear):
+    def __init__(self, size):
+        super().__init__(64, 64, bias=False)
+        self.bank = deque(maxlen=size)
+
+    def forward(self, x):
+        self.bank.append((z := super().forward(x)).detach())
+        return z @ torch.cat(list(self.bank)).T
+
+
+LATE = {
+    "RAdam": (lambda: nn.Linear(64, 4096, False), partial(torch.optim.RAdam, foreach=False), 2),
+    "slow weights": (lambda: nn.Linear(64, 4096, False), Averaging, 2),
+    "memory bank": (lambda: Bank(8), torch.optim.SGD, 128),
+}
+
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+@pytest.mark.parametrize(("build", "make", "rows"), LATE.values(), ids=LATE)
+def test_the_peak_is_that_of_a_run_which_takes_more_in_later_steps(build, make, rows):
+    model, x = build(), torch.randn(rows, 64)
+    found = ckconf.estimate(model, ckconf.Step(x, lambda model, x: model(x).square().mean(), make))
+
+    def train():
+        optimizer = make(model.parameters())
+        for _ in range(14):
+            model(x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert found.peak_bytes == pytest.approx(storage_bytes(model.weight, x) + max(levels(train)), rel=0.01)
+    assert not found.assumptions
+
+
+def test_growth_without_an_end_is_named():
+    with pytest.warns(ckconf.CkconfWarning, match="keeps 32.0 KiB more each time"):
+        found = ckconf.estimate(Bank(None), ckconf.Step(torch.randn(128, 64), lambda m, x: m(x).sum()))
+    assert "32.0 KiB more" in found.assumptions[0]

@@ -1,6 +1,7 @@
 """One steady-state step of a fake model, and what the ledger says of it."""
 
 import gc
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,17 +21,24 @@ from ckconf.devices.cuda.queue import Launch, Task
 from ckconf.errors import CkconfWarning
 from ckconf.memory.results import Phase
 from ckconf.memory.state import Holdings, clear_gradients, dense_parts
-from ckconf.memory.step import run_step
+from ckconf.memory.step import Optimizers, as_trial, run_step
 from ckconf.memory.tracing.fake_model import FakeModel, label_weights
 from ckconf.memory.tracing.ledger import NEVER, Allocation, Kind, Ledger
 from ckconf.memory.tracing.module_tracker import ROOT
 from ckconf.memory.tracing.shape_tensor import ShapeTensor, info_of
 from ckconf.memory.tracing.tracer import TracedOp
+from ckconf.policy import format_size
 from ckconf.runtime.offload import OffloadedBytes, offloaded_bytes
 from ckconf.runtime.replay.comparison import unchecked_save_listeners
 from ckconf.runtime.residency.hooks import learns_prefetching
 
 _MOST_STEPS = 3
+_MOST_GROWING_STEPS = 20
+_LEAST_GROWTH = 4096  # bytes in a step. A list of losses grows by less.
+_NOTABLE_GROWTH = 0.001  # of the peak, in a step
+# An optimizer may take more from a later step on, as RAdam and Lookahead do from the sixth. These do not.
+_OPTIMIZER_STEPS = 10
+_EVEN_OPTIMIZERS = re.compile(r"torch\.optim\.(?!radam)|bitsandbytes\.|torchao\.|transformers\.")
 # Autograd and the regions call these far more often in a trace than in a real step.
 _BOOKKEEPING = (aten.detach.default, aten.new_empty.default)
 
@@ -67,6 +75,7 @@ class Trace:
     peaks: dict[int, int] = field(default_factory=dict)  # by the device's index
     histories: list[History] = field(default_factory=list)  # of each GPU
     steady: bool = True
+    outgrown: str | None = None  # says that later steps will take much more, if they will
     could_be_fused: bool = False  # the optimizer takes `fused=True`, and was not given it
 
     @property
@@ -97,18 +106,43 @@ def trace_step(fake: FakeModel, confirm: Callable[[], None] = lambda: None) -> T
     with warnings.catch_warnings(), cycle_collector_off(), _checks_followed(ledger):
         warnings.simplefilter("ignore", CkconfWarning)  # regions keep their notices, and the result has them
         warnings.filterwarnings("ignore", module=r"torch\.distributed\.fsdp")  # real steps will say it
-        for index in range(_MOST_STEPS):
-            last_step = len(ledger.order)
+        peak = 0
+        for index in range(_MOST_GROWING_STEPS):
+            last_step, held = len(ledger.order), _held(ledger)
             trace = _Recording(fake, is_first=index == 0).run(optimizer)
-            end = len(ledger.order)
-            if trace.steady:
+            end, last_peak, peak = len(ledger.order), peak, int(trace.levels.max())
+            growth = _growth_from(held, ledger, is_thorough=index == 1) if index else 0
+            is_notable = growth > 0 and max(growth, peak - last_peak) > _NOTABLE_GROWTH * peak
+            # How many batches an evaluation keeps the results of is not the step's to say.
+            if not (is_notable and fake.step.gradients) and (trace.steady or index + 1 >= _MOST_STEPS):
                 break
             gc.collect(0)
         confirm()
+    if growth:
+        said = (
+            f"the step still keeps {format_size(growth)} more each time after {index + 1} steps, and these "
+            "figures leave out what later ones add"
+        )
+        fake.tracer.assume(said)
+        trace.outgrown = said if is_notable and fake.step.gradients else None
     trace.could_be_fused = optimizer is not None and not optimizer.defaults.get("fused", True)
     if fake.tracer.target.kind == "cuda":
         trace.histories = [ledger.history(device, first_step, last_step, end) for device in trace.peaks]
     return trace
+
+
+def _held(ledger: Ledger) -> int:
+    return sum(each.nbytes for each in ledger.allocations if each.died == NEVER)
+
+
+def _growth_from(before: int, ledger: Ledger, is_thorough: bool) -> int:
+    """By how much the held bytes have grown, less garbage. 0 if that is next to nothing."""
+    for generation in (0, 2) if is_thorough else (0,):
+        if _held(ledger) - before < _LEAST_GROWTH:
+            return 0
+        gc.collect(generation)
+    growth = _held(ledger) - before
+    return growth if growth >= _LEAST_GROWTH else 0
 
 
 @contextmanager
@@ -161,8 +195,11 @@ class _Recording:
         self._label_gradients()
         stop, trace.flops, trace.recomputed_flops = ledger.clock, ledger.flops, ledger.recomputed_flops
         trace.tasks = ledger.tasks[self._first_task :]
+        self._label_state(optimizer, from_the_start=self._is_first)
+        if optimizer is not None and trace.steady:
+            stop = self._step_further(optimizer, stop)
         clear_gradients(fake.model, (fake.step.batch, fake.step.others))
-        self._label_survivors(optimizer)
+        self._label_survivors()
         levels = ledger.levels(trace.start, stop)
         trace.peaks = {device: int(each.max()) for device, each in levels.items()}
         device = max(trace.peaks, key=trace.peaks.__getitem__)
@@ -171,6 +208,25 @@ class _Recording:
         trace.activation_bytes = sum(each.nbytes for each in self._activations if each.device == device)
         trace.at_peak = ledger.live_at(trace.peak_tick, device)
         return trace
+
+    def _step_further(self, optimizer: torch.optim.Optimizer, stop: int) -> int:
+        """Steps the optimizer on the same gradients. Returns a later `stop` if that takes more memory."""
+        members = optimizer.members if isinstance(optimizer, Optimizers) else [optimizer]
+        uneven = [each for each in members if not _EVEN_OPTIMIZERS.match(_home_of_step(each))]
+        if not uneven:
+            return stop
+        try:
+            with as_trial():
+                for each in uneven * (_OPTIMIZER_STEPS - 1):
+                    each.step()
+        except Exception as error:  # it may read values, or need new gradients
+            self._fake.tracer.assume(
+                f"the optimizer takes no more in later steps, whose trace failed with {type(error).__name__}"
+            )
+        self._label_state(optimizer, from_the_start=False)
+        ledger, ticks = self._ledger, stop - self._trace.start
+        levels = ledger.levels(self._trace.start, ledger.clock).values()
+        return ledger.clock if any(each.argmax() >= ticks for each in levels) else stop
 
     def _python_seconds(self, call: TracedOp) -> float:
         """A region's own, for an op. One that is recomputed has about one saved tensor, and is met twice."""
@@ -221,17 +277,24 @@ class _Recording:
             if parameter.grad is not None:
                 _label([parameter.grad], "gradients", parameter)
 
-    def _label_survivors(self, optimizer: torch.optim.Optimizer | None) -> None:
-        """What outlives the first step is there from the start of every other."""
+    def _label_state(self, optimizer: torch.optim.Optimizer | None, from_the_start: bool) -> None:
         optimizers = [*filter(None, [optimizer]), *self._fake.held_optimizers]
         for parameter, state in (item for each in optimizers for item in getattr(each, "state", {}).items()):
             for allocation in _label(Holdings(state).tensors, "optimizer state", parameter):
-                if self._is_first:
+                if from_the_start:
                     allocation.born = 0  # which spares most estimates a second step
+
+    def _label_survivors(self) -> None:
+        """What outlives the first step is there from the start of every other."""
         for allocation in self._ledger.allocations[self._first_of_step :]:
             if self._is_first and allocation.died == NEVER and allocation.born and allocation.nbytes:
-                allocation.kind = "buffers"  # a cache, or a result that the model keeps
+                if allocation.kind != "optimizer state":
+                    allocation.kind = "buffers"  # a cache, or a result that the model keeps
                 self._trace.steady = False
+
+
+def _home_of_step(optimizer: torch.optim.Optimizer) -> str:
+    return str(getattr(getattr(type(optimizer), "step", None), "__module__", None))
 
 
 def _is_inside(module: str, path: str) -> bool:
