@@ -8,6 +8,8 @@ from ckconf.graph.ops import OpFacts, family_named
 
 # Ops that torch breaks up before anything can see them, by the name that users know.
 _COMPOSITES = ("aten::linear", "aten::matmul", "aten::scaled_dot_product_attention", "aten::conv")
+# What a CPU's dropout does besides drawing: it makes room for the mask, scales it and applies it.
+_AROUND_A_MASK = ("aten::empty_like", "aten::div_", "aten::mul")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +66,7 @@ class KeepFilter:
                 family = None
         elif "aten::mul.Scalar" in facts.names:
             self._scalings += 1
-        elif self._is_compiled and facts.name in ("aten::div_", "aten::mul"):  # as a CPU applies a mask
+        elif self._is_compiled and facts.name in _AROUND_A_MASK:
             return self._matches(facts.names, None, running)
         if family is None and not self._names_ops:
             return bool(self._attention_kept)

@@ -50,13 +50,13 @@ class Chain:
     plain_peak_bytes: int
 
 
-def find_chain(recording: Recording, blocks: Collection[nn.Module]) -> Chain:
-    return _ChainBuilder(recording, blocks).chain()
+def find_chain(recording: Recording, blocks: Collection[nn.Module], *, compiles: bool = False) -> Chain:
+    return _ChainBuilder(recording, blocks, compiles).chain()
 
 
 class _ChainBuilder:
-    def __init__(self, recording: Recording, blocks: Collection[nn.Module]) -> None:
-        self._recording, self._blocks = recording, blocks
+    def __init__(self, recording: Recording, blocks: Collection[nn.Module], compiles: bool) -> None:
+        self._recording, self._blocks, self._compiles = recording, blocks, compiles
         self._start, self._stop = recording.start, recording.start + len(recording.levels)
         self._backward = sorted(recording.backward)
         self._outlines: dict[tuple[object, ...], Outline] = {}
@@ -252,6 +252,7 @@ class _ChainBuilder:
             tuple(part(child) for child in _composite_children(call) if relative(child.path)),
             tuple(int(from_there_on[tick - call.ticks.start]) for tick in ticks),
             self._backward_spans(list(events.values()), backward),
+            self._compiles and call.module in self._blocks,
         )
         return Stage(
             module=call.module,

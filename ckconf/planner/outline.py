@@ -34,6 +34,7 @@ class Outline(Graph):
     parts: tuple[OutlinePart, ...]
     forward_levels: tuple[int, ...]  # the highest from each event on, less the highest of all
     backward: tuple[BackwardSpan, ...]
+    is_compiled: bool = False
 
     @cached_property
     def statistics(self) -> frozenset[int]:

@@ -131,7 +131,7 @@ class Planner:
         self._state_share = state / max(
             sum(each.nbytes for each in model.parameters() if each.requires_grad), 1
         )
-        self.chain = find_chain(recording, set(self._blocks.values()))
+        self.chain = find_chain(recording, set(self._blocks.values()), compiles=self._compiles)
         costs = costs.for_forward(len(ops), sum(op.seconds for op in ops))
         self._options = Options(self.chain, nodes, costs, compiles=self._compiles)
 

@@ -36,7 +36,7 @@ def kept_ops(outline: Outline, keep: Iterable[Entry]) -> frozenset[int]:
 
 @lru_cache(maxsize=4096)
 def _covered(outline: Outline, entry: Entry) -> frozenset[int]:
-    keep = KeepFilter([KeptOps(ops=frozenset({entry.ops}))])
+    keep = KeepFilter([KeptOps(ops=frozenset({entry.ops}))], is_compiled=outline.is_compiled)
     prefix = f"{entry.inside}." if entry.inside else ""
     inside = ((place, op) for place, op in outline.ops.items() if f"{op.module}.".startswith(prefix))
     return frozenset(place for place, op in inside if keep.keeps(op.facts))

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import ckconf
 from tests.compiling import without_kernels
-from tests.runtime.test_compile_key import Block, batch, rule, square, stack
+from tests.runtime.test_compile_key import WIDTH, Block, batch, graphs_of, rule, square, stack
+from tests.runtime.test_compile_key import step as run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::ckconf.CkconfWarning")]
 
@@ -24,6 +26,35 @@ def test_a_plan_with_real_kernels_is_within_its_budget_and_near_its_estimate(cap
     assert "ckconf: compiled" in capsys.readouterr().err
     assert measured <= policy.validate.budget
     assert estimate.peak_bytes == pytest.approx(measured, rel=0.05)
+
+
+class Attention(Block):
+    def forward(self, x):
+        heads = self.norm(x).view(1, -1, 4, WIDTH // 4).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1)
+        return x + self.mlp(mixed.transpose(1, 2).reshape(x.shape))
+
+
+def test_an_estimate_holds_attentions_dropout_mask_at_a_byte_an_element_as_a_graph_does():
+    model, step = stack(Attention), step_of(256)
+    policy = {"rules": {"blocks": rule(mode="selective")}}
+    estimate = ckconf.estimate(model, step, policy)
+    ckconf.apply(model, policy)
+    with without_kernels():
+        measured = ckconf.measure(model, step)
+    assert estimate.activation_bytes == pytest.approx(measured.activation_bytes, rel=0.05)
+
+
+def test_a_plans_gradients_are_as_near_to_float64_and_it_draws_the_same_masks():
+    def error(found):
+        return sum((a - b).square().sum() for a, b in zip(found[0], truth[0], strict=True)).sqrt()
+
+    truth, expected, model = run(stack(Attention).double()), run(stack(Attention)), stack(Attention)
+    step = step_of(256)
+    handle = ckconf.apply(model, ckconf.plan(model, step, "60%", compile=True), step=step)
+    found = run(model)
+    assert graphs_of(model) and not handle.notes
+    assert error(found) <= 1.25 * error(expected) and torch.equal(found[2], expected[2])
 
 
 def test_where_the_compiler_chooses_the_estimate_says_that_it_is_an_upper_bound_and_is_one():
