@@ -1,88 +1,157 @@
-"""Compiled regions and plans beside `torch.compile` with its own memory budget.
+"""Plans, compiled and not, beside `torch.compile` with its own memory budget, at the same peak.
 
-python -m benchmarks.compiled llama --repeats 7
+python -m benchmarks.compiled [MODEL ...] [--repeats N] [--saved] [--publish]
 """
 
 import argparse
-import time
+import copy
+import os
+import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import ckconf
-from benchmarks import measuring, models, recipes, saved
-from benchmarks.turns import seconds_in_turns
+from benchmarks import models, plans_models, recipes, saved
+from benchmarks.compiled_page import UNBUDGETED, publish, sections
+from benchmarks.isolation import in_own_process
+from benchmarks.models import Workload
+from benchmarks.plans import CONTENDING, MEMORY_CAP_GIB, Bench
 
 RESULTS = Path(__file__).with_name("results") / "compiled.json"
 
-PEERS = {f"budget_{share}": recipes.compiled_blocks(share) for share in (1.0, 0.6, 0.3)}
-MODES = ("none", "selective", "full")
-PLANS = {
-    "plan_55": ("55%", True),
-    "plan_35": ("35%", True),
-    "eager_55": ("55%", False),
-    "eager_35": ("35%", False),
-}
+_COMPILERS_BUDGETS = (0.6, 0.3)
+# Turns count the time of one thread, and would miss the disk's.
+_NO_OFFLOADING: dict[str, Any] = {"offload": "none", "offload_weights": "none"}
 
 
-def _policy(name: str, workload: models.Workload, step: ckconf.Step) -> Any:
-    if name in MODES:
-        return {"rules": {"blocks": {"match": {"role": "block"}, "mode": name, "compile": True}}}
-    share, compiles = PLANS[name]
-    plain = ckconf.estimate(workload.model, step, "none")
-    budget = plain.resident_bytes + float(share[:-1]) / 100 * (plain.peak_bytes - plain.resident_bytes)
-    return ckconf.plan(workload.model, step, int(budget), compile=compiles, tiling=False, offload="none")
+class _InFloat64(TorchFunctionMode):
+    """Norms and losses that ask for float32 would round the reference."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        function = Tensor.double if function is Tensor.float else function
+        return function(*map(widened, args), **{key: widened(each) for key, each in (kwargs or {}).items()})
 
 
-def compare(model: str, names: list[str], repeats: int) -> dict[str, dict[str, Any]]:
-    """Step memory is the allocator's peak less what is resident. An estimate's error is of the whole peak."""
-    original = models.build(model)
-    step = ckconf.Step(original.batch, original.loss)
-    workloads, rows = {}, dict[str, dict[str, Any]]()
-    for name in ("plain", *names):
-        workload, row, estimate, handle = recipes.twin(original), dict[str, Any](), None, None
-        if name in PEERS:
-            workload = PEERS[name](workload)
-        elif name != "plain":
-            policy = ckconf.load_policy(_policy(name, workload, step))
-            estimate = ckconf.estimate(workload.model, step, policy)
-            with warnings.catch_warnings(action="ignore", category=ckconf.CkconfWarning):
-                handle = ckconf.apply(workload.model, policy)
-        start = time.monotonic()
-        measuring.warm_up(workload)
-        row |= {
-            "warm_up_seconds": round(time.monotonic() - start),
-            "step_bytes": measuring.step_memory(workload),
-        }
-        if estimate is not None and handle is not None:
-            peak, budget = estimate.resident_bytes + row["step_bytes"], handle.policy.validate.budget
-            row |= {"estimate_error": estimate.peak_bytes / peak - 1, "notes": list(map(str, handle.notes))}
-            row |= {} if budget is None else {"is_within_budget": peak <= budget}
-        workloads[name], rows[name] = workload, row
-        row["memory"] = row["step_bytes"] / rows["plain"]["step_bytes"]
-    seconds = seconds_in_turns(workloads, repeats) if repeats else {}
-    for name, taken in seconds.items():
-        rows[name]["extra_time"] = taken / seconds["plain"] - 1
-    return rows
+def _gradient(workload: Workload) -> tuple[Tensor, Tensor]:
+    """Those of all weights as one vector, and the random state that the step leaves."""
+    torch.manual_seed(0)
+    workload.loss(workload.model, workload.batch).backward()
+    found = [each.grad.flatten() for each in workload.model.parameters() if each.grad is not None]
+    workload.model.zero_grad()
+    return torch.cat(found), torch.get_rng_state()
+
+
+def _true_gradient(workload: Workload) -> Tensor:
+    model = copy.deepcopy(workload.model).double()
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # type: ignore[operator]  # grouped_mm has no float64
+    batch = {key: each.double() if each.is_floating_point() else each for key, each in workload.batch.items()}
+    with _InFloat64():
+        return _gradient(replace(workload, model=model, batch=batch))[0]
+
+
+class _Comparison(Bench):
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self.details: dict[str, dict[str, Any]] = {}
+        self._truth = _true_gradient(self.original)
+        self._plain_gradient, self._plain_state = _gradient(self.workloads[self.add("plain", recipes.plain)])
+
+    def add_compiler(self, name: str, budget: float) -> str:
+        print(f"compiling for {name}", file=sys.stderr, flush=True)
+        return self.add(name, recipes.compiled_blocks(budget), learns=True)
+
+    def add_plan(self, name: str, budget: int, *, compiles: bool) -> str | None:
+        try:
+            policy = ckconf.plan(
+                self.original.model, self.step, self.resident + budget, compile=compiles, **_NO_OFFLOADING
+            )
+        except ckconf.BudgetError:
+            return None
+        with warnings.catch_warnings(record=True, action="always", category=ckconf.CkconfWarning) as said:
+            name = self.add_policy(name, policy)
+        if name not in self.details:
+            estimate = ckconf.estimate(self.original.model, self.step, policy)
+            gradient, state = _gradient(self.workloads[name])
+            self.details[name] = {
+                "estimate_error": estimate.peak_bytes / (self.resident + self.memory[name]) - 1,
+                "gradient_error": self._error(gradient),
+                "has_same_random_state": torch.equal(state, self._plain_state),
+                "warnings": sorted({str(each.message) for each in said or ()}),
+                "policy": policy.to_yaml(),
+            }
+        return name
+
+    def _error(self, gradient: Tensor) -> float:
+        return float((gradient - self._truth).norm() / self._truth.norm())
+
+    def candidate(self, name: str) -> dict[str, Any]:
+        details = {"gradient_error": self._error(self._plain_gradient)} if name == "plain" else {}
+        return {"step_bytes": self.memory[name], **self.details.get(name, details)}
+
+
+def compare(model: str, repeats: int) -> dict[str, Any]:
+    """Each of the compiler's budgets gives a peak, which the plans and the hand recipes must then fit."""
+    bench = _Comparison(model)
+    compilers = [bench.add_compiler(UNBUDGETED, 1.0)]
+    compilers += [bench.add_compiler(f"compiler {share}", share) for share in _COMPILERS_BUDGETS]
+    points: list[dict[str, Any]] = []
+    for share, compiler in zip(_COMPILERS_BUDGETS, compilers[1:], strict=True):
+        budget = bench.memory[compiler]
+        points.append({
+            "compiler": compiler,
+            "compiled": bench.add_plan(f"compiled plan {share}", budget, compiles=True),
+            "eager": bench.add_plan(f"eager plan {share}", budget, compiles=False),
+            "recipes": bench.recipes_within(budget),
+        })  # fmt: skip
+
+    times = bench.extra_times((name for point in points for name in point["recipes"]), 1)
+    finalists = list(compilers)
+    for point in points:
+        fastest = min(map(times.__getitem__, point["recipes"]), default=0)
+        point["recipes"] = [name for name in point["recipes"] if times[name] <= fastest + CONTENDING]
+        finalists += [point["compiled"], point["eager"], *point["recipes"]]
+    times = bench.extra_times(finalists, repeats)
+    return {
+        "points": points,
+        "candidates": {name: {"time": time, **bench.candidate(name)} for name, time in times.items()},
+        "torch": torch.__version__,
+        "repeats": repeats,
+    }
 
 
 def main() -> None:
-    known = [*PEERS, *MODES, *PLANS]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", choices=models.MODELS)
-    parser.add_argument("--candidates", nargs="+", choices=known, default=known)
-    parser.add_argument("--repeats", type=int, default=7, help="with 0, nothing is timed")
+    everything = [*models.MODELS, *plans_models.HELD_OUT]
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.compiled", description=__doc__.splitlines()[0]
+    )
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
+    parser.add_argument("--repeats", type=int, default=25, help="timed steps of each candidate")
+    parser.add_argument("--saved", action="store_true", help="measure nothing: use the last results")
+    parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/compile.md")
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    results = saved.load(RESULTS)
-    for model in arguments.models:
-        results[model] = results.get(model, {}) | compare(model, arguments.candidates, arguments.repeats)
-        for name, row in results[model].items():
-            shares = (f"{key} {row[key]:+.1%}" for key in ("estimate_error", "extra_time") if key in row)
-            print(model, name, f"memory {row['memory']:.1%}", *shares, *row.get("notes", ()), flush=True)
-        saved.save(RESULTS, results)
+    if unknown := set(arguments.models) - set(everything):
+        parser.error(f"no such model: {', '.join(unknown)}")
+
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    for name in () if arguments.saved else arguments.models or everything:
+        found = in_own_process(MEMORY_CAP_GIB, compare, name, arguments.repeats)
+        # Models that were not asked for keep the figures of their last run.
+        saved.save(RESULTS, saved.load(RESULTS) | {name: found})
+    last = saved.load(RESULTS)
+    results = {name: last[name] for name in everything if name in last}
+    print(*sections(results).values(), sep="\n\n")
+    if arguments.publish:
+        publish(results)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import argparse
 import json
 import time
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +22,14 @@ from benchmarks.turns import seconds_in_turns
 from ckconf.planner import Planner
 
 _RESULTS = Path(__file__).with_name("results")
-_MEMORY_CAP_GIB = 10
+MEMORY_CAP_GIB = 10
 _SCREENING_REPEATS = 3
-_CONTENDING = 0.05  # of the plain step: a recipe this near the fastest at its budget is timed in full
+CONTENDING = 0.05  # of the plain step: a recipe this near the fastest at its budget is timed in full
 
 _RECIPES = [PEERS[name] for name in ("keep_matmuls", "per_op", "fairscale", "sequential")]
 
 
-class _Bench:
+class Bench:
     """Candidates by name, each a twin of one workload."""
 
     def __init__(self, model: str) -> None:
@@ -59,6 +58,22 @@ class _Bench:
             recipe = recipes.policy(ckconf.Policy(rules=policy.rules))
             self._policies[policy.rules] = self.add(name, recipe, learns=True)
         return self._policies[policy.rules]
+
+    def recipes_within(self, budget: int) -> list[str]:
+        """The hand recipes that fit, with the fewest first blocks that do."""
+
+        def fits(name: str, recipe: recipes.Recipe) -> bool:
+            try:
+                return self.memory[name if name in self.memory else self.add(name, recipe)] <= budget
+            except recipes.NotApplicable:
+                return False
+
+        fitting = [peer.label for peer in _RECIPES if fits(peer.label, peer.recipe)]
+        count = _fewest(
+            lambda count: fits(f"first {count} blocks", recipes.first_blocks(count)),
+            len(self.original.blocks),
+        )
+        return [*fitting, f"first {count} blocks"] if count else fitting
 
     def chens_plan(self, name: str, budget: int) -> str | None:
         try:
@@ -97,7 +112,7 @@ def _fewest(fits: Callable[[int], bool], most: int) -> int | None:
 
 
 def compare(model: str, repeats: int) -> dict[str, Any]:
-    bench = _Bench(model)
+    bench = Bench(model)
     plain = bench.memory[bench.add("plain", recipes.plain)]
     budgets = {share: int(share * plain) for share in SHARES}
 
@@ -113,17 +128,8 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
             points[share] |= {"plan": bench.add_policy(f"plan {share}", policy), "policy": policy.to_yaml()}
         points[share]["chen"] = bench.chens_plan(f"chen {share}", budget)
 
-    others = []
-    for peer in _RECIPES:
-        try:
-            others.append(bench.add(peer.label, peer.recipe))
-        except recipes.NotApplicable:
-            continue
-    first = cache(lambda count: bench.add(f"first {count} blocks", recipes.first_blocks(count)))
     for share, budget in budgets.items():
-        count = _fewest(lambda count: bench.memory[first(count)] <= budget, len(bench.original.blocks))  # noqa: B023
-        fitting = [name for name in others if bench.memory[name] <= budget]
-        points[share]["recipes"] = fitting + ([first(count)] if count else [])
+        points[share]["recipes"] = bench.recipes_within(budget)
     least_recipe = min(
         memory for name, memory in bench.memory.items() if not name.startswith(("plan", "chen"))
     )
@@ -134,7 +140,7 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
     times = bench.extra_times(wanted, _SCREENING_REPEATS)
     for point in points.values():
         fastest = min((times[name] for name in point["recipes"]), default=0)
-        point["contenders"] = [name for name in point["recipes"] if times[name] <= fastest + _CONTENDING]
+        point["contenders"] = [name for name in point["recipes"] if times[name] <= fastest + CONTENDING]
     finalists = [name for point in points.values() for name in (point["plan"], *point["contenders"])]
     times |= bench.extra_times(finalists, repeats)
     for point in points.values():
@@ -172,7 +178,7 @@ def main() -> None:
     files = {name: _RESULTS / f"plans-{name}.json" for name in everything}
     for name in () if arguments.saved else arguments.models or everything:
         job = (plans_scale.run, name) if name in plans_scale.CASES else (compare, name, arguments.repeats)
-        files[name].write_text(json.dumps(in_own_process(_MEMORY_CAP_GIB, *job), indent=1) + "\n")
+        files[name].write_text(json.dumps(in_own_process(MEMORY_CAP_GIB, *job), indent=1) + "\n")
     # Models that were not asked for keep the figures of their last run.
     results = {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
     print(*sections(results).values(), sep="\n\n")
