@@ -25,6 +25,7 @@ from benchmarks.plans import CONTENDING, MEMORY_CAP_GIB, Bench
 
 RESULTS = Path(__file__).with_name("results") / "compiled.json"
 
+_MODELS = [*models.MODELS, *plans_models.HELD_OUT]
 _COMPILERS_BUDGETS = (0.6, 0.3)
 # Turns count the time of one thread, and would miss the disk's.
 _NO_OFFLOADING: dict[str, Any] = {"offload": "none", "offload_weights": "none"}
@@ -129,26 +130,29 @@ def compare(model: str, repeats: int) -> dict[str, Any]:
     }
 
 
+def last_results() -> dict[str, Any]:
+    """Of each model that has been measured."""
+    results = saved.load(RESULTS)
+    return {name: results[name] for name in _MODELS if name in results}
+
+
 def main() -> None:
-    everything = [*models.MODELS, *plans_models.HELD_OUT]
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.compiled", description=__doc__.splitlines()[0]
     )
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(everything)}")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all: {', '.join(_MODELS)}")
     parser.add_argument("--repeats", type=int, default=25, help="timed steps of each candidate")
     parser.add_argument("--saved", action="store_true", help="measure nothing: use the last results")
     parser.add_argument("--publish", action="store_true", help="rewrite the figures in docs/compile.md")
     arguments = parser.parse_args()
-    if unknown := set(arguments.models) - set(everything):
+    if unknown := set(arguments.models) - set(_MODELS):
         parser.error(f"no such model: {', '.join(unknown)}")
 
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    for name in () if arguments.saved else arguments.models or everything:
+    for name in () if arguments.saved else arguments.models or _MODELS:
         found = in_own_process(MEMORY_CAP_GIB, compare, name, arguments.repeats)
-        # Models that were not asked for keep the figures of their last run.
         saved.save(RESULTS, saved.load(RESULTS) | {name: found})
-    last = saved.load(RESULTS)
-    results = {name: last[name] for name in everything if name in last}
+    results = last_results()
     print(*sections(results).values(), sep="\n\n")
     if arguments.publish:
         publish(results)

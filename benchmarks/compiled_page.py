@@ -1,8 +1,11 @@
 """The table, summary and picture in docs/compile.md."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from benchmarks.models import MODELS
+from benchmarks.plans_models import HELD_OUT
 from benchmarks.publish import ROOT, markdown, rewrite
 
 UNBUDGETED = "compiler 1.0"
@@ -62,7 +65,7 @@ def _by_model(results: Results) -> dict[str, list[Point]]:
 
 
 def _time(figures: Figures | None) -> str:
-    return "none" if figures is None else f"{figures['time']:+.0%}"
+    return "none" if figures is None else f"{figures['time']:+z.0%}"
 
 
 def _gradient_error(point: Point) -> float:
@@ -75,7 +78,7 @@ def _row(points: list[Point]) -> list[str]:
     for point in points:
         times = map(_time, (point.peer, point.compiled, point.eager))
         cells += [f"{point.memory(point.compiler):.0%}", " / ".join(times)]
-    errors = [f"{point.compiled['estimate_error']:+.1%}" for point in points if point.compiled]
+    errors = [f"{point.compiled['estimate_error']:+z.1%}" for point in points if point.compiled]
     return [*cells, ", ".join(errors), f"{max(map(_gradient_error, points)):.2f}" if errors else ""]
 
 
@@ -93,18 +96,22 @@ def _summary(results: Results) -> str:
     theirs = sum(point.compiler["time"] - point.unbudgeted["time"] for point, _ in planned)
     errors = [plan["estimate_error"] for _, plan in planned]
     (worst, model), first = min(leads), next(iter(results.values()))
+    unfit = f" No plan fits {len(points) - len(leads)}." * (len(leads) < len(points))
+    missing = ", ".join(name for name in MODELS | HELD_OUT if name not in results)
     return (
         f"- At **{sum(lead >= -_TIE for lead, _ in leads)} of these {len(points)}** peaks the better plan is "
-        f"faster than the fastest peer, or within a point of it. Its worst is {-100 * worst:+.1f} points, "
-        f"on {model}. At {len(points) - len(leads)} no plan fits.\n"
+        f"faster than the fastest peer, or within a point of it. At worst it is {-100 * worst:+.1f} points, "
+        f"on {model}.{unfit}\n"
         f"- Over the compiled model with no budget, the {len(planned)} compiled plans take "
         f"**{100 * ours:+.0f}** points in sum, and the compiler's budgets {100 * theirs:+.0f}.\n"
         f"- {sum(point.fits(plan) for point, plan in planned)} of them were measured within budget. "
         f"{sum(abs(error) <= 0.05 for error in errors)} estimates are within 5% of the measured peak, and "
-        f"all are between {min(errors):+.1%} and {max(errors):+.1%}.\n"
+        f"all are between {min(errors):+z.1%} and {max(errors):+z.1%}.\n"
         f"- Their gradients' error is at most {max(map(_gradient_error, points)):.2f} times the plain "
         f"model's, and {sum(plan['has_same_random_state'] for _, plan in planned)} leave its random state.\n"
         f"- Times are from {first['repeats']} steps, on torch {first['torch']}."
+        + f" Not yet measured: {missing}."
+        * bool(missing)
     )
 
 
@@ -123,9 +130,9 @@ def _draw(results: Results) -> None:
         "compiled": ("ckconf plan, compiled", "o-", "tab:red"),
         "eager": ("ckconf plan, eager", "^:", "tab:orange"),
     }
-    figure = Figure(figsize=(12, 8.5), layout="constrained")
+    figure, columns = Figure(figsize=(12, 8.5), layout="constrained"), math.ceil(len(results) / 3)
     for index, (model, points) in enumerate(_by_model(results).items(), start=1):
-        panel = figure.add_subplot(3, 4, index, title=model, xlabel="step memory", ylabel="extra time")
+        panel = figure.add_subplot(3, columns, index, title=model, xlabel="step memory", ylabel="extra time")
         for field, (label, line, colour) in styles.items():
             shown = [points[0].unbudgeted] * (field == "compiler")
             shown += filter(None, (getattr(point, field) for point in points))
