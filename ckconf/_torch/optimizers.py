@@ -3,7 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from types import CodeType
 from typing import Any
@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ckconf._torch.missing import OPTIMIZERS, needed_for
-from ckconf._torch.tensors import hidden_from_modes, is_fake, tensors_sharing
+from ckconf._torch.tensors import gradient_of, hidden_from_modes, is_fake, tensors_sharing
 
 
 @needed_for(OPTIMIZERS)
@@ -90,13 +90,8 @@ def owners_of_gradients(tensors: Collection[Tensor]) -> list[tuple[Tensor, Tenso
     if not (held := {id(each) for each in plain if each._use_count() > 1 + views[id(each)]}):
         return []
     found = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and not is_fake(each)]
-    owners = []
     with hidden_from_modes():
-        for each in found:
-            with suppress(RuntimeError):  # for a view whose history a write to its base has made void
-                if each.is_leaf and (gradient := each.grad) is not None and id(gradient) in held:
-                    owners.append((each, gradient))
-    return owners
+        return [(each, each.grad) for each in found if id(gradient_of(each)) in held]
 
 
 def has_ranks() -> bool:

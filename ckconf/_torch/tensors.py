@@ -75,6 +75,13 @@ def address_of(tensor: Tensor) -> int:
     return storage_address + tensor.storage_offset() * tensor.element_size()
 
 
+def gradient_of(tensor: Tensor) -> Tensor | None:
+    """A leaf's. Asking raises for a view whose history a write to its base has made void, as FSDP1's are."""
+    with suppress(RuntimeError):
+        return tensor.grad if tensor.is_leaf else None
+    return None
+
+
 def past_fake_tensor_cache(tensor: Tensor) -> AbstractContextManager[Any]:
     """For `set_`: FakeTensorMode would keep the storage alive for good, as part of a cache key."""
     return _in_kernel(tensor.fake_mode) if isinstance(tensor, _FakeTensor) else nullcontext()

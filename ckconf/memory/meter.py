@@ -11,6 +11,7 @@ from torch import nn
 
 from ckconf import runtime
 from ckconf._torch.sharding import held_by_fsdp
+from ckconf._torch.tensors import gradient_of
 from ckconf.devices.gauges import gauge_for
 from ckconf.memory.away import weights_away
 from ckconf.memory.results import Measurement, Phase, thin_timeline
@@ -91,7 +92,7 @@ def held_storages(holders: Any, batch: Any, devices: Container[torch.device]) ->
     """The size of each storage, by address, that the holders and their gradients have, or the batch uses."""
     holdings = Holdings(holders)
     tensors = holdings.tensors + held_by_fsdp(holdings.modules)
-    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    tensors += [each for each in map(gradient_of, tensors) if each is not None]
     sizes = storage_bytes_in_use(Holdings(batch).tensors)
     storages = (each.untyped_storage() for part in dense_parts(tensors) for each in _in_memory(part))
     sizes.update((storage, storage.nbytes()) for storage in storages)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ckconf._torch.estimating import has_own_dispatch, inner_tensors
 from ckconf._torch.modules import MODULE_TABLES
+from ckconf._torch.tensors import gradient_of
 from ckconf.runtime.replay.containers import CONTAINERS
 from ckconf.runtime.replay.walk import Walk
 
@@ -114,5 +115,5 @@ def leaves_of(nodes: Iterable[Any]) -> set[Any]:
 
 def clear_gradients(model: nn.Module, batch: Any) -> None:
     for tensor in (*model.parameters(), *Holdings(batch).tensors):
-        if tensor.is_leaf and tensor.grad is not None:  # a trace may not write to the data that it shares
+        if gradient_of(tensor) is not None:  # a trace may not write to the data that it shares
             tensor.grad = None

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ckconf
+from ckconf.memory.meter import held_storages
 from ckconf.policy import parse_size
 from tests.memory.truth import allocator_peak, case
 
@@ -82,3 +83,10 @@ def test_a_remedy_that_the_step_has_or_cannot_have_is_not_offered():
     [*model.parameters()][-1].requires_grad_()
     (advice,) = ckconf.estimate(model, replace(step, batch=[each.bfloat16() for each in step.batch])).advice
     assert "quantizing" in advice and "freezing" not in advice and "precision" not in advice
+
+
+def test_a_view_whose_history_is_void_can_be_held_by_a_measured_model():
+    model, base = nn.Linear(4, 4), torch.ones(4, requires_grad=True).clone()
+    model.stale, _ = base.chunk(2)  # as FSDP1's weights are between steps
+    base.add_(1)
+    assert sum(held_storages(model, None, [torch.device("cpu")]).values()) == (16 + 4 + 4) * 4

@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import ckconf
+from ckconf.memory.tracing.trace import cycle_collector_off
+from tests.memory.truth import levels
 from tests.tiles.support import WIDTH, Tiny, Watch, assert_same, chunked, outcome, tiled, tokens, with_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore::ckconf.errors.CkconfWarning")
@@ -191,3 +193,27 @@ def test_trls_fused_log_probabilities_go_by_rows(device, monkeypatch):
         found = outcome(model, trl_loss)
     assert_same(found, outcome(plain, trl_loss), 1e-5)
     assert watch.most_rows == 50 and not handle.notes
+
+
+@torch.library.custom_op("ckconf_tests::wide_product", mutates_args=())
+def wide_product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x @ weight
+
+
+wide_product.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], weight.shape[1]))
+
+
+def test_a_trial_takes_one_weights_room_and_gives_it_back():
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = (nn.Parameter(torch.randn(1024, 1024), False) for _ in range(2))
+
+        def forward(self, x):
+            return wide_product(wide_product(x, self.up).tanh(), self.down.t())
+
+    model, handle = with_policy(nn.Sequential(Wide()), tiled(name="0"))
+    x = torch.randn(1, 12, 1024)
+    with cycle_collector_off():
+        peak = max(levels(lambda: model(x)))
+    assert not handle.notes and peak < 1.5 * model[0].up.nbytes

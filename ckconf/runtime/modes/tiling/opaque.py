@@ -18,6 +18,7 @@ from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.devices import backend_of
 from ckconf.graph.ops import flat_results
 from ckconf.runtime.modes.tiling.call import MixesRows, Untileable
+from ckconf.runtime.replay.fingerprint import differing, fingerprint
 from ckconf.runtime.replay.noise import between_kernels
 
 _MOST_REMEMBERED = 256
@@ -169,23 +170,27 @@ def _workable(dtype: torch.dtype) -> torch.dtype:
 def _run(call: OpaqueCall, tensors: list[Tensor]) -> list[Tensor]:
     """Runs the kernel on `tensors` for its operands. Returns those that have rows, and its results."""
     given = {id(operand.tensor): tensor for operand, tensor in zip(call.operands, tensors, strict=True)}
-
-    def replaced(value: Any) -> Any:
-        return (
-            type(value)(map(replaced, value)) if type(value) in (list, tuple) else given.get(id(value), value)
-        )
-
-    copies = [(t, t.clone()) for t, each in zip(tensors, call.operands, strict=True) if each.is_protected]
+    prints = [
+        (t, fingerprint(t)) for t, each in zip(tensors, call.operands, strict=True) if each.is_protected
+    ]
     stream = backend_of(tensors[0].device).random_state()
     state = stream.get()
-    result = call.run(*replaced(call.args), **{key: replaced(value) for key, value in call.kwargs.items()})
+    result = call.run(
+        *_replaced(call.args, given), **{key: _replaced(value, given) for key, value in call.kwargs.items()}
+    )
     moved, _ = stream.get(), stream.set(state)
     if not torch.equal(*(each if isinstance(each, Tensor) else each.get_state() for each in (state, moved))):
         raise Untileable(f"{call.name} would draw other random numbers for tiles")
-    if not all(torch.equal(*pair) for pair in copies):
+    if differing([(before, fingerprint(tensor)) for tensor, before in prints]):
         raise Untileable(f"{call.name} writes to the module's input, or to a tensor that is not rows")
     results = [each for each in flat_results(result) if isinstance(each, Tensor) and each.numel()]
     return [*(t for t, each in zip(tensors, call.operands, strict=True) if each.row_axes), *results]
+
+
+def _replaced(value: Any, given: dict[int, Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_replaced(each, given) for each in value)
+    return given.get(id(value), value)
 
 
 def _picked(tensor: Tensor, picked: list[int], count: int) -> Tensor:
