@@ -201,3 +201,18 @@ def frozen_by_forward_in_some_steps():
 
     block = Does(scheduled, first=nn.Linear(D, D), last=nn.Linear(D, D))
     return Case(Net(block), "block", numbered(step), "the flag changes inside the call", steps=6)
+
+
+@case
+def parameter_made_in_a_later_step():
+    def gated(self, x):
+        if self.is_gated and self.gate is None:
+            self.gate = nn.Parameter(torch.rand(D))
+        return x if self.gate is None else x * self.gate
+
+    def step(model, number):
+        layer.is_gated = number >= 3
+        return plain_step(model)
+
+    layer = Does(gated, gate=None, is_gated=False)
+    return Case(Net(mlp(layer)), "block", numbered(step), "a replay makes a second one", steps=5)

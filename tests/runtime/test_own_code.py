@@ -1,6 +1,9 @@
 """However a program's own function comes to run in a region, what it does to a global happens once."""
 
+import sys
 from functools import partial, partialmethod, singledispatch
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -146,3 +149,45 @@ def test_code_that_changes_between_steps(change, monkeypatch):
         return trained(layer, mode, before_step)
 
     torch.testing.assert_close(run("full"), run(None))
+
+
+LIBRARY = """
+class Average:
+    mean = 0.0
+
+    def __call__(self, module, args, output):
+        self.mean = 0.5 * self.mean + output.detach().abs().mean().item()
+        return output * (1 + self.mean)
+
+    def method(self, module, args, output):
+        return self(module, args, output)
+
+def collecting():
+    features = []
+
+    def hook(module, args, output):
+        features.append(output.detach())
+        return output * len(features)
+
+    return hook
+
+def counting(module, args, output):
+    module.weight.calls = getattr(module.weight, "calls", 0) + 1
+    return output * module.weight.calls
+"""
+
+
+@pytest.mark.parametrize("mode", ["full", "reentrant"])
+@pytest.mark.parametrize("hook", ["Average()", "Average().method", "collecting()", "counting"])
+def test_an_installed_librarys_hook_changes_its_state_once(hook, mode, monkeypatch):
+    monkeypatch.setitem(sys.modules, "watching", library := ModuleType("watching"))
+    library.__file__ = str(Path("site-packages", "watching.py"))
+    exec(compile(LIBRARY, library.__file__, "exec"), vars(library))
+
+    def run(mode):
+        torch.manual_seed(0)
+        layer = nn.Sequential(nn.Linear(8, 8), with_forward(staticmethod(noted))(monkeypatch))
+        layer[0].register_forward_hook(eval(hook, vars(library)))
+        return trained(layer, mode)
+
+    torch.testing.assert_close(run(mode), run(None))

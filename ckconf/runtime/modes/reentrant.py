@@ -139,6 +139,11 @@ class _TensorTracker(Transcript):
             return _ALIASES
         return _CHAINED if len(outputs) > 1 and not self._read.isdisjoint(map(id, outputs)) else None
 
+    def new_parameter_in(self, module: nn.Module) -> str | None:
+        """A replay would make another, which would take the gradient."""
+        is_new = self.reads_outer_leaf and any(id(each) not in self._given for each in module.parameters())
+        return "its forward makes a parameter" if is_new else None
+
     def ready_for_history(self, output: Any) -> tuple[Any, list[weakref.ref[Tensor]]]:
         """The output with an alias for each tensor that cannot be given a history itself, such as a view.
 
@@ -396,7 +401,7 @@ class _Reentry:
                 torch.set_autocast_cache_enabled(False)
                 output = snapshot.run_first(call)
             snapshot.notice_writes()
-            if (cause := tracker.obstacle(output)) is None:
+            if (cause := tracker.obstacle(output) or tracker.new_parameter_in(call.module)) is None:
                 output, replaced = tracker.ready_for_history(output)
                 if snapshot.has_values and any(each() is not None for each in replaced):
                     cause = _SIDE_OUTPUT

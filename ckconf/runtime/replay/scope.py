@@ -42,6 +42,7 @@ FOLLOWED = (
     weakref.ref,
 )
 _HARMLESS_HOOKS = ("ckconf.", "torch.nn.utils.", "torch.utils.", "torch.distributed._tools.")
+_MACHINERY_HOOKS = (*_HARMLESS_HOOKS, "torch.distributed.", "torch.profiler.", "deepspeed.")
 _LARGEST_REGISTRY = 256
 _SETTING_UP = ("__init__", "__post_init__", "__new__", "__repr__", "__init_subclass__", "__setstate__")
 
@@ -82,6 +83,19 @@ def function_behind(value: Any) -> Any:
 def is_harmless_hook(hook: Any) -> bool:
     """Whether it only computes a weight or follows a module's calls, whatever rows they get."""
     return (getattr(function_behind(hook), "__module__", None) or "").startswith(_HARMLESS_HOOKS)
+
+
+def scope_of_library_hook(hook: Any) -> Scope | None:
+    """Its closure, and the attributes that it sets. None for torch's and DeepSpeed's, which must go on."""
+    function = function_behind(hook)
+    if (getattr(function, "__module__", None) or "").startswith(_MACHINERY_HOOKS):
+        return None
+    held = {"hook": hook.__self__ if type(hook) is MethodType else hook}
+    variables = [Variable(held, keyed_part(["hook"]), "")]
+    if type(function) is not FunctionType:
+        return Scope(variables, {})
+    variables += (Variable(cell, _CELL, "") for cell in function.__closure__ or ())
+    return Scope(variables, {}, Names(assigned=names_in(function.__code__).assigned))
 
 
 def is_own_callable(value: Any) -> bool:

@@ -43,6 +43,7 @@ from ckconf.runtime.replay.scope import (
     referents_of,
     scope_of,
     scope_of_class,
+    scope_of_library_hook,
 )
 from ckconf.runtime.tensors import is_offloaded
 
@@ -67,9 +68,9 @@ class Walk:
         self.seen_twice: set[int] = set()
         self._pending: list[Found] = []
 
-    def add(self, roots: Iterable[tuple[Any, Any]], *, is_state: bool = False) -> None:
+    def add(self, roots: Iterable[tuple[Any, Any]], *, is_state: bool = False, depth: int = 0) -> None:
         """Walk from each value, which comes with its path."""
-        pending = self._pending = [(value, path, is_state, 0) for path, value in roots]
+        pending = self._pending = [(value, path, is_state, depth) for path, value in roots]
         self.contents.roots += [entry[0] for entry in pending]
         seen = self.seen
         for entry in pending:
@@ -161,7 +162,7 @@ class CallWalk(Walk):
         self.minds_gradients = False  # its own code may do something else with gradients off, or in backward
         self._has_unreached_variable = False
         self._held: list[tuple[str, Any]] = []  # by modules, each with its attribute's name
-        self._in_bulk = in_bulk
+        self._in_bulk, self._enters_modules = in_bulk, True
         self._names: list[Names] = []
         self._classes: set[type] = set()
         self._own_classes: dict[type, Scope] = {}
@@ -176,8 +177,9 @@ class CallWalk(Walk):
         walk.add((f"input {key}", value) for key, value in (*enumerate(call.args), *call.kwargs.items()))
         if hooks := global_hooks():
             walk.add((("a hook", each) for each in filter(is_own_callable, hooks)), is_state=True)
+        walk._add_library_hooks([*walk.hooks, *hooks])
         # A parameter's attributes that the code does not name may be DeepSpeed's or FSDP's.
-        for weight, path, is_state, _ in list(walk.found) if walk._asked else ():
+        for weight, path, is_state, _ in list(walk.found) if walk._asked or walk._assigned else ():
             if (
                 is_state
                 and (type(weight) in (nn.Parameter, Tensor) or is_offloaded(weight))
@@ -194,6 +196,18 @@ class CallWalk(Walk):
             walk.add((("a cached parametrization", cache[key]) for key in keys), is_state=True)
         walk.parametrizations = depth, keys
         return walk
+
+    def _add_library_hooks(self, hooks: list[Any]) -> None:
+        """They run again too. Only what lies near is noted, as one may lead to a whole model or trainer."""
+        self._enters_modules, roots = False, len(self.contents.roots)
+        for scope in filter(None, map(scope_of_library_hook, filterfalse(is_own_callable, hooks))):
+            self._assigned |= scope.names.assigned
+            cells = [(owner, part, part.read(owner)) for owner, part, *_ in scope.variables]
+            self.contents.cells += cells
+            near = (("a hook", each) for _, _, items in cells for each in values_in(items))
+            self.add(near, is_state=True, depth=self._DEEPEST - 3)
+        self._enters_modules = True
+        del self.contents.roots[roots:]
 
     @property
     def named(self) -> set[str]:
@@ -224,6 +238,9 @@ class CallWalk(Walk):
 
     def _module(self, module: nn.Module, path: Hashable, is_state: bool, depth: int) -> None:
         """Most of a walk is submodules and parameters, so this takes those itself."""
+        if not self._enters_modules:
+            self.seen.discard(id(module))
+            return
         modules, seen, found, pending = [(module, path)], self.seen, self.found, self._pending
         dicts: list[dict[str, Any]] = []
         for module, path in modules:
@@ -372,7 +389,7 @@ _MACHINERY = (sys.stdlib_module_names | {"torch", "numpy", "triton", "ckconf", "
     "weakref",
     "_weakrefset",
 }
-_PLAIN = ("torch.distributions.", "torch.quasirandom", "torch.utils.weak")
+_PLAIN = ("torch.distributions.", "torch.quasirandom", "torch.utils.weak", "torch.ao.pruning")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _CONSTANTS = (tuple, frozenset, range, slice, Enum, Number, np.generic, re.Pattern)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
