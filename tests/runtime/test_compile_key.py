@@ -541,3 +541,69 @@ def test_a_block_that_writes_to_its_input_is_compiled(mode):
     handle = compiled(model, name=r"1\.\d", mode=mode)
     torch.testing.assert_close(step(model), step(plain))
     assert not handle.notes and graphs_of(model) == 1
+
+
+class Shifted(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x, shift):
+        return (super().forward(x) + shift).tanh()
+
+
+@pytest.mark.parametrize("quiet_steps", [0, 4])
+def test_a_weight_that_is_written_through_data_before_backward_is_refused(quiet_steps):
+    compiled(model := stack(depth=1))
+    for _ in range(quiet_steps):
+        step(model)
+    loss = square(model(batch()))
+    model[0].mlp.up.weight.data.mul_(2)
+    with pytest.raises(ckconf.RecomputeError, match=r"a weight.*was changed before backward"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("through", [lambda shift: shift, lambda shift: shift.data], ids=["itself", "data"])
+def test_real_kernels_get_a_second_input_as_it_was_before_the_caller_changed_it(through):
+    def gradient(model):
+        model.zero_grad()
+        shift, loss = torch.zeros(ROWS, WIDTH), 0
+        for _ in range(3):
+            output = model[1](model[0](batch(), shift), shift)
+            through(shift).add_(output.detach())
+            loss += square(output)
+        loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    plain, model = stack(Shifted, 2), stack(Shifted, 2)
+    handle = compiled(model)
+    for _ in range(5):
+        torch.testing.assert_close(gradient(model), gradient(plain))
+    assert not handle.notes
+
+
+def test_an_input_that_numpy_changes_before_backward_is_refused_and_then_copied():
+    def gradient(model):
+        model.zero_grad()
+        shift = np.zeros((ROWS, WIDTH), np.float32)
+        loss = square(model[0](batch(), torch.from_numpy(shift)))
+        shift += 1
+        loss.backward()
+        return model[0].weight.grad
+
+    compiled(model := stack(Shifted, 1))
+    with pytest.raises(ckconf.RecomputeError, match="input tensor 1 was changed in place"):
+        gradient(model)
+    torch.testing.assert_close(gradient(model), gradient(stack(Shifted, 1)))
+
+
+def test_real_kernels_of_all_blocks_make_one_copy_of_a_shared_input_in_the_warm_up():
+    def run():
+        x = batch().requires_grad_()
+        for block in model:
+            x = block(x, shift)
+        square(x).backward()
+
+    model, shift = stack(Shifted, 8), torch.ones(ROWS, WIDTH)
+    compiled(model)
+    peaks = [peak_bytes(run) if number else run() for number in range(4)]
+    assert peaks[1] < peaks[3] + 2.5 * UNIT

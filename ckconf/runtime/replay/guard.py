@@ -26,6 +26,7 @@ from ckconf.runtime.replay.probe import (
     LazyCopy,
     OffloadedCopy,
     Probe,
+    SharedCopy,
     compare_at_once,
     is_cheap_to_probe,
 )
@@ -180,6 +181,11 @@ class Guard:
         tensor = self._live
         if not (self._copied or (self._probe and self._probe.has_copy)) and type(tensor) is Tensor:
             self._probe = (is_strided(tensor) and LazyCopy.of(tensor)) or self._probe
+
+    def share_probe(self) -> None:
+        """After `prepare`, for a tensor that may go on to other compiled graphs, as a mask does."""
+        if self._live is not None and isinstance(self._probe, LazyCopy):
+            self._probe = SharedCopy.in_place_of(self._probe, self._live)
 
     def expect_write(self, *, is_hidden: bool) -> CopyBeforeWrite | None:
         """After `prepare`, for a parameter. An accelerator's is watched only if the write may be hidden."""

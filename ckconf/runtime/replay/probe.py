@@ -167,12 +167,34 @@ class LazyCopy(Probe):
         return share_memory_still(tensor, self._held[1])
 
     def differs_from(self, tensor: Tensor) -> bool:
-        if self.is_free(tensor):
+        if share_memory_still(tensor, self._held[1]):
             return False
         return bool(differing([(fingerprint(self._held[1]), fingerprint(tensor))]))
 
     def contents(self) -> Tensor:
         return self._held[1]
+
+
+class SharedCopy(LazyCopy):
+    """One lazy copy for all who find the same values. A compiled kernel would turn each into a real one."""
+
+    def __init__(self, probe: LazyCopy) -> None:
+        Probe.__init__(self, None)
+        self._held = probe._held
+
+    @staticmethod
+    def in_place_of(probe: LazyCopy, tensor: Tensor) -> "SharedCopy":
+        known = _shared_copies.find(tensor)
+        shared = None if known is None else known()
+        if shared is None or Layout.of(shared.contents()) != Layout.of(tensor) or shared.differs_from(tensor):
+            _shared_copies.add(tensor, weakref.ref(shared := SharedCopy(probe)))
+        return shared
+
+    def is_free(self, tensor: Tensor) -> bool:
+        return True
+
+
+_shared_copies: ByStorage[weakref.ref[SharedCopy]] = ByStorage()
 
 
 class CopyBeforeWrite(Probe):
