@@ -1,6 +1,7 @@
 """Compiling a function with torch's compiler, under a partition that ckconf chooses."""
 
 import itertools
+import operator
 import os
 import re
 import threading
@@ -16,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.missing import COMPILED, explained, private_or
-from ckconf._torch.opaque import fill_of, fills_with_their_strides
+from ckconf._torch.opaque import fill_of, fills_with_their_strides, own_ops
 
 MOST_GRAPHS = 8  # of one `Compilation`
 
@@ -205,6 +206,50 @@ def _draws_given_their_strides() -> Any:
 
 
 @explained(COMPILED)
+def _results_kept_apart() -> Any:
+    """Inductor drops a `clone` or a `* 1.0`, and the result would then be another one, or a saved tensor.
+
+    So each result's memory is copied by an op that it cannot drop, which stays only if it has dropped one.
+    """
+    from torch._inductor import compile_fx
+
+    name, copy = "_recursive_joint_graph_passes", own_ops().copy.default
+    simplify = getattr(compile_fx, name)
+
+    def simplified(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        for maker in _makers_of_results(joint):
+            with joint.graph.inserting_after(maker):
+                node = joint.graph.call_function(copy, (maker,))
+            node.meta = maker.meta | {"ckconf_copies": maker.name}
+            maker.replace_all_uses_with(node, partial(operator.is_not, node))
+        with patch.object(compile_fx, name, simplify):  # it calls itself for the graphs inside
+            joint = simplify(joint, *args, **kwargs) or joint
+        for node in joint.graph.find_nodes(op="call_function", target=copy):
+            (source,) = node.all_input_nodes
+            if node.meta.get("ckconf_copies") == source.name:
+                node.replace_all_uses_with(source)
+                joint.graph.erase_node(node)
+        joint.recompile()
+        return joint
+
+    return patch.object(compile_fx, name, simplified)
+
+
+def _makers_of_results(joint: GraphModule) -> list[Node]:
+    """The nodes that allocate what forward returns, or returns views of."""
+    first: dict[Any, Node] = {}
+    makers: dict[Node, None] = {}
+    results = set(joint.graph.output_node().all_input_nodes)
+    for node in joint.graph.nodes:
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+            maker = first.setdefault(value.untyped_storage(), node)
+            if node in results and "backward" not in maker.meta.get("partitioner_tag", ""):
+                makers[maker] = None
+    return [maker for maker in makers if maker.op == "call_function"]
+
+
+@explained(COMPILED)
 def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     from torch._inductor import compile_fx, custom_graph_pass
 
@@ -222,6 +267,7 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         patch(_SKIPS_ROUNDING, lambda *_: None, create=True),
         fills_with_their_strides(),
         _draws_given_their_strides(),
+        _results_kept_apart(),
     ):
         patches = _INDUCTOR | {
             "custom_partitioner_fn": _Partitioner(),

@@ -607,3 +607,38 @@ def test_real_kernels_of_all_blocks_make_one_copy_of_a_shared_input_in_the_warm_
     compiled(model)
     peaks = [peak_bytes(run) if number else run() for number in range(4)]
     assert peaks[1] < peaks[3] + 2.5 * UNIT
+
+
+class Remembers(nn.Linear):
+    def __init__(self, results):
+        super().__init__(WIDTH, WIDTH)
+        self.results = results
+
+    def forward(self, x):
+        self.seen, output = self.results(x, super().forward(x))
+        return output
+
+
+@pytest.mark.parametrize("mode", ["none", "selective"])
+@pytest.mark.parametrize(
+    "results",
+    [
+        lambda x, h: (h.detach().clone(), h * 1.0),
+        lambda x, h: (h.detach().clone(), x * h),
+        lambda x, h: ((h.detach() + 0).T, x * h),
+        lambda x, h: (x.detach() * 1, x * h),
+    ],
+    ids=["two results", "saved", "view of saved", "input"],
+)
+def test_real_kernels_give_a_result_that_changes_no_value_memory_of_its_own(results, mode):
+    def loss(model):
+        def after_an_edit(output):
+            model[0].seen.zero_()
+            return square(output)
+
+        return after_an_edit
+
+    plain, model = (stack(lambda: Remembers(results), 1) for _ in range(2))
+    handle = compiled(model, mode=mode)
+    torch.testing.assert_close(*(step(each, loss=loss(each)) for each in (model, plain)))
+    assert not handle.notes
