@@ -16,7 +16,13 @@ import torch
 from torch import nn
 
 from ckconf._torch.autograd import in_backward
-from ckconf._torch.compiler import compiler_is_on, is_allowed_in_graph, never_compiled, refuse_under_fullgraph
+from ckconf._torch.compiler import (
+    compiler_is_on,
+    is_allowed_in_graph,
+    never_compiled,
+    refuse_under_fullgraph,
+    runs_while_tracing,
+)
 from ckconf._torch.exporting import is_exporting, is_recording, is_scripting
 from ckconf._torch.modules import REPLICATE_METHOD
 from ckconf.runtime.call import Forward
@@ -185,12 +191,28 @@ def _bound_forward(module: nn.Module, bind: Callable[[Any, nn.Module], Forward])
     """The class's `forward`. The compiler can trace `partial` as `bind`, but not the making of a method."""
     kind = type(module)
     if torch.compiler.is_compiling() and is_allowed_in_graph(kind):  # it cannot read such a class
-        member = inspect.getattr_static(kind, "forward")
+        member = getattr(_Members, _note_member(kind))
     else:
-        member = next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+        member = _member(kind)
     if type(member) is FunctionType:
         return bind(member, module)
     return member.__get__(module, kind) if hasattr(member, "__get__") else member  # type: ignore[no-any-return]
+
+
+def _member(kind: type) -> Any:
+    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+
+
+class _Members:
+    """Where the compiler can read the `forward` of a class that is allowed in the graph."""
+
+
+@runs_while_tracing
+def _note_member(kind: type) -> str:
+    """Returns a name, since the compiler takes no function for a constant."""
+    member = _member(kind)
+    setattr(_Members, name := f"forward_{id(member)}", staticmethod(member))
+    return name
 
 
 class _Replicator:
