@@ -113,6 +113,7 @@ class Guard:
         "_attributes",
         "_copied",
         "_held",
+        "_is_shared",
         "_last_user",
         "_live",
         "_lost",
@@ -141,7 +142,7 @@ class Guard:
         self._probe: Probe | None = None
         self._spare: Tensor | None = None  # during the first run, of a subclass, which no probe can read
         self._ragged = None  # if the tensor holds a jagged tensor's offsets
-        self._copied = self._lost = False
+        self._copied = self._lost = self._is_shared = False
 
     def prepare(self, write_check: WriteCheck, *, can_watch: bool = True) -> CopyBeforeWrite | None:
         """Take whatever copy is called for, before the first run. Returns a probe for a `WriteWatcher`."""
@@ -181,6 +182,7 @@ class Guard:
         tensor = self._live
         if not (self._copied or (self._probe and self._probe.has_copy)) and type(tensor) is Tensor:
             self._probe = (is_strided(tensor) and LazyCopy.of(tensor)) or self._probe
+            self._is_shared = True
 
     def share_probe(self) -> None:
         """After `prepare`, for a tensor that may go on to other compiled graphs, as a mask does."""
@@ -232,6 +234,8 @@ class Guard:
             return
         if is_small or (is_free and stays):
             self._probe = probe
+        elif self._is_shared and not is_free:
+            return  # a kernel that might write, as a convolution, has made the lazy copy a real one
         elif not stays and self.dropped is None and (witness := version_witness(tensor)) is not None:
             # The tensor is to leave memory, so its probe stays only while someone could still write to it.
             self._probe = probe
