@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 from ckconf._torch.failures import is_out_of_memory
 from ckconf._torch.missing import COMPILED, explained, private_or
 from ckconf._torch.opaque import fill_of, fills_with_their_strides, own_ops
+from ckconf._torch.resampling import resampling_kept_whole
 
 MOST_GRAPHS = 8  # of one `Compilation`
 
@@ -268,6 +269,7 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         fills_with_their_strides(),
         _draws_given_their_strides(),
         _results_kept_apart(),
+        resampling_kept_whole(),
     ):
         patches = _INDUCTOR | {
             "custom_partitioner_fn": _Partitioner(),

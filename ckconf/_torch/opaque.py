@@ -34,18 +34,26 @@ _ALWAYS_CONTIGUOUS = (aten.poisson.default, aten.rrelu_with_noise.default)
 
 @cache
 def own_ops() -> Any:
-    """`draw` makes a tensor and fills it at random. Its `serial` keeps like draws from being merged."""
+    """`draw` makes a tensor and fills it at random. A `serial` keeps like calls from being merged."""
     torch.library.define(
         "ckconf::draw",
         "(str fill, int serial, SymInt[] size, SymInt[] stride, Tensor? chances, float[] numbers, "
         "*, ScalarType dtype, Device device) -> Tensor",
         tags=[torch.Tag.nondeterministic_seeded],
     )
-    torch.library.define("ckconf::copy", "(Tensor tensor) -> Tensor")
-    for name, real, fake in (("draw", _draw, _blank), ("copy", torch.clone, torch.empty_like)):
+    torch.library.define("ckconf::copy", "(Tensor tensor, int serial=0) -> Tensor")
+    for name, real, fake in (("draw", _draw, _blank), ("copy", _copy, _blank_copy)):
         torch.library.impl(f"ckconf::{name}", "CompositeExplicitAutograd", real)
         torch.library.register_fake(f"ckconf::{name}", fake)
     return torch.ops.ckconf
+
+
+def _copy(tensor: Tensor, serial: int = 0) -> Tensor:
+    return tensor.clone()
+
+
+def _blank_copy(tensor: Tensor, serial: int = 0) -> Tensor:
+    return torch.empty_like(tensor)
 
 
 def _blank(fill: str, serial: int, size: Any, stride: Any, *_: Any, **options: Any) -> Tensor:

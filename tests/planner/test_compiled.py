@@ -143,3 +143,64 @@ def test_a_plan_for_a_card_compiles_nothing_here(capsys):
 def test_compile_is_true_or_false():
     with pytest.raises(ckconf.CkconfError, match="compile: 'yes' is not True or False"):
         ckconf.plan(stack(), step_of(), "50%", compile="yes")
+
+
+class Convolutions(torch.nn.Module):
+    def __init__(self, count, combine):
+        super().__init__()
+        self.each = torch.nn.ModuleList(torch.nn.Conv2d(2, 2, 3, padding=1) for _ in range(count))
+        self.combine = combine
+
+    def forward(self, x):
+        return self.combine(x, (each(x) for each in self.each))
+
+
+def summed(x, branches):
+    return sum(branches).tanh()
+
+
+def bicubic(x, branches):
+    return torch.nn.functional.interpolate(next(branches), scale_factor=1.5, mode="bicubic")
+
+
+def warped(x, branches):
+    grid = next(branches).permute(0, 2, 3, 1).tanh()
+    return x + torch.nn.functional.grid_sample(x, grid, align_corners=False)
+
+
+@pytest.mark.parametrize(
+    ("count", "combine", "mode"),
+    [
+        (8, summed, "full"),
+        (8, summed, "selective"),
+        (1, bicubic, "none"),
+        (1, warped, "none"),
+        (1, warped, "full"),
+    ],
+)
+def test_real_kernels_of_branches_and_resampling_are_within_the_estimate_and_exact(count, combine, mode):
+    plain, model = (stack(lambda: Convolutions(count, combine), 1) for _ in range(2))
+    images = torch.randn(2, 2, 128, 128, requires_grad=True)
+    step, policy = ckconf.Step(images, lambda model, x: square(model(x))), {"rules": {"all": rule(mode=mode)}}
+    estimate = ckconf.estimate(model, step, policy)
+    ckconf.apply(model, policy)
+    assert ckconf.measure(model, step).peak_bytes <= 1.02 * estimate.peak_bytes
+    images = torch.randn(2, 2, 24, 20).contiguous(memory_format=torch.channels_last).requires_grad_()
+    found, expected = (
+        torch.autograd.grad(square(each(images)), [images, *each.parameters()]) for each in (model, plain)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_real_kernels_of_normalized_branches_are_within_the_estimate():
+    def block():
+        branches = Convolutions(5, lambda x, branches: sum(branches).relu())
+        for place, each in enumerate(branches.each):
+            branches.each[place] = torch.nn.Sequential(each, torch.nn.BatchNorm2d(2))
+        return branches
+
+    model, policy = stack(block, 2), {"rules": {"all": rule()}}
+    step = ckconf.Step(torch.randn(2, 2, 128, 128, requires_grad=True), lambda model, x: square(model(x)))
+    estimate = ckconf.estimate(model, step, policy)
+    ckconf.apply(model, policy)
+    assert ckconf.measure(model, step).peak_bytes <= 1.02 * estimate.peak_bytes
