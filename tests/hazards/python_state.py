@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 from collections import defaultdict, deque
 from functools import cache, partial
 from types import SimpleNamespace
@@ -257,3 +258,25 @@ def attributes_on_tensors():
     block = mlp(layer := Does(count, table=torch.zeros(1), scale=nn.Parameter(torch.full((D,), 0.1))))
     layer.table.calls = 0
     return Case(Net(block), "block", plain_step, "the counts hang on a buffer and on a parameter")
+
+
+@case
+def parent_behind_a_proxy():
+    def count(self, x):
+        self.parent.calls += 1
+        self.parent.seen.add_(1)
+        return x.sin()
+
+    model = Net(mlp(layer := Does(count)))
+    model.tally = Does(None, seen=torch.zeros(()), calls=0)
+    vars(layer)["parent"] = weakref.proxy(model.tally)  # assigning would register it
+    return Case(model, "block", plain_step, "only a weak proxy leads to the buffer")
+
+
+@case
+def subclass_of_an_array():
+    def count(self, x):
+        self.calls[0] += 1
+        return x * (1 / float(self.calls[0]))
+
+    return Case(Net(mlp(Does(count, calls=np.ma.zeros(1)))), "block", plain_step, "it is no plain ndarray")

@@ -89,3 +89,12 @@ def transposed_input_before_a_dropout():
 def transposed_output():
     block = Does(lambda self, x: (self.weight @ x.T).T.tanh(), weight=weight(D, D))
     return Case(Net(block), "block", plain_step, "the output's columns are contiguous, and not its rows")
+
+
+@case
+def expanded_half():
+    def gated(self, x):
+        gate, _ = (x * 2).chunk(2, -1)
+        return (gate[..., None, :].expand(*x.shape[:-1], 2, -1) * x.unflatten(-1, (2, -1))).flatten(-2)
+
+    return around(gated, "the saved view has as many bytes as its storage, and fills half of it")

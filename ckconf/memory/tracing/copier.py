@@ -39,7 +39,7 @@ from ckconf.memory.tracing.records import Records
 from ckconf.memory.tracing.threads import bind_for_step
 from ckconf.memory.tracing.values import UnknownValueError
 from ckconf.runtime.replay.containers import ATOMS, ATTRIBUTES, CONTAINERS, Part, parts_of
-from ckconf.runtime.replay.scope import CACHED_FUNCTION, CONTEXT_VARIABLE
+from ckconf.runtime.replay.scope import CACHED_FUNCTION, CONTEXT_VARIABLE, referent_of
 
 # A model may point at its trainer, and that at a data set.
 _MOST_RECORDS = 1_000  # in a list. More are copied only as they are read.
@@ -184,7 +184,7 @@ class Copier:
         elif kind is BuiltinMethodType:
             self._queue([value.__self__])
         elif kind is weakref.ref or kind in weakref.ProxyTypes:
-            self._queue([_referent(value)])
+            self._queue([referent_of(value)])
         elif kind in _WEAK_CONTAINERS:
             self._weak_container(value)
         elif kind is CellType:
@@ -354,7 +354,7 @@ class Copier:
         if kind is BuiltinMethodType and (owner := self._copy_of(value.__self__)) is not value.__self__:
             return getattr(owner, value.__name__)
         if kind is weakref.ref or kind in weakref.ProxyTypes:
-            old = _referent(value)
+            old = referent_of(value)
             if (new := self._copy_of(old)) is not old:
                 self._kept += [] if isinstance(new, Tensor) else [new]
                 return weakref.ref(new) if kind is weakref.ref else weakref.proxy(new)
@@ -382,12 +382,6 @@ def _with_same_tensors(record: Any) -> Any:
 
 def _is_users_cache(cached: Any) -> bool:
     return type(cached.__wrapped__) is FunctionType and is_users(cached.__wrapped__.__module__)
-
-
-def _referent(reference: Any) -> Any:
-    with suppress(ReferenceError, AttributeError):
-        return reference() if type(reference) is weakref.ref else reference.__repr__.__self__
-    return None
 
 
 def _simple_copy(value: Any) -> Any:

@@ -37,7 +37,8 @@ class SampleCheck:
     def matches(self, place: int, first: Sample, tensor: Tensor) -> bool:
         """On an accelerator this is true for now, and a difference is refused by the next step."""
         if type(first) is int:
-            return quick_sample(tensor, storage_of(tensor)) in (first, None)
+            # The two kinds differ for an expanded view that has as many bytes as its storage.
+            return quick_sample(tensor, storage_of(tensor)) in (first, None) or sample(tensor) in (first,)
         if first is None or (again := sample(tensor, as_values=True)) is None:
             return True
         if isinstance(first, Tensor) and isinstance(again, Tensor):

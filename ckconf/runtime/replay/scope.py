@@ -9,6 +9,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial, partialmethod
 from types import BuiltinMethodType, CellType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -40,6 +41,7 @@ FOLLOWED = (
     ModuleType,
     ContextVar,
     weakref.ref,
+    *weakref.ProxyTypes,
 )
 _HARMLESS_HOOKS = ("ckconf.", "torch.nn.utils.", "torch.utils.", "torch.distributed._tools.")
 _MACHINERY_HOOKS = (*_HARMLESS_HOOKS, "torch.distributed.", "torch.profiler.", "deepspeed.")
@@ -67,7 +69,7 @@ def scope_of(value: Any) -> Scope | None:
     """The variables of a function or a Python module, where it is the program's own."""
     if is_own_function(value):
         return _scope_of_functions([value])
-    if isinstance(value, ModuleType) and is_own_module(value.__name__):
+    if issubclass(type(value), ModuleType) and is_own_module(value.__name__):
         names = [name for name, each in vars(value).items() if not (callable(each) or name[:2] == "__")]
         return Scope([Variable(value, named_part(names), "")], {})
     return Scope([Variable(value, CONTEXT_VARIABLE, "")], {}) if type(value) is ContextVar else None
@@ -113,12 +115,19 @@ def referents_of(value: Any) -> Iterable[tuple[str, Any]]:
         return [("__self__", owner), ("__func__", function)] * is_followed
     if kind is partial:
         return ("func", value.func), ("args", value.args), ("keywords", value.keywords)
-    if kind is weakref.ref:
-        return [("referent", value())]
+    if kind is weakref.ref or kind in weakref.ProxyTypes:
+        return [("referent", referent_of(value))]
     is_wrapper = kind in (FunctionType, CACHED_FUNCTION) and "__wrapped__" in vars(value)
     if is_wrapper and type(registry := vars(value).get("registry")) is MappingProxyType:  # `singledispatch`
         return [("registry", each) for each in registry.values()]
     return [("__wrapped__", value.__wrapped__)] if is_wrapper else ()
+
+
+def referent_of(reference: Any) -> Any:
+    """Of a weak reference or a proxy. None if it is dead."""
+    with suppress(ReferenceError, AttributeError):
+        return reference() if type(reference) is weakref.ref else reference.__repr__.__self__
+    return None
 
 
 def narrowed(value: Any, uses: Collection[Use]) -> list[Variable] | None:

@@ -88,7 +88,7 @@ class Walk:
                 self._module(*entry)
             elif issubclass(kind, GENERATORS):
                 self.generators += filter(None, [stream_of(value)])
-            elif kind is not np.ndarray:
+            elif not issubclass(kind, np.ndarray):
                 self._object(*entry)
             elif value.nbytes <= self.largest_array_bytes and value.flags.writeable:
                 self.contents.arrays.append((value, value.copy()))
@@ -223,7 +223,8 @@ class CallWalk(Walk):
                 return True
             if name in entered and _is_unreached(value):
                 return True
-        return self._has_unreached_variable
+        # A generator's state leaves out how many children it has spawned.
+        return self._has_unreached_variable or (bool(self.generators) and self.names_any("spawn"))
 
     def names_any(self, *attributes: str) -> bool:
         """Whether the program's own code has one of these."""
