@@ -20,3 +20,6 @@ GROUP_NORM_SAVES_A_COPY = INSTALLED < (2, 14)
 GROUP_NORM_KEEPS_CHANNELS_LAST = INSTALLED >= (2, 15)
 # The scalar of `mse_loss` and `smooth_l1_loss` lies in a storage as large as the input.
 REDUCED_LOSS_KEEPS_STORAGE = INSTALLED < (2, 16)
+
+# Otherwise autograd holds the gradients of a compiled graph's results until its backward ends.
+GRAPHS_FREE_COTANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")

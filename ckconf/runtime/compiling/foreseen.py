@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ckconf._torch.autograd import next_node_number, nodes_since
+from ckconf._torch.releases import GRAPHS_FREE_COTANGENTS
 from ckconf.runtime.call import Call
 from ckconf.runtime.modes.tiling.call import without_autocast_cache
 from ckconf.runtime.saved.holding import Watched
@@ -59,10 +60,12 @@ class _Backward:
         self._shipped, self._weights = shipped, weights
         self._taken: list[Tensor] = []
 
-    def begin(self, *_: Any) -> None:
+    def begin(self, cotangents: Any) -> None:
         self._taken = [held.get() for reference in self._shipped if (held := reference()) is not None]
         # A first gradient is counted as it is, since it stays.
         self._taken += [torch.empty_like(each) for each in self._weights if each.grad is not None]
+        if not GRAPHS_FREE_COTANGENTS:
+            self._taken += cotangents
 
     def end(self, *_: Any) -> None:
         self._taken = []
