@@ -57,14 +57,15 @@ def _blank_copy(tensor: Tensor, serial: int = 0) -> Tensor:
 
 
 def _blank(fill: str, serial: int, size: Any, stride: Any, *_: Any, **options: Any) -> Tensor:
-    return torch.empty_strided(size, stride, **options)
+    """With no strides, it is contiguous."""
+    return torch.empty_strided(size, stride, **options) if stride else torch.empty(size, **options)
 
 
 def _draw(
     fill: str, serial: int, size: Any, stride: Any, chances: Tensor | None, numbers: Any, **options: Any
 ) -> Tensor:
     return _FILLS[fill](
-        torch.empty_strided(size, stride, **options), *([chances] if chances is not None else numbers)
+        _blank(fill, serial, size, stride, **options), *([chances] if chances is not None else numbers)
     )
 
 

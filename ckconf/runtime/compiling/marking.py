@@ -16,6 +16,7 @@ from ckconf._torch.graphs import (
     forward_nodes,
     modules_around,
 )
+from ckconf._torch.opaque import own_ops
 from ckconf.graph.graph import Graph, Op, Save, Storage
 from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import OpFacts, facts_of
@@ -144,13 +145,15 @@ def _draw_masks_apart(joint: GraphModule) -> None:
     """As a CPU's dropout does uncompiled, so that its mask can be held or drawn again without its input."""
     graph = joint.graph
 
-    def add(op: Any, value: Any, *args: Any, origin: Any = None, **kwargs: Any) -> Node:
+    def add(op: Any, value: Any, *args: Any, **kwargs: Any) -> Node:
         node = graph.call_function(op, args, kwargs)
-        node.meta = dropout.meta | {"val": value, "original_aten": origin or op}
+        node.meta = dropout.meta | {"val": value, "original_aten": op}
         node.meta.pop("tensor_meta", None)
         return node
 
-    for dropout in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+    for serial, dropout in enumerate(
+        graph.find_nodes(op="call_function", target=aten.native_dropout.default)
+    ):
         (source, chance, is_training), (result, mask) = dropout.args, dropout.meta["val"]
         is_plain = is_training is True and isinstance(chance, float) and chance < 1
         if not (is_plain and mask.device.type == "cpu" and source.meta["val"].is_contiguous()):
@@ -160,8 +163,9 @@ def _draw_masks_apart(joint: GraphModule) -> None:
             shape = [
                 size if type(size) is int else add(aten.sym_size.int, size, source, at) for at, size in sizes
             ]
-            blank = add(aten.full.default, mask, shape, False, dtype=torch.bool, device=mask.device)
-            drawn = add(aten.bernoulli.p, mask, blank, 1 - chance, origin=aten.bernoulli_.float)
+            # Not torch's `bernoulli`: older releases may fuse the mask's readers ahead of the draw.
+            fill: Any = str(aten.bernoulli_.float), -1 - serial, shape, [], None, [1 - chance]
+            drawn = add(own_ops().draw.default, mask, *fill, dtype=torch.bool, device=mask.device)
             scaled = add(
                 aten.mul.Tensor, result, add(aten.mul.Tensor, result, source, drawn), 1 / (1 - chance)
             )
