@@ -6,7 +6,19 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.missing import ESTIMATES, explained, needed_for
+from ckconf._torch.missing import ESTIMATES, explained, needed_for, private_or
+
+_ON_MODULES = ("forward", "forward_pre", "backward", "backward_pre")
+_ON_REGISTRATION = ("buffer_registration", "module_registration", "parameter_registration")
+# The hooks for all modules and all optimizers, each by its handle's id, which is their order.
+GLOBAL_HOOK_TABLES: list[dict[int, Any]] = [
+    private_or(f"torch.{home}_{kind}_hooks", {})
+    for home, kinds in (
+        ("nn.modules.module._global", (*_ON_MODULES, *_ON_REGISTRATION)),
+        ("optim.optimizer._global_optimizer", ("pre", "post")),
+    )
+    for kind in kinds
+]
 
 
 @explained(ESTIMATES)

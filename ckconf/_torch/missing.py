@@ -68,7 +68,8 @@ def private_or(path: str, fallback: Any) -> Any:
     for name in path.split(".")[1:]:
         if type(found) is ModuleType and not hasattr(found, name):
             with suppress(ImportError):
-                import_module(f"{found.__name__}.{name}")
+                found = import_module(f"{found.__name__}.{name}")  # its package may have deleted the name
+                continue
         if (found := getattr(found, name, _ABSENT)) is _ABSENT:
             return fallback
     return found

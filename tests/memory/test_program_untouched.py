@@ -27,6 +27,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 import ckconf
@@ -698,3 +699,23 @@ def test_measure_puts_back_what_trains_its_hooks_and_large_data():
     assert all(each.requires_grad for each in model.parameters())
     assert [each.mean() for each in gradient()] == [2, 1]
     assert (large[0], len(long), len(list(turns))) == (0, 200_000, 9)
+
+
+@pytest.mark.parametrize("trial", [ckconf.estimate, ckconf.measure])
+def test_the_state_of_global_hooks_stays_as_it_was(trial):
+    model, seen = network(), []
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(torch.optim.SGD(model.parameters(), lr=1.0), 0.5)
+
+    def once(module, args, output):
+        seen.append(module)
+        handle.remove()
+
+    with (
+        nn.modules.module.register_module_forward_hook(once) as handle,
+        register_optimizer_step_post_hook(lambda *_: scheduler.step()),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        trial(model, step_of(optimizer=torch.optim.AdamW))
+        assert (seen, scheduler.get_last_lr()) == ([], [1.0])
+        model(torch.ones(64))
+    assert seen == [model[0][0]]

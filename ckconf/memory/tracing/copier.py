@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, Sampler, TensorDataset
 
-from ckconf._torch.copying import gradient_hooks, scripted_copy
+from ckconf._torch.copying import GLOBAL_HOOK_TABLES, gradient_hooks, scripted_copy
 from ckconf._torch.estimating import inner_tensors
 from ckconf.memory.tracing import namespaces
 from ckconf.memory.tracing.arguments import mapped
@@ -88,6 +88,8 @@ _ELEMENTS = Part(
     lambda array, items: np.copyto(array, np.fromiter(items, object).reshape(array.shape)),
 )
 
+GLOBAL_HOOKS = object()  # among the values to copy, it stands for the hooks that torch runs for any step
+
 _MODULE_COPIES: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
@@ -109,7 +111,8 @@ class Copier:
         self.optimizers: list[torch.optim.Optimizer] = []  # the copies
         self._stand_in = stand_in
         self._copies: dict[int, Any] = dict(functions or {})  # by the original's id
-        self._met: dict[int, Any] = {}  # the originals, held so that their ids stay theirs
+        # The originals, held so that their ids stay theirs. A copied handle must reach torch's own table.
+        self._met: dict[int, Any] = {id(table): table for table in GLOBAL_HOOK_TABLES}
         self._pending: list[Any] = []
         self._attributes: list[Callable[[], object]] = []  # each fills a copy
         self._items: list[Callable[[], object]] = []  # after those, since a key's hash may need them
@@ -136,7 +139,7 @@ class Copier:
         copier = cls(lambda tensor: unused)
         # FSDP sets itself up in the first step. With only a part of that undone, it stops communicating.
         copier._machinery = ("torch.distributed", "ckconf.runtime")  # and a region keeps what it has learnt
-        copier._walk(value)
+        copier._walk((value, GLOBAL_HOOKS))
         found = [copier._met[key] for key in copier._copies]
         cells = [namespaces.variable_in(each) for each in found if type(each) is CellType]
         objects = [each for each in found if not type(each).__module__.startswith("ckconf.")]
@@ -165,6 +168,8 @@ class Copier:
         kind = type(value)
         if kind in (dict, OrderedDict, set) and not value:  # a module has a dozen
             self._copies[id(value)] = kind()
+        elif value is GLOBAL_HOOKS:
+            self._note(map(namespaces.hooks_in, GLOBAL_HOOK_TABLES))
         elif kind is Records or (kind is list and self._defers_records and _is_data(value)):
             self._copies[id(value)] = Records(list.copy(value), _with_same_tensors)
         elif issubclass(kind, Tensor):

@@ -26,7 +26,7 @@ from ckconf.memory.stacks import obstacle_in
 from ckconf.memory.state import Holdings, dense_parts, storage_bytes_in_use
 from ckconf.memory.step import Step, build_optimizer, device_of
 from ckconf.memory.tracing.cached import shared_caches_cleaned
-from ckconf.memory.tracing.copier import Copier
+from ckconf.memory.tracing.copier import GLOBAL_HOOKS, Copier
 from ckconf.memory.tracing.hosted import accelerate_offloads, follow_offloading
 from ckconf.memory.tracing.ledger import Kind
 from ckconf.memory.tracing.module_tracker import OUTSIDE, ROOT, raised_in
@@ -176,7 +176,9 @@ def fake_model(
         adapt_fabric(stack)
         copier = Copier(partial(_stand_in, tracer), writers)
         parts = model, step, trial.specs, trial.own_checkpointing, distribution, [*paths.items()], modules
-        model, step, specs, own, distribution, named, copies = copier(parts, whole=step.batch)
+        copied, _ = copier((parts, GLOBAL_HOOKS), whole=step.batch)
+        model, step, specs, own, distribution, named, copies = copied
+        del copied
         paths = dict(named)
         meta_is_device, tracer.meta_is_device = tracer.meta_is_device, True  # for the weights made here
         distribution.unshard(copier, stack)

@@ -125,6 +125,25 @@ def variable_for(owner: Any, part: Part) -> Variable:
     return _variable(owner, "", "", partial(part.read, owner), partial(part.write, owner))
 
 
+def hooks_in(table: dict[int, Any]) -> Variable:
+    """The hooks in one of torch's global tables, but for ckconf's own."""
+
+    def home_of(hook: Any) -> str:
+        return str(getattr(hook.func if type(hook) is partial else hook, "__module__", "builtins"))
+
+    def read() -> dict[int, Any]:
+        return {key: hook for key, hook in table.items() if not home_of(hook).startswith("ckconf.")}
+
+    def bind(hooks: dict[int, Any]) -> None:
+        # A library that has added one meanwhile would not add it again.
+        wanted = {key: hook for key, hook in table.items() if not is_users(home_of(hook))} | hooks
+        if wanted.keys() != table.keys():
+            table.clear()
+        table.update(sorted(wanted.items()))
+
+    return _variable(table, "", "", read, bind)
+
+
 def variable_in(cell: CellType, name: str = "") -> Variable:
     return _variable(cell, "", name, partial(contents_of, cell), partial(bind_cell, cell))
 
