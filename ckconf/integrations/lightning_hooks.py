@@ -54,23 +54,23 @@ class SupervisingHooks(Adapter):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluates(pl_module, "validation_step", "val_step_context")
+        self._evaluates(pl_module, "validation_step", "val_step_context", dataloader_idx)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluates(pl_module, "test_step", "test_step_context")
+        self._evaluates(pl_module, "test_step", "test_step_context", dataloader_idx)
 
     def on_predict_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluates(pl_module, "predict_step", "predict_step_context")
+        self._evaluates(pl_module, "predict_step", "predict_step_context", dataloader_idx)
 
-    def _evaluates(self, pl_module: Any, hook: str, context: str) -> None:
+    def _evaluates(self, pl_module: Any, hook: str, context: str, loader: int) -> None:
         def report(batch: Any, *indices: int) -> None:
-            self._before_batch(
-                Step(batch, partial(_output, pl_module, hook, context, indices), gradients=False)
-            )
+            loss = partial(_output, pl_module, hook, context, indices)
+            vars(loss)["code_path"] = hook, loader
+            self._before_batch(Step(batch, loss, gradients=False))
 
         if not _drives_the_loop(getattr(pl_module, hook)):
             self._before_next(pl_module.trainer.strategy, hook, report)

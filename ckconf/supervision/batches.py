@@ -112,6 +112,7 @@ class Extents:
             step.gradients,
             passes,
             called,
+            getattr(step.loss, "code_path", None),  # where a trainer has several for batches that are alike
             frozenset(sizes),
             frozenset(choices),
             _regular_rows(held.tensors),

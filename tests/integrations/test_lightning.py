@@ -238,3 +238,24 @@ def test_what_training_step_returns_is_held_as_lightning_holds_it(copies, accumu
     train(PolicyCallback(limited(budget=f"{int(1.05 * truth)}B")))
     with pytest.raises(ckconf.BudgetError, match="estimated peak"):
         train(PolicyCallback(limited(budget=f"{int(0.95 * truth)}B")))
+
+
+class Sampling(Task):
+    """Takes many samples of each example, except from the first validation loader."""
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.model(batch.repeat(1 + 500 * dataloader_idx, 1))
+
+    def test_step(self, batch, batch_idx):
+        self.model(batch.repeat(500, 1))
+
+    predict_step = test_step
+
+
+@pytest.mark.parametrize("then", ["test", "predict", "validate"])
+def test_an_estimate_of_validation_covers_no_other_method_or_loader(then):
+    task, loader = Sampling("gpt"), torch.utils.data.DataLoader(tokens(32), batch_size=None)
+    task.val_dataloader = lambda: loader
+    trainer = fit(task, tokens(32), PolicyCallback(budget_for(128)))
+    with pytest.raises(ckconf.BudgetError, match="estimated"):
+        getattr(trainer, then)(task, [loader, loader] if then == "validate" else loader)
