@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import islice
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -82,7 +84,7 @@ class Extents:
     """What decides a step's memory. Only steps of one `kind` can be compared by their `sizes`."""
 
     kind: Hashable
-    sizes: Mapping[Hashable, int]  # each tensor's elements and dimensions, and each count among the arguments
+    sizes: Mapping[Hashable, int]  # the data's elements and dimensions, and each count among the arguments
     idle_bytes: int = field(
         default=0, compare=False
     )  # gradients and optimizer state that only wait meanwhile
@@ -90,11 +92,11 @@ class Extents:
 
     @classmethod
     def of(cls, step: Step, idle_bytes: int = 0, setup: int = 0) -> Self:
-        held = Holdings(step.batch)
+        held = _Data(step.batch)
         sizes: Counter[Hashable] = Counter()
-        for tensor, path, *_ in held.found:
-            sizes[place := (_place(path), tensor.dtype, tensor.ndim)] += tensor.numel()
-            for dimension, length in enumerate(() if tensor.is_nested else tensor.shape):
+        for place, elements, shape in held.shapes():
+            sizes[place] += elements
+            for dimension, length in enumerate(shape):
                 sizes[place, dimension] = max(sizes[place, dimension], length)
         choices: set[Hashable] = set()
         for name, value in _arguments_of(step):
@@ -126,6 +128,49 @@ class Extents:
         return max([1.0, *(size / max(known.sizes[key], 1) for key, size in self.sizes.items())])
 
 
+class _Data(Holdings):
+    """A batch's tensors, and what a step may make tensors of: arrays, texts and lists of numbers."""
+
+    largest_array_bytes = -1  # nothing is put back
+
+    def __init__(self, batch: Any) -> None:
+        self._arrays: list[tuple[Hashable, Any]] = []
+        self._rows: defaultdict[Hashable, list[int]] = defaultdict(list)  # their lengths
+        super().__init__((batch,))
+
+    def shapes(self) -> Iterator[tuple[Hashable, int, Sequence[int]]]:
+        """The place, elements and dimensions of each. Rows count as if padded to the longest."""
+        for tensor, path, *_ in self.found:
+            shape = () if tensor.is_nested else tensor.shape
+            yield (_place(path), tensor.dtype, tensor.ndim), tensor.numel(), shape
+        for path, array in self._arrays:
+            yield (_place(path), array.dtype.name, array.ndim), array.size, array.shape
+        for place, lengths in self._rows.items():
+            yield (place, "rows"), len(lengths) * max(lengths), (len(lengths), max(lengths))
+
+    def _queue(self, items: Iterable[tuple[Any, Any]], path: Hashable, is_state: bool, depth: int) -> bool:
+        entries = []
+        for key, value in islice(items, self.most_items):
+            if issubclass(type(value), np.ndarray) and value.dtype.kind in "OSTU":  # objects or texts
+                value = value.tolist()
+            if issubclass(kind := type(value), np.ndarray):
+                self._arrays.append(((path, key), value))
+            elif issubclass(kind, str | bytes) or (
+                kind in (list, tuple) and value and all(type(each) in (int, float, bool) for each in value)
+            ):
+                self._rows[_place(_without_last_index((path, key)))].append(len(value))
+            else:
+                entries.append((key, value))
+        return super()._queue(entries, path, is_state, depth)
+
+
+def _without_last_index(path: Any) -> Hashable:
+    """That index numbers the examples, whose order says nothing of the step's memory."""
+    if type(path) is not tuple:
+        return path
+    return path[0] if type(path[1]) is int else (_without_last_index(path[0]), path[1])
+
+
 def _place(path: Any) -> Hashable:
     """Of a tensor in its batch. Sources that are shorter make no room for targets that are longer."""
     if type(path) is tuple:
@@ -149,7 +194,7 @@ def _arguments_of(step: Step) -> Iterator[tuple[Hashable, Any]]:
 
 
 def elements_of(batch: Any) -> int:
-    return sum(tensor.numel() for tensor in Holdings(batch).tensors)
+    return sum(elements for _, elements, _ in _Data(batch).shapes())
 
 
 def _regular_rows(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -259,3 +260,22 @@ def test_an_estimate_of_validation_covers_no_other_method_or_loader(then):
     trainer = fit(task, tokens(32), PolicyCallback(budget_for(128)))
     with pytest.raises(ckconf.BudgetError, match="estimated"):
         getattr(trainer, then)(task, [loader, loader] if then == "validate" else loader)
+
+
+class Tokenizing(Task):
+    def training_step(self, batch, batch_idx):
+        rows = [[*row.encode()] if isinstance(row, str) else [*map(int, row)] for row in batch]
+        return super().training_step(torch.tensor(rows) % zoo.VOCAB, batch_idx)
+
+
+@pytest.mark.parametrize(
+    "batch_of",
+    [lambda n: np.ones((2, n), int), lambda n: ["a" * n] * 2, lambda n: [[1] * n] * 2],
+    ids=["array", "texts", "lists"],
+)
+def test_a_larger_batch_without_tensors_is_validated_before_it_runs(batch_of):
+    task = Tokenizing("gpt")
+    task.on_before_batch_transfer = lambda length, _: batch_of(length)
+    with pytest.raises(ckconf.BudgetError, match="over the budget"):
+        fit(task, [32, 16, 256], PolicyCallback(budget_for(32)))
+    assert len(task.losses) == 2
