@@ -21,6 +21,12 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 LAST_OUTPUT = ...  # as a call's first argument: what the call before it returned
 _PLACES = 8  # a sequence's later members are taken together, since a batch may have any number of images
 _CHOICE = re.compile(r"[A-Za-z_]{1,32}")  # and not a prompt, a path or an example's number
+_SUBTRACTED_AS = {  # torch cannot subtract most of the unsigned types
+    **dict.fromkeys((torch.bool, torch.uint8, torch.int8), torch.int8),
+    **dict.fromkeys((torch.uint16, torch.int16), torch.int16),
+    **dict.fromkeys((torch.uint32, torch.int32), torch.int32),
+    **dict.fromkeys((torch.uint64, torch.int64), torch.int64),
+}
 
 
 class SkippedBatch(CkconfError):
@@ -205,8 +211,8 @@ def _regular_rows(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
     found = []
     for tensor in tensors:
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-        if is_plain and tensor.ndim == 2 and not (tensor.is_floating_point() or tensor.is_complex()):
-            steps = (tensor.byte() if tensor.dtype == torch.bool else tensor).diff()
+        if is_plain and tensor.ndim == 2 and tensor.dtype in _SUBTRACTED_AS:
+            steps = tensor.view(_SUBTRACTED_AS[tensor.dtype]).diff()
             found.append(torch.stack([(steps == 0).all(), (steps == 1).all()]))
     return tuple(torch.stack([each.to(found[0].device) for each in found]).sum(0).tolist()) if found else ()
 

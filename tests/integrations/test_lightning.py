@@ -279,3 +279,16 @@ def test_a_larger_batch_without_tensors_is_validated_before_it_runs(batch_of):
     with pytest.raises(ckconf.BudgetError, match="over the budget"):
         fit(task, [32, 16, 256], PolicyCallback(budget_for(32)))
     assert len(task.losses) == 2
+
+
+@pytest.mark.filterwarnings("error::ckconf.CkconfWarning")
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_tokens_may_be_unsigned(dtype):
+    class Widening(Task):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch.long(), batch_idx)
+
+    plain, task, batches = Widening("gpt"), Widening("gpt"), [each.to(dtype) for each in tokens(16, 16)]
+    fit(plain, batches)
+    fit(task, batches, PolicyCallback(limited(budget="1GiB")))
+    assert task.losses == plain.losses
