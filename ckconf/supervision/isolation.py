@@ -2,8 +2,10 @@
 
 import io
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -12,12 +14,31 @@ from ckconf._torch.autograd import saved_tensor_hooks
 from ckconf.memory.casting import autocast_dtype
 
 
+class _Muted:
+    """Is `stream` again once `stack` closes, for a log handler or a progress bar that has kept it."""
+
+    _stream: Any = None
+
+    def __init__(self, stream: Any, stack: ExitStack) -> None:
+        self._stream = io.StringIO()
+        stack.callback(setattr, self, "_stream", stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> Any:
+        return self._stream.write(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
     """Nothing is printed or logged, and the caller's autocast and saved-tensor hooks do not apply."""
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(io.StringIO()))
-        stack.enter_context(redirect_stderr(io.StringIO()))
+        stack.enter_context(redirect_stdout(_Muted(sys.stdout, stack)))
+        stack.enter_context(redirect_stderr(_Muted(sys.stderr, stack)))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
         for kind in logging.Logger, *logging.Logger.__subclasses__(), *logging.LoggerAdapter.__subclasses__():

@@ -1,4 +1,4 @@
-"""Keeps a traced step from changing files and the environment.
+"""Keeps a traced step from changing files, the environment and loggers' handlers.
 
 It has no real values to write, and may take a branch in error.
 An audit hook would see more, but cannot be removed, and would slow every `id()` of the real steps.
@@ -11,7 +11,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from sys import stdlib_module_names
@@ -53,13 +53,39 @@ def diversions(
         *((os, name, _skip) for name in _CHANGES),
         (os, "open", _open_no_descriptor),
         (*archive_writer(), _open_no_archive),
-        (logging.FileHandler, "handle", _skip),
+        *_log_diversions(stack),
         *((environment, name, for_now) for name in ("__setitem__", "__delitem__")),
     ]
     if find_spec("safetensors") is not None:  # it opens its files in Rust
         writers.append((import_module("safetensors.torch"), "save_file", _skip))
     for owner, name, instead in writers:
         yield owner, name, _diverted(getattr(owner, name), instead, is_traced)
+
+
+def _log_diversions(stack: ExitStack) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """The user's code will set up its logging again in the real step. A library remembers that it has."""
+
+    def for_now(undo: Callable[..., None], change: Callable[..., None], logger: Any, hdlr: Any) -> None:
+        before, frame = list(logger.handlers), inspect.currentframe()
+        change(logger, hdlr)
+        while frame and frame.f_globals.get("__name__") in (__name__, "logging", "logging.config"):
+            frame = frame.f_back
+        if logger.handlers != before and frame and is_users(frame.f_globals.get("__name__")):
+            stack.callback(undo, logger, hdlr)
+
+    def open_later(function: Callable[..., Any], handler: Any) -> Any:
+        def open_for_real() -> Any:
+            os.makedirs(os.path.dirname(handler.baseFilename), exist_ok=True)  # the step's was skipped
+            return type(handler)._open(handler)
+
+        stack.callback(vars(handler).update, stream=None, _open=open_for_real)
+        return stack.enter_context(function(handler))
+
+    yield logging.Logger, "addHandler", partial(for_now, logging.Logger.removeHandler)
+    yield logging.Logger, "removeHandler", partial(for_now, logging.Logger.addHandler)
+    yield logging.FileHandler, "_open", open_later
+    yield logging.FileHandler, "handle", _skip
+    yield logging.FileHandler, "close", _skip
 
 
 def _diverted(
