@@ -719,3 +719,19 @@ def test_the_state_of_global_hooks_stays_as_it_was(trial):
         assert (seen, scheduler.get_last_lr()) == ([], [1.0])
         model(torch.ones(64))
     assert seen == [model[0][0]]
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.LifoQueue, multiprocessing.Queue])
+def test_a_step_takes_only_from_a_queue_of_its_own(kind):
+    (scales := kind()).put(2.0)
+    take = scales.get
+    for loss in lambda m, x: m(x).sum() * scales.get_nowait(), lambda m, x: m(x).sum() * take(timeout=5):
+        with pytest.raises(ckconf.CkconfError, match="takes from a queue"):
+            ckconf.estimate(network(), step_of(loss))
+    assert scales.get(timeout=5) == 2.0
+
+    def with_its_own(model, x):
+        (own := queue.Queue()).put(x)
+        return model(own.get()).sum()
+
+    ckconf.estimate(network(), step_of(with_its_own))

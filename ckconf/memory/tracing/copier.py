@@ -106,7 +106,7 @@ class Copier:
     ) -> None:
         """`stand_in` gives a tensor's replacement. Its attributes and hooks are copied here.
 
-        `functions` are replacements too, each by the id of a built-in function.
+        `functions` are replacements too, each by the id of a function of Python's.
         """
         self.optimizers: list[torch.optim.Optimizer] = []  # the copies
         self._stand_in = stand_in
@@ -225,6 +225,8 @@ class Copier:
             self._items.append(partial(lambda add, hook: add(new, self._copy_of(hook)), register, hook))
 
     def _function(self, function: FunctionType) -> None:
+        if id(function) in self._copies:  # its replacement was given
+            return
         self._note(self._named_by(function))
         module = sys.modules.get(function.__module__)
         if isinstance(module, ModuleType) and vars(module).get(function.__name__) is function:

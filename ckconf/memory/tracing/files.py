@@ -1,4 +1,4 @@
-"""Keeps a traced step from changing files, the environment and loggers' handlers.
+"""Keeps a traced step from changing files, the environment and loggers' handlers, and from emptying queues.
 
 It has no real values to write, and may take a branch in error.
 An audit hook would see more, but cannot be removed, and would slow every `id()` of the real steps.
@@ -8,7 +8,9 @@ import builtins
 import inspect
 import io
 import logging
+import multiprocessing.queues
 import os
+import queue
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, wraps
@@ -19,6 +21,7 @@ from typing import Any
 
 from ckconf._torch.copying import archive_writer
 from ckconf.memory.tracing.namespaces import is_users
+from ckconf.memory.tracing.values import UnknownValueError
 
 _CHANGES = ("link", "mkdir", "remove", "rename", "replace", "rmdir", "symlink", "truncate", "unlink")
 # What these write is a cache or is temporary, and they read it again.
@@ -54,6 +57,7 @@ def diversions(
         (os, "open", _open_no_descriptor),
         (*archive_writer(), _open_no_archive),
         *_log_diversions(stack),
+        *_queue_diversions(),
         *((environment, name, for_now) for name in ("__setitem__", "__delitem__")),
     ]
     if find_spec("safetensors") is not None:  # it opens its files in Rust
@@ -86,6 +90,24 @@ def _log_diversions(stack: ExitStack) -> Iterator[tuple[Any, str, Callable[..., 
     yield logging.FileHandler, "_open", open_later
     yield logging.FileHandler, "handle", _skip
     yield logging.FileHandler, "close", _skip
+
+
+def _queue_diversions() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """The step may take only from the queues that it has made itself."""
+    own: set[int] = set()  # none of these can be the id of a queue from before
+
+    def make(function: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
+        own.add(id(new))
+        function(new, *args, **kwargs)
+
+    def get(function: Callable[..., Any], source: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if id(source) not in own:
+            raise UnknownValueError("it takes from a queue, whose items the real steps would then miss")
+        return function(source, *args, **kwargs)
+
+    for kind in queue.Queue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue:
+        yield kind, "__init__", make
+        yield kind, "get", get
 
 
 def _diverted(
