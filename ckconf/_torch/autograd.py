@@ -24,6 +24,17 @@ def in_torchs_checkpoint() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
+_dispatch_modes = private_or("torch.utils._python_dispatch._get_current_dispatch_mode_stack", list)
+_SELECTIVE_MODES = tuple(
+    private_or(f"torch.utils.checkpoint._{run}TorchDispatchMode", type(None)) for run in ("Caching", "Cached")
+)
+
+
+def in_torchs_selective_checkpoint() -> bool:
+    """In either of its runs. It pairs their ops by number, so both must have just the same ones."""
+    return any(isinstance(mode, _SELECTIVE_MODES) for mode in _dispatch_modes())
+
+
 @contextmanager
 @needed_for(POLICIES)
 def outside_innermost_hooks() -> Iterator[None]:

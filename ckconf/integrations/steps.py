@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch.autograd import in_backward, inside_function_transform
+from ckconf._torch.autograd import in_backward, in_torchs_selective_checkpoint, inside_function_transform
+from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.memory import Step
 from ckconf.memory.casting import autocast_dtype
 from ckconf.memory.state import Holdings
@@ -32,7 +34,8 @@ class CallWatcher:
     @torch.compiler.disable
     def __call__(self, *arguments: Any) -> None:
         if self._observe is not None and not (torch.compiler.is_exporting() or torch.jit.is_tracing()):
-            self._observe(*arguments)
+            with without_dispatch_modes() if in_torchs_selective_checkpoint() else nullcontext():
+                self._observe(*arguments)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckconf._torch.autograd import inside_function_transform
+from ckconf._torch.autograd import in_torchs_selective_checkpoint, inside_function_transform
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.optimizers import is_held_by_autograd
 from ckconf._torch.settings import function_mode_of
@@ -59,6 +59,10 @@ def call_region(mode: Mode, module: nn.Module, forward: Forward, args: Any, kwar
     region = mode.region
     if inside_function_transform() or torch.jit.is_tracing():
         region.notify("runs without its policy under torch.func, forward-mode AD and torch.jit.trace")
+        return forward(*args, **kwargs)
+    if in_torchs_selective_checkpoint():
+        region.calls += 1
+        region.notify("runs without its policy inside torch's selective checkpoint. Take that away to use it")
         return forward(*args, **kwargs)
     transcript = function_mode_of(Transcript)
     # A tile is small already. And `reentrant` runs with gradients off only for now.
@@ -178,7 +182,7 @@ def _run_watched(run: Callable[[], Any]) -> Any:
 @interruptible
 def call_dropping(forward: Forward, args: Any, kwargs: Any) -> Any:
     """Call an ancestor of a `drop_output` region, so that its own ops drop that output too."""
-    if not needs_drop_hooks() or inside_function_transform():
+    if not needs_drop_hooks() or inside_function_transform() or in_torchs_selective_checkpoint():
         return forward(*args, **kwargs)
     with Keeper().hooks():
         return forward(*args, **kwargs)

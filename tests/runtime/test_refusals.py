@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import ckconf
 from ckconf._torch.releases import INSTALLED
@@ -199,3 +200,17 @@ def test_on_an_accelerator_a_weight_first_overwritten_late_is_refused_once_and_t
     before = model.blocks[0].up.weight.clone()
     train(model, x)
     assert torch.equal(model.blocks[0].up.weight, before / 2)
+
+
+@pytest.mark.parametrize("mode", ["full", "selective", "reentrant"])
+def test_a_region_gives_way_to_torchs_selective_checkpoint(x, mode):
+    def gradients(model):
+        torch.manual_seed(1)
+        contexts = create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])
+        checkpoint(model, x, use_reentrant=False, context_fn=lambda: contexts).square().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    plain, model = Chain(1, WIDTH, Block), wrapped(mode=mode)
+    model.load_state_dict(plain.state_dict())
+    with pytest.warns(CkconfWarning, match="selective checkpoint"):
+        torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
