@@ -34,6 +34,7 @@ import ckconf
 from ckconf.memory.draws import random_state_kept
 from ckconf.memory.state import Holdings
 from ckconf.memory.tracing.trace import cycle_collector_off
+from ckconf.supervision.isolation import isolated
 from tests.memory.truth import allocator_peak, levels
 
 GENERATOR, HISTORY, CALLS, MODEL = np.random.default_rng(0), [], 0, None
@@ -735,3 +736,31 @@ def test_a_step_takes_only_from_a_queue_of_its_own(kind):
         return model(own.get()).sum()
 
     ckconf.estimate(network(), step_of(with_its_own))
+
+
+@pytest.mark.parametrize("by_library", [False, True])
+def test_logging_that_the_step_sets_up_works_in_the_real_steps(tmp_path, capsys, by_library):
+    logger, model = logging.Logger("training"), network()
+
+    def set_up(logger, path):
+        path.parent.mkdir()
+        logger.addHandler(logging.FileHandler(path, "w"))
+        logger.addHandler(logging.StreamHandler())
+
+    if by_library:
+        set_up = type(set_up)(set_up.__code__, {"__name__": "numpy.logs", "logging": logging})
+
+    def loss(model, x):
+        if not (logger.handlers if by_library else model.is_set_up):
+            set_up(logger, tmp_path / "logs" / "log")
+            model.is_set_up = True
+        logger.warning("step")
+        return model(x).sum()
+
+    model.is_set_up = False
+    with isolated(torch.device("cpu")):
+        ckconf.estimate(model, step_of(loss))
+    assert not list(tmp_path.iterdir())
+    loss(model, torch.ones(64))
+    logger.handlers[0].close()
+    assert (tmp_path / "logs" / "log").read_text() == capsys.readouterr().err == "step\n"
