@@ -39,8 +39,8 @@ def isolated(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(_Muted(sys.stdout, stack)))
         stack.enter_context(redirect_stderr(_Muted(sys.stderr, stack)))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
+        # Not `logging.disable`, which a logger that is made directly would remember for good.
+        stack.enter_context(patch.object(logging.Logger, "isEnabledFor", lambda self, level: False))
         for kind in logging.Logger, *logging.Logger.__subclasses__(), *logging.LoggerAdapter.__subclasses__():
             for name, method in list(vars(kind).items()):
                 if hasattr(method, "cache_info"):  # as `warning_once`, which would take a muted line as said
