@@ -57,13 +57,13 @@ def diversions(
         (os, "open", _open_no_descriptor),
         (*archive_writer(), _open_no_archive),
         *_log_diversions(stack),
-        *_queue_diversions(),
         *((environment, name, for_now) for name in ("__setitem__", "__delitem__")),
     ]
     if find_spec("safetensors") is not None:  # it opens its files in Rust
         writers.append((import_module("safetensors.torch"), "save_file", _skip))
     for owner, name, instead in writers:
         yield owner, name, _diverted(getattr(owner, name), instead, is_traced)
+    yield from _queue_guards(is_traced)
 
 
 def _log_diversions(stack: ExitStack) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
@@ -92,13 +92,17 @@ def _log_diversions(stack: ExitStack) -> Iterator[tuple[Any, str, Callable[..., 
     yield logging.FileHandler, "close", _skip
 
 
-def _queue_diversions() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+def _queue_guards(is_traced: Callable[[], bool]) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """The step may take only from the queues that it has made itself."""
     own: set[int] = set()  # none of these can be the id of a queue from before
 
-    def make(function: Callable[..., None], new: Any, /, *args: Any, **kwargs: Any) -> None:
-        own.add(id(new))
-        function(new, *args, **kwargs)
+    def noting(initialize: Callable[..., None]) -> Callable[..., None]:
+        def make(new: Any, /, *args: Any, **kwargs: Any) -> None:
+            if is_traced():
+                own.add(id(new))
+            initialize(new, *args, **kwargs)
+
+        return make
 
     def get(function: Callable[..., Any], source: Any, /, *args: Any, **kwargs: Any) -> Any:
         if id(source) not in own:
@@ -106,8 +110,9 @@ def _queue_diversions() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         return function(source, *args, **kwargs)
 
     for kind in queue.Queue, multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue:
-        yield kind, "__init__", make
-        yield kind, "get", get
+        yield kind, "__init__", noting(kind.__init__)
+        for name in vars(kind).keys() & {"get", "get_nowait"}:
+            yield kind, name, _diverted(getattr(kind, name), get, is_traced)
 
 
 def _diverted(
