@@ -39,6 +39,7 @@ def isolated(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(_Muted(sys.stdout, stack)))
         stack.enter_context(redirect_stderr(_Muted(sys.stderr, stack)))
+        stack.callback(logging.disable, logging.root.manager.disable)  # the step may call it
         # Not `logging.disable`, which a logger that is made directly would remember for good.
         stack.enter_context(patch.object(logging.Logger, "isEnabledFor", lambda self, level: False))
         for kind in logging.Logger, *logging.Logger.__subclasses__(), *logging.LoggerAdapter.__subclasses__():
