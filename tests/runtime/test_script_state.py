@@ -277,3 +277,22 @@ def test_a_hook_on_chunked_logits_after_a_gradient_penalty_is_refused():
     )
     with pytest.raises(ckconf.RecomputeError, match="create_graph"):
         logits.register_hook(torch.neg)
+
+
+@pytest.mark.parametrize("mode", ["full", "reentrant"])
+def test_a_sparse_buffer_that_forward_changes_is_changed_once(mode):
+    class Decaying(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) * self.table.mul_(0.9).to_dense()).sin()
+
+    def run(mode):
+        seed()
+        model = nn.Sequential(nn.Linear(4, 4), Decaying(4, 4))
+        model[1].register_buffer("table", torch.ones(4).to_sparse())
+        if mode is not None:
+            ckconf.apply(model, {"rules": {"layer": {"match": {"name": "1"}, "mode": mode}}})
+        for _ in range(5):
+            model(torch.randn(3, 4)).sum().backward()
+        return model[1].table.to_dense(), model[0].weight.grad
+
+    torch.testing.assert_close(run(mode), run(None))

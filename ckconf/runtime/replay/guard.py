@@ -163,7 +163,7 @@ class Guard:
             self._probe = _choose_probe(tensor, write_check, is_buffer=is_buffer, can_watch=can_watch)
         elif (
             write_check is WriteCheck.COPY
-            and self.itself is None
+            and (self.itself is None or (is_buffer and tensor.is_sparse))
             and not (is_strided(tensor) or is_wrapper(tensor))
         ):
             self._spare = duplicate(tensor)
