@@ -25,14 +25,15 @@ def in_torchs_checkpoint() -> bool:
 
 
 _dispatch_modes = private_or("torch.utils._python_dispatch._get_current_dispatch_mode_stack", list)
-_SELECTIVE_MODES = tuple(
-    private_or(f"torch.utils.checkpoint._{run}TorchDispatchMode", type(None)) for run in ("Caching", "Cached")
-)
 
 
 def in_torchs_selective_checkpoint() -> bool:
     """In either of its runs. It pairs their ops by number, so both must have just the same ones."""
-    return any(isinstance(mode, _SELECTIVE_MODES) for mode in _dispatch_modes())
+    return any(
+        kind.__module__ == "torch.utils.checkpoint"
+        for mode in _dispatch_modes()
+        for kind in type(mode).__mro__
+    )
 
 
 @contextmanager
