@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from ckconf._torch.ops import TorchDispatchMode, aten, without_function_modes
+from ckconf._torch.ops import LeanDispatchMode, aten, without_function_modes
+from ckconf._torch.tensors import base_of
 from ckconf._torch.tiling import without_dispatch_modes
 from ckconf.memory.step import Step
 
@@ -42,6 +43,7 @@ def _has_cached_casts() -> bool:
     """The cache cannot be read, so each weight in the process is offered to an op that would cast it."""
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     with without_function_modes(), without_dispatch_modes():
+        tensors = [each for each in tensors if base_of(each) is each]  # a stale view refuses `is_leaf`
         weights = [
             each for each in tensors if each.requires_grad and each.is_leaf and each.dtype == torch.float32
         ]
@@ -55,7 +57,7 @@ def _is_cached(weight: torch.Tensor) -> bool:
     return probe.op is aten.mm.default  # and not the cast
 
 
-class _StopAtFirstOp(TorchDispatchMode):
+class _StopAtFirstOp(LeanDispatchMode):
     op: Any = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
