@@ -166,6 +166,10 @@ def _read_code(region: Region, module: nn.Module) -> None:
     region.habits.cleans_up = not walk.named.isdisjoint(_CLEANING_UP) or any(
         isinstance(value, torch.Stream) for each in module.modules() for value in vars(each).values()
     )
+    region.habits.seeds = not walk.named.isdisjoint(
+        ("seed", "manual_seed", "setstate", "set_state", "set_rng_state")
+    )
+    region.habits.takes_gradients = walk.names_any("grad")
     region.habits.has_fast_paths = any(isinstance(each, FAST_LAYERS) for each in module.modules())
 
 

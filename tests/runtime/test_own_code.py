@@ -1,10 +1,13 @@
 """However a program's own function comes to run in a region, what it does to a global happens once."""
 
+import random
 import sys
+import threading
 from functools import partial, partialmethod, singledispatch
 from pathlib import Path
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -191,3 +194,51 @@ def test_an_installed_librarys_hook_changes_its_state_once(hook, mode, monkeypat
         return trained(layer, mode)
 
     torch.testing.assert_close(run(mode), run(None))
+
+
+@pytest.fixture
+def idle_thread():
+    """As a progress bar has."""
+    (thread := threading.Thread(target=(done := threading.Event()).wait)).start()
+    yield
+    done.set()
+    thread.join()
+
+
+GENERATORS = {
+    "python": (lambda: random.seed(1), random.random),
+    "numpy": (lambda: np.random.seed(1), np.random.rand),
+    "torch": (lambda: torch.manual_seed(1), lambda: torch.rand(())),
+}
+
+
+@pytest.mark.parametrize("mode", ["full", "reentrant"])
+@pytest.mark.parametrize(("reseed", "draw"), GENERATORS.values(), ids=GENERATORS)
+def test_a_block_that_leaves_a_generator_as_it_found_it(reseed, draw, mode, idle_thread):
+    def forward(self, x):
+        reseed()
+        return (x * draw()).sin()
+
+    def run(mode):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), with_forward(forward)(None), with_forward(forward)(None))
+        if mode is not None:
+            ckconf.apply(model, {"rules": {"layers": {"match": {"name": "[12]"}, "mode": mode}}})
+        draws = []
+        for _ in range(3):
+            (model(torch.ones(2, 8)).sum() * draw()).backward()
+            draws.append(float(draw()))
+        return draws, model[0].weight.grad
+
+    torch.testing.assert_close(run(mode), run(None))
+
+
+def test_a_forward_that_adds_to_a_gradient_is_refused_beside_another_thread(idle_thread):
+    class Hebbian(nn.Linear):
+        def forward(self, x):
+            self.weight.grad.add_(1)
+            return noted(super().forward(x))
+
+    (layer := Hebbian(8, 8)).weight.grad = torch.zeros(8, 8)
+    with pytest.raises(ckconf.RecomputeError, match="changes the gradient of weight"):
+        trained(layer, "full")

@@ -86,7 +86,7 @@ class _TensorTracker(Transcript):
 
     @never_traced
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or func == Tensor.grad.__get__:  # type: ignore[union-attr]
             return func(*args, **(kwargs or {}))
         name, kwargs, has_graph = getattr(func, "__name__", ""), kwargs or {}, torch.is_grad_enabled()
         writes = _IN_PLACE.fullmatch(name) or kwargs.get("inplace") or "out" in kwargs

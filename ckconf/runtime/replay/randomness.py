@@ -104,9 +104,9 @@ class SharedDraws:
         self._noted = [(python, *start), (numpy, *numpy.get())]
         self._noted += [(_TORCHS, *_TORCHS.get())] if with_torchs else []
 
-    def moved(self) -> list[tuple[RandomState, Any]]:
+    def moved(self, *, or_not: bool = False) -> list[tuple[RandomState, Any]]:
         """Each that something has drawn from since, with its earlier state."""
-        return [(source.stream, state) for source, stamp, state in self._noted if source.stamp() != stamp]
+        return [(each.stream, state) for each, stamp, state in self._noted if or_not or each.stamp() != stamp]
 
 
 def rewind(stream: RandomState, state: Any, undo: Undo) -> None:
@@ -206,7 +206,7 @@ class CpuDraws:
         if not self._is_left_alone:
             rewind(*self.start, undo)
             return nullcontext()
-        return _StopAtDraw(self._region) if self._has_moved() else nullcontext()
+        return _StopAtDraw(self._region) if self._region.habits.seeds or self._has_moved() else nullcontext()
 
     def _has_moved(self) -> bool:
         return _torchs_stamp(self.start[1]) != _torchs_stamp(self._end)
@@ -220,6 +220,9 @@ class _StopAtDraw(WriteWatcher):
     def before(self, facts: OpFacts, args: Any, kwargs: Any) -> None:
         if torch.Tag.nondeterministic_seeded in getattr(facts.op, "tags", ()) and facts.family != "attention":
             like = next((each for each in args if isinstance(each, torch.Tensor)), torch.empty(0))
-            if (kwargs.get("device") or like.device).type == "cpu":
+            is_global = (
+                kwargs.get("generator") is None or kwargs["generator"].initial_seed() == torch.initial_seed()
+            )
+            if is_global and (kwargs.get("device") or like.device).type == "cpu":
                 self._region.habits.draws_from_torch = True
                 raise self._region.refusal("it draws from the CPU's generator")

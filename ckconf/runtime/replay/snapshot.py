@@ -277,7 +277,7 @@ class Snapshot:
     def _draws_so_far(self) -> MovedDraws | None:
         if self._shared_draws is None:
             return self._moved_draws
-        moved = self._shared_draws.moved()
+        moved = self._shared_draws.moved(or_not=self._region.habits.seeds)
         return MovedDraws(self._region, moved) if moved else None
 
 

@@ -52,7 +52,7 @@ class Weights:
         for tensor, path, gradient in self._gradients:
             # Another thread's backward changes gradients too.
             if _gradient_stamp(tensor) != gradient and (
-                self._began_backward or threading.active_count() == 1
+                self._began_backward or self._region.habits.takes_gradients or threading.active_count() == 1
             ):
                 raise self._region.refusal(
                     f"its forward changes the gradient of {describe(path)}, as a call of `backward` does, "

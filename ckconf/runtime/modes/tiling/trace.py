@@ -89,6 +89,8 @@ class _Watching(TorchFunctionMode):
             raise Untileable("it has saved-tensor hooks of its own, as torch's checkpoint does")
         if function in _EXPORTS and not isinstance(args[0], Blank):
             raise Untileable("it hands a tensor's memory to NumPy or the like, where no write would be seen")
+        if function is Tensor.requires_grad_ and not isinstance(args[0], Blank):
+            raise Untileable("its forward freezes or thaws a tensor")
         if function in _BACKWARDS:
             raise Untileable("its forward has a backward of its own")
         if getattr(function, "__name__", "") == "__set__" and not self._is_cast(*args):
