@@ -764,3 +764,20 @@ def test_logging_that_the_step_sets_up_works_in_the_real_steps(tmp_path, capsys,
     loss(model, torch.ones(64))
     logger.handlers[0].close()
     assert (tmp_path / "logs" / "log").read_text() == capsys.readouterr().err == "step\n"
+
+
+def test_a_default_argument_that_another_thread_can_reach_stays_as_it_was():
+    class Layer(nn.Linear):
+        def forward(self, x, calls=[0]):  # noqa: B006
+            calls[0] += 1
+            return super().forward(x)
+
+    model, done = Layer(64, 64), threading.Event()
+    (thread := threading.Thread(target=lambda held: done.wait(), args=[model])).start()
+    try:
+        with warnings.catch_warnings(action="ignore", category=ckconf.CkconfWarning):
+            ckconf.estimate(model, step_of())
+    finally:
+        done.set()
+        thread.join()
+    assert Layer.forward.__defaults__ == ([0],)

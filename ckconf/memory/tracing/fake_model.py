@@ -175,7 +175,8 @@ def fake_model(
         adapt_bitsandbytes(stack, tracer)
         adapt_fabric(stack)
         copier = Copier(partial(_stand_in, tracer), writers)
-        parts = model, step, trial.specs, trial.own_checkpointing, distribution, [*paths.items()], modules
+        named = tuple(paths.items())  # a long list of pairs would be taken for a data set
+        parts = model, step, trial.specs, trial.own_checkpointing, distribution, named, modules
         copied, _ = copier((parts, GLOBAL_HOOKS), whole=step.batch)
         model, step, specs, own, distribution, named, copies = copied
         del copied

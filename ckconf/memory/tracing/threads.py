@@ -21,7 +21,7 @@ import torch
 from ckconf.errors import CkconfWarning
 from ckconf.memory.tracing import namespaces
 from ckconf.memory.tracing.namespaces import Variable, is_users
-from ckconf.runtime.replay.containers import ATOMS
+from ckconf.runtime.replay.containers import ATOMS, values_in
 
 _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 200  # of one container. The rest are taken for more of the same data.
@@ -64,14 +64,15 @@ class FirstUse:
         if id(code := frame.f_code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(frame.f_globals.get("__name__")):
-                self._enter(code, frame.f_globals)
+                self._enter(frame)
         if self._debugger is None:
             return None
         local = self._debugger(frame, event, argument)
         sys.settrace(self)  # coverage's puts itself back
         return local
 
-    def _enter(self, code: CodeType, scope: dict[str, Any]) -> None:
+    def _enter(self, frame: FrameType) -> None:
+        code, scope = frame.f_code, frame.f_globals
         names, rest = namespaces.names_of(code), []
         others = {*names.attributes, *code.co_freevars, code.co_name}
         for variable, copy in self._waiting:
@@ -81,9 +82,18 @@ class FirstUse:
             is_named = variable.name in (names.globals if variable.key[0] == id(scope) else others)
             if is_named and (variable.name in names.assigned or not is_safe):
                 _bind_shared(self._stack, variable, variable.read() if copy is value else copy)
+                if variable.key[1] in ("__defaults__", "__kwdefaults__"):
+                    _swap_arguments(frame, value, copy)
             else:
                 rest.append((variable, copy))
         self._waiting[:] = rest
+
+
+def _swap_arguments(frame: FrameType, defaults: Any, copies: Any) -> None:
+    """The call that has just begun was given the default arguments themselves."""
+    others = dict(zip(map(id, values_in(defaults)), values_in(copies), strict=True))
+    variables = frame.f_locals  # what a trace function writes there reaches the frame
+    variables.update({name: others[id(each)] for name, each in variables.items() if id(each) in others})
 
 
 def _bind_shared(stack: ExitStack, variable: Variable, copy: Any) -> None:
