@@ -301,6 +301,7 @@ def test_an_optimizer_is_traced_though_it_cannot_be_constructed_again(make, shar
     assert state == pytest.approx(share * weight_bytes(model), rel=0.001)
 
 
+@pytest.mark.slow
 def test_weights_that_thaw_are_estimated_before_they_train():
     model = network()
     optimizer = torch.optim.SGD(model.parameters())
@@ -340,6 +341,7 @@ def test_a_step_over_a_planned_budget_is_a_failure_though_training_goes_on():
     assert report["fits"] is False and "new plan" in report["error"] and not report["warnings"]
 
 
+@pytest.mark.slow
 def test_one_model_of_several_can_be_deleted():
     first, second = network(), network()
     optimizers = [torch.optim.SGD(each.parameters()) for each in (first, second)]
@@ -469,6 +471,7 @@ def test_a_refusal_promises_nothing_of_calls_to_come_and_knows_which_blocks_ran(
     assert "it fits" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_a_model_goes_with_its_last_reference():
     model = network()
     optimizer = torch.optim.SGD(model.parameters())
@@ -567,6 +570,7 @@ def test_a_model_may_have_lazy_weights():
     assert trained_through_copies(model, []) == set()
 
 
+@pytest.mark.slow
 def test_a_budget_is_not_refused_for_a_loss_that_the_loop_does_not_have():
     model = nn.Sequential(*network(), nn.Linear(64, 4096))
     optimizer = torch.optim.SGD(model.parameters())
