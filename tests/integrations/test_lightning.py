@@ -268,6 +268,7 @@ class Tokenizing(Task):
         return super().training_step(torch.tensor(rows) % zoo.VOCAB, batch_idx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "batch_of",
     [lambda n: np.ones((2, n), int), lambda n: ["a" * n] * 2, lambda n: [[1] * n] * 2],

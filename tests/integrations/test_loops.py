@@ -315,6 +315,7 @@ def test_weights_that_thaw_are_estimated_before_they_train():
     assert not supervisor.is_active
 
 
+@pytest.mark.slow
 def test_every_call_of_a_step_is_in_its_estimate():
     cell = network()[0]
     optimizer = torch.optim.SGD(cell.parameters())

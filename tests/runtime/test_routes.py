@@ -156,6 +156,7 @@ def test_a_call_that_changes_between_checks_is_exact(change, autocast):
     assert differences(run(plain, autocast=autocast), run(model, autocast=autocast)) == []
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     changes=st.lists(st.sampled_from(sorted(CHANGES)), min_size=2, max_size=3, unique=True),

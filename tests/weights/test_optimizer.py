@@ -521,6 +521,7 @@ def test_a_hook_that_moving_a_weight_would_lose_is_refused(link):
     assert calls == [1] and not away(model) and is_away([model.head.weight.grad])
 
 
+@pytest.mark.slow
 def test_verify_and_measure_know_the_key_and_leave_no_trace(weights):
     model, step = trainable(depth=3), ckconf.Step(batch(), lambda model, ids: model(ids), FUSED)
     assert "bitwise" in str(ckconf.verify(model, step, policy(weights)))

@@ -85,6 +85,7 @@ def test_safetensors_saves_the_weights_and_knows_the_tied_ones(store, tmp_path):
     assert_same(load_file(tmp_path / "blocks"), other.blocks.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda model: reloaded(model, weights_only=False)])
 def test_a_copy_is_independent_and_still_offloads(store, copier):
     model = offloaded(store)
@@ -138,6 +139,7 @@ def test_a_parameter_that_replaces_an_offloaded_one_is_offloaded(store):
     assert_trains_like(model, stack())
 
 
+@pytest.mark.slow
 def test_weights_that_are_frozen_after_apply_leave_at_the_first_call():
     model = stack().requires_grad_()
     ckconf.apply(model, policy("disk"))
