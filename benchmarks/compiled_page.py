@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks.models import MODELS
 from benchmarks.plans_models import HELD_OUT
-from benchmarks.publish import ROOT, markdown, rewrite
+from benchmarks.publish import ROOT, grid_in_percent, markdown, rewrite
 
 UNBUDGETED = "compiler 1.0"
 
@@ -122,7 +122,6 @@ def sections(results: Results) -> dict[str, str]:
 
 def _draw(results: Results) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
 
     styles = {
         "compiler": ("torch.compile, with budgets 1, 0.6 and 0.3", "D-", "tab:blue"),
@@ -140,9 +139,7 @@ def _draw(results: Results) -> None:
             panel.plot(memory, time, line, color=colour, label=label)
         panel.axhline(0, color="black", linewidth=0.5)
         panel.set_xlim(0, max(1.05, panel.get_xlim()[1]))
-        panel.grid(alpha=0.3)
-        for axis in (panel.xaxis, panel.yaxis):
-            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+        grid_in_percent(panel)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(ROOT / "docs/images/compiled.png", dpi=90)
 

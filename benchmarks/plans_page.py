@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from benchmarks.models import MODELS
 from benchmarks.plans_models import HELD_OUT
 from benchmarks.plans_scale import CASES
-from benchmarks.publish import ROOT, markdown, rewrite
+from benchmarks.publish import ROOT, grid_in_percent, markdown, rewrite
 
 SHARES = (0.7, 0.5, 0.35)  # of the plain step's memory
 
@@ -108,7 +108,6 @@ def sections(results: Results) -> dict[str, str]:
 
 def _draw(results: Results) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
 
     styles = {"plan": ("ckconf plan", "o-", "tab:red"), "recipe": ("fastest recipe", "s--", "dimgray")}
     styles["chen"] = "Chen et al.", "^:", "tab:blue"
@@ -121,9 +120,7 @@ def _draw(results: Results) -> None:
             panel.plot(list(found), list(found.values()), line, color=colour, label=label)
         panel.axhline(0, color="black", linewidth=0.5)
         panel.set(xlim=(0.3, 0.75), xticks=SHARES, ylabel="extra time")
-        panel.grid(alpha=0.3)
-        for axis in (panel.xaxis, panel.yaxis):
-            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+        grid_in_percent(panel)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(ROOT / "docs/images/plans.png", dpi=90)
 

@@ -140,10 +140,17 @@ def rewrite(page: Path, parts: dict[str, str]) -> None:
     page.write_text(text, encoding="utf-8")
 
 
+def grid_in_percent(panel: Any) -> None:
+    from matplotlib.ticker import PercentFormatter
+
+    panel.grid(alpha=0.3)
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
 def draw(comparisons: Comparisons, picture: Path) -> None:
     """Memory against time, a panel for each model that was timed."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import PercentFormatter
 
     timed = {model: rows for model, rows in comparisons.items() if rows["plain"].seconds}
     if not timed:
@@ -159,9 +166,7 @@ def draw(comparisons: Comparisons, picture: Path) -> None:
                 handles[name] = panel.scatter(row.memory, row.extra_time, 55, colour, marker=markers[name])
         floor = panel.axhline(rows["plain"].floor or 0, color="tab:blue", linestyle=":")
         panel.set_xlim(0, 1.05)
-        panel.grid(alpha=0.3)
-        for axis in (panel.xaxis, panel.yaxis):
-            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+        grid_in_percent(panel)
     shown = [name for name in CANDIDATES if name in handles]
     labels = [("ckconf " if name in POLICIES else "") + CANDIDATES[name].label for name in shown]
     figure.legend(

@@ -216,6 +216,13 @@ def test_evaluation_outside_training_is_held_to_the_limits(tmp_path, trains_firs
         trainer.predict(rows(*[1024] * 4))
 
 
+def assert_estimated_within_a_tenth(model, evaluate):
+    truth = sum(each.nbytes for each in model.parameters()) + peak_of(evaluate)[1]
+    evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "reduces"),
@@ -237,10 +244,7 @@ def test_the_predictions_that_a_trainer_keeps_are_estimated(tmp_path, settings, 
         trainer.preprocess_logits_for_metrics = (lambda logits, _: logits.argmax(-1)) if reduces else None
         trainer.evaluate(data)
 
-    truth = sum(each.nbytes for each in model.parameters()) + peak_of(evaluate)[1]
-    evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
-    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
-        evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
+    assert_estimated_within_a_tenth(model, evaluate)
 
 
 @pytest.mark.slow
@@ -257,10 +261,7 @@ def test_the_inputs_that_a_trainer_keeps_are_estimated(tmp_path, classes, has_me
         trainer.compute_metrics = (lambda _: {}) if has_metrics else None
         trainer.evaluate(data)
 
-    truth = sum(each.nbytes for each in model.parameters()) + peak_of(evaluate)[1]
-    evaluate(PolicyCallback(limited(budget=f"{int(1.1 * truth)}B")))
-    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
-        evaluate(PolicyCallback(limited(budget=f"{int(0.9 * truth)}B")))
+    assert_estimated_within_a_tenth(model, evaluate)
 
 
 @pytest.mark.slow

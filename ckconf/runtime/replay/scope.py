@@ -160,10 +160,8 @@ def forget_classes() -> None:
 @lru_cache(maxsize=1024)
 def _scope_of_class(cls: type, asked: frozenset[str], forward: int) -> Scope | None:
     """A new `forward` is read at once, and other changes after `forget_classes`."""
-    owners, is_module = (
-        [base for base in cls.__mro__ if is_own_module(base.__module__)],
-        issubclass(cls, nn.Module),
-    )
+    owners = [base for base in cls.__mro__ if is_own_module(base.__module__)]
+    is_module = issubclass(cls, nn.Module)
     bases = [base for base in cls.__mro__ if base not in (object, nn.Module)]
     members = [
         (name, each) for base in bases for name, member in vars(base).items() for each in _methods_in(member)
@@ -250,10 +248,9 @@ def _scope_of_functions(functions: list[Any]) -> Scope:
         _add_globals(scope, namespace, names.variables, names, set())
     for function in functions:
         _add_globals(scope, imported := imported_by(function), imported.keys(), names, set())
-        for name in names_in(function.__code__).globals - function.__globals__.keys() - vars(builtins).keys():
-            scope.variables.append(
-                _variable(function.__globals__, keyed_part([name]), name, names)
-            )  # yet to be defined
+        undefined = names_in(function.__code__).globals - function.__globals__.keys() - vars(builtins).keys()
+        for name in undefined:
+            scope.variables.append(_variable(function.__globals__, keyed_part([name]), name, names))
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         scope.variables.extend(_variable(cell, _CELL, name, names) for name, cell in cells)
         parts = [_DEFAULTS, ATTRIBUTES] if vars(function) else [_DEFAULTS]
