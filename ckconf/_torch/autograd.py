@@ -72,12 +72,6 @@ def in_backward() -> bool:
 
 
 @needed_for(POLICIES)
-def backward_number() -> int:
-    """Tells the running backward from every other."""
-    return torch._C._current_graph_task_id()
-
-
-@needed_for(POLICIES)
 def graph_is_retained() -> bool:
     """Whether what this backward unpacks may be asked for again. True outside backward."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from ckconf._torch.autograd import backward_number, in_backward, next_node_number, node_number
+from ckconf._torch.autograd import in_backward, next_node_number, node_number
 from ckconf._torch.tensors import hidden_from_modes
+from ckconf._torch.tiling import running_backward
 from ckconf.runtime.tensors import tensors_in
 
 
@@ -26,8 +27,8 @@ class Entrance:
         self._entered_by: int | None = None
 
     def enter(self, *_: Any) -> None:
-        if self.gather is not None and in_backward() and self._entered_by != backward_number():
-            self._entered_by = backward_number()
+        if self.gather is not None and in_backward() and self._entered_by != running_backward():
+            self._entered_by = running_backward()
             self.gather()
 
 
