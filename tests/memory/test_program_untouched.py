@@ -766,12 +766,13 @@ def test_logging_that_the_step_sets_up_works_in_the_real_steps(tmp_path, capsys,
     assert (tmp_path / "logs" / "log").read_text() == capsys.readouterr().err == "step\n"
 
 
-def test_a_default_argument_that_another_thread_can_reach_stays_as_it_was():
+def test_default_arguments_that_another_thread_can_reach_stay_as_they_were():
     class Layer(nn.Linear):
         def forward(self, x, calls=[0]):  # noqa: B006
             calls[0] += 1
-            return super().forward(x)
+            return super().forward(warmed_up(x))
 
+    warmed_up.calls = 0
     model, done = Layer(64, 64), threading.Event()
     (thread := threading.Thread(target=lambda held: done.wait(), args=[model])).start()
     try:
@@ -780,4 +781,4 @@ def test_a_default_argument_that_another_thread_can_reach_stays_as_it_was():
     finally:
         done.set()
         thread.join()
-    assert Layer.forward.__defaults__ == ([0],)
+    assert (Layer.forward.__defaults__, warmed_up.__defaults__) == (([0],), ({},))

@@ -61,20 +61,21 @@ class FirstUse:
         return watch if isinstance(watch := sys.gettrace(), FirstUse) else None
 
     def __call__(self, frame: FrameType, event: Any, argument: Any) -> Any:
+        local = None
+        if self._debugger is not None:
+            local = self._debugger(frame, event, argument)
+            sys.settrace(self)  # coverage's puts itself back
         if id(code := frame.f_code) not in self._seen:
             self._seen[id(code)] = code
             if is_users(frame.f_globals.get("__name__")):
                 self._enter(frame)
-        if self._debugger is None:
-            return None
-        local = self._debugger(frame, event, argument)
-        sys.settrace(self)  # coverage's puts itself back
         return local
 
     def _enter(self, frame: FrameType) -> None:
         code, scope = frame.f_code, frame.f_globals
         names, rest = namespaces.names_of(code), []
         others = {*names.attributes, *code.co_freevars, code.co_name}
+        defaults: dict[int, Any] = {}
         for variable, copy in self._waiting:
             value = variable.value
             # The tracer lets no op write to a real tensor.
@@ -83,17 +84,19 @@ class FirstUse:
             if is_named and (variable.name in names.assigned or not is_safe):
                 _bind_shared(self._stack, variable, variable.read() if copy is value else copy)
                 if variable.key[1] in ("__defaults__", "__kwdefaults__"):
-                    _swap_arguments(frame, value, copy)
+                    defaults.update(zip(map(id, values_in(value)), values_in(copy), strict=True))
             else:
                 rest.append((variable, copy))
         self._waiting[:] = rest
+        if defaults:
+            _swap_arguments(frame, defaults)
 
 
-def _swap_arguments(frame: FrameType, defaults: Any, copies: Any) -> None:
+def _swap_arguments(frame: FrameType, copies: dict[int, Any]) -> None:
     """The call that has just begun was given the default arguments themselves."""
-    others = dict(zip(map(id, values_in(defaults)), values_in(copies), strict=True))
-    variables = frame.f_locals  # what a trace function writes there reaches the frame
-    variables.update({name: others[id(each)] for name, each in variables.items() if id(each) in others})
+    # What a trace function writes here reaches the frame, unless `f_locals` is read again before it returns.
+    variables = frame.f_locals
+    variables.update({name: copies[id(each)] for name, each in variables.items() if id(each) in copies})
 
 
 def _bind_shared(stack: ExitStack, variable: Variable, copy: Any) -> None:
