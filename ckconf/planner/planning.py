@@ -370,10 +370,16 @@ class Planner:
         chunked = self._chunked._fastest_in(room) if self._chunked else None
         if found := [outcome for outcome in (exact, chunked) if outcome is not None]:
             return min(found, key=lambda outcome: outcome.extra_time or 0)
-        limit = math.inf if room.budget is None else room.budget - room.reserve
-        return next(
-            (o for o in self._tiled() if o.peak_with_margin <= limit and room.holds(o.estimate)), None
-        )
+        tiled = next((outcome for outcome in self._tiled() if self._excess(outcome, room) <= 0), None)
+        return tiled and self._without_needless_rules(tiled, room)
+
+    def _without_needless_rules(self, outcome: Outcome, room: Room) -> Outcome:
+        """Each rule inside the blocks runs its modules once more. The blocks' own rule comes first."""
+        for name in [rule.name for rule in outcome.policy.rules[1:]]:
+            rules = tuple(replace(rule, compile=False) for rule in outcome.policy.rules if rule.name != name)
+            if self._excess(fewer := self._confirmed(rules, None), room) <= 0:
+                outcome = fewer
+        return outcome
 
     def _tiled(self) -> Iterator[Outcome]:
         for rules in tiled_blocks(self._model, self._offload) if self._tiling else ():

@@ -152,3 +152,14 @@ def test_left_to_itself_a_plan_tiles_only_if_it_must_and_says_so():
     assert "chunked_loss" not in {rule.mode for rule in exact.rules} and "tiling" not in exact.description
     assert "Nothing fits without tiling" in tiled.description and "offload" not in tiled.description
     assert ckconf.measure(model, step, tiled).peak_bytes <= 8 * MIB
+
+
+@pytest.mark.slow
+def test_a_plan_with_tiles_has_no_rule_that_it_can_do_without():
+    model, step, budget = Language(20, 512), step_of(2048), 6 * MIB
+    rules = yaml.safe_load(ckconf.plan(model, step, budget, tiling=True).to_yaml())["rules"]
+    assert ckconf.measure(model, step, {"rules": rules}).peak_bytes <= budget
+    assert any(rule["mode"] == "tiled" for rule in rules.values())
+    for name in list(rules)[1:]:
+        fewer = {other: rule for other, rule in rules.items() if other != name}
+        assert ckconf.measure(model, step, {"rules": fewer}).peak_bytes > budget
