@@ -1,6 +1,6 @@
 """The changes that may make a step fit, from the mildest on, named as the command line names them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ckconf.devices.local import has_expandable_segments
 from ckconf.errors import CkconfError
@@ -97,9 +98,10 @@ def _smaller_batch(step: Step, share: float) -> Change | None:
     """The same examples a step, in the fewest equal batches of at most that share."""
     given = batch_size_of(step.batch) or 1
     size = max(each for each in range(1, max(min(int(given * share), given // 2), 1) + 1) if not given % each)
-    count = step.accumulate * given // size
-    settings = {"data.batch_size": size, "train.accumulate": count}
-    return Change(f"{count} batches of {size} a step", settings) if given > 1 else None
+    settings = {"data.batch_size": size, "train.accumulate": step.accumulate * given // size}
+    # In words only the factor, since a trainer's step need not say how many batches it has.
+    words = f"batches of {size} ({given // size} times as many to a step)"
+    return Change(words, settings) if given > 1 else None
 
 
 def changed_step(model: nn.Module, step: Step, settings: Settings) -> tuple[nn.Module, Step]:
@@ -113,7 +115,7 @@ def changed_step(model: nn.Module, step: Step, settings: Settings) -> tuple[nn.M
         elif key == "train.precision":
             step = replace(step, autocast=torch.bfloat16)
         elif key == "train.optimizer" and value == "adamw_fused":
-            step = replace(step, optimizer=partial(torch.optim.AdamW, fused=True))
+            step = replace(step, optimizer=partial(_fused, step.optimizer))
         elif key == "train.optimizer":
             step = replace(step, optimizer=import_module("bitsandbytes").optim.AdamW8bit)
         elif key == ATTENTION:
@@ -121,6 +123,15 @@ def changed_step(model: nn.Module, step: Step, settings: Settings) -> tuple[nn.M
         else:
             raise CkconfError(f"{key} needs another model.")
     return model, step
+
+
+def _fused(build: Any, parameters: Any) -> list[Optimizer]:
+    """The step's own optimizers, with all their other settings."""
+    made = build(parameters)
+    optimizers = list(made) if isinstance(made, Sequence) else [made]
+    for group in (group for each in optimizers for group in each.param_groups if "fused" in group):
+        group.update(fused=True, foreach=None)
+    return optimizers
 
 
 def _first_rows(given: int | None, size: int, tensor: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class CallLoss:
             del output
         if not losses and torch.is_grad_enabled():
             raise SkippedBatch
-        loss = sum(losses[1:], start=losses[0]) if losses else None
+        loss = sum((each.to(losses[0].device) for each in losses[1:]), start=losses[0]) if losses else None
         return (loss, held) if self.as_cross_entropy else loss
 
 

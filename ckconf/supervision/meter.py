@@ -28,7 +28,6 @@ from ckconf.supervision.training import Training
 
 # With no limit to hold, a CPU's run is followed for this many allocations, which cost a few seconds.
 _MOST_EVENTS = 300_000
-_COUNTERS = ("allocated_bytes.all.peak", "reserved_bytes.all.peak", "num_ooms")
 _IN_USE = "a CPU is measured with torch's profiler, which the script uses itself"
 
 
@@ -50,8 +49,9 @@ class _Counters(NamedTuple):
 
     @classmethod
     def of(cls, device: torch.device) -> "_Counters":
-        stats = _allocator(device).memory_stats(device)
-        return cls(*(stats.get(key, 0) for key in _COUNTERS))
+        stats = _allocator(device).memory_stats_as_nested_dict(device)  # flattening takes most of the time
+        peaks = (stats[key]["all"]["peak"] if stats else 0 for key in ("allocated_bytes", "reserved_bytes"))
+        return cls(next(peaks), next(peaks), stats.get("num_ooms", 0))
 
 
 @dataclass
@@ -160,8 +160,10 @@ class RunMeter:
             self._stack.enter_context(before_other_profilers(partial(self.give_up, _IN_USE)))
             return [first]
         self.earlier_peak_bytes = 0 if self.is_alone else _allocator(first).max_memory_allocated(first)
-        found = {each.device for model in training.models for each in model.parameters()}
-        return [first, *(each for each in found - {first} if each.type == first.type)]
+        if self.is_alone:
+            return list(_devices_of(training))
+        # A script may put a teacher or a second model on any of them, at any time.
+        return [torch.device(first.type, index) for index in range(_allocator(first).device_count())]
 
     def _unheld(self, training: Training, batch: Any) -> int:
         allocated = _allocator(training.device).memory_allocated(training.device)
@@ -259,8 +261,19 @@ class RunMeter:
         left_out = unheld if self.is_alone else self.workspace_bytes
         for device, peak in moved.items():
             self.by_device[str(device)] = max(self.by_device.get(str(device), 0), peak - left_out)
-        peak = max(moved.values())
-        return Reading(peak - left_out, None if stretch.outside is None else peak - unheld, stretch.is_step)
+        step_bytes = None
+        if stretch.outside is not None and (training := self._training()) is not None:
+            step_bytes = max(
+                (moved[each] - unheld for each in _devices_of(training) & moved.keys()), default=None
+            )
+        return Reading(max(moved.values()) - left_out, step_bytes, stretch.is_step)
+
+
+def _devices_of(training: Training) -> set[torch.device]:
+    """The accelerators that the policy's models are on."""
+    first = training.device
+    found = {each.device for model in training.models for each in model.parameters()}
+    return {first, *(each for each in found if each.type == first.type)}
 
 
 def _addresses_in_use() -> set[int]:

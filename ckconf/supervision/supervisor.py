@@ -179,6 +179,9 @@ class Supervisor:
                 self._check_again(step.batch)
         except SkippedBatch:
             self._saw_a_batch = True
+        except NoEstimate:
+            self._open(step.batch)  # the loss runs all the same
+            raise
         else:
             if step.gradients:
                 self._note_batch(step)

@@ -3,6 +3,7 @@
 import gc
 import logging
 import multiprocessing
+import re
 import weakref
 from contextlib import suppress
 from functools import cache
@@ -18,6 +19,7 @@ from ckconf.integrations.scripts.finding import trained_through_copies
 from ckconf.integrations.scripts.watch import Watch
 from ckconf.integrations.steps import Calls
 from ckconf.supervision.batches import CallLoss
+from ckconf.supervision.forecaster import NoEstimate
 from ckconf.supervision.optimizers import rebuilt
 from ckconf.supervision.planning import Planning
 from ckconf.supervision.prelude import Prelude
@@ -634,3 +636,42 @@ def test_a_loops_plan_has_room_for_the_output_that_the_loop_holds():
     train(model, optimizer)
     assert ended(supervisor)["measured_peak_bytes"] <= budget
     assert supervisor.record.overrun is None
+
+
+def test_advice_for_a_loop_keeps_the_examples_of_a_step():
+    model = network()
+    supervised([model], [torch.optim.SGD(model.parameters())], "full", budget="12MiB")
+    with pytest.raises(ckconf.BudgetError, match="times as many") as caught:
+        model(torch.ones(8192, 64))
+    size, factor = re.search(r"batches of (\d+) \((\d+) times", str(caught.value)).groups()
+    assert int(size) * int(factor) == 8192
+
+
+def test_a_loss_that_cannot_be_traced_is_measured_from_its_start():
+    model, batches = network(), (each for each in [torch.ones(1, 64)])
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())], budget="8MiB")
+    with pytest.raises(NoEstimate):
+        supervisor.before_batch(ckconf.Step(None, lambda m, _: m(next(batches)).sum()), has_fallback=True)
+    torch.empty(2**22)
+    with pytest.raises(ckconf.BudgetError, match="measured peak"):
+        ended(supervisor)
+
+
+@pytest.mark.cuda(devices=2)
+def test_every_gpu_is_held_to_the_limits():
+    budget = max(map(torch.cuda.max_memory_allocated, (0, 1))) + 2**28
+    model = network().cuda()
+    supervisor = supervised([model], [optimizer := torch.optim.SGD(model.parameters())], budget=budget)
+    train(model, optimizer, "fbsz", device="cuda")
+    torch.empty(2 * budget, dtype=torch.uint8, device="cuda:1")
+    with pytest.raises(ckconf.BudgetError, match="measured peak"):
+        ended(supervisor)
+    torch.cuda.reset_peak_memory_stats(1)
+
+
+@pytest.mark.cuda(devices=2)
+def test_calls_on_two_gpus_are_estimated_together():
+    towers = nn.ModuleList(network().to(f"cuda:{index}") for index in (0, 1))
+    calls = [((torch.ones(256, 64, device=f"cuda:{index}"),), {}) for index in (0, 1)]
+    found = ckconf.estimate(towers, ckconf.Step(calls, CallLoss(list(towers))))
+    assert min(found.by_device["cuda:0"], found.by_device["cuda:1"]) >= 2 * weight_bytes(towers[0])

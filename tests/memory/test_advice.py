@@ -85,3 +85,12 @@ def test_a_note_that_many_regions_share_is_given_once():
     found = ckconf.estimate(nn.Sequential(*(Mixing(8, 8) for _ in range(6))), step, {"rules": {"all": rule}})
     (note,) = (each for each in found.advice if each.kind is NoteKind.OPTIONAL)
     assert note.startswith("{0-5} (rule 'all'): runs untiled") and not note.is_shortfall
+
+
+def test_a_fused_optimizer_is_advised_with_its_other_settings():
+    model, step = case(width=128, rows=2, optimizer=partial(torch.optim.AdamW, foreach=True, amsgrad=True))
+    fused = allocator_peak(
+        model, replace(step, optimizer=partial(torch.optim.AdamW, fused=True, amsgrad=True))
+    )
+    advice = advise(model, step, budget=int(1.01 * fused))
+    assert "fused=True" in str(advice) and advice.estimate.peak_bytes == pytest.approx(fused, rel=0.01)

@@ -30,7 +30,7 @@ from ckconf.transform.loading.held import held_bytes
 
 class Watch:
     def __init__(self, exchange: Exchange, prelude: Prelude) -> None:
-        self._prelude: Prelude | None = prelude  # for the first record; each then measures until the next
+        self._prelude: Prelude | None = prelude  # until a record has measured an accelerator
         self._told_of: set[str] = set()
         self.request, self._exchange = exchange.request(), exchange
         # Weak, or a model that the script has deleted would stay in memory.
@@ -66,8 +66,10 @@ class Watch:
 
     def new_record(self, policy: Policy | None) -> Record:
         publish = partial(self._exchange.write, self._exchange.new_name())
+        if self._record and self._record.meter and self._record.meter.by_device.keys() - {"cpu"}:
+            self._prelude = None
         self._record = Record(policy or Policy(), publish, strict=self.request.strict)
-        self._record.prelude, self._prelude = self._prelude, None
+        self._record.prelude = self._prelude
         # A forked worker runs no `atexit`. One that only inherits a record, as a loader's does, drops this.
         if multiprocessing.parent_process() and multiprocessing.get_start_method(allow_none=True) != "spawn":
             multiprocessing.util.Finalize(None, self.finish, exitpriority=0)
