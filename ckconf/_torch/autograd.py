@@ -92,10 +92,11 @@ def gradient_hooks_of(tensor: Tensor) -> list[dict[Any, Any]]:
     return [hooks for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if hooks]
 
 
-def node_has_hooks(node: torch.autograd.graph.Node) -> bool:
+def hooks_of_node(node: torch.autograd.graph.Node) -> list[Any]:
     """Python hooks, as DeepSpeed puts on a parameter's accumulator. Only a handle leads to their table."""
     with node.register_hook(print) as after, node.register_prehook(print) as before:
-        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (after, before))
+        tables = [after.hooks_dict_ref() or {}, before.hooks_dict_ref() or {}]
+    return [hook for table in tables for hook in table.values()]
 
 
 def any_has_gradient_hooks(tensors: list[Tensor]) -> bool:

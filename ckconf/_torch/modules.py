@@ -32,6 +32,11 @@ def global_hooks() -> list[object]:
     return [hook for table in _GLOBAL_HOOKS for hook in table.values()]
 
 
+def hooks_its_last_op(module: nn.Module) -> bool:
+    """Whether it has a hook from `register_backward_hook`, which torch puts on its output's `grad_fn`."""
+    return bool((module._backward_hooks or _GLOBAL_HOOKS[2]) and module._get_backward_hooks()[1])
+
+
 def registered_children(module: nn.Module) -> dict[str, nn.Module]:
     """Unlike `named_children`, this lists a child under each of its names."""
     return {name: child for name, child in module._modules.items() if child is not None}

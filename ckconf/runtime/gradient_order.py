@@ -2,28 +2,39 @@
 
 DeepSpeed reduces gradients as its hooks see them arrive, so ranks with different orders add up different
 weights' gradients. And one rank may tile a call that another runs whole.
+On one rank the order is that without tiles, on which a hook that draws random numbers depends.
 
 Autograd delivers a weight's gradient once all that lead to it are done, and takes the latest node first. So
 each weight gets one more node, made before the call's own, through which nothing flows.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.autograd import gradient_hooks_of, next_node_number, node_has_hooks, node_number
+from ckconf._torch.autograd import gradient_hooks_of, hooks_of_node, next_node_number, node_number
 from ckconf.runtime.call import Call
 from ckconf.runtime.ranks import has_other_ranks
-from ckconf.runtime.tensors import is_strided, tensors_in
+from ckconf.runtime.replay.scope import is_harmless_hook
+from ckconf.runtime.tensors import is_offloaded, is_strided, tensors_in
 
 
 def order_matters(weight: Tensor) -> bool:
     """Whether a hook might reduce the weight's gradient as it arrives. DDP and FSDP have fixed orders."""
     if not (weight.requires_grad and weight.is_leaf and is_strided(weight) and has_other_ranks()):
         return False
-    return bool(gradient_hooks_of(weight)) or node_has_hooks(
-        torch.autograd.graph.get_gradient_edge(weight).node
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    return bool(gradient_hooks_of(weight) or hooks_of_node(node))
+
+
+def _has_users_hook(tensor: Tensor) -> bool:
+    hooks = (hook for table in gradient_hooks_of(tensor) for hook in table.values())
+    return (
+        tensor.is_leaf
+        and (is_strided(tensor) or is_offloaded(tensor))
+        and not all(map(is_harmless_hook, hooks))
     )
 
 
@@ -40,6 +51,11 @@ class GradientOrder:
                 if not nn.parameter.is_lazy(each) and order_matters(each)
             ]
         self._first_node = next_node_number()
+
+    def follow(self, tensors: Sequence[Tensor]) -> None:
+        """Call before tiles make their node, with what they train in the order of its gradients untiled."""
+        if not self._places and len(hooked := list(filter(_has_users_hook, tensors))) > 1:
+            self._places = [each.view_as(each) for each in reversed(hooked)]
 
     def impose(self, output: Any) -> Any:
         """No rank tiles a call whose result is anything but a plain tensor, so that is left as it is."""

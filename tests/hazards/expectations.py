@@ -31,6 +31,9 @@ REFUSED_WHEN_COMPILED = {
     "input_first_overwritten_late_by_the_caller",
 }
 
+# A graph delivers its weights' gradients together, so hooks that draw get each other's numbers.
+NOT_FOR_GRAPHS = {"gradient_hooks_that_draw", "gradient_hooks_of_the_head_that_draw"}
+
 # `tiled` without `optional` may say that these "cannot be tiled".
 MIXES_ROWS = [
     "batchnorm_stats",

@@ -117,3 +117,22 @@ def accumulation_hook_registered_by_forward():
         return self.layer(x)
 
     return around(once, "each tile would register it", layer=nn.Linear(D, D), is_hooked=False)
+
+
+def scaled(gradients):
+    return tuple(None if each is None else each * 0.1 for each in gradients)
+
+
+@case
+def hook_on_the_last_op():
+    block = mlp()
+    block.register_backward_hook(lambda module, of_inputs, of_outputs: scaled(of_inputs))
+    return Case(Net(block), "block", plain_step, "torch puts this hook on the output's grad_fn")
+
+
+@case
+def gradient_hooks_that_draw():
+    model = Net(mlp(nn.LayerNorm(D)))
+    for each in model.parameters():
+        each.register_hook(lambda gradient: gradient * torch.rand_like(gradient))
+    return Case(model, "block", plain_step, "each weight's draws follow from the order of the hooks")

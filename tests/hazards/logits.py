@@ -274,3 +274,52 @@ def loss_under_torchs_checkpoint():
         return loss, norm
 
     return on_the_head(step, "the logits are whole by the time that torch runs the loss again")
+
+
+def cross_entropy_after(change):
+    def step(model, number):
+        loss = F.cross_entropy(change(logits_of(model)), LABELS)
+        loss.backward()
+        return loss
+
+    return step
+
+
+@case
+def hook_on_the_node_of_the_logits():
+    def hooked(logits):
+        logits.grad_fn.register_prehook(lambda gradients: (gradients[0] * 0.1,))
+        return logits
+
+    return on_the_head(cross_entropy_after(hooked), "it must be given the whole gradient")
+
+
+@case
+def hook_on_the_heads_last_op():
+    found = on_the_head(cross_entropy_after(lambda logits: logits), "torch puts it on the output's grad_fn")
+    found.model.head.register_backward_hook(lambda _, gradients, __: tuple(each * 0.1 for each in gradients))
+    return found
+
+
+@case
+def gradient_hooks_of_the_head_that_draw():
+    found = on_the_head(cross_entropy_after(lambda logits: logits), "the bias draws before the weight")
+    for each in found.model.parameters():
+        each.register_hook(lambda gradient: gradient * torch.rand_like(gradient))
+    return found
+
+
+class DoubleInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+@case
+def logits_changed_in_place_by_a_function():
+    return on_the_head(cross_entropy_after(DoubleInPlace.apply), "it must return the tensor that it marked")

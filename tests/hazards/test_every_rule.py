@@ -19,6 +19,7 @@ from tests.hazards import CASES
 from tests.hazards.case import ROUNDING
 from tests.hazards.expectations import (
     MAY_BE_REFUSED,
+    NOT_FOR_GRAPHS,
     REFUSED,
     REFUSED_WHEN_COMPILED,
     UNTILEABLE,
@@ -145,7 +146,7 @@ def compiled_pairs():
         "held_in_large_numpy_array",
         "steered_by_read_in_backward",
     }
-    for name, key in itertools.product(CASES, COMPILED_RULES):
+    for name, key in itertools.product(sorted(CASES.keys() - NOT_FOR_GRAPHS), COMPILED_RULES):
         is_sampled = zlib.crc32(f"{name} {key}".encode()) % 40 == 0 or (
             name in hard and key == "compiled-full"
         )

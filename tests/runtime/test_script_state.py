@@ -266,6 +266,8 @@ def test_a_chunked_output_cannot_be_another_tensors_data():
     other.data = model(torch.randn(9, 4))
     with pytest.raises(RuntimeError, match="no memory for `data` to share"):
         other.sum()
+    with pytest.raises(RuntimeError, match="no memory for `data` to share"):
+        model(other).sum().backward()
 
 
 def test_a_hook_on_chunked_logits_after_a_gradient_penalty_is_refused():

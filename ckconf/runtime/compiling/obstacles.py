@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from ckconf._torch.graphs import dispatch_modes_forbid_compiling
-from ckconf._torch.modules import REPLICATE_METHOD, global_hooks
+from ckconf._torch.modules import REPLICATE_METHOD, global_hooks, hooks_its_last_op
 from ckconf._torch.ops import function_modes_may_change_ops
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.scope import is_harmless_hook
@@ -23,6 +23,8 @@ def obstacle_in(region: Region, module: nn.Module, inputs: Iterable[Tensor]) -> 
         return "it has tensors that are not plain ones, such as quantized or sharded weights"
     if any(REPLICATE_METHOD in vars(each) for each in module.modules() if each is not module):
         return "it has regions inside it. Those are compiled in its place"
+    if hooks_its_last_op(module):
+        return "`register_backward_hook` has put a hook on its last op"
     if region.habits.calls_cached:
         return "it calls a function under `lru_cache`, whose cache the compiler would go round"
     if any(module.children()) and not all(map(is_harmless_hook, global_hooks())):

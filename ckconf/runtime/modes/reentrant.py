@@ -23,13 +23,13 @@ from ckconf._torch.autograd import (
     function_class_of,
     gradient_hooks_of,
     graph_is_retained,
+    hooks_of_node,
     next_node_number,
-    node_has_hooks,
     node_number,
 )
 from ckconf._torch.compiler import never_traced
 from ckconf._torch.failures import is_out_of_memory
-from ckconf._torch.modules import inside_ddp_forward
+from ckconf._torch.modules import hooks_its_last_op, inside_ddp_forward
 from ckconf._torch.ops import tree_leaves, tree_with_leaves
 from ckconf._torch.tensors import base_of, is_fake
 from ckconf.errors import CkconfError
@@ -45,7 +45,6 @@ from ckconf.runtime.replay.sample_check import SampleCheck
 from ckconf.runtime.replay.snapshot import Purpose, Snapshot
 from ckconf.runtime.replay.transcript import Transcript
 from ckconf.runtime.replay.weights import hook_keys, remove_new_hooks
-from ckconf.runtime.saved.holding import Keeper
 from ckconf.runtime.tensors import is_strided, storage_of, tensors_in
 from ckconf.runtime.undo import Undo
 
@@ -234,7 +233,7 @@ class Reentrant(Full):
     def first_run(self, call: Call, snapshot: Snapshot) -> Any:
         if not self.may_reenter or call.keeper.in_replay:
             return super().first_run(call, snapshot)
-        if (obstacle := _obstacle(snapshot, call.keeper)) is not None:
+        if (obstacle := _obstacle(snapshot, call)) is not None:
             self.region.notify(f"runs as `full`, not `reentrant`, because {obstacle}")
             return super().first_run(call, snapshot)
 
@@ -276,15 +275,17 @@ class Reentrant(Full):
         return output
 
 
-def _obstacle(snapshot: Snapshot, keeper: Keeper) -> str | None:
+def _obstacle(snapshot: Snapshot, call: Call) -> str | None:
     if not any(guard.needs_grad for guard in snapshot.inputs):
         return "no input needs a gradient"
     if _writes_input(snapshot):
         return _WRITES_INPUT
     if snapshot.objects.minds_gradients:
         return "its code asks whether gradients are on, or has a custom backward"
-    if keeper.counts or keeper.records:
+    if call.keeper.counts or call.keeper.records:
         return "it is inside another region"
+    if hooks_its_last_op(call.module):
+        return "`register_backward_hook` has put a hook on its last op"
     if inside_ddp_forward():
         return "DistributedDataParallel would need `static_graph=True` for shared or unused parameters"
     if any(guard.itself is not None and gradient_hooks_of(guard.itself) for guard in snapshot.state):
@@ -447,7 +448,7 @@ class _Reentry:
         # The nested backward accumulates the weights' gradients, unless that would fire a hook twice or
         # the outer one wants only some.
         accumulates = backward_reaches_all_leaves() and not (
-            hook_keys(weights) or any(map(node_has_hooks, filter(None, nodes[len(nodes) - len(weights) :])))
+            hook_keys(weights) or any(map(hooks_of_node, filter(None, nodes[len(nodes) - len(weights) :])))
         )
         if torch.is_grad_enabled():
             raise self._refusal(_SPECIAL_BACKWARD)

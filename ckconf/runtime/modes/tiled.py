@@ -59,9 +59,9 @@ class Tiled(Full):
 
     def run(self, call: Call) -> Any:
         order = GradientOrder(call)
-        return order.impose(self._run(call))
+        return order.impose(self._run(call, order))
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call, order: GradientOrder) -> Any:
         width, rows = width_and_rows(call) or (0, 0)
         size = self.region.spec.rows or module_tile_rows(width, rows)
         if not rows or (rows <= size and not torch.is_grad_enabled()):
@@ -70,20 +70,22 @@ class Tiled(Full):
         is_tiled = rows > size or has_other_ranks()
         if is_tiled or self._may_refuse:
             with self.lock_for(call), held_for_tiles(call.module):
-                output = self._run_tiles(call, size if is_tiled else None)
+                output = self._run_tiles(call, order, size if is_tiled else None)
             if output is not None:
                 return output
         if is_tiled:
             return call.run()
         return run_compiled(self, call, super().run) if self.region.spec.compile else super().run(call)
 
-    def _run_tiles(self, call: Call, size: int | None) -> Tensor | None:
+    def _run_tiles(self, call: Call, order: GradientOrder, size: int | None) -> Tensor | None:
         """None if the call has yet to run. With no `size`, it only finds whether the rule is mistaken."""
         try:
             row_call = RowCall(self.region, call)
             function = self._study.row_function(row_call)
             self._may_refuse = False
-            return None if size is None else _TiledCall(row_call, function, size).run(call.keeper)
+            if size is not None:
+                order.follow(row_call.tensors(function.arrivals))
+                return _TiledCall(row_call, function, size).run(call.keeper)
         except LazyParameters:
             pass
         except Untileable as error:
@@ -110,6 +112,7 @@ class _TiledCall:
     def run(self, keeper: Keeper) -> Tensor:
         function, snapshot = self._function, self._call.snapshot
         inputs, weights = snapshot.input_tensors, snapshot.state_tensors
+        trained = self._call.tensors(function.trained)
         if function.dropouts and self._call.has_values:
             stream = backend_of(inputs[0].device).random_state()
             self._draws = stream, stream.get()
@@ -125,7 +128,6 @@ class _TiledCall:
         # The inputs are held before any tile runs, so a replay of the block around it can stop there.
         snapshot.hold_inputs(keeper)
         snapshot.finish()
-        trained = [[*inputs, *weights][number] for number in function.trained]
         guards = dict(zip(map(id, inputs + weights), snapshot.inputs + snapshot.state, strict=True))
         layout = (*inputs[0].shape[:-1], function.width), function.dtype, function.device
         with torch.autograd.graph.saved_tensors_hooks(partial(_guard_of, guards), Guard.contents):

@@ -20,6 +20,7 @@ from ckconf._torch.tensors import (
     end_copy_on_write,
     is_fake,
     share_memory_still,
+    storage_address_of,
 )
 from ckconf.graph.ops import OpFacts, facts_of, written_tensors
 from ckconf.runtime.layout import Layout
@@ -278,8 +279,10 @@ def is_cheap_to_probe(tensor: Tensor) -> bool:
 
 def _can_share(tensor: Tensor) -> bool:
     # A write moves the tensor to new memory, which would cut it off from whoever shares the old.
-    storage = tensor.untyped_storage()
-    return tensor.is_cpu and storage.resizable() and not storage.is_shared()
+    if not (tensor.is_cpu and (storage := tensor.untyped_storage()).resizable()):
+        return False
+    storage_address_of(tensor)  # raises for a storage that forbids reading, on which `is_shared` would abort
+    return not storage.is_shared()
 
 
 _leases: ByStorage[weakref.ref[Any]] = ByStorage()

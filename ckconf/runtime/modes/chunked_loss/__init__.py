@@ -82,6 +82,7 @@ class ChunkedLoss(Mode):
         except Untileable as error:
             self.region.notify(f"computes its whole output, which saves nothing: {error}")
         else:
+            order.follow(row_call.tensors(function.arrivals))
             head = Head(row_call, function, size, is_linear=linear is not None)
             head.expected, self._uses[has_graph] = self._uses.get(has_graph), head.uses
             self._evaluated = None if has_graph or head.device.type == "cpu" else head.weights
@@ -113,6 +114,7 @@ def _linear_function(call: RowCall) -> RowFunction | None:
         sample.device,
         trained,
         read,
+        arrivals=trained[::-1],  # the bias comes first
         saves_input=1 in trained and dtype == rows.dtype,
         needs_loss_scale=any(needs_loss_scale(each.dtype) for each in (rows, *found, sample)),
         unread={0: RowMatmul(op, operand, width, dtype)},

@@ -14,7 +14,12 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ckconf._torch.autograd import graph_is_retained, in_torchs_checkpoint, outside_innermost_hooks
+from ckconf._torch.autograd import (
+    graph_is_retained,
+    hooks_of_node,
+    in_torchs_checkpoint,
+    outside_innermost_hooks,
+)
 from ckconf._torch.compiler import never_compiled
 from ckconf._torch.estimating import make_wrapper_subclass
 from ckconf._torch.tensors import version_of
@@ -42,6 +47,7 @@ _FACTS = names("""
 _WATCHING = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
 # Their hooks only want to know that backward has come this far.
 _SIGNALS = ("torch.distributed.fsdp.", "ckconf.")
+_LIBRARIES = ("torch.", "deepspeed.", "ckconf.")  # whose hooks on a node are such signals too
 # The hook that DeepSpeed's engine puts on every output. It also scales a gradient that the engine has not.
 _ENGINE_HOOK = "deepspeed.runtime.utils"
 # `register_multi_grad_hook` has taken the stand-in's node, and fires only if backward comes to that.
@@ -138,7 +144,9 @@ class Logits(Tensor):
                 args[0].whole = Fill.apply(whole, whole.detach, _Relay.apply(args[0]))
         args, kwargs = history.replace((args, kwargs), Logits, lambda each: _whole(each, name))
         result = func(*args, **kwargs)
-        return operands[0] if name == "requires_grad_" else result  # `nn.Parameter` wants the same class
+        # `nn.Parameter` and `ctx.mark_dirty` want an in-place op to return the same object.
+        is_in_place = name.endswith("_") and not name.endswith("__") and result is operands[0].whole
+        return operands[0] if is_in_place else result
 
     @classmethod
     @never_compiled
@@ -269,9 +277,20 @@ def _is_linked(logits: Logits) -> bool:
         return logits.grad_fn is logits.link
 
 
+def _has_users_hook(logits: Logits) -> bool:
+    """Whether its `grad_fn` has a hook that wants the gradient, and would not yet be given it."""
+    if logits.link is None or logits.whole is not None or logits.meaning.node is None:
+        return False
+    return not all(_home_of(hook).startswith(_LIBRARIES) for hook in hooks_of_node(logits.link))
+
+
+def _home_of(hook: Any) -> str:
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+
+
 def _relink(logits: Logits) -> None:
-    """If a custom Function has returned the stand-in, gradients must from now on go through that."""
-    if _is_linked(logits):
+    """Gradients must go through a custom Function that has returned the stand-in, or a hooked node."""
+    if _is_linked(logits) and not _has_users_hook(logits):
         return
     with without_subclass_functions(), torch.enable_grad():
         logits.link, place = logits.grad_fn, _Relay.apply(logits)
@@ -293,8 +312,7 @@ def _relink(logits: Logits) -> None:
 
 def _as_signal(hook: Any, region: Region) -> Any:
     """What to call in its place as backward reaches the head. None if the hook wants the gradient."""
-    module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    if module == _ENGINE_HOOK:
+    if (module := _home_of(hook)) == _ENGINE_HOOK:
         return partial(_signal_engine, hook, region)
     return hook if module.startswith(_SIGNALS) else None
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ckconf._torch.modules import global_hooks
+from ckconf._torch.modules import global_hooks, hooks_its_last_op
 from ckconf._torch.settings import function_mode_of
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call
@@ -84,12 +84,19 @@ class RowCall:
             raise Untileable(
                 "its code has a function under `lru_cache`, which would keep what a tile gave it"
             )
+        if hooks_its_last_op(call.module):
+            raise Untileable("`register_backward_hook` has put a hook on its last op")
         self._sources = [
             (each, weakref.ref(each.untyped_storage())) for each in inputs if call.keeper.is_idle
         ]
         for hook in (*snapshot.objects.hooks, *(global_hooks() if any(call.module.children()) else ())):
             if not is_harmless_hook(hook):
                 raise Untileable("a hook on one of its submodules would be given tiles")
+
+    def tensors(self, numbers: Sequence[int]) -> list[Tensor]:
+        """The inputs are numbered first, and then the weights."""
+        found = [*self.snapshot.input_tensors, *self.snapshot.state_tensors]
+        return [found[number] for number in numbers]
 
     def check_sources(self) -> None:
         """Call in backward if the module saves its input, since autograd would read that as it now is."""

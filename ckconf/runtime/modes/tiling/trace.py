@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ckconf._torch.autograd import node_has_hooks, output_layouts_of, saved_tensor_hooks
+from ckconf._torch.autograd import hooks_of_node, node_number, output_layouts_of, saved_tensor_hooks
 from ckconf._torch.ops import without_function_modes
 from ckconf._torch.settings import remove_function_modes
 from ckconf._torch.tensors import version_of
@@ -52,6 +52,7 @@ class RowFunction:
     device: torch.device  # not the input's, where a hook of accelerate moves that to the weights
     trained: tuple[int, ...]  # the numbers of the tensors that get a gradient
     read: frozenset[int]  # the places of the weights that it reads
+    arrivals: tuple[int, ...] = ()  # `trained`, in the order in which autograd would deliver the gradients
     strides: tuple[int, ...] | None = None  # of the result, unless that is contiguous
     saves_input: bool = False  # so autograd itself would refuse a write to that
     has_custom_backward: bool = False  # with gradients of its own making
@@ -265,9 +266,10 @@ class _Trace:
                 tracker is not None
             ):  # with only the graph left, whatever is still alive is what backward reads
                 function.unread = tracker.unread_products()
-            function.trained = self._follow_graph(
+            function.arrivals = self._follow_graph(
                 node, [*leaves, *weights], tracker, watching.asked_for_nodes, contents
             )
+            function.trained = tuple(sorted(function.arrivals))
             besides = (*watching.strangers, *flow.entries, *self._backward_functions)
             function.ops, function.steps = (*mode.ops, *besides), (*mode.steps, *besides)
             function.kernels, self._tracker = tuple(mode.kernels), None
@@ -313,13 +315,21 @@ class _Trace:
     def _follow_graph(
         self, root: Any, leaves: list[Tensor], tracker: RowTracker | None, may_have_hooks: bool, contents: Any
     ) -> tuple[int, ...]:
-        """The numbers of the leaves that the graph reaches. Each custom backward is traced on the way."""
+        """The numbers of the leaves that the graph reaches, in the order of their gradients.
+
+        Each custom backward is traced on the way.
+        """
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
-        seen, pending, reached = {None}, [root], set()
+        seen, pending = {None}, [root]
+        reached: dict[int, tuple[int, int]] = {}  # the latest node runs first, and a leaf waits for all
         while pending:
             if (node := pending.pop()) not in seen:
                 seen.add(node)
-                pending += [following for following, _ in node.next_functions]
+                for place, (following, _) in enumerate(node.next_functions):
+                    pending.append(following)
+                    if hasattr(following, "variable"):
+                        number, turn = numbers.get(id(following.variable), -1), (-node_number(node), place)
+                        reached[number] = max(reached.get(number, turn), turn)
                 self._needs_loss_scale |= any(needs_loss_scale(each[1]) for each in output_layouts_of(node))
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
                     before = contents.now()
@@ -327,13 +337,11 @@ class _Trace:
                     if before.assignments() != []:
                         raise Untileable("a custom backward changes its state, and each tile's would")
                     self._has_custom_backward = True
-                elif hasattr(node, "variable"):
-                    reached.add(numbers.get(id(node.variable), -1))
-                if may_have_hooks and node_has_hooks(node):
+                if may_have_hooks and hooks_of_node(node):
                     raise Untileable("it watches a gradient, and would be given each tile's")
         if -1 in reached:
             raise Untileable("it trains a tensor that is neither its input nor its own parameter")
-        return tuple(sorted(reached))
+        return tuple(sorted(reached, key=reached.__getitem__))
 
     def _trace_backward(self, node: Any, tracker: RowTracker | None) -> None:
         """It must take rows to rows. A weight's gradient need not be the sum of the tiles'."""

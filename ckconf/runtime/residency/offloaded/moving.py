@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ckconf._torch.autograd import node_has_hooks
+from ckconf._torch.autograd import hooks_of_node
 from ckconf._torch.optimizers import is_held_by_autograd, owners_of_gradients, renew_reducers, thawed
 from ckconf._torch.swapping import PARAMETER_MARK, become
 from ckconf._torch.tensors import is_fake
@@ -94,7 +94,7 @@ def followed_by_autograd(tensors: Iterable[Tensor]) -> Iterator[None]:
     gradients = owners_of_gradients([each for each in tensors if not has_no_data(each)])
     held = [each for each in tensors if is_held_by_autograd(each) and not has_no_data(each)]
     with thawed(held):
-        has_hooks = any(node_has_hooks(get_gradient_edge(each).node) for each in held)
+        has_hooks = any(hooks_of_node(get_gradient_edge(each).node) for each in held)
     if has_hooks:
         raise CkconfError(
             "offload_weights cannot move a trained parameter whose `AccumulateGrad` node has a hook, as "
