@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ckconf._torch.estimating import inner_tensors
 from ckconf._torch.tensors import has_storage
+from ckconf.runtime.residency.offloaded.pager import Part
 from ckconf.runtime.tensors import is_offloaded, is_wrapper
 
 # Norms and biases are a thousandth of a model, and hand-written kernels often take their addresses.
@@ -62,7 +63,7 @@ def held_by(owner: object, depth: int = _DEEPEST) -> Iterator[Tensor]:
 def offloaded_weights(module: nn.Module) -> list[list[Tensor]]:
     """For each offloaded parameter in the module, its offloaded tensors and their aliases."""
     found: dict[Any, dict[int, Tensor]] = {}
-    for each in module.modules():
+    for each in module.modules() if Part.alive else ():  # the search takes a tenth of an estimate
         for tensor in (*_parts_of(each.parameters(recurse=False)), *held_by(each, 1)):
             if is_offloaded(tensor):
                 found.setdefault(tensor.part.weight, {})[id(tensor)] = tensor  # type: ignore[attr-defined]

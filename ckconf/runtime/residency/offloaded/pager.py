@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -58,8 +58,10 @@ class Part:
     """One offloaded storage. It lives as long as any tensor lies in it."""
 
     weight: Weight
+    alive: ClassVar["weakref.WeakSet[Part]"] = weakref.WeakSet()
 
     def __init__(self, home: Home, device: torch.device, pager: "Pager", weight: Weight) -> None:
+        Part.alive.add(self)
         self._finalizer = finalizer(home.release)
         self.home, self.device, self.pager, self.nbytes = home, device, pager, home.storage.nbytes()
         self.is_fake = isinstance(home, Unreal)
