@@ -4,6 +4,7 @@ import io
 import weakref
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -65,6 +66,28 @@ def test_any_other_use_gets_the_whole_tensor_and_a_note(op):
     model, handle = with_policy(plain, chunked())
     assert_same(outcome(model, step(losses.WHOLE[op])), outcome(plain, step(losses.WHOLE[op])))
     assert any(op in note and "cannot go by rows" in note for note in handle.notes)
+
+
+SPELLINGS = {
+    "keepdims": lambda x: x.sum(axis=(1, 2), keepdims=True),
+    "keepdims of all": lambda x: x.mean(dim=None, keepdims=True),
+    "keepdims in turn": lambda x: x.logsumexp((1, 2), keepdims=True),
+    "other": lambda x: torch.max(x, other=x.new_zeros(x.shape)),
+    "NumPy's integer": lambda x: x.sum(np.int64(2)),
+    "a tensor as dim": lambda x: x.sum(torch.tensor(2)),
+    "torch.kl_div": lambda x: torch.kl_div(x, torch.full(x.shape, 0.5)),
+    "memory_format": lambda x: x[None].float(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_every_way_to_write_a_call_gives_the_plain_result(name):
+    def loss(model):
+        result = SPELLINGS[name](model(tokens()))
+        return result.double().sin().sum() * (1 + result.ndim)
+
+    plain = tiny()
+    assert_same(outcome(with_policy(plain, chunked())[0], loss), outcome(plain, loss))
 
 
 OPS = {

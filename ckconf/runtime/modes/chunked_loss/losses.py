@@ -86,7 +86,7 @@ def classification(
 def elementwise(use: Use, input: Tensor, target: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
     """A loss that is the sum or the mean of a term for each element, as `kl_div` and `mse_loss` are."""
     _takes_plain_reduction(options)
-    require(input.shape == target.shape)
+    require(input.shape == target.shape and use.function is getattr(F, use.name))  # `torch.kl_div` differs
     if reduction == "none":
         nodes = {name: use.node_of(value) for name, value in options.items()}
         return use.mapped(

@@ -24,6 +24,7 @@ _ELEMENTWISE = """
     logical_and logical_or
 """
 _OPERATORS_IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__")
+_NUMPYS_NAMES = {"axis": "dim", "keepdims": "keepdim"}  # which torch takes too
 # Reducing all the axes in turn gives the same as reducing them at once.
 _SEPARABLE = ("sum", "mean", "amax", "amin", "logsumexp", "any", "all")
 
@@ -44,8 +45,7 @@ def by_rows(name: str, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         require(handler is _elementwise)
         handler = _in_place
     assert handler is not None
-    if "axis" in kwargs:
-        kwargs = {"dim" if key == "axis" else key: value for key, value in kwargs.items()}
+    kwargs = {_NUMPYS_NAMES.get(key, key): value for key, value in kwargs.items()}
     use = Use(name, function, args, kwargs)
     try:
         _signature(handler).bind(use, *use.args, **use.kwargs)
@@ -84,7 +84,7 @@ def _in_place(use: Use, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _cast(use: Use, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    require(input is use.first)
+    require(input is use.first and "memory_format" not in kwargs)
     blank = torch.empty(0, 1, dtype=input.dtype, device=input.device)
     args, kwargs = history.replace(
         (args, kwargs), Tensor, lambda t: torch.empty(0, dtype=t.dtype, device=t.device)
@@ -137,8 +137,9 @@ def _along_columns(use: Use, input: Tensor, dim: Any, dtype: Any = None, _stackl
 
 def _reduce(use: Use, input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
     name = use.name
-    if isinstance(dim, Tensor):  # max(a, b)
+    if name in ("max", "min") and isinstance(options.get("other", dim), Tensor):
         return _elementwise(use)
+    require(options.keys() <= {"dtype"} and isinstance(dim, int | tuple | list | None))
     if _is_columns(use, input, dim):
         node = Apply(getattr(torch, name), use.node_of(input), -1, **options)
         results = use.reduced(node, keeps_axis=keepdim)
