@@ -33,7 +33,7 @@ def run(argv: Sequence[str]) -> int:
 
     process = os.getpid()
     with Exchange.opened(request) as exchange:
-        with closing(Attachment(str(exchange.folder))):
+        with closing(Attachment(str(exchange.folder), is_script=True)):
             status, uncaught = _outcome(program)
             if not status:
                 wait_for_threads()

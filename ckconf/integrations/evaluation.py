@@ -18,6 +18,7 @@ from ckconf.memory.state import Holdings
 from ckconf.memory.tracing.arguments import leaves
 
 _MOST_ROWS = 1_000
+_UNKNOWN = ...  # the keys that `train` was told to ignore, until an evaluation begins
 
 Size = tuple[int, int]  # a batch's rows, and the elements in each
 
@@ -25,16 +26,19 @@ Size = tuple[int, int]  # a batch's rows, and the elements in each
 def longest_evaluation(trainer: Any) -> Step | None:
     """None unless the rows can be read with no code of the user's, which might count or draw."""
     args, data, collator = trainer.args, trainer.eval_dataset, trainer.data_collator
-    homes = (str(getattr(each, "__module__", "")) for each in (collator, trainer.get_eval_dataloader))
+    parts = collator, trainer.get_eval_dataloader, trainer.evaluate
+    homes = (str(getattr(each, "__module__", "")) for each in parts)
     is_stock = all(home.startswith(("transformers.", "trl.")) for home in homes)
     evaluates = args.eval_strategy != "no" and not getattr(args, "predict_with_generate", False)
     if not (evaluates and is_stock and (lengths := _lengths_in(data))):
         return None
     # The trainer's own loader will meet any failure again, and say more about it.
     with suppress(Exception), random_state_kept(Holdings()):
-        longest, size = lengths.index(max(lengths)), args.eval_batch_size
-        start = longest - longest % size
-        rows = [copy.deepcopy(data[place]) for place in range(start, min(start + size, len(data)))]
+        size = args.eval_batch_size
+        count = len(data) - len(data) % size * args.dataloader_drop_last
+        lengths = lengths[:count]
+        start = lengths.index(max(lengths)) // size * size
+        rows = [copy.deepcopy(data[place]) for place in range(start, min(start + size, count))]
         if args.remove_unused_columns:
             rows = [{key: row[key] for key in row if key in trainer._signature_columns} for row in rows]
         batch = copy.deepcopy(collator)(rows)
@@ -43,11 +47,11 @@ def longest_evaluation(trainer: Any) -> Step | None:
             # A rank has one of each `world_size` batches. Rows that were not read count as the shortest.
             stride, shortest = size * args.world_size, min(lengths)
             sizes = [
-                (min(size, len(data) - first), max(lengths[first : first + size], default=shortest))
-                for first in range(start % stride, len(data), stride)
+                (min(size, count - first), max(lengths[first : first + size], default=shortest))
+                for first in range(start % stride, count, stride)
             ]
             kept = Kept.of(args, sizes, start // stride) if keeps_tensors(args, only_loss) else Kept()
-            return evaluation_step(trainer, batch, kept, only_loss)
+            return evaluation_step(trainer, batch, kept, only_loss, _UNKNOWN)
     return None
 
 
@@ -172,12 +176,14 @@ class _Prediction:
         return predictions(kept.at_end[0], [largest]), [*map(predictions, kept.at_end[1:])]
 
     def _once(self, batch: Any) -> Any:
-        trainer = self.trainer
+        trainer, ignored = self.trainer, None if self.ignore_keys is _UNKNOWN else self.ignore_keys
         _, logits, labels = trainer.prediction_step(
-            trainer.model.eval(), copy.copy(batch), self.only_loss, ignore_keys=self.ignore_keys
+            trainer.model.eval(), copy.copy(batch), self.only_loss, ignore_keys=ignored
         )
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        elif self.ignore_keys is _UNKNOWN and isinstance(logits, tuple):
+            logits = logits[:1]  # the others, such as hidden states, may be among those keys
         if "inputs" not in trainer.args.include_for_metrics:
             return logits, labels
         return logits, labels, batch[getattr(trainer.model, "main_input_name", "input_ids")]

@@ -104,7 +104,7 @@ class SupervisingHooks(Adapter):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._waiting:
             self._waiting.close()
-        self.supervisor.stop()
+        self.supervisor.interrupt()
 
     def _obstacle(self, pl_module: Any) -> str | None:
         is_manual = _drives_the_loop(pl_module.training_step) or not pl_module.automatic_optimization

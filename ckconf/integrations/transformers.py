@@ -139,7 +139,7 @@ class PolicyCallback(Adapter, TrainerCallback):
             try:
                 return training_step(*args, **kwargs)
             except BaseException:
-                supervisor.stop()
+                supervisor.interrupt()
                 raise
 
         @functools.wraps(compute_loss)

@@ -15,6 +15,7 @@ from ckconf.devices.local import has_expandable_segments
 from ckconf.errors import CkconfError
 from ckconf.memory.batch_size import batch_size_of
 from ckconf.memory.results import Estimate
+from ckconf.memory.state import Holdings
 from ckconf.memory.step import Step
 from ckconf.memory.tiling_advice import leaner_attention
 from ckconf.memory.tracing.copier import Copier
@@ -109,7 +110,12 @@ def changed_step(model: nn.Module, step: Step, settings: Settings) -> tuple[nn.M
     for key, value in settings.items():
         if key == "data.batch_size":
             cut = partial(_first_rows, batch_size_of(step.batch), value)
-            step = replace(step, batch=Copier(cut)(step.batch, whole=step.batch))
+            whole = nn.Module()  # a trainer may put all of a step's batches on the device at once
+            for place, tensor in enumerate(Holdings(step.batch).tensors):
+                whole.register_buffer(f"batch_{place}", tensor.detach())
+            step = replace(
+                step, batch=Copier(cut)(step.batch, whole=step.batch), others=[*step.others, whole]
+            )
         elif key == "train.accumulate":
             step = replace(step, accumulate=value)
         elif key == "train.precision":

@@ -87,6 +87,7 @@ def summary_of(reports: Sequence[Document], *, has_failed: bool) -> Document:
         latest[0] if latest else {"model": None, "estimated_peak_bytes": None, "baseline_peak_bytes": None}
     )
     fits = min((each["fits"] for each in latest if each["fits"] is not None), default=None)
+    is_in_doubt = has_failed or any(each["fits"] is None for each in trained)
     return {
         **{key: value for key, value in first.items() if key not in _NOT_IN_SUMMARY},
         "measured_peak_bytes": max(
@@ -95,7 +96,7 @@ def summary_of(reports: Sequence[Document], *, has_failed: bool) -> Document:
         "measured_reserved_bytes": max(
             filter(None, (each["measured_reserved_bytes"] for each in latest)), default=None
         ),
-        "fits": None if has_failed and fits else fits,
+        "fits": None if is_in_doubt and fits else fits,
         "ranks": [{key: each[key] for key in _RANK_KEYS} for each in latest],
         "models": [{key: each[key] for key in ("model", *_RANK_KEYS)} for each in trained],
         "warnings": list(dict.fromkeys(warning for each in reports for warning in each["warnings"])),

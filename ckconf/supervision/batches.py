@@ -1,8 +1,9 @@
 """How large a batch is, and the step that stands for a trainer's loss where its code is out of reach."""
 
+import copy
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter, UserDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -218,11 +219,15 @@ def _regular_rows(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
 
 
 def without_floats(value: Any) -> Any:
-    """The same arguments with meta tensors for activations, whose memory must not be held."""
+    """The same arguments with meta tensors for images and activations, whose memory must not be held."""
     if type(value) in (list, tuple):
         return type(value)(map(without_floats, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(without_floats, value))
     if type(value) is dict:
         return {key: without_floats(item) for key, item in value.items()}
+    if isinstance(value, UserDict):  # as transformers' batches are
+        (value := copy.copy(value)).data = without_floats(value.data)
     if type(value) is torch.Tensor and value.is_floating_point() and value.ndim > 1 and not value.is_nested:
         return torch.empty_like(value, device="meta", requires_grad=value.requires_grad)
     return value

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
@@ -256,6 +256,13 @@ class Supervisor:
             self.stop()
         self._is_paused = True
 
+    def interrupt(self) -> None:
+        """For an exception in the trainer. A script may catch that, and what follows is of the run too."""
+        if not self.record.is_published:
+            return self.stop()
+        with suppress(BudgetError, CkconfWarning):  # the record has that
+            self.pause()
+
     def resume(self) -> bool:
         """Goes on after `pause` or `finish`, with the same policy or plan. False if it was stopped."""
         if not self._is_paused:
@@ -364,6 +371,9 @@ class Supervisor:
 
     def _note_batch(self, step: Step) -> None:
         self._saw_a_batch, elements, current = True, elements_of(step.batch), self._step
+        step = replace(
+            step, batch=without_floats(step.batch)
+        )  # or this batch would add to the next one's peak
         if current is None:
             is_learning = not self.is_steady and any(each.learning for each in self._installation.regions)
             current = self._step = _RealStep(step, elements, is_learning, is_compared=not self.is_steady)
@@ -378,10 +388,6 @@ class Supervisor:
         if ended and ended.is_compared:
             self._compared_elements = ended.elements
             if measured_bytes:
-                if isinstance(
-                    ended.largest.loss, CallLoss
-                ):  # or this batch would add to the next step's peak
-                    ended.largest = replace(ended.largest, batch=without_floats(ended.largest.batch))
                 ended.measured_bytes, self._uncompared = measured_bytes, ended
         is_unsteady = self._steps <= _UNSTEADY_STEPS or (ended is not None and ended.is_learning)
         self.is_steady |= not is_unsteady or self._steps >= _MOST_UNSTEADY_STEPS

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import re
 import weakref
+from collections import UserDict
 from contextlib import suppress
 from functools import cache
 
@@ -675,3 +676,35 @@ def test_calls_on_two_gpus_are_estimated_together():
     calls = [((torch.ones(256, 64, device=f"cuda:{index}"),), {}) for index in (0, 1)]
     found = ckconf.estimate(towers, ckconf.Step(calls, CallLoss(list(towers))))
     assert min(found.by_device["cuda:0"], found.by_device["cuda:1"]) >= 2 * weight_bytes(towers[0])
+
+
+@pytest.mark.parametrize("wrap", [dict, UserDict])
+def test_no_batch_is_held_past_its_use(wrap):
+    model = network()
+    supervisor = supervised([model], [torch.optim.SGD(model.parameters())], budget="1GiB")
+    batch = wrap(images=torch.ones(256, 64))
+    supervisor.before_batch(ckconf.Step(batch, lambda m, given: m(given["images"]).mean()))
+    images = weakref.ref(batch["images"])
+    del batch
+    assert images() is None
+
+
+def test_what_follows_an_exception_in_the_trainer_is_measured():
+    model, reports = network(), []
+    optimizer = torch.optim.SGD(model.parameters())
+    supervisor = supervised([model], [optimizer], publish=reports.append, budget="8MiB")
+    train(model, optimizer, "fbszf")
+    supervisor.interrupt()
+    torch.empty(2**22)
+    supervisor.record.close()
+    assert reports[-1]["fits"] is False
+
+
+@pytest.mark.cuda
+def test_a_script_that_leaves_training_to_its_workers_is_held_to_the_limits():
+    torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    with Exchange.opened(RunRequest(policy=ckconf.load_policy({"validate": {"budget": "1GiB"}}))) as exchange:
+        Watch(exchange, Prelude()).check_unsupervised()
+        (report,) = exchange.reports()
+    torch.cuda.reset_peak_memory_stats()
+    assert "outside the training" in report["error"]

@@ -315,3 +315,16 @@ def test_a_trainer_with_its_own_evaluation_loader_is_not_held_to_the_whole_data_
     assert longest_evaluation(trainer)
     trainer.get_eval_dataloader = lambda data=None: []
     assert longest_evaluation(trainer) is None
+
+
+def test_the_foreseen_evaluation_is_no_larger_than_the_real_one(tmp_path):
+    trainer = trainer_for(llama(), tmp_path, [], rows(16, 16), dataloader_drop_last=True)
+    trainer.eval_dataset, trainer.args.eval_strategy = rows(*[16] * 4, 64), "epoch"
+    trainer._set_signature_columns_if_needed()
+    trainer.compute_metrics = lambda predictions: {}
+    step = longest_evaluation(trainer)
+    assert step.batch[0]["input_ids"].shape == next(iter(trainer.get_eval_dataloader()))["input_ids"].shape
+    trainer.model.config.output_hidden_states = True  # which `train` may have been told to ignore
+    assert len(step.loss(trainer.model, step.batch)[0]) == 1
+    trainer.evaluate = lambda: {}
+    assert longest_evaluation(trainer) is None

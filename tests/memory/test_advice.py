@@ -30,15 +30,14 @@ def test_a_policy_is_advised_where_that_is_enough():
 
 def test_a_smaller_batch_keeps_the_examples_of_a_step():
     model, step = case()
-    budget = allocator_peak(model, step, "full") // 3
+    budget = int(0.4 * allocator_peak(model, step, "full"))
     advice = advise(model, step, "full", budget=budget)
     settings = dict(each.split("=") for each in advice.overrides)
     size, count = int(settings["data.batch_size"]), int(settings["train.accumulate"])
     assert size * count == len(step.batch) and advice.policy is None
-    assert (
-        allocator_peak(model, replace(step, batch=step.batch[:size].clone(), accumulate=count), "full")
-        <= budget
-    )
+    # The other batches wait on the device, as under a trainer that loads all of a step's first.
+    peak = allocator_peak(model, replace(step, batch=step.batch[:size], accumulate=count), "full")
+    assert peak <= budget and advice.estimate.peak_bytes == pytest.approx(peak, rel=0.01)
 
 
 def test_a_peak_in_the_optimizer_gets_no_policy():

@@ -13,6 +13,7 @@ import random
 import shutil
 import signal
 import sys
+import tempfile
 import threading
 import warnings
 import weakref
@@ -782,3 +783,17 @@ def test_default_arguments_that_another_thread_can_reach_stay_as_they_were():
         done.set()
         thread.join()
     assert (Layer.forward.__defaults__, warmed_up.__defaults__) == (([0],), ({},))
+
+
+def test_an_atomic_write_and_a_log_that_can_be_read_leave_nothing(tmp_path):
+    with open(tmp_path / "log", "a+") as log:
+
+        def loss(model, x):
+            with tempfile.NamedTemporaryFile("w", dir=tmp_path, delete=False) as file:
+                file.write("state")
+            os.replace(file.name, tmp_path / "state")
+            log.write("step")
+            return model(x).sum()
+
+        ckconf.estimate(network(), step_of(loss))
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"log": ""}

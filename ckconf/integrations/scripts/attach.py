@@ -33,8 +33,8 @@ def attach() -> None:
 class Attachment:
     """The hooks of one process. It is a finder on `sys.meta_path`, to learn of imports."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, *, is_script: bool = False) -> None:
+        self._folder, self._is_script = folder, is_script
         self._undo = ExitStack()
         self._is_looking = False
         self._module_call: Callable[..., Any] | None = None  # torch's own, while ours stands in for it
@@ -56,6 +56,8 @@ class Attachment:
             sys.meta_path.remove(self)
         if "watch" in vars(self):
             self.watch.finish()
+        if self._is_script and "_prelude" in vars(self):
+            self.watch.check_unsupervised()
         self._look(False)
         self._undo.close()
 

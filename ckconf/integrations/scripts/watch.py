@@ -4,17 +4,18 @@ import multiprocessing.util
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from ckconf.errors import CkconfError, CkconfWarning, PolicyError
+from ckconf.errors import BudgetError, CkconfError, CkconfWarning, PolicyError
 from ckconf.integrations.adapter import Adapter
 from ckconf.integrations.lightning_hooks import SupervisingHooks
 from ckconf.integrations.scripts import finding
 from ckconf.integrations.scripts.exchange import Exchange
-from ckconf.memory import Step
+from ckconf.memory import Limits, Step
 from ckconf.memory.stacks import obstacle_in
 from ckconf.memory.step import in_trial
 from ckconf.policy import Policy, load_layers
@@ -51,6 +52,22 @@ class Watch:
             if self._record is not None:
                 self._record.close()
 
+    def check_unsupervised(self) -> None:
+        """Holds an accelerator's peak to the limits if the script has left its training to workers."""
+        if self._prelude is None or self._has_measured_an_accelerator:
+            return
+        request, policy = self.request, self.request.policy
+        if request.budget and (limits := Planning(request.budget, request.reserve or 0).limits):
+            policy = replace(policy, validate=limits)
+        self._prelude.read()
+        if peak := self._prelude.peak_bytes:
+            with suppress(BudgetError), self.reporting_failure():
+                Limits(policy).check_measured(peak, 0, "It came outside the training.")
+
+    @property
+    def _has_measured_an_accelerator(self) -> bool:
+        return bool(self._record and self._record.meter and self._record.meter.by_device.keys() - {"cpu"})
+
     def new_supervisor(self, *, is_loop: bool, several: Sequence[nn.Module] = ()) -> Supervisor:
         """With `several` models a plan waits for the first step to show them, which recomputes all."""
         self.finish()
@@ -66,7 +83,7 @@ class Watch:
 
     def new_record(self, policy: Policy | None) -> Record:
         publish = partial(self._exchange.write, self._exchange.new_name())
-        if self._record and self._record.meter and self._record.meter.by_device.keys() - {"cpu"}:
+        if self._has_measured_an_accelerator:
             self._prelude = None
         self._record = Record(policy or Policy(), publish, strict=self.request.strict)
         self._record.prelude = self._prelude

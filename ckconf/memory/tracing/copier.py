@@ -423,7 +423,8 @@ def _simple_copy(value: Any) -> Any:
 def _is_file_for_writing(value: Any) -> bool:
     """A plain or a compressed one, but no standard stream."""
     is_file = type(value).__module__ in ("_io", "bz2", "gzip", "lzma") and isinstance(value, io.IOBase)
-    return is_file and not value.readable() and value.fileno() > 2
+    is_log = is_file and (not value.readable() or str(getattr(value, "mode", "")).startswith(("a", "w")))
+    return is_log and value.fileno() > 2
 
 
 def is_table(cls: type) -> bool:

@@ -11,8 +11,9 @@ import logging
 import multiprocessing.queues
 import os
 import queue
+import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -23,6 +24,7 @@ from ckconf._torch.copying import archive_writer
 from ckconf.memory.tracing.namespaces import is_users
 from ckconf.memory.tracing.values import UnknownValueError
 
+_unlink = os.unlink  # as it is outside a trace
 _CHANGES = ("link", "mkdir", "remove", "rename", "replace", "rmdir", "symlink", "truncate", "unlink")
 # What these write is a cache or is temporary, and they read it again.
 _KEEP_CACHES = (
@@ -64,17 +66,36 @@ def diversions(
     for owner, name, instead in writers:
         yield owner, name, _diverted(getattr(owner, name), instead, is_traced)
     yield from _queue_guards(is_traced)
+    yield tempfile, "_mkstemp_inner", partial(_temporary, vars(tempfile)["_mkstemp_inner"], stack, is_traced)
+
+
+def _temporary(make: Callable[..., Any], stack: ExitStack, is_traced: Callable[[], bool], *args: Any) -> Any:
+    """The step can read its temporary file again. It would stay, since a rename or a removal is skipped."""
+
+    def remove(path: Any) -> None:
+        with suppress(OSError):
+            _unlink(path)
+
+    descriptor, path = make(*args)
+    if is_traced() and is_users(_caller_outside("tempfile")):
+        stack.callback(remove, path)
+    return descriptor, path
+
+
+def _caller_outside(*modules: str) -> str | None:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, *modules):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") if frame else None
 
 
 def _log_diversions(stack: ExitStack) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """The user's code will set up its logging again in the real step. A library remembers that it has."""
 
     def for_now(undo: Callable[..., None], change: Callable[..., None], logger: Any, hdlr: Any) -> None:
-        before, frame = list(logger.handlers), inspect.currentframe()
+        before = list(logger.handlers)
         change(logger, hdlr)
-        while frame and frame.f_globals.get("__name__") in (__name__, "logging", "logging.config"):
-            frame = frame.f_back
-        if logger.handlers != before and frame and is_users(frame.f_globals.get("__name__")):
+        if logger.handlers != before and is_users(_caller_outside("logging", "logging.config")):
             stack.callback(undo, logger, hdlr)
 
     def open_later(function: Callable[..., Any], handler: Any) -> Any:
