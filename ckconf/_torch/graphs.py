@@ -337,6 +337,12 @@ def custom_functions_in(traced: GraphModule) -> int:
     return sum(name in ("autograd_function_apply", "register_hook") for name in names)
 
 
+def traced_results(traced: GraphModule) -> list[torch.Tensor]:
+    """They have no values, but autograd has followed them."""
+    values = (node.meta.get("example_value") for node in traced.graph.output_node().all_input_nodes)
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
 def forward_nodes(joint: GraphModule) -> list[Node]:
     nodes = list(joint.graph.nodes)
     tagged = (place for place, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward")

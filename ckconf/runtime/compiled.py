@@ -1,7 +1,8 @@
 """One call of a wrapped module while torch.compile traces it. The compiler does the recomputing.
 
-Its graph is functional, so state changes once and needs no replay. The compiler guards on whatever
-this code reads, so it reads nothing that differs between blocks: they then share one compilation.
+Its graph is functional, so state changes once and needs no replay, and backward recomputes from a copy of
+the state as it was. The compiler guards on whatever this code reads, so it reads nothing that differs
+between blocks: they then share one compilation.
 """
 
 import warnings
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ckconf._torch.compiler import allow_side_effects_under_checkpoint, never_compiled, runs_while_tracing
+from ckconf._torch.saved_inputs import save_copies_of_changing_inputs
 from ckconf.errors import CkconfWarning
 from ckconf.graph.keep import KeepFilter
 from ckconf.graph.ops import facts_of
 from ckconf.runtime.modes import MODES
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.probe import SMALL_BYTES
 from ckconf.runtime.spec import KeptOps, RegionSpec
 
 _Keep = tuple[tuple[tuple[str, ...], int], ...]
@@ -68,10 +71,11 @@ def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwa
         allow_side_effects_under_checkpoint(False)
         return forward(*args, **kwargs)
 
+    save_copies_of_changing_inputs(SMALL_BYTES)
     allow_side_effects_under_checkpoint(True)
-    if spec.keep:
-        return checkpoint(run, use_reentrant=False, context_fn=partial(_selective_contexts, spec.keep))
-    return checkpoint(run, use_reentrant=False)
+    options: Any = {"context_fn": partial(_selective_contexts, spec.keep)} if spec.keep else {}
+    # A graph makes no such check. The keyword tells it from a plain checkpoint's in torch's cache on disk.
+    return checkpoint(run, use_reentrant=False, determinism_check="none", **options)
 
 
 @never_compiled

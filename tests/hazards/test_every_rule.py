@@ -9,6 +9,7 @@ from functools import cache
 from importlib.resources import files
 
 import pytest
+import torch
 
 import ckconf
 from benchmarks.harness import RULES, Places, Rule, judge, observe, observing, seed
@@ -165,6 +166,20 @@ def test_compiled_training_is_unchanged(name, key):
             name in REFUSED_WHEN_COMPILED or "refused" in allowed(name, rule)
         )
     assert_ends(verdict, "refused" if may_refuse else "exact")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["full", "selective"])
+@pytest.mark.parametrize(
+    "name", [name for name, make in CASES.items() if make.__module__.endswith((".buffers", ".weights"))]
+)
+def test_state_is_unchanged_in_a_model_that_the_user_compiles(name, key):
+    torch.compiler.reset()
+    expected, policy = plain(name), policy_for(name, built(name), RULES[key])
+    case = built(name)
+    ckconf.apply(case.model, policy)
+    case.model.compile(backend="aot_eager")
+    assert_ends(judge(expected, observing(case.model, step_of(case), case.steps), ROUNDING), "exact")
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torch._dynamo.utils import counters
 import ckconf
 from ckconf.errors import CkconfWarning
 from tests import zoo
+from tests.hazards.case import D, Does, mlp
 from tests.runtime.support import Block, Chain, allocations, held_by_forward, policy, train
 
 pytestmark = pytest.mark.slow
@@ -79,6 +80,84 @@ def test_inductor_gives_the_same_gradients(mode):
     train(torch.compile(model, fullgraph=True), x)
     train(plain, x)
     assert_same_state(model, plain)
+
+
+def centres(self, x):
+    centred = (x - self.state.T.mean(1)).tanh()
+    with torch.no_grad():
+        self.state.lerp_(centred.mean(0) + 1, 0.5)
+    return centred
+
+
+def counts(self, x):
+    self.state += 1
+    return (x + self.state).sin()
+
+
+def reads(self, x):
+    return (x - self.state.mean(0)).tanh()
+
+
+STATEFUL = {
+    "small buffer": lambda: Does(centres, state=torch.randn(2, D)),
+    "large buffer": lambda: Does(centres, state=torch.randn(4096, D)),
+    "weight": lambda: Does(centres, state=nn.Parameter(torch.randn(2, D))),
+    "counter": lambda: Does(counts, state=torch.zeros(())),
+    "spectral norm": lambda: nn.utils.spectral_norm(nn.Linear(D, D)),
+    "batch norm": lambda: nn.BatchNorm1d(D),
+}
+
+
+def assert_trains_as_plain(make, mode, backend, loss, calls=lambda model, x: model(x)):
+    plain, x = nn.Sequential(mlp(make())), torch.randn(6, D, requires_grad=True)
+    model = copy.deepcopy(plain)
+    ckconf.apply(model, {"rules": {"block": {"match": {"name": "0"}, "mode": mode}}})
+    for each, call in ((plain, calls), (model, torch.compile(calls, backend=backend, fullgraph=True))):
+        for _ in range(2):
+            loss(each, call, x).backward()
+    assert_same_state(model, plain)
+
+
+def once(model, call, x):
+    return call(model, x).square().sum()
+
+
+def twice(model, call, x):
+    return once(model, call, x) + once(model, call, x * 2)
+
+
+@pytest.mark.parametrize("loss", [once, twice])
+@pytest.mark.parametrize("mode", ["full", "selective"])
+@pytest.mark.parametrize("state", STATEFUL)
+def test_backward_recomputes_from_the_state_that_forward_read(state, mode, loss):
+    assert_trains_as_plain(STATEFUL[state], mode, "aot_eager", loss)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager_default_partitioner"])
+@pytest.mark.parametrize("state", ["large buffer", "counter", "spectral norm"])
+def test_and_does_so_with_other_backends(state, backend):
+    assert_trains_as_plain(STATEFUL[state], "full", backend, twice)
+
+
+def then_updates(model, x):
+    output = model(x)
+    model[0][1].state.add_(1)
+    return output
+
+
+def test_the_graph_may_update_a_buffer_after_the_region():
+    assert_trains_as_plain(
+        lambda: Does(reads, state=torch.randn(4096, D)), "full", "aot_eager", once, then_updates
+    )
+
+
+def test_a_small_buffer_may_be_updated_outside_the_graph_before_backward():
+    def loss(model, call, x):
+        value = once(model, call, x)
+        model[0][1].state.add_(1)
+        return value
+
+    assert_trains_as_plain(lambda: Does(reads, state=torch.randn(2, D)), "full", "aot_eager", loss)
 
 
 def test_a_region_with_a_graph_break_still_updates_its_state_once():

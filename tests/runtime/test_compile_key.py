@@ -387,6 +387,25 @@ def test_a_tensor_from_the_middle_retains_its_whole_gradient():
     assert "feeds another" in handle.notes[0]
 
 
+@pytest.mark.parametrize("rest", [lambda: nn.Linear(8, 8), lambda: nn.Flatten(1)], ids=["product", "view"])
+@pytest.mark.parametrize("first", [nn.Identity, nn.Tanh])
+def test_and_so_does_a_view(first, rest):
+    def block():
+        return nn.Sequential(first(), nn.Unflatten(1, (8, 8)), rest())
+
+    def gradient(model):
+        seen = []
+        model[0][1].register_forward_hook(lambda module, args, output: seen.append(output))
+        output = model(batch().requires_grad_())
+        seen[0].retain_grad()
+        (output.square().sum() + seen[0].sum()).backward()
+        return seen[0].grad
+
+    handle = compiled(model := stack(block, 1))
+    torch.testing.assert_close(gradient(model), gradient(stack(block, 1)))
+    assert "feeds another" in handle.notes[0]
+
+
 @functools.lru_cache
 def table():
     return torch.randn(WIDTH)

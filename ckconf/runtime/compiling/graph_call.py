@@ -57,6 +57,7 @@ class GraphCall:
     def compiling(self, traced: GraphModule) -> None:
         if custom_functions_in(traced) > self._own_functions:
             raise NotCompiled("it has a backward in Python, whose state a graph would read too early")
+        marking.refuse_views_that_feed_others(traced)
         self._is_compiling = True
         _say(f"compiling {self.region.label}, for it and the modules like it")
 

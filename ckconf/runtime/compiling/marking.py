@@ -8,6 +8,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ckconf._torch.autograd import nodes_since
+from ckconf._torch.estimating import is_view
 from ckconf._torch.graphs import (
     NotCompiled,
     bytes_of,
@@ -15,6 +17,7 @@ from ckconf._torch.graphs import (
     eager_op_of,
     forward_nodes,
     modules_around,
+    traced_results,
 )
 from ckconf._torch.opaque import own_ops
 from ckconf.graph.graph import Graph, Op, Save, Storage
@@ -25,6 +28,7 @@ from ckconf.graph.partition import partition
 aten = torch.ops.aten
 
 _KNOWN_OPS = ("aten::", "prims::", "inductor::", "ckconf::", "higher_order::flex_attention")
+_FEEDS = "one of its results feeds another, and a graph would hide that gradient"
 
 
 def mark_for_the_compilers_choice(joint: GraphModule) -> None:
@@ -77,7 +81,15 @@ def refuse_results_that_feed_others(joint: GraphModule) -> None:
         if not _is_length(node) and any(each in results or each in fed for each in node.all_input_nodes):
             fed.add(node)
     if results & fed:
-        raise NotCompiled("one of its results feeds another, and a graph would hide that gradient")
+        raise NotCompiled(_FEEDS)
+
+
+def refuse_views_that_feed_others(traced: GraphModule) -> None:
+    """Likewise. The compiler makes such a result anew after the graph has run, so it has no cotangent."""
+    results = [each for each in traced_results(traced) if each.grad_fn is not None]
+    behind = {following for node in nodes_since(0, results) for following, _ in node.next_functions}
+    if any(is_view(each) and each.grad_fn in behind for each in results):
+        raise NotCompiled(_FEEDS)
 
 
 def _mark_all(joint: GraphModule, held: Collection[Node]) -> None:
