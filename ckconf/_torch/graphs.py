@@ -47,6 +47,7 @@ _INDUCTOR = {
 _DONATED = "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs"
 # Older releases skip a cast to 16 bits and back in a CPU's kernels, whatever `emulate_precision_casts` says.
 _SKIPS_ROUNDING = "torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"
+_PRODUCTS = [getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")]
 _STEP_IN_A_PATH = re.compile(r"\w+")
 _MISSED = "ckconf found no graph"
 _numbers = itertools.count()
@@ -179,7 +180,9 @@ class _DrawsInOrder:
         return nodes
 
     def uuid(self) -> str:
-        return "ckconf: order, strides, rounding"  # all that torch's cache knows of `_backend`'s patches
+        return (
+            "ckconf: order, strides, rounding, frees"  # all that torch's cache knows of `_backend`'s patches
+        )
 
 
 def _draws(op: Any) -> bool:
@@ -250,6 +253,37 @@ def _makers_of_results(joint: GraphModule) -> list[Node]:
     return [maker for maker in makers if maker.op == "call_function"]
 
 
+@contextmanager
+def _tensors_freed_on_time() -> Iterator[None]:
+    """Stops three ways in which the compiler holds a tensor for longer than uncompiled code does.
+
+    - It fuses light ops that have a heavy one between them. Where one feeds the other element by element that
+      saves a tensor, but otherwise the earlier one's operands wait, or the later one's results come early.
+    - It joins a CPU's loops into one function, and frees nothing until the last has ended.
+    - It computes a repeated product once, and holds it until its last use.
+    """
+    with explained(COMPILED):
+        from torch._functorch import compile_utils
+        from torch._inductor.choices import InductorChoices
+        from torch._inductor.codegen.cpp import CppScheduling
+
+        can_fuse, never_merged = InductorChoices.can_fuse, [*compile_utils.rand_ops, *_PRODUCTS]
+
+    def can_fuse_in_place(scheduler: Any, one: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
+        if one.is_reduction() or not one.get_operation_names() & other.ancestors:
+            first, last = min(one.min_order, other.min_order), max(one.max_order, other.max_order)
+            if any(first < node.min_order < last and node.is_extern() for node in scheduler.nodes):
+                return False
+        return can_fuse(scheduler, one, other, *args, **kwargs)
+
+    with (
+        patch.object(InductorChoices, "can_fuse", staticmethod(can_fuse_in_place)),
+        patch.object(CppScheduling, "ready_to_flush", lambda _: True),
+        patch.object(compile_utils, "rand_ops", never_merged),
+    ):
+        yield
+
+
 @explained(COMPILED)
 def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     from torch._inductor import compile_fx, custom_graph_pass
@@ -269,6 +303,7 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
         fills_with_their_strides(),
         _draws_given_their_strides(),
         _results_kept_apart(),
+        _tensors_freed_on_time(),
         resampling_kept_whole(),
     ):
         patches = _INDUCTOR | {

@@ -204,3 +204,42 @@ def test_real_kernels_of_normalized_branches_are_within_the_estimate():
     estimate = ckconf.estimate(model, step, policy)
     ckconf.apply(model, policy)
     assert ckconf.measure(model, step).peak_bytes <= 1.02 * estimate.peak_bytes
+
+
+class Steps(torch.nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell(WIDTH, WIDTH)
+
+    def forward(self, x):
+        state = None
+        for _ in range(4):
+            state = self.cell(x, state)
+        return state[0] if isinstance(state, tuple) else state
+
+
+class Residuals(torch.nn.ModuleList):
+    def __init__(self):
+        nn = torch.nn
+        super().__init__(
+            nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.SiLU()) for _ in range(3)
+        )
+
+    def forward(self, x):
+        for layer in self:
+            x = x + layer(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    "block",
+    [lambda: Steps(torch.nn.GRUCell), lambda: Steps(torch.nn.LSTMCell), Residuals, Attention],
+    ids=["gru", "lstm", "residuals", "attention"],
+)
+def test_real_kernels_free_tensors_in_time_for_the_estimate(block):
+    plain, model = (stack(block, 2) for _ in range(2))
+    step, policy = step_of(), {"rules": {"all": rule()}}
+    estimate = ckconf.estimate(model, step, policy)
+    ckconf.apply(model, policy)
+    assert ckconf.measure(model, step).peak_bytes <= 1.01 * estimate.peak_bytes
+    torch.testing.assert_close(run(model, 1024), run(plain, 1024))
