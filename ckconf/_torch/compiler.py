@@ -112,11 +112,21 @@ def is_allowed_in_graph(kind: type) -> bool:
     return bool(private_or("torch._dynamo.trace_rules.is_callable_allowed", lambda _: True)(kind))
 
 
+def _tracer() -> Any:
+    return private_or("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()
+
+
+@runs_while_tracing
+def backend_is_eager() -> bool:
+    """That one runs a checkpoint's code again as it is, with its writes."""
+    backend = getattr(getattr(_tracer(), "output", None), "compiler_fn", None)
+    return getattr(backend, "__name__", "") == "eager"
+
+
 @runs_while_tracing
 def refuse_under_fullgraph(message: str) -> None:
     """For traced code that is about to break the graph."""
-    tracer = private_or("torch._dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()
-    if getattr(tracer, "one_graph", False):
+    if getattr(_tracer(), "one_graph", False):
         raise _refusal(private_or("torch._dynamo.exc.Unsupported", RuntimeError), message)
 
 

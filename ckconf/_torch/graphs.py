@@ -47,7 +47,6 @@ _INDUCTOR = {
 _DONATED = "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs"
 # Older releases skip a cast to 16 bits and back in a CPU's kernels, whatever `emulate_precision_casts` says.
 _SKIPS_ROUNDING = "torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"
-_PRODUCTS = [getattr(torch.ops.aten, name) for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")]
 _STEP_IN_A_PATH = re.compile(r"\w+")
 _MISSED = "ckconf found no graph"
 _numbers = itertools.count()
@@ -255,19 +254,17 @@ def _makers_of_results(joint: GraphModule) -> list[Node]:
 
 @contextmanager
 def _tensors_freed_on_time() -> Iterator[None]:
-    """Stops three ways in which the compiler holds a tensor for longer than uncompiled code does.
+    """Stops two ways in which the compiler holds a tensor for longer than uncompiled code does.
 
     - It fuses light ops that have a heavy one between them. Where one feeds the other element by element that
       saves a tensor, but otherwise the earlier one's operands wait, or the later one's results come early.
     - It joins a CPU's loops into one function, and frees nothing until the last has ended.
-    - It computes a repeated product once, and holds it until its last use.
     """
     with explained(COMPILED):
-        from torch._functorch import compile_utils
         from torch._inductor.choices import InductorChoices
         from torch._inductor.codegen.cpp import CppScheduling
 
-        can_fuse, never_merged = InductorChoices.can_fuse, [*compile_utils.rand_ops, *_PRODUCTS]
+        can_fuse = InductorChoices.can_fuse
 
     def can_fuse_in_place(scheduler: Any, one: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
         if one.is_reduction() or not one.get_operation_names() & other.ancestors:
@@ -279,7 +276,6 @@ def _tensors_freed_on_time() -> Iterator[None]:
     with (
         patch.object(InductorChoices, "can_fuse", staticmethod(can_fuse_in_place)),
         patch.object(CppScheduling, "ready_to_flush", lambda _: True),
-        patch.object(compile_utils, "rand_ops", never_merged),
     ):
         yield
 

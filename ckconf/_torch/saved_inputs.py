@@ -29,6 +29,7 @@ def save_copies_of_changing_inputs(small_bytes: int) -> None:
 
 
 @cache
+@explained(COMPILED)
 def _intercept_partitions() -> None:
     """The backend is the user's. Whichever partitioner it has ends by calling this function."""
     from torch._functorch import partitioners

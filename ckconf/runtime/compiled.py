@@ -12,7 +12,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from ckconf._torch.compiler import allow_side_effects_under_checkpoint, never_compiled, runs_while_tracing
+from ckconf._torch.compiler import (
+    allow_side_effects_under_checkpoint,
+    backend_is_eager,
+    never_compiled,
+    runs_while_tracing,
+)
 from ckconf._torch.saved_inputs import save_copies_of_changing_inputs
 from ckconf.errors import CkconfWarning
 from ckconf.graph.keep import KeepFilter
@@ -64,6 +69,9 @@ def trace_region(spec: CompiledSpec, forward: Callable[..., Any], args: Any, kwa
     if spec.caveat:
         _warn(spec.caveat)
     if not spec.recomputes:
+        return forward(*args, **kwargs)
+    if backend_is_eager():
+        _warn('under `backend="eager"` regions save no memory, as it would repeat writes. Use "aot_eager".')
         return forward(*args, **kwargs)
 
     # Closed over, so that a keyword of the model's cannot be taken for one of checkpoint's.

@@ -231,6 +231,7 @@ class Residuals(torch.nn.ModuleList):
         return x
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older compilers keep more results of light ops")
 @pytest.mark.parametrize(
     "block",
     [lambda: Steps(torch.nn.GRUCell), lambda: Steps(torch.nn.LSTMCell), Residuals, Attention],

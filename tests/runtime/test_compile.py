@@ -139,6 +139,11 @@ def test_and_does_so_with_other_backends(state, backend):
     assert_trains_as_plain(STATEFUL[state], "full", backend, twice)
 
 
+def test_the_eager_backend_updates_state_once_and_says_that_it_saves_nothing():
+    with pytest.warns(CkconfWarning, match="save no memory"):
+        assert_trains_as_plain(STATEFUL["small buffer"], "full", "eager", twice)
+
+
 def then_updates(model, x):
     output = model(x)
     model[0][1].state.add_(1)
