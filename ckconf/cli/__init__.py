@@ -1,6 +1,5 @@
 """The `ckconf` command. Each verb imports only what it needs: `check` must not wait for torch."""
 
-import atexit
 import difflib
 import gc
 import io
@@ -85,7 +84,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _spare_the_collector() -> None:
     """Walking the libraries' objects takes seconds, and with no real step there is little to free."""
     gc.set_threshold(50_000, 20, 100)
-    atexit.register(gc.freeze)
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from tests.cli.conftest import python
+
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
@@ -89,3 +91,11 @@ def test_a_vision_tower_runs_only_with_images(sized, config):
     assert any("never ran" in line for line in without["advice"])
     assert not any("never ran" in line for line in given["advice"])
     assert given["flops"] > without["flops"]
+
+
+@pytest.mark.slow
+def test_the_command_ends_with_no_word_from_the_libraries(tmp_path):
+    transformers.LlamaConfig(**TEXT).save_pretrained(tmp_path)
+    job = ("model=hf", f"model.name={tmp_path}", "model.pretrained=false", "model.lora.r=2", "ckpt=full")
+    result = python("-m", "ckconf", "estimate", *job, cwd=tmp_path)
+    assert result.status == 0 and all(line.startswith("ckconf: ") for line in result.err.splitlines())
