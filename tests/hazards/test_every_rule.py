@@ -174,12 +174,18 @@ def test_compiled_training_is_unchanged(name, key):
     "name", [name for name, make in CASES.items() if make.__module__.endswith((".buffers", ".weights"))]
 )
 def test_state_is_unchanged_in_a_model_that_the_user_compiles(name, key):
-    torch.compiler.reset()
-    expected, policy = plain(name), policy_for(name, built(name), RULES[key])
-    case = built(name)
-    ckconf.apply(case.model, policy)
-    case.model.compile(backend="aot_eager")
-    assert_ends(judge(expected, observing(case.model, step_of(case), case.steps), ROUNDING), "exact")
+    def verdict_under(policy):
+        torch.compiler.reset()
+        expected, case = plain(name), built(name)
+        if policy:
+            ckconf.apply(case.model, policy)
+        case.model.compile(backend="aot_eager")
+        return judge(expected, observing(case.model, step_of(case), case.steps), ROUNDING)
+
+    verdict = verdict_under(policy_for(name, built(name), RULES[key]))
+    if verdict.kind == "wrong" and verdict_under(None).kind == "wrong":
+        pytest.skip("this release of torch compiles it wrongly without ckconf too")
+    assert_ends(verdict, "exact")
 
 
 @pytest.mark.parametrize(
