@@ -100,8 +100,8 @@ def _smaller_batch(step: Step, share: float) -> Change | None:
     given = batch_size_of(step.batch) or 1
     size = max(each for each in range(1, max(min(int(given * share), given // 2), 1) + 1) if not given % each)
     settings = {"data.batch_size": size, "train.accumulate": step.accumulate * given // size}
-    # In words only the factor, since a trainer's step need not say how many batches it has.
-    words = f"batches of {size} ({given // size} times as many to a step)"
+    # In words only the factor: a trainer need not say how many batches it has, and DPO doubles their rows.
+    words = f"1/{given // size} of the batch size at {given // size} times the accumulation"
     return Change(words, settings) if given > 1 else None
 
 

@@ -45,6 +45,13 @@ class CallLoss:
     modules: Sequence[nn.Module]
     as_cross_entropy: bool = False
 
+    @property
+    def remedy(self) -> str:
+        is_in_doubt = torch.is_grad_enabled() and not any(each.training for each in self.modules)
+        return (
+            " The model is in eval mode. If no backward follows, call it under torch.no_grad()." * is_in_doubt
+        )
+
     def __call__(self, model: nn.Module, calls: Sequence[Arguments]) -> Any:
         losses: list[torch.Tensor] = []
         fed: list[Any] = []

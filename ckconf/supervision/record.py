@@ -22,6 +22,7 @@ from ckconf.supervision.prelude import Prelude
 
 _FIXED = ("parameters", "optimizer state")
 _RAN_OUT = "the device ran out of memory, so the run is not known to fit."
+_GRADIENTS_OFF = " This is with gradients off, in evaluation or generation: give that a smaller batch."
 _MARGIN = 1.25  # on a bound for a larger batch, which may fragment the allocator's cache otherwise
 
 
@@ -121,11 +122,10 @@ class Record:
         try:
             self.limits(forecast).check_estimate(forecast.estimate, lambda _: forecast.on_card, advise)
         except BudgetError as error:
-            if forecast.gradients:
+            if forecast.gradients and not forecast.remedy:
                 raise
             raise BudgetError(
-                f"{error} This is with gradients off, in evaluation or generation: give that a smaller batch."
-                f"{forecast.remedy}"
+                f"{error}{'' if forecast.gradients else _GRADIENTS_OFF}{forecast.remedy}"
             ) from None
 
     def check_evaluation(self) -> None:

@@ -304,7 +304,7 @@ class Supervisor:
             if (moment := (self._steps, len(self.training.optimizers))) != self._state[0]:
                 self._state = moment, self.training.optimizer_bytes
             idle_bytes += self._state[1]
-        elif self._steps and not self.training.is_own:
+        elif step.gradients and not self.training.is_own:
             idle_bytes += self.training.idle_state_bytes(step)
         return Extents.of(step, idle_bytes, 0 if self.training.is_own else self.training.setup(step))
 

@@ -86,12 +86,11 @@ class Training:
         return sum(held_storages(states, None, [self.device]).values())
 
     def idle_state_bytes(self, step: Step) -> int:
-        """Of the optimizers' state for the models' weights that the step does not train."""
-        called = step.loss.modules if isinstance(step.loss, CallLoss) else self.models
+        """Of the optimizers' state for weights that the step does not train, such as an earlier stage's."""
+        called = step.loss.modules if isinstance(step.loss, CallLoss) else [*self.models, *self.traced_others]
         trained = {id(each) for each in nn.ModuleList(called).parameters() if each.requires_grad}
-        idle = [each for each in nn.ModuleList(self.models).parameters() if id(each) not in trained]
-        optimizers = with_state(self.optimizers)
-        states = [each.state[weight] for each in optimizers for weight in idle if weight in each.state]
+        entries = (entry for each in with_state(self.optimizers) for entry in each.state.items())
+        states = [state for weight, state in entries if id(weight) not in trained]
         return sum(held_storages(states, None, [self.device]).values())
 
     def setup(self, step: Step) -> int:

@@ -642,10 +642,28 @@ def test_a_loops_plan_has_room_for_the_output_that_the_loop_holds():
 def test_advice_for_a_loop_keeps_the_examples_of_a_step():
     model = network()
     supervised([model], [torch.optim.SGD(model.parameters())], "full", budget="12MiB")
-    with pytest.raises(ckconf.BudgetError, match="times as many") as caught:
+    with pytest.raises(ckconf.BudgetError, match="times the accumulation") as caught:
         model(torch.ones(8192, 64))
-    size, factor = re.search(r"batches of (\d+) \((\d+) times", str(caught.value)).groups()
-    assert int(size) * int(factor) == 8192
+    share, factor = re.search(r"1/(\d+) of the batch size at (\d+) times", str(caught.value)).groups()
+    step = ckconf.Step(torch.ones(8192 // int(share), 64), lambda m, x: m(x).mean(), accumulate=2)
+    assert share == factor and allocator_peak(network(), step, "full") <= 12 * 2**20
+
+
+def test_an_evaluation_with_gradients_on_is_told_so():
+    model = network().eval()
+    supervised([model], [torch.optim.SGD(model.parameters())], budget="8MiB")
+    with pytest.raises(ckconf.BudgetError, match=r"eval mode.*no_grad"):
+        model(torch.ones(8192, 64))
+
+
+def test_the_optimizer_state_of_an_earlier_stage_is_counted_before_the_step():
+    earlier, model = network(256), network(8)
+    old, new = torch.optim.Adam(earlier.parameters()), torch.optim.SGD(model.parameters())
+    earlier(torch.ones(256)).sum().backward()
+    old.step()
+    supervised([model], [old, new], budget=2 * weight_bytes(earlier) + 2**20)
+    with pytest.raises(ckconf.BudgetError, match="estimated peak"):
+        model(torch.ones(2048, 8))  # which takes about 3 MiB
 
 
 def test_a_loss_that_cannot_be_traced_is_measured_from_its_start():
