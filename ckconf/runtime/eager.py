@@ -42,13 +42,9 @@ from ckconf.runtime.undo import interruptible
 
 # Code that has one of these may end by undoing what no snapshot would.
 _CLEANING_UP = (
-    *("wait_stream", "wait_event", "synchronize", "setstate", "set_state", "__exit__"),
-    *(
-        "use_deterministic_algorithms",
-        "set_deterministic_debug_mode",
-        "set_num_threads",
-        "set_flush_denormal",
-    ),
+    *("wait_stream", "wait_event", "synchronize", "setstate", "set_state", "__exit__", "data"),
+    *("use_deterministic_algorithms", "set_deterministic_debug_mode", "set_float32_matmul_precision"),
+    *("set_num_threads", "set_flush_denormal", "backends", "cudnn", "allow_tf32"),
     *("register_module_forward_hook", "register_module_forward_pre_hook"),
 )
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.hazards.case import Case, D, Net, case, data, mlp, numbered
+from tests.hazards.case import Case, D, Does, Net, case, data, mlp, numbered
 
 TOKENS, CLASSES = 14, 64  # the weight has 512 elements, whose bits sum to the same when all are halved
 LABELS = torch.arange(TOKENS) * 5 % CLASSES
@@ -323,3 +323,26 @@ class DoubleInPlace(torch.autograd.Function):
 @case
 def logits_changed_in_place_by_a_function():
     return on_the_head(cross_entropy_after(DoubleInPlace.apply), "it must return the tensor that it marked")
+
+
+class Penalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 0.01 * ctx.saved_tensors[0]
+
+
+@case
+def head_whose_backward_adds_a_penalty():
+    def step(model, number):
+        loss = F.cross_entropy(logits_of(model)[:-4], LABELS[4:])
+        loss.backward()
+        return loss
+
+    found = on_the_head(step, "rows that the loss leaves out get a gradient too")
+    found.model.head = Does(lambda self, x: Penalised.apply(self.linear(x)), linear=found.model.head)
+    return found

@@ -216,3 +216,28 @@ def parameter_made_in_a_later_step():
 
     layer = Does(gated, gate=None, is_gated=False)
     return Case(Net(mlp(layer)), "block", numbered(step), "a replay makes a second one", steps=5)
+
+
+def quantised_for_its_last_op(assign, note):
+    def quantised(self, x):
+        exact = self.weight.data.clone()
+        assign(self.weight, (exact * 2).round() / 2)
+        x = x @ self.weight.t()
+        assign(self.weight, exact)
+        return x
+
+    block = nn.Sequential(nn.Linear(D, D), nn.Tanh(), Does(quantised, weight=weight(D, D)))
+    return Case(Net(block), "block", plain_step, note)
+
+
+@case
+def weight_put_back_after_the_last_save():
+    def assign(parameter, values):
+        parameter.data = values
+
+    return quantised_for_its_last_op(assign, "a replay that stopped early would leave it quantised")
+
+
+@case
+def weight_copied_back_after_the_last_save():
+    return quantised_for_its_last_op(lambda parameter, values: parameter.data.copy_(values), "likewise")

@@ -192,6 +192,8 @@ class Frame(Packer):
     def pack(self, tensor: Tensor) -> Held:
         place = self._count
         self._count += 1
+        if not self._is_sampled and self._has_other_data(tensor):
+            self.mode.may_stop_early = False  # forward has yet to put the weight's own back
         if (
             (type(tensor) is nn.Parameter and not self.snapshot.weights_swap)
             or (storage := storage_of(tensor)) in self.snapshot.state_storages
@@ -221,6 +223,11 @@ class Frame(Packer):
         elif not (self.snapshot.has_values or self.in_replay):
             note_unchecked_save(self, tensor)
         return saved
+
+    def _has_other_data(self, tensor: Tensor) -> bool:
+        if self.snapshot.weights_swap or not is_parameter(tensor) or (storage := storage_of(tensor)) is None:
+            return False
+        return storage not in self.snapshot.state_storages and id(tensor) not in self._held_inputs
 
     def skip(self, tensor: Tensor) -> None:
         self._count += 1

@@ -77,6 +77,8 @@ class ChunkedLoss(Mode):
             function = linear or self._study.row_function(row_call, min(size, rows))
             if function.strides is not None:
                 raise Untileable("its result is transposed")
+            if function.has_users_backward:  # it would be given the gradient in parts, and only of some rows
+                raise Untileable("it has a backward of its own, which need not be linear in the gradient")
         except LazyParameters:
             pass
         except Untileable as error:

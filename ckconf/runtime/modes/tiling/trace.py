@@ -14,7 +14,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ckconf._torch.autograd import hooks_of_node, node_number, output_layouts_of, saved_tensor_hooks
+from ckconf._torch.autograd import (
+    function_class_of,
+    hooks_of_node,
+    node_number,
+    output_layouts_of,
+    saved_tensor_hooks,
+)
 from ckconf._torch.ops import without_function_modes
 from ckconf._torch.settings import remove_function_modes
 from ckconf._torch.tensors import version_of
@@ -28,6 +34,7 @@ from ckconf.runtime.modes.tiling.gradients import needs_loss_scale
 from ckconf.runtime.modes.tiling.opaque import KernelTrial
 from ckconf.runtime.modes.tiling.row_tracker import RowMatmul, RowTracker
 from ckconf.runtime.modes.tiling.rows import counted, row_count
+from ckconf.runtime.replay.code import is_own_module
 from ckconf.runtime.replay.randomness import SharedDraws
 from ckconf.runtime.saved.holding import Packer
 from ckconf.runtime.tensors import alias, is_gapless, is_strided, memory_of, storage_of, tensors_in
@@ -56,6 +63,7 @@ class RowFunction:
     strides: tuple[int, ...] | None = None  # of the result, unless that is contiguous
     saves_input: bool = False  # so autograd itself would refuse a write to that
     has_custom_backward: bool = False  # with gradients of its own making
+    has_users_backward: bool = False  # such a one, in the program's own code
     needs_loss_scale: bool = False  # a gradient passes through float16 on its way
     dropouts: tuple[Dropout, ...] = ()
     unread: Mapping[int, RowMatmul] = field(
@@ -179,7 +187,8 @@ class _Trace:
         self._call, self._leading, self._mode = call, leading, OnBlanks()
         self._trial, self._thread = trial, threading.current_thread()
         self._tracker: RowTracker | None = None
-        self._has_custom_backward = self._needs_loss_scale = False
+        self._needs_loss_scale = False
+        self._custom_functions: list[type] = []
         self._backward_functions: list[Hashable] = []  # with the values of scalars, which ops do not show
         self._packed: list[Tensor] = []  # those of a detached branch too, which a tile's sample compares
         self._stand_ins: list[weakref.ref[Tensor]] = []
@@ -283,7 +292,8 @@ class _Trace:
         )
         function.saves_input = all(tensor.untyped_storage() in self._saved for tensor in rows)
         function.dropouts, function.transcript = tuple(masks.met), transcript.entries
-        function.has_custom_backward = self._has_custom_backward
+        function.has_custom_backward = bool(self._custom_functions)
+        function.has_users_backward = any(is_own_module(each.__module__) for each in self._custom_functions)
         function.needs_loss_scale = self._needs_loss_scale
         return function
 
@@ -336,7 +346,7 @@ class _Trace:
                     self._trace_backward(node, tracker)
                     if before.assignments() != []:
                         raise Untileable("a custom backward changes its state, and each tile's would")
-                    self._has_custom_backward = True
+                    self._custom_functions.append(function_class_of(node))
                 if may_have_hooks and hooks_of_node(node):
                     raise Untileable("it watches a gradient, and would be given each tile's")
         if -1 in reached:
