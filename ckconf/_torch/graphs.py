@@ -1,7 +1,6 @@
 """Compiling a function with torch's compiler, under a partition that ckconf chooses."""
 
 import itertools
-import operator
 import os
 import re
 import threading
@@ -16,9 +15,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ckconf._torch.failures import is_out_of_memory
+from ckconf._torch.inductor import eager_op_of, like_eager
 from ckconf._torch.missing import COMPILED, explained, private_or
-from ckconf._torch.opaque import fill_of, fills_with_their_strides, own_ops
-from ckconf._torch.resampling import resampling_kept_whole
 
 MOST_GRAPHS = 8  # of one `Compilation`
 
@@ -35,18 +33,7 @@ _AUTOGRAD = {
     "activation_memory_budget": 1.0,
     "backward_pass_autocast": "off",  # as trainers call it
 }
-_INDUCTOR = {
-    "fallback_random": True,  # eager's random numbers
-    # Else backward compares a rounded maximum with operands that are not rounded, and finds none equal.
-    "emulate_precision_casts": True,
-    "pattern_matcher": False,  # it would swap in attention kernels that draw other masks
-    "layout_optimization": False,  # eager's strides, on which a mask and the next module depend
-    "reorder_for_locality": False,  # which would move random ops too
-    "triton.cudagraphs": False,
-}
 _DONATED = "torch._functorch._aot_autograd.graph_compile.collect_bw_donated_buffer_idxs"
-# Older releases skip a cast to 16 bits and back in a CPU's kernels, whatever `emulate_precision_casts` says.
-_SKIPS_ROUNDING = "torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"
 _STEP_IN_A_PATH = re.compile(r"\w+")
 _MISSED = "ckconf found no graph"
 _numbers = itertools.count()
@@ -163,131 +150,11 @@ class _Partitioner:
         return "ckconf"  # the cache that is left on has the graphs as they are after the partition
 
 
-class _DrawsInOrder:
-    """Inductor would move a random op that no other depends on, and so give each the other's numbers."""
-
-    @explained(COMPILED)
-    def __call__(self, nodes: list[Any]) -> list[Any]:
-        from torch._inductor.dependencies import WeakDep
-
-        draws = [node for node in nodes if _draws(getattr(node.node, "op_overload", None))]
-        for earlier, later in itertools.pairwise(draws):
-            names = (next(iter(each.get_buffer_names())) for each in (earlier, later))
-            later.add_fake_dep(WeakDep(next(names), next(names), is_fake=True))
-        if len(draws) > 1:
-            draws[0].scheduler.compute_ancestors()
-        return nodes
-
-    def uuid(self) -> str:
-        return (
-            "ckconf: order, strides, rounding, frees"  # all that torch's cache knows of `_backend`'s patches
-        )
-
-
-def _draws(op: Any) -> bool:
-    is_repeated = getattr(op, "__name__", "") == "run_and_save_rng_state"
-    return is_repeated or torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-
-
-@explained(COMPILED)
-def _draws_given_their_strides() -> Any:
-    """Inductor would lay out a random op's operand as suits it, and differently in forward and backward."""
-    from torch._inductor.graph import GraphLowering
-    from torch._inductor.lowering import constrain_to_fx_strides
-
-    lower = GraphLowering.call_function
-
-    def constrained(graph: Any, op: Any, args: Any, kwargs: Any) -> Any:
-        is_repeated = getattr(op, "__name__", "").endswith("_rng_state")
-        inner = next((each for each in args if is_repeated and _draws(each)), op)
-        # Attention's masks follow no strides, and its bias must stay broadcast.
-        if _draws(inner) and "attention" not in str(inner) and graph.current_node.target is op:
-            args, _ = constrain_to_fx_strides(graph.current_node, *args)
-        return lower(graph, op, args, kwargs)
-
-    return patch.object(GraphLowering, "call_function", constrained)
-
-
-@explained(COMPILED)
-def _results_kept_apart() -> Any:
-    """Inductor drops a `clone` or a `* 1.0`, and the result would then be another one, or a saved tensor.
-
-    So each result's memory is copied by an op that it cannot drop, which stays only if it has dropped one.
-    """
-    from torch._inductor import compile_fx
-
-    name, copy = "_recursive_joint_graph_passes", own_ops().copy.default
-    simplify = getattr(compile_fx, name)
-
-    def simplified(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        for maker in _makers_of_results(joint):
-            with joint.graph.inserting_after(maker):
-                node = joint.graph.call_function(copy, (maker,))
-            node.meta = maker.meta | {"ckconf_copies": maker.name}
-            maker.replace_all_uses_with(node, partial(operator.is_not, node))
-        with patch.object(compile_fx, name, simplify):  # it calls itself for the graphs inside
-            joint = simplify(joint, *args, **kwargs) or joint
-        for node in joint.graph.find_nodes(op="call_function", target=copy):
-            (source,) = node.all_input_nodes
-            if node.meta.get("ckconf_copies") == source.name:
-                node.replace_all_uses_with(source)
-                joint.graph.erase_node(node)
-        joint.recompile()
-        return joint
-
-    return patch.object(compile_fx, name, simplified)
-
-
-def _makers_of_results(joint: GraphModule) -> list[Node]:
-    """The nodes that allocate what forward returns, or returns views of."""
-    first: dict[Any, Node] = {}
-    makers: dict[Node, None] = {}
-    results = set(joint.graph.output_node().all_input_nodes)
-    for node in joint.graph.nodes:
-        value = node.meta.get("val")
-        if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            maker = first.setdefault(value.untyped_storage(), node)
-            if node in results and "backward" not in maker.meta.get("partitioner_tag", ""):
-                makers[maker] = None
-    return [maker for maker in makers if maker.op == "call_function"]
-
-
-@contextmanager
-def _tensors_freed_on_time() -> Iterator[None]:
-    """Stops two ways in which the compiler holds a tensor for longer than uncompiled code does.
-
-    - It fuses light ops that have a heavy one between them. Where one feeds the other element by element that
-      saves a tensor, but otherwise the earlier one's operands wait, or the later one's results come early.
-    - It joins a CPU's loops into one function, and frees nothing until the last has ended.
-    """
-    with explained(COMPILED):
-        from torch._inductor.choices import InductorChoices
-        from torch._inductor.codegen.cpp import CppScheduling
-
-        can_fuse = InductorChoices.can_fuse
-
-    def can_fuse_in_place(scheduler: Any, one: Any, other: Any, *args: Any, **kwargs: Any) -> bool:
-        if one.is_reduction() or not one.get_operation_names() & other.ancestors:
-            first, last = min(one.min_order, other.min_order), max(one.max_order, other.max_order)
-            if any(first < node.min_order < last and node.is_extern() for node in scheduler.nodes):
-                return False
-        return can_fuse(scheduler, one, other, *args, **kwargs)
-
-    with (
-        patch.object(InductorChoices, "can_fuse", staticmethod(can_fuse_in_place)),
-        patch.object(CppScheduling, "ready_to_flush", lambda _: True),
-    ):
-        yield
-
-
 @explained(COMPILED)
 def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     from torch._inductor import compile_fx, custom_graph_pass
 
     custom_graph_pass.CustomPartitionerFn.register(_Partitioner)
-    getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass).register(
-        _DrawsInOrder
-    )
     _refuse_frozen_draws()
     _thread.observer.compiling(traced)
     graph = _thread.graph = CompiledGraph()
@@ -295,17 +162,9 @@ def _backend(traced: GraphModule, examples: list[Any]) -> Callable[..., Any]:
     with (
         torch._functorch.config.patch(_AUTOGRAD),
         patch(_DONATED, lambda *_: []),
-        patch(_SKIPS_ROUNDING, lambda *_: None, create=True),
-        fills_with_their_strides(),
-        _draws_given_their_strides(),
-        _results_kept_apart(),
-        _tensors_freed_on_time(),
-        resampling_kept_whole(),
+        like_eager() as settings,
     ):
-        patches = _INDUCTOR | {
-            "custom_partitioner_fn": _Partitioner(),
-            "_pre_fusion_custom_pass": _DrawsInOrder(),
-        }
+        patches = settings | {"custom_partitioner_fn": _Partitioner()}
         graph.run = compile_fx.compile_fx(traced, examples, config_patches=patches)  # type: ignore[assignment]
     return partial(_run_graph, graph)
 
@@ -378,11 +237,6 @@ def forward_nodes(joint: GraphModule) -> list[Node]:
     nodes = list(joint.graph.nodes)
     tagged = (place for place, node in enumerate(nodes) if node.meta.get("partitioner_tag") == "is_forward")
     return [node for node in nodes[: max(tagged, default=-1) + 1] if node.op == "call_function"]
-
-
-def eager_op_of(node: Node) -> tuple[Any, Any]:
-    """The op that the compiler has broken up into this node and others, and a number for its call."""
-    return fill_of(node) or node.meta.get("original_aten", node.target), node.meta.get("seq_nr")
 
 
 def modules_around(node: Node) -> set[str]:

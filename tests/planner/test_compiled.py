@@ -1,5 +1,7 @@
 """Estimates and plans for compiled regions, against the allocator."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -204,6 +206,25 @@ def test_real_kernels_of_normalized_branches_are_within_the_estimate():
     estimate = ckconf.estimate(model, step, policy)
     ckconf.apply(model, policy)
     assert ckconf.measure(model, step).peak_bytes <= 1.02 * estimate.peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("layers", "dtype"),
+    [
+        ([torch.nn.LayerNorm(256), torch.nn.SiLU()], torch.float32),
+        ([torch.nn.LayerNorm(256), torch.nn.GELU()], torch.bfloat16),
+        ([torch.nn.BatchNorm1d(256), torch.nn.SiLU()], torch.bfloat16),
+        ([torch.nn.Softmax(-1)], torch.bfloat16),
+    ],
+)
+def test_real_kernels_of_norms_and_activations_hold_no_more_than_uncompiled_code(layers, dtype):
+    block = torch.nn.Sequential(torch.nn.Linear(32, 256), *layers, torch.nn.Linear(256, 32))
+    plain, model = (stack(lambda: deepcopy(block), 1).to(dtype) for _ in range(2))
+    ckconf.apply(plain, {"rules": {"all": rule() | {"compile": False}}})
+    ckconf.apply(model, {"rules": {"all": rule()}})
+    for rows in (2048, 3072):  # the second graph is for all lengths
+        step = ckconf.Step(torch.randn(rows, 32, dtype=dtype), lambda model, x: model(x).mean())
+        assert ckconf.measure(model, step).peak_bytes <= 1.02 * ckconf.measure(plain, step).peak_bytes
 
 
 class Steps(torch.nn.Module):

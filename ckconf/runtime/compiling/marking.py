@@ -14,11 +14,11 @@ from ckconf._torch.graphs import (
     NotCompiled,
     bytes_of,
     cotangents_of,
-    eager_op_of,
     forward_nodes,
     modules_around,
     traced_results,
 )
+from ckconf._torch.inductor import eager_op_of
 from ckconf._torch.opaque import own_ops
 from ckconf.graph.graph import Graph, Op, Save, Storage
 from ckconf.graph.keep import KeepFilter

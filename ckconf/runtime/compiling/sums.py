@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ckconf._torch.graphs import eager_op_of, forward_nodes
+from ckconf._torch.graphs import forward_nodes
+from ckconf._torch.inductor import eager_op_of
 from ckconf._torch.opaque import own_ops
 from ckconf.graph.ops import facts_of
 
