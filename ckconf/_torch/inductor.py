@@ -31,7 +31,8 @@ _SKIPS_ROUNDING = "torch._inductor.codegen.cpp.CppKernel.cache_dtype_convert"
 @contextmanager
 def like_eager() -> Iterator[dict[str, Any]]:
     """Applies the patches, and yields the settings of Inductor that go with them."""
-    from torch._inductor import custom_graph_pass
+    with explained(COMPILED):
+        from torch._inductor import custom_graph_pass
 
     getattr(custom_graph_pass, "CustomSchedulerPass", custom_graph_pass.CustomGraphPass).register(
         _DrawsInOrder
@@ -70,7 +71,7 @@ class _DrawsInOrder:
 
     def uuid(self) -> str:
         # All that torch's cache knows of this file's patches.
-        return "ckconf: order, strides, rounding, frees, stores"
+        return "ckconf: order, strides, rounding, frees, intermediates"
 
 
 def _draws(op: Any) -> bool:
@@ -202,7 +203,7 @@ def _intermediates_not_stored() -> Iterator[None]:
                 or is_smaller(box, *convert_shape_to_inductor([result.numel()]))  # it is being broadcast
             ):
                 return rule(box, *args, **kwargs)
-            if any(eager_op_of(user) == eager_op_of(node) for user in node.users):
+            if _is_inside_an_op(node):
                 return False
             with patch.object(StorageBox, "num_reads", large_operands):
                 return rule(box, *args, **kwargs)
@@ -211,3 +212,11 @@ def _intermediates_not_stored() -> Iterator[None]:
 
     with patch.multiple(StorageBox, **{name: narrowed(rule) for name, rule in rules.items()}):
         yield
+
+
+def _is_inside_an_op(node: Node) -> bool:
+    """Whether a later part of the same eager op uses it. By name, as older releases note a copy of the op."""
+    call = eager_op_of(node)
+    return str(node.target) != str(call[0]) and any(
+        str(eager_op_of(user)) == str(call) for user in node.users
+    )

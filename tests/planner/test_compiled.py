@@ -252,10 +252,19 @@ class Residuals(torch.nn.ModuleList):
         return x
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="older compilers keep more results of light ops")
+older = pytest.mark.skipif(
+    torch.__version__ < "2.16", reason="older compilers keep more results of light ops"
+)
+
+
 @pytest.mark.parametrize(
     "block",
-    [lambda: Steps(torch.nn.GRUCell), lambda: Steps(torch.nn.LSTMCell), Residuals, Attention],
+    [
+        lambda: Steps(torch.nn.GRUCell),
+        pytest.param(lambda: Steps(torch.nn.LSTMCell), marks=older),
+        Residuals,
+        Attention,
+    ],
     ids=["gru", "lstm", "residuals", "attention"],
 )
 def test_real_kernels_free_tensors_in_time_for_the_estimate(block):
