@@ -210,7 +210,8 @@ def _intermediates_not_stored() -> Iterator[None]:
 
         return stores
 
-    with patch.multiple(StorageBox, **{name: narrowed(rule) for name, rule in rules.items()}):
+    patches: dict[str, Any] = {name: narrowed(rule) for name, rule in rules.items()}
+    with patch.multiple(StorageBox, **patches):
         yield
 
 
