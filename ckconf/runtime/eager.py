@@ -165,7 +165,7 @@ def _read_code(region: Region, module: nn.Module) -> None:
     region.habits.seeds = not walk.named.isdisjoint(
         ("seed", "manual_seed", "setstate", "set_state", "set_rng_state")
     )
-    region.habits.takes_gradients = walk.names_any("grad")
+    region.habits.takes_gradients = walk.names_any("grad", "zero_grad")
     region.habits.has_fast_paths = any(isinstance(each, FAST_LAYERS) for each in module.modules())
 
 

@@ -92,3 +92,6 @@ WRITTEN_LATE = {
     "time_stepped_in_place_once_the_unroll_grows",
     "input_first_overwritten_late_by_the_caller",
 }
+
+# An accelerator's tensors have no `numpy`.
+ONLY_ON_A_CPU = {"frozen_weight_first_written_late_through_numpy"}

@@ -346,3 +346,16 @@ def head_whose_backward_adds_a_penalty():
     found = on_the_head(step, "rows that the loss leaves out get a gradient too")
     found.model.head = Does(lambda self, x: Penalised.apply(self.linear(x)), linear=found.model.head)
     return found
+
+
+@case
+def operand_edited_through_numpy_after_its_loss():
+    def step(model, number):
+        prior, logits, loss = torch.randn(TOKENS, CLASSES).numpy(), logits_of(model), 0
+        for place in (3, 5):
+            loss = loss + F.cross_entropy(logits + torch.from_numpy(prior), LABELS)
+            prior[place, 7] += 9
+        loss.backward()
+        return loss
+
+    return on_the_head(step, "one element changes, and no version counter moves")

@@ -21,6 +21,7 @@ from tests.hazards.case import ROUNDING
 from tests.hazards.expectations import (
     MAY_BE_REFUSED,
     NOT_FOR_GRAPHS,
+    ONLY_ON_A_CPU,
     REFUSED,
     REFUSED_WHEN_COMPILED,
     UNTILEABLE,
@@ -192,7 +193,7 @@ def test_state_is_unchanged_in_a_model_that_the_user_compiles(name, key):
     ("name", "key"),
     list(
         pairs(
-            [name for name in ALWAYS_EXACT if name not in WRITTEN_LATE],
+            [name for name in ALWAYS_EXACT if name not in WRITTEN_LATE | ONLY_ON_A_CPU],
             ("full", "reentrant", "selective-dropped", "tiled-optional"),
             one_in=10,
         )

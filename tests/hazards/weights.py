@@ -241,3 +241,36 @@ def weight_put_back_after_the_last_save():
 @case
 def weight_copied_back_after_the_last_save():
     return quantised_for_its_last_op(lambda parameter, values: parameter.data.copy_(values), "likewise")
+
+
+@case
+def gradients_cleared_in_forward():
+    def clearing(self, x):
+        self.zero_grad()
+        return self.body(x)
+
+    def step(model):
+        model.zero_grad()
+        first, second = model(data()), model(data(seed=1))
+        first.backward()
+        second.backward()
+        return {"loss": second}
+
+    return Case(
+        Net(Does(clearing, body=mlp())), "block", step, "the second replay finds the first's gradients"
+    )
+
+
+@case
+def frozen_weight_first_written_late_through_numpy():
+    def counting(self, x):
+        if self.is_on:
+            self.counts.numpy()[0] += 1
+        return self.body(x)
+
+    def step(model, number):
+        model.block.is_on = number >= 5
+        return {**plain_step(model), "counts": model.block.counts.clone()}
+
+    block = Does(counting, body=mlp(), counts=nn.Parameter(torch.zeros(D), requires_grad=False), is_on=False)
+    return Case(Net(block), "block", numbered(step), "no version counter moves", steps=7)

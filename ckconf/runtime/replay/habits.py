@@ -28,7 +28,7 @@ class Habits:
     has_fast_paths: bool = False  # it has one of torch's own attention layers
     has_unused_results: bool = False  # a backward has passed a compiled call without one of them
     seeds: bool = False  # so it may use a generator and leave it as it was
-    takes_gradients: bool = False  # its code has `x.grad`
+    takes_gradients: bool = False  # its code has `x.grad` or `x.zero_grad`
     draws_from_python: bool = False
     draws_from_torch: bool = False  # from the CPU's generator
     is_noisy: bool = False  # a recomputed tensor has differed by what may be a kernel's noise

@@ -88,7 +88,7 @@ class Snapshot:
         probes_parameters = bool(write_check) and not self.weights_swap
         # Code that can write to a weight may first do so in any step.
         takes_data = walk.names_any("data")
-        may_write = takes_data or walk.names_any("no_grad")
+        may_write = takes_data or walk.names_any("no_grad", "numpy")
         may_write &= self.check is not None and self.has_values and not (self.weights_swap or is_for_tiles)
         guards = self._guard(
             walk,
@@ -243,6 +243,8 @@ class Snapshot:
             self.bring_weights(undo)
             cast_back_later(self._module, undo)
             changed, state = self._weights.restore(undo), {}
+            if self._region.habits.takes_gradients and not self.weights_swap:
+                self._weights.set_gradients_aside(undo)
             for guard in self.state:
                 if guard.itself is not None and guard.is_lost:
                     changed.append((guard.itself, guard.path))

@@ -14,7 +14,7 @@ from ckconf._torch.ops import tree_leaves
 from ckconf._torch.tensors import set_version, version_of, versions_of
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.guard import Guard, TensorPath, describe, freed, overwritten
-from ckconf.runtime.tensors import memory_of, was_freed
+from ckconf.runtime.tensors import is_offloaded, is_strided, memory_of, was_freed
 from ckconf.runtime.undo import Undo
 
 _is_trainable = attrgetter("requires_grad")
@@ -78,6 +78,13 @@ class Weights:
         if any_has_gradient_hooks(self.tensors):
             undo.callback(remove_new_hooks, self.tensors, hook_keys(self.tensors))
         return changed
+
+    def set_gradients_aside(self, undo: Undo) -> None:
+        """A replay gets copies. It may find gradients to clear or change where the first run found none."""
+        for tensor in self.tensors:
+            if tensor.is_leaf and (is_strided(tensor) or is_offloaded(tensor)):
+                undo.callback(setattr, tensor, "grad", gradient := tensor.grad)
+                tensor.grad = None if gradient is None else gradient.detach().clone()
 
     def _changed(self) -> list[tuple[Tensor, TensorPath]]:
         changed = []

@@ -179,7 +179,8 @@ class Use:
             # A zero-bubble pipeline wants each weight to join the input's graph at a node of its own.
             tensor = Fill.apply(tensor, tensor.detach, self.source.anchor)
         is_small = tensor.numel() <= _COPIED_COLUMNS * len(self.source.rows) or tensor.ndim < 2
-        if is_small or tensor.numel() == tensor.shape[-1]:
+        may_be_an_array = tensor.is_cpu and not tensor.untyped_storage().resizable()  # NumPy writes unseen
+        if is_small or may_be_an_array or tensor.numel() == tensor.shape[-1]:
             return tensor.clone()
         if type(tensor) is Tensor and (lazy := LazyCopy.of(tensor)) is not None:
             self._copies.append(lazy)
