@@ -1,5 +1,6 @@
 """`nn.Module`'s internals."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -30,6 +31,21 @@ _GLOBAL_HOOKS = [
 
 def global_hooks() -> list[object]:
     return [hook for table in _GLOBAL_HOOKS for hook in table.values()]
+
+
+def get_global_hooks(is_chosen: Callable[[Any], bool]) -> list[dict[int, Any]]:
+    """The chosen ones of each table, for `set_global_hooks`. Empty if there are none."""
+    if not any(_GLOBAL_HOOKS):
+        return []
+    found = [{key: hook for key, hook in table.items() if is_chosen(hook)} for table in _GLOBAL_HOOKS]
+    return found if any(found) else []
+
+
+def set_global_hooks(is_chosen: Callable[[Any], bool], hooks: list[dict[int, Any]]) -> None:
+    for table, chosen in zip(_GLOBAL_HOOKS, hooks or [{}] * len(_GLOBAL_HOOKS), strict=True):
+        wanted = {key: hook for key, hook in table.items() if not is_chosen(hook)} | chosen
+        table.clear()
+        table.update(sorted(wanted.items()))  # the keys count registrations
 
 
 def hooks_its_last_op(module: nn.Module) -> bool:

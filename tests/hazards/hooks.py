@@ -1,5 +1,7 @@
 """Hooks on modules and on tensors."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import nn
 
@@ -136,3 +138,29 @@ def gradient_hooks_that_draw():
     for each in model.parameters():
         each.register_hook(lambda gradient: gradient * torch.rand_like(gradient))
     return Case(model, "block", plain_step, "each weight's draws follow from the order of the hooks")
+
+
+def scaling_linears(module, of_inputs, of_outputs):
+    return scaled(of_inputs) if isinstance(module, nn.Linear) and module.out_features == D else None
+
+
+def with_a_global_hook(phase):
+    def step(model):
+        register = nn.modules.module.register_module_full_backward_hook
+        with register(scaling_linears) if phase == "forward" else nullcontext():
+            loss = model(data())
+        with register(scaling_linears) if phase == "backward" else nullcontext():
+            loss.backward()
+        return {"loss": loss}
+
+    return Case(Net(mlp()), "block", step, "torch uses the hooks that there are in forward")
+
+
+@case
+def global_backward_hook_around_forward():
+    return with_a_global_hook("forward")
+
+
+@case
+def global_backward_hook_around_backward():
+    return with_a_global_hook("backward")

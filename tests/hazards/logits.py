@@ -1,5 +1,8 @@
 """What programs do with a head's output. The rule goes on the head."""
 
+from functools import partial
+from unittest.mock import patch
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -359,3 +362,38 @@ def operand_edited_through_numpy_after_its_loss():
         return loss
 
     return on_the_head(step, "one element changes, and no version counter moves")
+
+
+def rounded_linear(linear, x, weight, bias=None):
+    return linear(x, weight + ((weight * 4).round() / 4 - weight).detach(), bias)
+
+
+class RoundingWeights(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return rounded_linear(function, *args) if function is F.linear else function(*args, **kwargs or {})
+
+
+def quantised_by(context):
+    def step(model, number):
+        with context():
+            return cross_entropy_after(lambda logits: logits)(model, number)
+
+    return on_the_head(step, "an `nn.Linear` does not compute what torch's does")
+
+
+@case
+def linear_replaced_by_a_function_mode():
+    return quantised_by(RoundingWeights)
+
+
+@case
+def linear_patched():
+    return quantised_by(lambda: patch.object(F, "linear", partial(rounded_linear, F.linear)))
+
+
+@case
+def forward_of_linear_patched():
+    def forward(self, x):
+        return rounded_linear(F.linear, x, self.weight, self.bias)
+
+    return quantised_by(lambda: patch.object(nn.Linear, "forward", forward))

@@ -1,4 +1,5 @@
 import collections
+import copy
 import functools
 import itertools
 import random
@@ -298,3 +299,30 @@ def test_an_op_along_any_axis_of_a_video_is_found_wherever_that_axis_is_moved(op
     x = torch.randn(2, 3, 4, 5, WIDTH, requires_grad=True)
     assert_same(*(outcome(each, lambda m: m(x).square().sum()) for each in (model, plain)), 0)
     assert "runs untiled" in handle.notes[0]
+
+
+class Penalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + ctx.saved_tensors[0].sign()
+
+
+class Sparsifying(nn.Linear):
+    def forward(self, x):
+        return Penalised.apply(super().forward(x))
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_backward_that_adds_a_term_counts_a_lone_last_row_once(rows):
+    plain, x = nn.Sequential(Sparsifying(4, 4)).double(), torch.randn(73, 4, dtype=torch.float64)
+    model = copy.deepcopy(plain)
+    handle = ckconf.apply(model, {"rules": {"r": {"match": {"name": "0"}, "mode": "tiled", "rows": rows}}})
+    for each in plain, model:
+        each(x).sum().backward()
+    torch.testing.assert_close(model[0].weight.grad, plain[0].weight.grad)
+    assert not handle.notes

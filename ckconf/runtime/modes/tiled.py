@@ -27,6 +27,7 @@ from ckconf.runtime.modes.tiling.call import (
 from ckconf.runtime.modes.tiling.dropout import draw_masks
 from ckconf.runtime.modes.tiling.gradients import Fill, GradientSums, needs_whole_graph, placeholder
 from ckconf.runtime.modes.tiling.independence import Findings, Study
+from ckconf.runtime.modes.tiling.rows import row_count
 from ckconf.runtime.modes.tiling.sizes import module_tile_rows
 from ckconf.runtime.modes.tiling.tiler import Tiler
 from ckconf.runtime.modes.tiling.trace import RowFunction
@@ -104,6 +105,10 @@ class _TiledCall:
     """All that backward needs of one call."""
 
     def __init__(self, call: RowCall, function: RowFunction, size: int) -> None:
+        # A lone row would be doubled, and a custom backward need not give zeros for the copy.
+        rows = row_count(call.snapshot.input_tensors[0])
+        while function.has_custom_backward and rows > size and (rows - 1) % size == 0:
+            size += 1
         self._call, self._function, self._size = call, function, size
         self._samples: list[Sample] = []  # of what the first tile saves
         self._is_sampled = False

@@ -4,12 +4,15 @@ import operator
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
+from ckconf._torch.modules import get_global_hooks, set_global_hooks
 from ckconf._torch.ops import has_autocast_kernel
 from ckconf._torch.settings import LAZY_SETTINGS, OP_SETTINGS
+from ckconf.runtime.replay.code import is_own_module
 from ckconf.runtime.undo import Undo
 
 
@@ -27,7 +30,15 @@ def _set_diffusers_backend(backend: Any) -> None:
         _diffusers_backends()._active_backend = backend
 
 
-_SETTINGS = (*OP_SETTINGS, (_get_diffusers_backend, _set_diffusers_backend))
+def _is_own_hook(hook: Any) -> bool:
+    return is_own_module(getattr(getattr(hook, "func", hook), "__module__", "builtins"))
+
+
+_SETTINGS = (
+    *OP_SETTINGS,
+    (_get_diffusers_backend, _set_diffusers_backend),
+    (partial(get_global_hooks, _is_own_hook), partial(set_global_hooks, _is_own_hook)),
+)
 _GETTERS = [get for get, _ in _SETTINGS]
 _accelerator = torch.accelerator.current_accelerator()
 _AUTOCAST_DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)

@@ -9,12 +9,15 @@ every tensor in an expression, is copied or watched, and a change to one is refu
 """
 
 import weakref
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from ckconf._torch.ops import function_modes_may_change_ops
+from ckconf._torch.settings import remove_function_modes
 from ckconf._torch.tensors import hidden_from_modes
 from ckconf.runtime.call import Call, Mode
 from ckconf.runtime.gradient_order import GradientOrder
@@ -35,7 +38,9 @@ from ckconf.runtime.modes.tiling.trace import RowFunction
 from ckconf.runtime.region import Region
 from ckconf.runtime.replay.walk import LazyParameters
 from ckconf.runtime.residency import held_for_tiles
+from ckconf.runtime.residency.zero3 import restore_linear
 from ckconf.runtime.tensors import is_offloaded, is_strided
+from ckconf.runtime.undo import Undo
 
 Logits.by_rows, Logits.values_of = staticmethod(by_rows), staticmethod(values_of)
 
@@ -95,10 +100,20 @@ class ChunkedLoss(Mode):
         return None
 
 
+def _is_torchs_linear(forward: Any) -> bool:
+    """False if the program has patched what `nn.Linear` computes, or has a function mode on that might."""
+    if forward is not nn.Linear.forward or forward.__globals__ is not vars(nn.modules.linear):
+        return False
+    with Undo() as undo:
+        restore_linear(undo)
+        remove_function_modes("ckconf.", undo.callback)
+        return isinstance(nn.functional.linear, BuiltinFunctionType) and not function_modes_may_change_ops()
+
+
 def _linear_function(call: RowCall) -> RowFunction | None:
     """What a plain `nn.Linear` does to a row needs no showing."""
     module, rows, found = call.module, call.snapshot.input_tensors[0], call.snapshot.state_tensors
-    if getattr(call.forward, "func", None) is not nn.Linear.forward or list(module.children()):
+    if not _is_torchs_linear(getattr(call.forward, "func", None)) or list(module.children()):
         return None
     weights = [weight for weight in (module.weight, module.bias) if weight is not None]
     if list(map(id, weights)) != list(map(id, found)) or not all(
