@@ -34,7 +34,7 @@ def _is_own_hook(hook: Any) -> bool:
     return is_own_module(getattr(getattr(hook, "func", hook), "__module__", "builtins"))
 
 
-_SETTINGS = (
+_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
     *OP_SETTINGS,
     (_get_diffusers_backend, _set_diffusers_backend),
     (partial(get_global_hooks, _is_own_hook), partial(set_global_hooks, _is_own_hook)),
