@@ -224,3 +224,11 @@ def test_nothing_comes_back_twice_when_an_op_reads_its_tensors_in_the_order_of_s
             earlier.get(), later.get()
             del earlier, later
     assert len(reads) == 24
+
+
+@pytest.mark.parametrize(("window", "expected"), [(ACTIVATION, 2), (ACTIVATION - 1, 1)])
+def test_a_tensor_that_overfills_the_window_does_not_come_a_region_early(disk, monkeypatch, window, expected):
+    monkeypatch.setattr("ckconf.runtime.offload.scheduler.WINDOW_MAX_BYTES", window)
+    regions = [ship(disk, torch.randn(64, 32)) for _ in range(4)]
+    regions[-2][0].get()
+    assert sum(parked.storage.is_on_device for (parked,) in regions) == expected

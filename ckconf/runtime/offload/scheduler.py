@@ -122,7 +122,12 @@ class Offloader:
             self._send()
             upcoming = self._upcoming(parked)
             upcoming.pop(parked.storage, None)
-            ahead = self._window(upcoming)
+            # One that overfills the window would wait through a whole backward, at the longest sequences.
+            ahead = self._window(
+                storage
+                for storage, shipment in upcoming.items()
+                if shipment == parked.shipment or storage.nbytes <= WINDOW_MAX_BYTES
+            )
             wanted = [parked.storage, *ahead]
             # A region's tensors are not always read in reverse, nor only once.
             behind = self._window(
