@@ -298,3 +298,26 @@ def test_a_sparse_buffer_that_forward_changes_is_changed_once(mode):
         return model[1].table.to_dense(), model[0].weight.grad
 
     torch.testing.assert_close(run(mode), run(None))
+
+
+class RoundingItsInput(nn.Linear):
+    def forward(self, x):
+        x.data.copy_((x.data * 2).round() / 2)
+        return super().forward(x).tanh()
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"mode": "full"}, {"mode": "selective"}, {"mode": "reentrant"}, {"mode": "none", "offload": "disk"}],
+)
+def test_a_block_may_write_through_data_to_what_the_one_before_has_saved(keys):
+    def gradients(rules):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), *(RoundingItsInput(8, 8) for _ in range(4)))
+        ckconf.apply(model, {"rules": rules})
+        for _ in range(5):
+            model(torch.randn(256, 8)).square().mean().backward()
+        return [each.grad for each in model.parameters()]
+
+    found = gradients({"blocks": {"match": {"name": "[1-4]"}, **keys}})
+    torch.testing.assert_close(found, gradients({}), rtol=0, atol=0)

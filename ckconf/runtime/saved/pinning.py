@@ -34,13 +34,16 @@ class _Pinnable:
         return self.held.get() if self.pinned is None else self.pinned
 
 
+# For all regions, since one may write to an input that the region before it has saved.
+_saved: ByStorage[weakref.WeakSet[_Pinnable]] = ByStorage()
+
+
 class DataWatcher(TorchFunctionMode):
     """On for the first run of a region whose code has `.data`. Call `finish` after."""
 
     def __init__(self) -> None:
         super().__init__()
         self.is_on = True
-        self._saved: ByStorage[weakref.WeakSet[_Pinnable]] = ByStorage()
         self._aliases: list[tuple[Tensor, list[_Pinnable]]] = []
 
     @never_traced
@@ -50,14 +53,14 @@ class DataWatcher(TorchFunctionMode):
             if not (self.is_on and is_strided(tensor)) or is_parameter(tensor):
                 return held
             pinnable = _Pinnable(tensor, held)
-            (self._saved.find(tensor) or self._saved.add(tensor, weakref.WeakSet())).add(pinnable)
+            (_saved.find(tensor) or _saved.add(tensor, weakref.WeakSet())).add(pinnable)
         return pinnable
 
     @never_traced
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or not (self.is_on and function in (_GET, _SET) and is_strided(args[0])):
             return function(*args, **(kwargs or {}))
-        saved, result = list(self._saved.find(args[0]) or ()), function(*args)
+        saved, result = list(_saved.find(args[0]) or ()), function(*args)
         if function == _GET and saved:
             self._aliases.append((result, saved))
         for each in saved if function == _SET else ():
@@ -71,4 +74,3 @@ class DataWatcher(TorchFunctionMode):
                 for each in saved if version_of(data) else ():
                     each.pinned = each.layout.over(data) if each.pinned is None else each.pinned
         self.is_on, self._aliases = False, []
-        self._saved.clear()
