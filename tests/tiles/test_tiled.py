@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 import ckconf
 from tests import zoo
+from tests.hazards.logits import Penalised
 from tests.runtime.support import Hidden
 from tests.tiles import losses
 from tests.tiles.support import WIDTH, Tiny, Watch, assert_same, outcome, tiled, tokens, with_policy
@@ -299,17 +300,6 @@ def test_an_op_along_any_axis_of_a_video_is_found_wherever_that_axis_is_moved(op
     x = torch.randn(2, 3, 4, 5, WIDTH, requires_grad=True)
     assert_same(*(outcome(each, lambda m: m(x).square().sum()) for each in (model, plain)), 0)
     assert "runs untiled" in handle.notes[0]
-
-
-class Penalised(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient + ctx.saved_tensors[0].sign()
 
 
 class Sparsifying(nn.Linear):
