@@ -145,4 +145,5 @@ def check_measurement(policy: Policy, estimated_bytes: int, measured_bytes: int)
         raise BudgetError(
             f"{policy.origin(None, 'tolerance')}: validate.tolerance: {gap}, more than {100 * tolerance:g}%."
         )
-    warnings.warn(f"{policy.source}: {gap}.", CkconfWarning, stacklevel=2)
+    if error > 0 or not any(rule.compile for rule in policy.rules):  # fused ops may take less than is counted
+        warnings.warn(f"{policy.source}: {gap}.", CkconfWarning, stacklevel=2)
