@@ -376,7 +376,7 @@ class Planner:
     def _without_needless_rules(self, outcome: Outcome, room: Room) -> Outcome:
         """Each rule inside the blocks runs its modules once more. The blocks' own rule comes first."""
         for name in [rule.name for rule in outcome.policy.rules[1:]]:
-            rules = tuple(replace(rule, compile=False) for rule in outcome.policy.rules if rule.name != name)
+            rules = tuple(rule for rule in outcome.policy.rules if rule.name != name)
             if self._excess(fewer := self._confirmed(rules, None), room) <= 0:
                 outcome = fewer
         return outcome

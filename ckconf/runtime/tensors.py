@@ -37,6 +37,11 @@ class ByStorage(dict[weakref.ref[torch.UntypedStorage], _Entry]):
         self.pop(reference, None)  # `clear` may be what has freed it
 
 
+def has_foreign_memory(tensor: Tensor) -> bool:
+    """Whether a CPU's tensor lies in memory that is not torch's alone, which NumPy can write to unseen."""
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
 def is_strided(tensor: Tensor) -> bool:
     """Whether storage, dtype, shape, strides and offset say all there is to say about the tensor."""
     return (

@@ -50,8 +50,10 @@ class _Counters(NamedTuple):
     @classmethod
     def of(cls, device: torch.device) -> "_Counters":
         stats = _allocator(device).memory_stats_as_nested_dict(device)  # flattening takes most of the time
-        peaks = (stats[key]["all"]["peak"] if stats else 0 for key in ("allocated_bytes", "reserved_bytes"))
-        return cls(next(peaks), next(peaks), stats.get("num_ooms", 0))
+        if not stats:
+            return cls(0, 0, 0)
+        allocated, reserved = (stats[key]["all"]["peak"] for key in ("allocated_bytes", "reserved_bytes"))
+        return cls(allocated, reserved, stats.get("num_ooms", 0))
 
 
 @dataclass

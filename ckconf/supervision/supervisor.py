@@ -371,9 +371,8 @@ class Supervisor:
 
     def _note_batch(self, step: Step) -> None:
         self._saw_a_batch, elements, current = True, elements_of(step.batch), self._step
-        step = replace(
-            step, batch=without_floats(step.batch)
-        )  # or this batch would add to the next one's peak
+        # Held whole, this batch would add to the next one's peak.
+        step = replace(step, batch=without_floats(step.batch))
         if current is None:
             is_learning = not self.is_steady and any(each.learning for each in self._installation.regions)
             current = self._step = _RealStep(step, elements, is_learning, is_compared=not self.is_steady)

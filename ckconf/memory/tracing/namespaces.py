@@ -16,7 +16,7 @@ from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ckconf.runtime.replay.code import imported_by
+from ckconf.runtime.replay.code import home_of, imported_by
 from ckconf.runtime.replay.containers import Part
 from ckconf.runtime.replay.scope import CACHED_FUNCTION
 
@@ -127,9 +127,6 @@ def variable_for(owner: Any, part: Part) -> Variable:
 
 def hooks_in(table: dict[int, Any]) -> Variable:
     """The hooks in one of torch's global tables, but for ckconf's own."""
-
-    def home_of(hook: Any) -> str:
-        return str(getattr(hook.func if type(hook) is partial else hook, "__module__", "builtins"))
 
     def read() -> dict[int, Any]:
         return {key: hook for key, hook in table.items() if not home_of(hook).startswith("ckconf.")}

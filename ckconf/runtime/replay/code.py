@@ -7,11 +7,11 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import resolve_name
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 _INSTALLED = (
@@ -147,6 +147,18 @@ def _start(instruction: dis.Instruction) -> object:
 def is_own_file(file: str) -> bool:
     """Whether a file is the program's own, rather than part of Python or of an installed library."""
     return not (file.startswith(_INSTALLED) or {"site-packages", "dist-packages"} & set(Path(file).parts))
+
+
+def function_behind(value: Any) -> Any:
+    """The function that a partial or a bound method calls. Any other callable is its own."""
+    while isinstance(value, partial | MethodType):
+        value = value.func if isinstance(value, partial) else value.__func__
+    return value
+
+
+def home_of(value: Any) -> str:
+    """The name of the Python module that defines a callable, such as a hook."""
+    return getattr(function_behind(value), "__module__", None) or "builtins"
 
 
 def is_own_function(value: object) -> bool:

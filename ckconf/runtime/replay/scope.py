@@ -22,6 +22,8 @@ from ckconf.runtime.replay.code import (
     Names,
     Use,
     all_names_in,
+    function_behind,
+    home_of,
     imported_by,
     is_own_function,
     is_own_module,
@@ -75,22 +77,15 @@ def scope_of(value: Any) -> Scope | None:
     return Scope([Variable(value, CONTEXT_VARIABLE, "")], {}) if type(value) is ContextVar else None
 
 
-def function_behind(value: Any) -> Any:
-    """The function that a partial or a bound method calls. Any other callable is its own."""
-    while isinstance(value, partial | MethodType):
-        value = value.func if isinstance(value, partial) else value.__func__
-    return value
-
-
 def is_harmless_hook(hook: Any) -> bool:
     """Whether it only computes a weight or follows a module's calls, whatever rows they get."""
-    return (getattr(function_behind(hook), "__module__", None) or "").startswith(_HARMLESS_HOOKS)
+    return home_of(hook).startswith(_HARMLESS_HOOKS)
 
 
 def scope_of_library_hook(hook: Any) -> Scope | None:
     """Its closure, and the attributes that it sets. None for torch's and DeepSpeed's, which must go on."""
     function = function_behind(hook)
-    if (getattr(function, "__module__", None) or "").startswith(_MACHINERY_HOOKS):
+    if home_of(hook).startswith(_MACHINERY_HOOKS):
         return None
     held = {"hook": hook.__self__ if type(hook) is MethodType else hook}
     variables = [Variable(held, keyed_part(["hook"]), "")]

@@ -12,7 +12,7 @@ import torch
 from ckconf._torch.modules import get_global_hooks, set_global_hooks
 from ckconf._torch.ops import has_autocast_kernel
 from ckconf._torch.settings import LAZY_SETTINGS, OP_SETTINGS
-from ckconf.runtime.replay.code import is_own_module
+from ckconf.runtime.replay.code import home_of, is_own_module
 from ckconf.runtime.undo import Undo
 
 
@@ -31,7 +31,7 @@ def _set_diffusers_backend(backend: Any) -> None:
 
 
 def _is_own_hook(hook: Any) -> bool:
-    return is_own_module(getattr(getattr(hook, "func", hook), "__module__", "builtins"))
+    return is_own_module(home_of(hook))
 
 
 _SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (

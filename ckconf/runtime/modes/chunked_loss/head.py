@@ -28,7 +28,14 @@ from ckconf.runtime.region import Region
 from ckconf.runtime.replay.fingerprint import fingerprint
 from ckconf.runtime.replay.probe import ForeseenCopy, HostCopy, LazyCopy, OffloadedCopy, Probe
 from ckconf.runtime.residency.offloaded import Offloaded
-from ckconf.runtime.tensors import is_plain_parameter, is_shape_only, is_strided, storage_of, was_freed
+from ckconf.runtime.tensors import (
+    has_foreign_memory,
+    is_plain_parameter,
+    is_shape_only,
+    is_strided,
+    storage_of,
+    was_freed,
+)
 
 
 @dataclass
@@ -62,7 +69,7 @@ class Head:
         self.region, self.call, self.function, self.size = call.region, call, function, size
         self.is_linear, self.device = is_linear, function.device
         self.leading, self.count = inputs[0].shape[:-1], row_count(inputs[0])
-        self.trained = {number: [*inputs, *self._originals][number] for number in function.trained}
+        self.trained = dict(zip(function.trained, call.tensors(function.trained), strict=True))
         self.is_trained = bool(self.trained)
         self.trains_weights = max(self.trained, default=0) >= len(inputs)
         self.expected: Uses | None = None
@@ -96,9 +103,7 @@ class Head:
         snapshot.release_arguments()
         for guard, each in zip(snapshot.inputs, inputs, strict=True):
             # With gradients off a program may reuse its input, and NumPy can write to its own memory unseen.
-            if not call.has_graph or (
-                call.has_values and each.is_cpu and not each.untyped_storage().resizable()
-            ):
+            if not call.has_graph or (call.has_values and has_foreign_memory(each)):
                 guard.take_copy()
             guard.finish()
         snapshot.finish()

@@ -31,6 +31,7 @@ from ckconf.runtime.modes.chunked_loss.history import Invocation, Origin, Proven
 from ckconf.runtime.modes.tiling.gradients import Fill, placeholder
 from ckconf.runtime.modes.tiling.row_tracker import names
 from ckconf.runtime.region import Region
+from ckconf.runtime.replay.code import home_of
 from ckconf.runtime.tensors import tensors_in
 
 SECOND_BACKWARD = (
@@ -281,11 +282,7 @@ def _has_users_hook(logits: Logits) -> bool:
     """Whether its `grad_fn` has a hook that wants the gradient, and would not yet be given it."""
     if logits.link is None or logits.whole is not None or logits.meaning.node is None:
         return False
-    return not all(_home_of(hook).startswith(_LIBRARIES) for hook in hooks_of_node(logits.link))
-
-
-def _home_of(hook: Any) -> str:
-    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return not all(home_of(hook).startswith(_LIBRARIES) for hook in hooks_of_node(logits.link))
 
 
 def _relink(logits: Logits) -> None:
@@ -312,7 +309,7 @@ def _relink(logits: Logits) -> None:
 
 def _as_signal(hook: Any, region: Region) -> Any:
     """What to call in its place as backward reaches the head. None if the hook wants the gradient."""
-    if (module := _home_of(hook)) == _ENGINE_HOOK:
+    if (module := home_of(hook)) == _ENGINE_HOOK:
         return partial(_signal_engine, hook, region)
     return hook if module.startswith(_SIGNALS) else None
 

@@ -20,7 +20,7 @@ from ckconf.runtime.modes.chunked_loss.reduction import Reduction
 from ckconf.runtime.modes.tiling.gradients import Fill, needs_loss_scale
 from ckconf.runtime.modes.tiling.rows import put_rows
 from ckconf.runtime.replay.probe import LazyCopy
-from ckconf.runtime.tensors import is_gapless, is_strided
+from ckconf.runtime.tensors import has_foreign_memory, is_gapless, is_strided
 
 _COPIED_COLUMNS = 16
 _DEEPEST = 100  # ops in an expression, which is evaluated by recursion
@@ -179,8 +179,7 @@ class Use:
             # A zero-bubble pipeline wants each weight to join the input's graph at a node of its own.
             tensor = Fill.apply(tensor, tensor.detach, self.source.anchor)
         is_small = tensor.numel() <= _COPIED_COLUMNS * len(self.source.rows) or tensor.ndim < 2
-        may_be_an_array = tensor.is_cpu and not tensor.untyped_storage().resizable()  # NumPy writes unseen
-        if is_small or may_be_an_array or tensor.numel() == tensor.shape[-1]:
+        if is_small or has_foreign_memory(tensor) or tensor.numel() == tensor.shape[-1]:
             return tensor.clone()
         if type(tensor) is Tensor and (lazy := LazyCopy.of(tensor)) is not None:
             self._copies.append(lazy)

@@ -30,6 +30,7 @@ from ckconf.runtime.tensors import (
     ByStorage,
     alias,
     duplicate,
+    has_foreign_memory,
     is_offloaded,
     is_parameter,
     is_strided,
@@ -345,10 +346,9 @@ def _is_few_vectors(tensor: Tensor) -> bool:
 
 def _may_be_an_array(tensor: Tensor) -> bool:
     """Whether a small tensor lies in memory that is not torch's, which NumPy can write to unseen."""
-    if tensor.requires_grad or not tensor.is_cpu or type(tensor) is not Tensor:
+    if tensor.requires_grad or type(tensor) is not Tensor:
         return False
-    storage = tensor.untyped_storage()
-    return not storage.resizable() and storage.nbytes() <= CallWalk.largest_array_bytes
+    return has_foreign_memory(tensor) and tensor.untyped_storage().nbytes() <= CallWalk.largest_array_bytes
 
 
 def _draws(args: Any, kwargs: Any) -> tuple[RandomState, Any]:
